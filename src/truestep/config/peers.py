@@ -1,0 +1,164 @@
+"""Settings of transformers and TRL that truestep has no field for, and what becomes of each."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class PeerSetting:
+    reason: str
+    accepted: tuple[Any, ...] | None
+    """The values that describe what truestep does anyway; `None` where no value could change the result."""
+
+    def refusal(self, name: str, value: Any) -> str | None:
+        if self.accepted is None or value in self.accepted:
+            return None
+        # The value is not quoted, because it may be a secret.
+        return f"{name} is not supported: {self.reason}."
+
+
+def _without_effect(reason: str, *names: str) -> dict[str, PeerSetting]:
+    return dict.fromkeys(names, PeerSetting(reason, None))
+
+
+def _only(reason: str, **accepted: Any) -> dict[str, PeerSetting]:
+    return {
+        name: PeerSetting(reason, (None, *values) if isinstance(values, tuple) else (None, values))
+        for name, values in accepted.items()
+    }
+
+
+TRAINING = {
+    **_without_effect(
+        "tokenised rows are held in memory",
+        "dataloader_in_order",
+        "dataloader_multiprocessing_context",
+        "dataloader_num_workers",
+        "dataloader_persistent_workers",
+        "dataloader_pin_memory",
+        "dataloader_prefetch_factor",
+        "dataset_num_proc",
+        "length_column_name",
+        "remove_unused_columns",
+    ),
+    **_without_effect("`layout` decides how sequences are batched", "pad_to_multiple_of", "pad_token", "padding_free"),
+    **_without_effect(
+        "evaluation keeps sums, not predictions",
+        "batch_eval_metrics",
+        "eval_accumulation_steps",
+        "eval_do_concat_batches",
+        "eval_use_gather_object",
+        "prediction_loss_only",
+    ),
+    **_without_effect(
+        "there is one process",
+        "average_tokens_across_devices",
+        "ddp_backend",
+        "ddp_broadcast_buffers",
+        "ddp_bucket_cap_mb",
+        "ddp_find_unused_parameters",
+        "ddp_static_graph",
+        "ddp_timeout",
+        "local_rank",
+        "log_level_replica",
+        "log_on_each_node",
+        "save_on_each_node",
+    ),
+    **_without_effect("a non-finite loss stops the run", "logging_nan_inf_filter"),
+    **_without_effect("tokens are always counted, as `num_tokens`", "include_num_input_tokens_seen"),
+    **_without_effect("metrics go to the console and to metrics.jsonl", "project", "run_name"),
+    **_only(
+        "metrics go to the console and to metrics.jsonl; a callback can send them on",
+        report_to=("none", [], ["none"]),
+        trackio_bucket_id=(),
+        trackio_space_id=(),
+        trackio_static_space_id=(),
+    ),
+    **_only("call `train()` and `evaluate()`", do_train=(False, True), do_eval=(False, True), do_predict=False),
+    **_only("set the level of the `truestep` logger", log_level="passive", debug=("", [])),
+    **_only(
+        "truestep trains in one process",
+        accelerator_config=(),
+        deepspeed=(),
+        fsdp=(False, "", []),
+        fsdp_config=(),
+        parallelism_config=(),
+    ),
+    **_only(
+        "checkpoints hold the model alone, so a run cannot be resumed",
+        enable_jit_checkpoint=False,
+        ignore_data_skip=False,
+        restore_callback_states_from_checkpoint=False,
+        resume_from_checkpoint=False,
+        save_only_model=True,
+    ),
+    **_only(
+        "pick a checkpoint from `state.log_history`",
+        greater_is_better=(),
+        load_best_model_at_end=False,
+        metric_for_best_model=(),
+    ),
+    **_only(
+        "upload the saved folder with `huggingface_hub`",
+        hub_always_push=False,
+        hub_model_id=(),
+        hub_private_repo=(),
+        hub_revision=(),
+        hub_strategy="every_save",
+        hub_token=(),
+        push_to_hub=False,
+    ),
+    **_only("pass your own optimizer as `optimizers`", optim_args=(), optim_target_modules=()),
+    **_only("evaluation runs in the precision of training", bf16_full_eval=False, fp16_full_eval=False),
+    **_only("call `torch.set_float32_matmul_precision`", tf32=False),
+    **_only("call `torch.use_deterministic_algorithms`", full_determinism=False),
+    **_only(
+        "lower `max_tokens_per_micro_batch` or set `gradient_checkpointing` to save memory",
+        activation_offloading=False,
+        auto_find_batch_size=False,
+        torch_empty_cache_steps=(),
+    ),
+    **_only(
+        "the model runs uncompiled, without a cache, and with truestep's own chunked head",
+        liger_kernel_config=(),
+        torch_compile=False,
+        torch_compile_backend=(),
+        torch_compile_mode=(),
+        use_cache=False,
+        use_liger_kernel=False,
+    ),
+    **_only(
+        "the loss has no such term or option",
+        label_names=(),
+        label_smoothing_factor=0,
+        neftune_noise_alpha=(),
+        router_aux_loss_coef=0,
+    ),
+    **_only("only the built-in metrics are computed", include_for_metrics=[], skip_memory_metrics=True),
+    **_only("it is now `eval_strategy`", evaluation_strategy=()),
+    **_only("give the ratio as `warmup_steps`, which reads a value below 1 as a share", warmup_ratio=0),
+    **_only("`max_length` bounds the whole sequence", max_seq_length=(), max_prompt_length=()),
+}
+
+SFT = {
+    **_only("the loss is the mean negative log-likelihood of the trained tokens", loss_type=("nll", "chunked_nll")),
+    **_only("set `chat_template` on the tokenizer", chat_template_path=()),
+    **_only("rows that have `input_ids` are used as they are", dataset_kwargs={}),
+}
+
+DPO = {
+    **_only(
+        "the loss is the sigmoid loss of the DPO paper, unmodified",
+        discopop_tau=0.05,
+        f_alpha_divergence_coef=0.5,
+        f_divergence_type="reverse_kl",
+        label_smoothing=0,
+        ld_alpha=(),
+        loss_type=("sigmoid", ["sigmoid"]),
+        loss_weights=[1],
+        use_weighting=False,
+    ),
+    **_only("the reference is fixed", ref_model_mixup_alpha=0.6, ref_model_sync_steps=512, sync_ref_model=False),
+    **_only("the reference scores each pair once, when a step first needs it", precompute_ref_batch_size=()),
+    **_only("the reference scores each pair once, when a step first needs it", precompute_ref_log_probs=False),
+}

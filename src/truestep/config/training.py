@@ -1,0 +1,133 @@
+"""The settings that every trainer has."""
+
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from truestep.config import peers
+from truestep.config.base import Settings
+from truestep.config.values import setting
+
+Interval = Literal["no", "steps", "epoch"]
+Schedule = Literal[
+    "linear",
+    "cosine",
+    "cosine_with_restarts",
+    "polynomial",
+    "constant",
+    "constant_with_warmup",
+    "inverse_sqrt",
+    "reduce_lr_on_plateau",
+    "cosine_with_min_lr",
+    "cosine_warmup_with_min_lr",
+    "warmup_stable_decay",
+    "greedy",
+]
+SCHEDULES_ON_EVAL_LOSS = ("reduce_lr_on_plateau", "greedy")
+
+
+@dataclass
+class TrainingArguments(Settings):
+    peer_settings = peers.TRAINING
+
+    output_dir: str | None = setting("trainer_output", "Folder for the model, checkpoints and metrics.")
+    _: KW_ONLY
+    overwrite_output_dir: bool = setting(False, "Allow replacing the weights that an earlier run left in a folder.")
+
+    per_device_train_batch_size: int = setting(8, "Examples in a step, before accumulation. Bounds memory.", least=1)
+    gradient_accumulation_steps: int = setting(1, "Multiplies the number of examples in a step.", least=1)
+    global_batch_size: int | None = setting(None, "Examples in a step, in place of the product of those two.", least=1)
+    num_train_epochs: float = setting(3.0, "Passes over the data; may be a fraction.", above=0)
+    max_steps: int = setting(-1, "Steps to take, in place of `num_train_epochs`; -1 leaves it to that.", least=-1)
+    train_sampling_strategy: Literal["random", "sequential"] = setting("random", "Order of the examples in an epoch.")
+    dataloader_drop_last: bool = setting(False, "Leave out an epoch's last step if it is short.")
+    seed: int = setting(42, "Seeds dropout, new weights and the order of the data.", least=0, below=2**32)
+    data_seed: int | None = setting(None, "Seeds the order of the data, in place of `seed`.", least=0, below=2**32)
+
+    optim: Literal["adamw_torch_fused", "adamw_torch", "sgd"] = setting("adamw_torch_fused", "The optimizer.")
+    learning_rate: float = setting(5e-5, "Peak learning rate.", least=0)
+    weight_decay: float = setting(0.0, "Weight decay; norms and biases are spared.", least=0)
+    adam_beta1: float = setting(0.9, "AdamW's decay of the mean gradient.", least=0, below=1)
+    adam_beta2: float = setting(0.999, "AdamW's decay of the mean squared gradient.", least=0, below=1)
+    adam_epsilon: float = setting(1e-8, "Added to AdamW's denominator.", above=0)
+    max_grad_norm: float | None = setting(1.0, "Clip the step's gradient to this norm; 0 turns clipping off.", least=0)
+    lr_scheduler_type: Schedule = setting("linear", "One of transformers' schedules.")
+    lr_scheduler_kwargs: dict[str, Any] | None = setting(None, "Further arguments of the schedule.")
+    warmup_steps: float = setting(0.0, "Steps of linear warm-up; below 1, a share of all steps.", least=0)
+
+    use_cpu: bool = setting(False, "Train on the CPU even where there is a GPU.")
+    bf16: bool | None = setting(None, "Compute in bfloat16. Unset: where the device is fast at it.")
+    fp16: bool = setting(False, "Compute in float16, with loss scaling.")
+    gradient_checkpointing: bool | None = setting(None, "Recompute activations in the backward pass, to save memory.")
+    gradient_checkpointing_kwargs: dict[str, Any] | None = setting(None, "Passed to `torch.utils.checkpoint`.")
+    activation_checkpointing: bool | None = setting(None, "The newer name of `gradient_checkpointing`.")
+    activation_checkpointing_kwargs: dict[str, Any] | None = setting(
+        None, "The newer name of `gradient_checkpointing_kwargs`."
+    )
+
+    logging_strategy: Interval = setting("steps", "When to log training metrics.")
+    logging_steps: float = setting(10, "Steps between logs; below 1, a share of all steps.", above=0)
+    logging_first_step: bool = setting(False, "Log step 1 too.")
+    disable_tqdm: bool | None = setting(None, "Print plain lines in place of the progress bar.")
+    eval_strategy: Interval = setting("no", "When to evaluate during training.")
+    eval_steps: float | None = setting(None, "Steps between evaluations. Unset: `logging_steps`.", above=0)
+    eval_delay: float = setting(0.0, "Steps or epochs, by `eval_strategy`, before the first evaluation.", least=0)
+    eval_on_start: bool = setting(False, "Evaluate before step 1.")
+    per_device_eval_batch_size: int = setting(8, "Examples evaluated at a time. Bounds memory.", least=1)
+    save_strategy: Interval = setting("steps", "When to write the model to `checkpoint-N/`.")
+    save_steps: float = setting(500, "Steps between checkpoints; below 1, a share of all steps.", above=0)
+    save_total_limit: int | None = setting(None, "Keep only this many of the run's newest checkpoints.", least=1)
+
+    @property
+    def _step_size(self) -> int:
+        return self.global_batch_size or self.per_device_train_batch_size * self.gradient_accumulation_steps
+
+    @property
+    def _order_seed(self) -> int:
+        return self.seed if self.data_seed is None else self.data_seed
+
+    def _conflicts(self) -> Iterator[str]:
+        if self.max_steps == 0:
+            yield "max_steps must be at least 1, or -1 to go by num_train_epochs."
+        product = self.per_device_train_batch_size * self.gradient_accumulation_steps
+        if self.gradient_accumulation_steps != 1 and product != self._step_size:
+            yield (
+                f"global_batch_size is {self.global_batch_size}, but per_device_train_batch_size times "
+                f"gradient_accumulation_steps is {product}. Leave gradient_accumulation_steps unset."
+            )
+        if self.bf16 and self.fp16:
+            yield "bf16 and fp16 cannot both be set."
+        for old in ("gradient_checkpointing", "gradient_checkpointing_kwargs"):
+            new = old.replace("gradient", "activation")
+            values = getattr(self, old), getattr(self, new)
+            if None not in values and values[0] != values[1]:
+                yield f"{old} and {new} are one setting, but have different values."
+        for name in ("warmup_steps", "logging_steps", "eval_steps", "save_steps"):
+            if (steps := getattr(self, name)) and steps > 1 and steps % 1:
+                yield f"{name} must be a whole number, or a share below 1, not {steps}."
+        yield from self._schedule_conflicts()
+
+    def _schedule_conflicts(self) -> Iterator[str]:
+        schedule = f"lr_scheduler_type={self.lr_scheduler_type!r}"
+        if self.lr_scheduler_type in SCHEDULES_ON_EVAL_LOSS and self.eval_strategy == "no":
+            yield f"{schedule} follows the eval loss, so it needs an eval_strategy."
+        if self.warmup_steps and self.lr_scheduler_type in ("constant", *SCHEDULES_ON_EVAL_LOSS):
+            yield f"{schedule} has no warm-up. Unset warmup_steps, or use 'constant_with_warmup'."
+        if self.lr_scheduler_kwargs and self.lr_scheduler_type in ("linear", "constant", "constant_with_warmup"):
+            yield f"{schedule} takes no lr_scheduler_kwargs."
+
+
+@dataclass(kw_only=True)
+class LanguageModelArguments(TrainingArguments):
+    """What SFT and DPO add alike."""
+
+    model_init_kwargs: dict[str, Any] | None = setting(None, "Passed to `from_pretrained`, for a model given by name.")
+    trust_remote_code: bool = setting(False, "Allow the model's repository to run its own code.")
+    max_length: int | None = setting(1024, "Cut sequences to this many tokens; None cuts nothing.", least=2)
+    truncation_mode: Literal["keep_start", "keep_end"] = setting("keep_start", "Which end of a long sequence stays.")
+    layout: Literal["auto", "tree", "packed", "padded"] = setting(
+        "auto", "How sequences are batched; never changes the step. `auto` takes the fastest that suits the model."
+    )
+    max_tokens_per_micro_batch: int | None = setting(
+        None, "Tokens in one forward pass; never changes the step. Unset: at most what the batch size implies.", least=1
+    )

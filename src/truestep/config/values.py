@@ -1,0 +1,111 @@
+"""Declaring a setting, and checking a value against its declaration."""
+
+import dataclasses
+import enum
+import json
+import math
+import numbers
+import os
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_KIND_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a finite number",
+    str: "text",
+    dict: "a mapping",
+    list: "a list",
+    types.NoneType: "None",
+}
+
+
+def setting(
+    default: T, help: str, *, least: float | None = None, above: float | None = None, below: float | None = None
+) -> T:
+    """A dataclass field with its help text and, for a number, its bounds."""
+    metadata = {"help": help, "least": least, "above": above, "below": below}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def kinds_of(annotation: Any) -> tuple[Any, ...]:
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    return typing.get_args(annotation) if is_union else (annotation,)
+
+
+def checked(field: dataclasses.Field[Any], value: Any) -> Any:
+    """The value as the field's type. Text is parsed, since flags and YAML (`1e-5`) bring numbers as text."""
+    kinds = kinds_of(field.type)
+    for kind in sorted(kinds, key=lambda kind: kind is not types.NoneType):
+        try:
+            converted = _convert(value.value if isinstance(value, enum.Enum) else value, kind)
+        except (TypeError, ValueError):
+            continue
+        _check_bounds(field, converted)
+        return converted
+    raise ValueError(f"{field.name} must be {' or '.join(map(_describe, kinds))}, not {value!r}.")
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    origin = typing.get_origin(kind) or kind
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if origin is Literal:
+        # YAML reads the bare word `no` as false.
+        value = "no" if value is False else value
+        if value in typing.get_args(kind):
+            return value
+    elif isinstance(value, str):
+        return _parse(value, origin)
+    elif isinstance(value, bool):
+        if origin is bool:
+            return value
+    elif origin in (int, float):
+        if isinstance(value, numbers.Real) and math.isfinite(value) and (origin is float or value % 1 == 0):
+            return int(typing.cast(float, value)) if origin is int else float(value)
+    elif origin is dict and isinstance(value, Mapping):
+        return dict(value)
+    elif origin is list and isinstance(value, list | tuple):
+        return [_convert(item, typing.get_args(kind)[0]) for item in value]
+    elif origin is types.NoneType and value is None:
+        return None
+    raise TypeError
+
+
+def _parse(text: str, kind: type) -> Any:
+    if kind is str:
+        return text
+    if kind is types.NoneType and text in ("None", "none", "null"):
+        return None
+    if kind is bool and text.lower() in _TRUTH:
+        return _TRUTH[text.lower()]
+    if kind in (int, float):
+        return _convert(float(text), kind)
+    if kind is dict and isinstance(parsed := json.loads(text), dict):
+        return parsed
+    raise TypeError
+
+
+def _check_bounds(field: dataclasses.Field[Any], value: Any) -> None:
+    if not isinstance(value, int | float):
+        return
+    least, above, below = (field.metadata[bound] for bound in ("least", "above", "below"))
+    if least is not None and value < least:
+        raise ValueError(f"{field.name} must be at least {least}, not {value}.")
+    if above is not None and value <= above:
+        raise ValueError(f"{field.name} must be above {above}, not {value}.")
+    if below is not None and value >= below:
+        raise ValueError(f"{field.name} must be below {below}, not {value}.")
+
+
+def _describe(kind: Any) -> str:
+    if typing.get_origin(kind) is Literal:
+        return "one of " + ", ".join(map(repr, typing.get_args(kind)))
+    if typing.get_origin(kind) is list:
+        return f"a list, each item {_describe(typing.get_args(kind)[0])}"
+    return _KIND_NAMES[typing.get_origin(kind) or kind]
