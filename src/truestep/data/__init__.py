@@ -1,0 +1,1 @@
+"""From files and datasets to tokens, and the order in which steps take them."""

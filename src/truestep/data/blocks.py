@@ -1,0 +1,69 @@
+"""`packing=True`: regrouping rows into blocks of `max_length` tokens, which the batch size then counts."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from truestep.data.examples import Example, TokenSequence, sequences_of
+from truestep.errors import first_few
+
+# TRL packs this many rows at a time; doing the same gives the same blocks.
+_ROWS_PACKED_TOGETHER = 1000
+
+
+def pack(examples: Sequence[Example], block_length: int, strategy: str) -> list[Example]:
+    blocks: list[Example] = []
+    for start in range(0, len(examples), _ROWS_PACKED_TOGETHER):
+        group = examples[start : start + _ROWS_PACKED_TOGETHER]
+        if strategy == "wrapped":
+            blocks += _wrap(group, block_length)
+        elif strategy == "bfd_split":
+            blocks += _best_fit([piece for example in group for piece in _split(example, block_length)], block_length)
+        else:
+            blocks += _best_fit(group, block_length)
+    trainable = (
+        Example(tuple(sequence for sequence in block.sequences if sequence.trained_count), block.origin)
+        for block in blocks
+    )
+    return [block for block in trainable if block.sequences]
+
+
+def _size(example: Example) -> int:
+    # The sequences of one dialogue overlap, so the dialogue takes the room of its longest.
+    return max(map(len, example.sequences))
+
+
+def _split(example: Example, block_length: int) -> Iterator[Example]:
+    for start in range(0, _size(example), block_length):
+        yield Example(tuple(sequence[start : start + block_length] for sequence in example.sequences), example.origin)
+
+
+def _best_fit(examples: Sequence[Example], block_length: int) -> list[Example]:
+    """Longest first, each into the fullest block that has room for it."""
+    blocks: list[list[Example]] = []
+    by_room: list[tuple[int, int, int]] = []  # room left, when it came to have that room, block number
+    for turn, example in enumerate(sorted(examples, key=_size, reverse=True)):
+        place = bisect_left(by_room, (_size(example), 0, 0))
+        if place < len(by_room):
+            room, _, number = by_room.pop(place)
+        else:
+            room, number = block_length, len(blocks)
+            blocks.append([])
+        blocks[number].append(example)
+        insort(by_room, (room - _size(example), turn, number))
+    return [Example(tuple(sequences_of(members)), _origin(members)) for members in blocks]
+
+
+def _wrap(examples: Sequence[Example], block_length: int) -> Iterator[Example]:
+    """All rows as one text, cut into equal sequences. Rows in a block do see each other."""
+    sequences = sequences_of(examples)
+    joined = TokenSequence(np.concatenate([s.ids for s in sequences]), np.concatenate([s.trained for s in sequences]))
+    ends = np.cumsum([sum(map(len, example.sequences)) for example in examples])
+    for start in range(0, len(joined), block_length):
+        first, last = np.searchsorted(ends, [start, start + block_length - 1], side="right")
+        yield Example((joined[start : start + block_length],), _origin(examples[first : last + 1]))
+
+
+def _origin(members: Sequence[Example]) -> str:
+    return f"the block of [{first_few([member.origin for member in members], shown=20)}]"

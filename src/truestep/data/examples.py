@@ -1,0 +1,55 @@
+"""What data becomes: examples made of token sequences."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+
+class TokenSequence:
+    """Token ids, and which of them are trained. The first never is, as nothing comes before it."""
+
+    __slots__ = ("ids", "trained")
+
+    def __init__(self, ids: ArrayLike, trained: ArrayLike) -> None:
+        self.ids: NDArray[np.int32] = np.array(ids, dtype=np.int32)
+        self.trained: NDArray[np.bool_] = np.array(trained, dtype=np.bool_)
+        self.trained[:1] = False
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, part: slice) -> "TokenSequence":
+        return TokenSequence(self.ids[part], self.trained[part])
+
+    @property
+    def trained_count(self) -> int:
+        return int(np.count_nonzero(self.trained))
+
+    @property
+    def context(self) -> NDArray[np.int32]:
+        """The tokens that the model has to read: those before the last trained one."""
+        return self.ids[: np.flatnonzero(self.trained)[-1]]
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """What a batch size counts: a text, a dialogue, a pair (chosen first) or a packed block."""
+
+    sequences: tuple[TokenSequence, ...]
+    origin: str
+
+
+def sequences_of(examples: Iterable[Example]) -> list[TokenSequence]:
+    return [sequence for example in examples for sequence in example.sequences]
+
+
+def shared_length(first: Any, second: Any) -> int:
+    """The length of the common prefix of two token arrays or two strings."""
+    if isinstance(first, str):
+        first, second = (np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32) for text in (first, second))
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(np.not_equal(first[:length], second[:length]))
+    return int(differences[0]) if len(differences) else length

@@ -1,0 +1,35 @@
+"""Which examples make up a step: a pure function of seed, epoch and position."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@lru_cache(maxsize=1)
+def permutation(size: int, *seeds: int) -> NDArray[np.int64]:
+    # NumPy promises that RandomState, unlike Generator, gives the same numbers in every version.
+    return np.random.RandomState(seeds).permutation(size)
+
+
+@dataclass(frozen=True)
+class StepOrder:
+    example_count: int
+    step_size: int
+    seed: int
+    shuffled: bool = True
+    drop_last: bool = False
+
+    @property
+    def steps_per_epoch(self) -> int:
+        steps = self.example_count / self.step_size
+        return math.floor(steps) if self.drop_last else math.ceil(steps)
+
+    def indices(self, epoch: int, position: int) -> list[int]:
+        start = position * self.step_size
+        stop = min(start + self.step_size, self.example_count)
+        if self.shuffled:
+            return permutation(self.example_count, self.seed, epoch)[start:stop].tolist()
+        return list(range(start, stop))

@@ -1,0 +1,78 @@
+"""A table of rows to examples, with an account of what was cut or dropped."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from truestep.data.encoding import Encoder
+from truestep.data.examples import Example, TokenSequence, sequences_of
+from truestep.data.formats import Dialogue, Format, recognise
+from truestep.data.rows import RowError, Table
+from truestep.errors import InputError, first_few
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Truncation:
+    max_length: int | None
+    keep_end: bool = False
+
+    def __call__(self, sequence: TokenSequence) -> TokenSequence:
+        if self.max_length is None or len(sequence) <= self.max_length:
+            return sequence
+        return sequence[-self.max_length :] if self.keep_end else sequence[: self.max_length]
+
+
+def prepare(
+    table: Table, formats: Sequence[Format], encoder: Encoder, truncate: Truncation, *, pairs: bool = False
+) -> list[Example]:
+    """A row is dropped when nothing in it is trained; with `pairs`, when that is true of either side."""
+    row_format = recognise(table, formats)
+    examples, cut, dropped = [], [], []
+    for whole in _encode(table, row_format, encoder):
+        sequences = tuple(kept for kept in map(truncate, whole.sequences) if kept.trained_count)
+        if not sequences or (pairs and len(sequences) < 2):
+            dropped.append(whole.origin)
+            continue
+        examples.append(Example(sequences, whole.origin))
+        if any(len(sequence) > (truncate.max_length or len(sequence)) for sequence in whole.sequences):
+            cut.append(whole.origin)
+
+    within = f" within max_length={truncate.max_length}" if truncate.max_length else ""
+    if not examples:
+        raise InputError(f"{table.name}: none of its {len(table.rows):,} rows has a token to train{within}.")
+    kept = sequences_of(examples)
+    log.info(
+        f"{table.name}: {len(examples):,} rows of {row_format.name}; {sum(map(len, kept)):,} tokens, "
+        f"{sum(sequence.trained_count for sequence in kept):,} trained."
+    )
+    if cut:
+        log.warning(f"Cut {_rows(cut)} to max_length={truncate.max_length}: {first_few(cut, shown=3)}.")
+    if dropped:
+        log.warning(f"Dropped {_rows(dropped)} with no token to train{within}: {first_few(dropped, shown=3)}.")
+    return examples
+
+
+def _encode(table: Table, row_format: Format, encoder: Encoder) -> list[Example]:
+    examples, problems, has_dialogues = [], [], False
+    for row in table.rows:
+        try:
+            content = row_format.read(row.fields)
+            examples.append(Example(tuple(encoder.encode(content)), row.origin))
+            has_dialogues |= isinstance(content, Dialogue)
+        except RowError as problem:
+            problems.append(f"{row.origin}: {problem}")
+    if problems:
+        heading = f"{_rows(problems)} cannot be read as {row_format.name}:\n" if len(problems) > 1 else ""
+        raise InputError(heading + first_few(problems, separator="\n"))
+    if has_dialogues and encoder.assistant_only is None and not encoder.trains_whole_dialogues:
+        log.info(
+            f"{table.name}: only the assistant's turns are trained, unlike in TRL. "
+            "assistant_only_loss=False trains every token."
+        )
+    return examples
+
+
+def _rows(places: Sequence[str]) -> str:
+    return "1 row" if len(places) == 1 else f"{len(places):,} rows"
