@@ -1,0 +1,1 @@
+"""Loading a model, and choosing its device and precision."""

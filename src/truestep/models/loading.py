@@ -1,0 +1,119 @@
+"""A causal language model from a hub name, a folder or an object. All that is cheap comes before the weights."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from truestep.data.examples import Example
+from truestep.errors import InputError, one_line
+
+_HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
+
+
+class ModelSource:
+    def __init__(self, given: Any, argument: str, options: dict[str, Any] | None, trust_remote_code: bool) -> None:
+        """`argument` is what messages call the model; `options` are for `from_pretrained`."""
+        self._argument = argument
+        self._options = {"trust_remote_code": trust_remote_code, **(options or {})}
+        self._options.setdefault("dtype", self._options.pop("torch_dtype", torch.float32))
+        self._object = None
+        if isinstance(given, str | os.PathLike):
+            self.name = os.path.expanduser(given)
+            self.config = self._read_config()
+        elif isinstance(given, torch.nn.Module) and hasattr(given, "get_output_embeddings"):
+            self._object, self.config = given, given.config
+            self.name = self.config.name_or_path
+            self._check_object(given)
+        else:
+            raise InputError(f"{argument} must be a hub name, a folder or a transformers model, not {given!r:.80}.")
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._object is not None
+
+    def tokenizer(self) -> Any:
+        """The model's own tokenizer, or None where there is none; tokenised rows need none."""
+        if not self.name:
+            return None
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.name, **self._hub_options)
+        except (OSError, ValueError) as error:
+            if Path(self.name).is_dir() and not any(Path(self.name).glob("tokenizer*")):
+                return None
+            raise InputError(f"The tokenizer of {self.name!r} cannot be loaded: {one_line(error)}") from error
+        # For a folder without tokenizer files, transformers makes up one that knows only its special tokens.
+        return tokenizer if len(tokenizer) > len(tokenizer.get_added_vocab()) + 1 else None
+
+    def check_fits(self, examples: Sequence[Example]) -> None:
+        """Refuse tokens and positions for which the model has no embedding."""
+        config = self.config.get_text_config()
+        positions = (
+            None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
+        )
+        for example in examples:
+            for sequence in example.sequences:
+                for token in (sequence.ids.min(), sequence.ids.max()):
+                    if not 0 <= token < config.vocab_size:
+                        raise InputError(
+                            f"{example.origin}: token id {token} is outside the {config.vocab_size:,} tokens of the "
+                            f"{self._argument}. Use the model's own tokenizer, or resize its embeddings."
+                        )
+                if positions and 0 < positions < len(sequence):
+                    raise InputError(
+                        f"{example.origin}: {len(sequence):,} tokens do not fit the {positions:,} positions of the "
+                        f"{self._argument}. Set max_length={positions}."
+                    )
+
+    def load(self) -> Any:
+        if self._object is not None:
+            return self._object
+        with self._explaining_failure("cannot be loaded"):
+            return AutoModelForCausalLM.from_pretrained(self.name, **self._options)
+
+    @property
+    def _hub_options(self) -> dict[str, Any]:
+        return {name: self._options[name] for name in _HUB_OPTIONS if name in self._options}
+
+    def _read_config(self) -> Any:
+        folder = Path(self.name, self._options.get("subfolder", ""))
+        if folder.is_dir() and not (folder / "config.json").exists():
+            is_adapter = (folder / "adapter_config.json").exists()
+            hint = " It holds an adapter: load it with PEFT and pass the object." if is_adapter else ""
+            raise InputError(f"{self._argument}: the folder {folder} has no config.json.{hint}")
+        if not folder.is_dir() and (folder.exists() or os.path.isabs(self.name) or self.name.startswith(".")):
+            raise InputError(f"{self._argument}: there is no folder {folder}.")
+        with self._explaining_failure("cannot be read, as a folder or from the Hugging Face Hub"):
+            config = AutoConfig.from_pretrained(self.name, **self._hub_options)
+        has_own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+        if config.is_encoder_decoder or not (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or has_own_code):
+            raise InputError(f"{self._argument} {self.name!r} is a {config.model_type}, not a causal language model.")
+        return config
+
+    def _check_object(self, model: Any) -> None:
+        if self.config.is_encoder_decoder or not model.can_generate():
+            raise InputError(f"{self._argument} is a {type(model).__name__}, not a causal language model.")
+
+    @contextmanager
+    def _explaining_failure(self, failure: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the hub client, the file formats and the configs each have errors of their own
+            raise InputError(f"{self._argument} {self.name!r} {failure}: {one_line(error)}") from error
+
+
+def with_adapter(model: Any, peft_config: Any) -> Any:
+    """The model with a new adapter, if one is asked for."""
+    if peft_config is not None:
+        if hasattr(model, "peft_config"):
+            raise InputError("peft_config is given, but the model has an adapter already. Merge it, or train it as is.")
+        from peft import get_peft_model
+
+        model = get_peft_model(model, peft_config)
+    if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
+        raise InputError("peft_config: adapters that add virtual tokens are not supported. Use LoRA or the like.")
+    return model

@@ -1,0 +1,67 @@
+"""States that a model is put in for a while, and taken out of again."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedConfig
+
+from truestep.errors import InputError
+
+_NOISE_RATE = re.compile(r"dropout|pdrop|layerdrop|drop_prob|jitter")
+_DROPOUT_MODULES = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
+
+
+@contextmanager
+def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
+    before = [(module, module.training) for module in model.modules()]
+    model.train(training)
+    try:
+        yield
+    finally:
+        for module, was_training in before:
+            module.training = was_training
+
+
+class DropoutSwitch:
+    """Turns dropout off without eval mode, which would turn activation checkpointing off too."""
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = list(model.modules())
+        configs = {id(c): c for m in modules if isinstance(c := getattr(m, "config", None), PreTrainedConfig)}
+        # Attention's dropout is a bare number, on the module or on the config.
+        self._rates: list[tuple[Any, str, float]] = [
+            (owner, name, rate)
+            for owner in [*modules, *configs.values()]
+            for name, rate in vars(owner).items()
+            if isinstance(rate, float) and rate > 0
+            if _NOISE_RATE.search(name) or (name == "p" and isinstance(owner, _DROPOUT_MODULES))
+        ]
+
+    @contextmanager
+    def off(self) -> Iterator[None]:
+        try:
+            for owner, name, _ in self._rates:
+                setattr(owner, name, 0.0)
+            yield
+        finally:
+            for owner, name, rate in self._rates:
+                setattr(owner, name, rate)
+
+
+@contextmanager
+def checkpointing_activations(model: Any, options: dict[str, Any] | None) -> Iterator[None]:
+    if not model.supports_gradient_checkpointing:
+        raise InputError(f"gradient_checkpointing is set, but {type(model).__name__} does not support it.")
+    was_on = model.is_gradient_checkpointing
+    options = {"use_reentrant": False, **(options or {})}
+    model_options = {name: options.pop(name) for name in ("every_n_layers", "offload") if name in options}
+    model.activation_checkpointing_enable(options, **model_options)
+    try:
+        yield
+    finally:
+        if not was_on:
+            model.activation_checkpointing_disable()
+            model.disable_input_require_grads()

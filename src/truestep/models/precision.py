@@ -1,0 +1,87 @@
+"""Where a model runs, and in which precision."""
+
+import logging
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from truestep.config.training import TrainingArguments
+from truestep.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.float64: "fp64"}
+
+
+@dataclass(frozen=True)
+class Precision:
+    device: torch.device
+    autocast_dtype: torch.dtype | None = None
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None)
+
+
+def choose_precision(args: TrainingArguments) -> Precision:
+    device = _choose_device(args.use_cpu)
+    if args.fp16:
+        return Precision(device, torch.float16)
+    if args.bf16 and not has_fast_bf16(device):
+        if device.type == "cuda" and not torch.cuda.is_bf16_supported():
+            raise InputError("bf16 is set, but this GPU does not support it. Set fp16 instead.")
+        log.warning(f"bf16 is set, but this {device.type} device is not known to be fast at it; fp32 may be faster.")
+    use_bf16 = has_fast_bf16(device) if args.bf16 is None else args.bf16
+    return Precision(device, torch.bfloat16 if use_bf16 else None)
+
+
+def _choose_device(use_cpu: bool) -> torch.device:
+    if not use_cpu and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("mps" if not use_cpu and torch.backends.mps.is_available() else "cpu")
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return device.type == "cpu" and any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16"))
+
+
+def place(model: nn.Module, precision: Precision) -> None:
+    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
+        raise InputError("The model is spread over several devices by device_map, but truestep trains on one.")
+    model.to(precision.device)
+
+
+def prepare_trained_weights(model: nn.Module, precision: Precision, learning_rate: float) -> None:
+    """Half-precision weights stay as the user loaded them where they can be trained so at all."""
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    if not trained:
+        raise InputError("The model has no weight to train: none has requires_grad=True.")
+    if precision.autocast_dtype == torch.float16 and any(weight.dtype == torch.bfloat16 for weight in trained):
+        raise InputError("fp16 is set, but the trained weights are bf16. Load them in fp32, or set bf16 instead.")
+    if in_fp16 := [weight for weight in trained if weight.dtype == torch.float16]:
+        for weight in in_fp16:
+            weight.data = weight.data.float()
+        log.warning("The trained weights were converted from fp16 to fp32: in fp16, the optimizer's state underflows.")
+
+    if learning_rate and (share := _share_too_coarse(trained, learning_rate)) > 0.05:
+        log.warning(
+            f"The weights are bf16, and an update the size of learning_rate={learning_rate:g} would round away in "
+            f"{share:.0%} of them. Load the model in fp32 and set bf16=True to compute in bf16 with fp32 weights."
+        )
+    weights = " and ".join(sorted({_NAMES.get(weight.dtype, str(weight.dtype)) for weight in trained}))
+    autocast = f", {_NAMES[precision.autocast_dtype]} autocast" if precision.autocast_dtype else ""
+    log.info(f"{sum(map(torch.numel, trained)):,} trained weights on {precision.device}: {weights}{autocast}.")
+
+
+def _share_too_coarse(weights: list[nn.Parameter], update: float) -> float:
+    stuck = 0.0
+    for weight in weights:
+        if weight.dtype == torch.bfloat16 and weight.numel():
+            sample = weight.detach().flatten()[:: weight.numel() // 4096 + 1]
+            stuck += weight.numel() * ((sample.float() + update).to(sample.dtype) == sample).float().mean().item()
+    return stuck / sum(map(torch.numel, weights))

@@ -1,0 +1,1 @@
+"""From sequences to the log-probs of their trained tokens, with every shared prefix computed once."""

@@ -1,0 +1,92 @@
+"""Cutting a step into micro-batches. This decides speed and memory, never the result."""
+
+from bisect import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from truestep.data.examples import TokenSequence, shared_length
+from truestep.packing.layouts import Layout
+from truestep.packing.tree import sort_key
+
+Group = Sequence[TokenSequence]
+"""Sequences that must be in one micro-batch, such as the two of a pair."""
+
+# A CPU is no faster with more tokens than this in a forward pass; they would only take memory.
+_AMPLE_ON_A_CPU = 2048
+
+
+@dataclass
+class SequenceBatch:
+    layout: Layout
+    sequences: list[TokenSequence] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Planner:
+    layout: Layout
+    row_limit: int | None = None
+    """Groups with more tokens than this are padded."""
+    rope_limit: int | None = None
+    """Groups with a sequence this long run alone."""
+
+    def plan(self, groups: Sequence[Group], budget: int) -> list[SequenceBatch]:
+        """Micro-batches of at most `budget` tokens, but never less than one group."""
+        by_layout: dict[Layout, list[Group]] = {}
+        for group in groups:
+            by_layout.setdefault(self.layout_for(group), []).append(group)
+        batches = []
+        for layout, members in by_layout.items():
+            limit = min(budget, self.row_limit or budget) if layout == self.layout else budget
+            batches += _fill(members, layout, limit)
+        return batches
+
+    def layout_for(self, group: Group) -> Layout:
+        if self.rope_limit and max(map(len, group)) >= self.rope_limit:
+            return "alone"
+        if self.row_limit and _Tokens(self.layout).add(group) > self.row_limit:
+            return "padded"
+        return self.layout
+
+
+def default_budget(implied_tokens: int, longest: int, device: torch.device) -> int:
+    """No more than the padded batch that the user's batch size implies."""
+    return min(implied_tokens, max(_AMPLE_ON_A_CPU, 2 * longest)) if device.type == "cpu" else implied_tokens
+
+
+def _fill(groups: list[Group], layout: Layout, budget: int) -> list[SequenceBatch]:
+    if layout == "tree":  # neighbours share the most
+        groups = sorted(groups, key=lambda group: sort_key(group[0].ids))
+    else:  # neighbours pad the least
+        groups = sorted(groups, key=lambda group: max(map(len, group)), reverse=True)
+    batches, tokens = [SequenceBatch(layout)], _Tokens(layout)
+    for group in groups:
+        if tokens.add(group) > budget and batches[-1].sequences:
+            batches.append(SequenceBatch(layout))
+            tokens = _Tokens(layout)
+            tokens.add(group)
+        batches[-1].sequences += group
+    return batches
+
+
+class _Tokens:
+    """Counts the tokens that a growing micro-batch would send through the model."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._contexts: list = []
+        self._total = self._longest = 0
+
+    def add(self, group: Group) -> int:
+        for sequence in group:
+            context = sequence.ids if self._layout == "alone" else sequence.context
+            place, shared = 0, 0
+            if self._layout == "tree":
+                place = bisect(self._contexts, sort_key(context), key=sort_key)
+                neighbours = self._contexts[max(place - 1, 0) : place + 1]
+                shared = max((shared_length(context, neighbour) for neighbour in neighbours), default=0)
+            self._contexts.insert(place, context)
+            self._total += len(context) - shared
+            self._longest = max(self._longest, len(context))
+        return self._longest * len(self._contexts) if self._layout == "padded" else self._total
