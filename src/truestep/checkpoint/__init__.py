@@ -1,0 +1,1 @@
+"""Writing models to disk without losing what is there."""

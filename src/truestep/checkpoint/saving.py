@@ -1,0 +1,93 @@
+"""Writing a run's models. Files are staged and then moved into place, and another run's are replaced only if asked."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from truestep.errors import InputError, TruestepError, first_few, one_line
+
+_MODEL_FILE = re.compile(
+    r"((pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?)|adapter_config\.json"
+)
+_CHECKPOINT = re.compile(r"checkpoint-\d+")
+
+Writer = Callable[[Path], None]
+
+
+class Saver:
+    """Remembers what this run wrote, which it may replace and prune."""
+
+    def __init__(self, folder: Path, *, may_overwrite: bool) -> None:
+        self.folder = folder
+        self.may_overwrite = may_overwrite
+        self._own_folders: set[Path] = set()
+        self._own_checkpoints: list[Path] = []
+
+    def check_folder(self) -> None:
+        """Raise now what would otherwise be raised after training."""
+        nearest = next(path for path in (self.folder, *self.folder.absolute().parents) if os.path.lexists(path))
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise InputError(f"output_dir: {nearest} is not a folder that can be written to.")
+        earlier = [*_entries(self.folder, _CHECKPOINT), *self._foreign_model_files(self.folder)]
+        if earlier and not self.may_overwrite:
+            raise InputError(
+                f"output_dir {self.folder} holds an earlier run ({first_few([path.name for path in earlier], ', ')}). "
+                "Choose another output_dir, or set overwrite_output_dir=True."
+            )
+
+    def save_model(self, folder: Path, write: Writer) -> None:
+        if self._foreign_model_files(folder) and not self.may_overwrite:
+            # Refusing outright would cost the user the model that was just trained.
+            refuge = next(path for number in count(1) if not (path := folder / f"unsaved-{number}").exists())
+            self.save_model(refuge, write)
+            raise InputError(
+                f"{folder} holds an earlier run's weights, so this model was saved to {refuge} instead. "
+                "Set overwrite_output_dir=True to replace them."
+            )
+        with _staged(folder, write) as staged:
+            stale = [path for path in _entries(folder, _MODEL_FILE) if not (staged / path.name).exists()]
+            for path in staged.iterdir():
+                if path.is_dir():
+                    shutil.rmtree(folder / path.name, ignore_errors=True)
+                path.replace(folder / path.name)
+            for path in stale:  # `from_pretrained` could prefer them to the new files
+                path.unlink()
+        self._own_folders.add(folder.resolve())
+
+    def save_checkpoint(self, step: int, write: Writer, total_limit: int | None) -> None:
+        checkpoint = self.folder / f"checkpoint-{step}"
+        with _staged(self.folder, write) as staged:
+            if checkpoint.exists() and (self.may_overwrite or checkpoint in self._own_checkpoints):
+                checkpoint.rename(staged.with_name("replaced"))
+            staged.rename(checkpoint)
+        self._own_checkpoints = [*(path for path in self._own_checkpoints if path != checkpoint), checkpoint]
+        while total_limit and len(self._own_checkpoints) > total_limit:
+            shutil.rmtree(self._own_checkpoints.pop(0), ignore_errors=True)
+
+    def _foreign_model_files(self, folder: Path) -> list[Path]:
+        return [] if folder.resolve() in self._own_folders else _entries(folder, _MODEL_FILE)
+
+
+def _entries(folder: Path, name: re.Pattern[str]) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if name.fullmatch(path.name)) if folder.is_dir() else []
+
+
+@contextmanager
+def _staged(folder: Path, write: Writer) -> Iterator[Path]:
+    """A folder that `write` has filled, on the same file system as `folder`, so that moving out of it is atomic."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".staging-", dir=folder) as scratch:
+            staged = Path(scratch, "new")
+            staged.mkdir()
+            write(staged)
+            yield staged
+    except (OSError, SafetensorError) as error:
+        raise TruestepError(f"The model could not be saved in {folder}: {one_line(error)}") from error

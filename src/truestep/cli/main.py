@@ -1,0 +1,50 @@
+"""`truestep sft` and `truestep dpo`."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from truestep.cli.options import Job, parse
+from truestep.errors import InputError, TruestepError
+
+_EXIT_FAILED, _EXIT_MISTAKE, _EXIT_INTERRUPTED = 1, 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        _run(parse(sys.argv[1:] if arguments is None else arguments))
+    except TruestepError as error:
+        from truestep.tracking.console import printable
+
+        print(f"truestep: error: {printable(str(error))}", file=sys.stderr)
+        return _EXIT_MISTAKE if isinstance(error, InputError) else _EXIT_FAILED
+    except KeyboardInterrupt:
+        print("truestep: interrupted", file=sys.stderr)
+        return _EXIT_INTERRUPTED
+    return 0
+
+
+def _run(job: Job) -> None:
+    # Imported late, so that help and mistakes in flags or files do not wait for torch.
+    from truestep.data.holdout import hold_out
+    from truestep.data.rows import read_table
+
+    train_rows = read_table(job.data, "--data")
+    eval_rows = read_table(job.eval_data, "--eval_data") if job.eval_data else None
+    if job.eval_fraction:
+        train_rows, eval_rows = hold_out(train_rows, job.eval_fraction, job.settings._order_seed)
+
+    import transformers
+
+    import truestep
+
+    if job.settings.disable_tqdm or not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    trainer_class = truestep.SFTTrainer if job.command == "sft" else truestep.DPOTrainer
+    reference: dict[str, Any] = {"ref_model": job.ref_model} if job.ref_model else {}
+    trainer = trainer_class(job.model, args=job.settings, train_dataset=train_rows, eval_dataset=eval_rows, **reference)
+    trainer.train()
+    trainer.save_model()
+    evaluated_steps = {row["step"] for row in trainer.state.log_history if "eval_loss" in row}
+    if eval_rows and trainer.state.global_step not in evaluated_steps:
+        trainer.evaluate()

@@ -1,0 +1,145 @@
+"""From flags and a YAML file to a job. The flags are made from the fields of the settings classes."""
+
+import argparse
+import dataclasses
+import typing
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+import truestep
+from truestep.config.training import LanguageModelArguments
+from truestep.config.values import checked, kinds_of, setting
+from truestep.errors import InputError, one_line, suggestion
+
+_COMMANDS: dict[str, tuple[type[LanguageModelArguments], str]] = {
+    "sft": (truestep.SFTConfig, "Fine-tune on texts, dialogues, or prompts with completions."),
+    "dpo": (truestep.DPOConfig, "Train on pairs of a chosen and a rejected answer."),
+}
+_ALIASES = {"model_name_or_path": "model", "dataset_name": "data"}
+_SHOWN_FIRST = ("output_dir", "learning_rate", "num_train_epochs", "per_device_train_batch_size", "max_length")
+
+
+@dataclasses.dataclass
+class Job:
+    command: str
+    settings: Any
+    model: str = setting("", "Hub name or folder of the model. Required.")
+    data: str = setting("", "JSON or JSONL file to train on. Required.")
+    eval_data: str | None = setting(None, "JSON or JSONL file to evaluate on, at least once after training.")
+    eval_fraction: float | None = setting(None, "Share of `data` to hold out and evaluate on.", above=0, below=1)
+    ref_model: str | None = setting(None, "Hub name or folder of the reference. Unset: the model as it starts.")
+
+
+def parse(arguments: Sequence[str]) -> Job:
+    flags, unknown = _parser().parse_known_args([_with_underscores(argument) for argument in arguments])
+    given = vars(flags)
+    command = given.pop("command")
+    config_class, job_fields = _COMMANDS[command][0], _job_fields(command)
+    names = [*job_fields, *(field.name for field in dataclasses.fields(config_class)), *config_class.peer_settings]
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        raise InputError(f"{flag} is not a flag of `truestep {command}`.{suggestion(flag, [f'--{n}' for n in names])}")
+
+    recipe = _read_recipe(Path(given.pop("config")), names) if "config" in given else {}
+    values = recipe | given
+    try:
+        job_values = {name: checked(field, values.pop(name)) for name, field in job_fields.items() if name in values}
+    except ValueError as problem:
+        raise InputError(str(problem)) from None
+    job = Job(command, config_class(**values), **job_values)
+    if missing := [f"--{name}" for name in ("model", "data") if not getattr(job, name)]:
+        raise InputError(f"{' and '.join(missing)} must be given.")
+    if job.eval_data and job.eval_fraction:
+        raise InputError("Give either --eval_data or --eval_fraction, not both.")
+    return job
+
+
+def _job_fields(command: str) -> dict[str, dataclasses.Field[Any]]:
+    fields = {field.name: field for field in dataclasses.fields(Job) if field.metadata}
+    return {name: field for name, field in fields.items() if name != "ref_model" or command == "dpo"}
+
+
+def _with_underscores(argument: str) -> str:
+    if not argument.startswith("--"):
+        return argument
+    name, equals, value = argument[2:].partition("=")
+    return f"--{name.replace('-', '_')}{equals}{value}"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="truestep", description=truestep.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"truestep {truestep.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (config_class, summary) in _COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary} Flags take _ or -, and override the --config file.",
+            usage="%(prog)s --model NAME --data FILE --output_dir DIR [--config run.yaml] [--any_setting VALUE]",
+            prog=f"truestep {name}",
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+        )
+        first, further = (command.add_argument_group(title) for title in ("main settings", "further settings"))
+        for field in _job_fields(name).values():
+            _add_flag(first, field)
+        first.add_argument("--config", metavar="FILE", help="YAML file with any of these settings.")
+        for field in dataclasses.fields(config_class):
+            _add_flag(first if field.name in _SHOWN_FIRST else further, field)
+        for peer in config_class.peer_settings:
+            command.add_argument(f"--{peer}", nargs="?", const=True, type=_peer_value, help=argparse.SUPPRESS)
+    return parser
+
+
+def _add_flag(group: Any, field: dataclasses.Field[Any]) -> None:
+    """Values stay text here; the settings class converts them, as it does those of a YAML file."""
+    spellings = [f"--{name}" for name in (field.name, *(a for a, name in _ALIASES.items() if name == field.name))]
+    kind = kinds_of(field.type)[0]
+    default = "" if field.default in (None, "") else f" Default: {field.default}."
+    choices = f" One of: {', '.join(typing.get_args(kind))}." if typing.get_origin(kind) is typing.Literal else ""
+    help = f"{field.metadata['help']}{choices}{default}".replace("%", "%%")
+    if kind is bool:
+        group.add_argument(*spellings, nargs="?", const=True, metavar="true|false", help=help)
+        group.add_argument(f"--no_{field.name}", dest=field.name, action="store_false", help=argparse.SUPPRESS)
+    else:
+        metavar = {int: "N", float: "X", dict: "JSON"}.get(typing.get_origin(kind) or kind, "NAME")
+        group.add_argument(*spellings, metavar=metavar, help=help)
+
+
+def _peer_value(text: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError:
+        return text
+
+
+def _read_recipe(path: Path, known: Sequence[str]) -> dict[str, Any]:
+    try:
+        text = path.expanduser().read_bytes()
+        recipe, document = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
+    except OSError as error:
+        raise InputError(f"--config: {path} cannot be read: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"--config: {path} is not valid YAML: {one_line(error)}") from None
+    if not isinstance(recipe, dict) or document is None:
+        raise InputError(f"--config: {path} must hold settings as `name: value` lines.")
+
+    # Read from the nodes, because the loader lets a repeated key replace the first without a word.
+    values: dict[str, Any] = {}
+    for key, _ in document.value:
+        name = str(key.value).replace("-", "_")
+        name, place = _ALIASES.get(name, name), f"{path}, line {key.start_mark.line + 1}"
+        if name not in known:
+            raise InputError(f"{place}: {key.value!r} is not a setting.{suggestion(name, known)}")
+        if name in values:
+            raise InputError(f"{place}: {name} is set a second time.")
+        values[name] = recipe[key.value]
+    return values

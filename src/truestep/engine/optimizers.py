@@ -1,0 +1,60 @@
+"""The optimizer and its learning-rate schedule."""
+
+import math
+import re
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from transformers import get_scheduler
+
+from truestep.config.training import TrainingArguments
+from truestep.errors import InputError, one_line
+
+_NORM_CLASS = re.compile(r"Norm(?![a-z])")
+
+
+def build_optimizer(
+    model: nn.Module, args: TrainingArguments, class_and_options: tuple[type[Optimizer], dict[str, Any]] | None = None
+) -> Optimizer:
+    spared = {
+        weight
+        for module in model.modules()
+        for name, weight in module.named_parameters(recurse=False)
+        if "bias" in name or _NORM_CLASS.search(type(module).__name__)
+    }
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    groups = [
+        {"params": [weight for weight in trained if weight not in spared], "weight_decay": args.weight_decay},
+        {"params": [weight for weight in trained if weight in spared], "weight_decay": 0.0},
+    ]
+    optimizer_class, options = class_and_options or _named_optimizer(args)
+    return optimizer_class([group for group in groups if group["params"]], **{"lr": args.learning_rate, **options})
+
+
+def _named_optimizer(args: TrainingArguments) -> tuple[type[Optimizer], dict[str, Any]]:
+    if args.optim == "sgd":
+        return torch.optim.SGD, {}
+    fused = args.optim == "adamw_torch_fused" or None
+    return torch.optim.AdamW, {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon, "fused": fused}
+
+
+def build_schedule(optimizer: Optimizer, args: TrainingArguments, total_steps: int) -> Any:
+    warmup = in_steps(args.warmup_steps, total_steps)
+    try:
+        return get_scheduler(args.lr_scheduler_type, optimizer, warmup, total_steps, args.lr_scheduler_kwargs)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"lr_scheduler_type={args.lr_scheduler_type!r} does not work with "
+            f"lr_scheduler_kwargs={args.lr_scheduler_kwargs}: {one_line(error)}"
+        ) from None
+
+
+def check_schedule(args: TrainingArguments, total_steps: int) -> None:
+    """Builds the schedule on a stand-in, so that a mistake shows before the model is loaded."""
+    build_schedule(torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate), args, total_steps)
+
+
+def in_steps(steps_or_share: float, total_steps: int) -> int:
+    return int(steps_or_share) if steps_or_share >= 1 else math.ceil(steps_or_share * total_steps)

@@ -1,0 +1,1 @@
+"""What is minimised. An objective reports sums and counts, and knows nothing of accumulation."""

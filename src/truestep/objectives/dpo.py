@@ -1,0 +1,73 @@
+"""Direct preference optimisation: a loss for each pair, from how the policy has moved away from the reference."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from truestep.data.examples import Example, sequences_of
+from truestep.models.modes import DropoutSwitch
+from truestep.objectives import preference_losses
+from truestep.objectives.base import MicroBatch, Sums, summed
+from truestep.objectives.reference import Reference
+from truestep.packing.head import TokenScores
+from truestep.packing.planner import default_budget
+from truestep.packing.scorer import Scorer
+
+# Smaller margins are rounding, and counting them would make the accuracy depend on the split.
+TIE_MARGIN = 1e-4
+
+
+@dataclass(frozen=True)
+class DPOObjective:
+    scorer: Scorer
+    reference: Reference
+    beta: float
+    token_budget: int | None
+    dropout: DropoutSwitch | None
+
+    def split(self, examples: Sequence[Example], batch_size: int) -> list[MicroBatch]:
+        longest = max(map(len, sequences_of(examples)))
+        budget = self.token_budget or default_budget(2 * batch_size * longest, longest, self.scorer.precision.device)
+        return [
+            MicroBatch((batch, budget), {"sigmoid": len(batch.sequences) // 2}, sum(map(len, batch.sequences)))
+            for batch in self.scorer.planner.plan([example.sequences for example in examples], budget)
+        ]
+
+    @contextmanager
+    def forward(self, batch: MicroBatch) -> Iterator[Sums]:
+        inputs, budget = batch.inputs
+        sequences = inputs.sequences  # chosen, rejected, chosen, rejected, ...
+        reference_log_probs = self.reference.log_probs(list(zip(sequences[::2], sequences[1::2], strict=True)), budget)
+        with self.scorer.ready_for(inputs), self.dropout.off() if self.dropout else nullcontext():
+            yield self._sums(self.scorer(inputs), reference_log_probs, [s.trained_count for s in sequences])
+
+    def _sums(self, scores: TokenScores, reference_log_probs: Tensor, lengths: list[int]) -> Sums:
+        def by_side(token_values: Tensor) -> Tensor:
+            """Each answer's total, as [chosen or rejected, pair]."""
+            return pad_sequence(list(token_values.split(lengths)), batch_first=True).sum(dim=1).view(-1, 2).T
+
+        # Subtracting token by token keeps the digits that the difference of two long sums would lose.
+        chosen, rejected = by_side(scores.log_probs - reference_log_probs)
+        losses = preference_losses.sigmoid(chosen, rejected, self.beta)
+
+        with torch.no_grad():
+            margins = self.beta * (chosen - rejected)
+            log_probs, logits, hits = map(by_side, (scores.log_probs, scores.mean_logits, scores.is_top))
+            chosen_tokens, rejected_tokens = sum(lengths[::2]), sum(lengths[1::2])
+            metrics = {
+                "entropy": summed(scores.entropies),
+                "mean_token_accuracy": (hits[0].sum(), chosen_tokens),
+                "logits/chosen": (logits[0].sum(), chosen_tokens),
+                "logits/rejected": (logits[1].sum(), rejected_tokens),
+                "logps/chosen": summed(log_probs[0]),
+                "logps/rejected": summed(log_probs[1]),
+                "rewards/chosen": summed(self.beta * chosen),
+                "rewards/rejected": summed(self.beta * rejected),
+                "rewards/margins": summed(margins),
+                "rewards/accuracies": summed(margins > TIE_MARGIN),
+            }
+        return Sums({"sigmoid": losses.sum()}, metrics)

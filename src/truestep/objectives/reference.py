@@ -1,0 +1,40 @@
+"""The reference of DPO: a frozen model that scores each sequence once."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from truestep.data.examples import TokenSequence
+from truestep.models.modes import in_mode
+from truestep.packing.planner import Group
+from truestep.packing.scorer import Scorer
+
+
+class Reference:
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer = scorer
+        self._log_probs: dict[bytes, NDArray[np.float32]] = {}
+
+    def log_probs(self, pairs: Sequence[Group], budget: int) -> Tensor:
+        """The log-prob of every trained token, in the order in which a `Scorer` gives them."""
+        unscored = [pair for pair in pairs if any(_key(sequence) not in self._log_probs for sequence in pair)]
+        if unscored:
+            self._score(unscored, budget)
+        known = [self._log_probs[_key(sequence)] for pair in pairs for sequence in pair]
+        return torch.from_numpy(np.concatenate(known)).to(self._scorer.precision.device)
+
+    def _score(self, pairs: Sequence[Group], budget: int) -> None:
+        for batch in self._scorer.planner.plan(pairs, budget):
+            with torch.no_grad(), in_mode(self._scorer, training=False), self._scorer.ready_for(batch):
+                log_probs = self._scorer(batch).log_probs.cpu()
+            per_sequence = log_probs.split([sequence.trained_count for sequence in batch.sequences])
+            for sequence, values in zip(batch.sequences, per_sequence, strict=True):
+                self._log_probs[_key(sequence)] = values.numpy().copy()
+
+
+def _key(sequence: TokenSequence) -> bytes:
+    return hashlib.blake2b(sequence.ids.tobytes() + sequence.trained.tobytes(), digest_size=16).digest()

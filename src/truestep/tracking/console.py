@@ -1,0 +1,32 @@
+"""The terminal. Everything goes to standard error, and users' text stays text."""
+
+import logging
+import re
+
+from rich.console import Console
+from rich.text import Text
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+console = Console(stderr=True, force_jupyter=False, highlight=False, markup=False, emoji=False)
+
+
+def printable(text: str) -> str:
+    """Escape sequences in a file name or a row are shown, not obeyed."""
+    return _CONTROL_CHARACTER.sub(lambda found: repr(found.group())[1:-1], text)
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = Text("warning: ", style="yellow") if record.levelno >= logging.WARNING else Text()
+        console.print(Text.assemble(label, printable(record.getMessage())), soft_wrap=True)
+
+
+def show_messages() -> None:
+    """Send the `truestep` logger to the console, unless the user has given it a handler."""
+    logger = logging.getLogger("truestep")
+    if not logger.handlers:
+        logger.addHandler(_ConsoleHandler())
+        logger.propagate = False
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)

@@ -1,0 +1,70 @@
+"""Progress: a bar on a terminal, plain lines anywhere else."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from truestep.tracking.console import console
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 30
+_SHOWN = ("loss", "grad_norm", "learning_rate", "accuracy", "accuracies", "margins", "train_runtime")
+
+
+class Display:
+    """One live area, in which an evaluation's bar appears under that of training."""
+
+    def __init__(self, *, plain: bool) -> None:
+        self.has_bars = console.is_terminal and not console.is_dumb_terminal and not plain
+        self._bars = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=24),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[status]}", markup=False),
+            console=console,
+            transient=True,
+            redirect_stdout=False,
+        )
+
+    @contextmanager
+    def bar(self, description: str, total: int) -> Iterator[Callable[..., None]]:
+        """Yields `advance(amount, status="")`."""
+        task = self._bars.add_task(description, total=total, status="")
+        if self.has_bars:
+            self._bars.start()
+        try:
+            yield lambda amount, status="": self._bars.update(task, advance=amount, status=status)
+        finally:
+            self._bars.remove_task(task)
+            if self.has_bars and not self._bars.tasks:
+                self._bars.stop()
+
+
+class TrainingProgress:
+    def __init__(self, advance_bar: Callable[..., None], total_steps: int, *, in_lines: bool) -> None:
+        self._advance_bar, self._total_steps, self._in_lines = advance_bar, total_steps, in_lines
+        self._steps = self._tokens = 0
+        self._started = self._last_line = time.perf_counter()
+
+    def step(self, loss: float, tokens: int) -> None:
+        self._steps += 1
+        self._tokens += tokens
+        now = time.perf_counter()
+        elapsed = now - self._started
+        left = timedelta(seconds=round(elapsed / self._steps * (self._total_steps - self._steps)))
+        status = f"loss {loss:.4f}  {self._tokens / elapsed:,.0f} tokens/s  {left} left"
+        self._advance_bar(1, status)
+        if self._in_lines and (self._steps == 1 or now - self._last_line >= _SECONDS_BETWEEN_LINES):
+            log.info(f"training {self._steps}/{self._total_steps}  {status}")
+            self._last_line = now
+
+
+def show_row(row: Mapping[str, float]) -> None:
+    """The figures that people watch; `metrics.jsonl` has them all."""
+    figures = "  ".join(f"{name} {value:.4g}" for name, value in row.items() if name.endswith(_SHOWN))
+    log.info(f"step {row['step']}  {figures}")
