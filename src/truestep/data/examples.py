@@ -9,14 +9,13 @@ from numpy.typing import ArrayLike, NDArray
 
 
 class TokenSequence:
-    """Token ids, and which of them are trained. The first never is, as nothing comes before it."""
+    """Token ids, and a mask of those to train."""
 
     __slots__ = ("ids", "trained")
 
     def __init__(self, ids: ArrayLike, trained: ArrayLike) -> None:
         self.ids: NDArray[np.int32] = np.array(ids, dtype=np.int32)
         self.trained: NDArray[np.bool_] = np.array(trained, dtype=np.bool_)
-        self.trained[:1] = False
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -25,13 +24,18 @@ class TokenSequence:
         return TokenSequence(self.ids[part], self.trained[part])
 
     @property
+    def targets(self) -> NDArray[np.int64]:
+        """The positions of the trained tokens. The first token is never one, as nothing comes before it."""
+        return np.flatnonzero(self.trained[1:]) + 1
+
+    @property
     def trained_count(self) -> int:
-        return int(np.count_nonzero(self.trained))
+        return len(self.targets)
 
     @property
     def context(self) -> NDArray[np.int32]:
         """The tokens that the model has to read: those before the last trained one."""
-        return self.ids[: np.flatnonzero(self.trained)[-1]]
+        return self.ids[: self.targets[-1]]
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,11 +21,16 @@ class Reference:
 
     def log_probs(self, pairs: Sequence[Group], budget: int) -> Tensor:
         """The log-prob of every trained token, in the order in which a `Scorer` gives them."""
-        unscored = [pair for pair in pairs if any(_key(sequence) not in self._log_probs for sequence in pair)]
+        unscored = [pair for pair in pairs if not all(map(self._is_scored, pair))]
         if unscored:
             self._score(unscored, budget)
         known = [self._log_probs[_key(sequence)] for pair in pairs for sequence in pair]
         return torch.from_numpy(np.concatenate(known)).to(self._scorer.precision.device)
+
+    def _is_scored(self, sequence: TokenSequence) -> bool:
+        # A NaN may have spread from a neighbour in the micro-batch, so it is not taken as this sequence's score.
+        known = self._log_probs.get(_key(sequence))
+        return known is not None and not np.isnan(known).any()
 
     def _score(self, pairs: Sequence[Group], budget: int) -> None:
         for batch in self._scorer.planner.plan(pairs, budget):

@@ -42,8 +42,8 @@ class Scorer(nn.Module):
                 head_input(self.model, self.head.module, lay_out([sequences[0].ids[:1]], layout, device).model_inputs)
         laid_out = lay_out([s.ids if layout == "alone" else s.context for s in sequences], layout, device)
         states = head_input(self.model, self.head.module, laid_out.model_inputs)
-        places = [at[np.flatnonzero(s.trained) - 1] for s, at in zip(sequences, laid_out.places, strict=True)]
-        tokens = [sequence.ids[sequence.trained] for sequence in sequences]
+        places = [at[s.targets - 1] for s, at in zip(sequences, laid_out.places, strict=True)]
+        tokens = [sequence.ids[sequence.targets] for sequence in sequences]
         return self.head.score(states, np.concatenate(places), np.concatenate(tokens))
 
 

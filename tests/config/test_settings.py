@@ -1,0 +1,116 @@
+import copy
+import dataclasses
+import inspect
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import transformers
+import trl
+
+import truestep
+from support.runs import trainer
+from support.text import rows
+from truestep import DPOConfig, InputError, SFTConfig, SFTTrainer
+
+DIFFERENT_DEFAULTS = {"output_dir", "assistant_only_loss"}
+
+
+def default_of(field):
+    return field.default_factory() if field.default is dataclasses.MISSING else field.default
+
+
+@pytest.mark.parametrize("name", ["SFTConfig", "DPOConfig"])
+def test_every_field_of_trl_is_known_and_has_its_default(name):
+    theirs = {field.name: default_of(field) for field in dataclasses.fields(getattr(trl, name)) if field.init}
+    getattr(truestep, name)(**{key: value for key, value in theirs.items() if key != "save_only_model"})
+    ours = {field.name: field.default for field in dataclasses.fields(getattr(truestep, name))}
+    assert {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]} == DIFFERENT_DEFAULTS & ours.keys()
+
+
+@pytest.mark.parametrize("name", ["SFTTrainer", "DPOTrainer"])
+def test_the_constructors_take_trls_arguments_in_trls_order(name):
+    ours, theirs = (list(inspect.signature(getattr(library, name)).parameters) for library in (truestep, trl))
+    assert ours == theirs
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"lerning_rate": 1e-4}, "'lerning_rate' is not a setting of SFTConfig. Did you mean 'learning_rate'?"),
+        ({"beta": 0.1}, "'beta' is not a setting of SFTConfig"),
+        ({"learning_rate": "fast"}, "learning_rate must be a finite number, not 'fast'"),
+        ({"learning_rate": float("nan")}, "learning_rate must be a finite number"),
+        ({"learning_rate": -1}, "learning_rate must be at least 0"),
+        ({"per_device_train_batch_size": 2.5}, "per_device_train_batch_size must be a whole number"),
+        ({"per_device_train_batch_size": True}, "per_device_train_batch_size must be a whole number"),
+        ({"max_tokens_per_micro_batch": 0}, "max_tokens_per_micro_batch must be at least 1"),
+        ({"layout": "flat"}, "layout must be one of 'auto', 'tree', 'packed', 'padded', not 'flat'"),
+        ({"packing": "maybe"}, "packing must be true or false"),
+        ({"bf16": True, "fp16": True}, "bf16 and fp16 cannot both be set"),
+        ({"max_steps": 0}, "max_steps must be at least 1"),
+        ({"logging_steps": 2.5}, "logging_steps must be a whole number, or a share"),
+        ({"global_batch_size": 12, "gradient_accumulation_steps": 2}, "global_batch_size is 12"),
+        ({"packing": True, "max_length": None}, "packing needs a max_length"),
+        ({"lr_scheduler_type": "constant", "warmup_steps": 5}, "has no warm-up"),
+        ({"gradient_checkpointing": True, "activation_checkpointing": False}, "are one setting"),
+        ({"report_to": "wandb"}, "report_to is not supported"),
+        ({"push_to_hub": True, "seed": -1}, "(?s)seed must be at least 0.*push_to_hub is not supported"),
+    ],
+)
+def test_a_bad_setting_is_refused_by_name(settings, message):
+    with pytest.raises(InputError, match=message):
+        SFTConfig(**settings)
+
+
+def test_a_refusal_does_not_quote_a_secret():
+    with pytest.raises(InputError, match="hub_token") as refusal:
+        DPOConfig(hub_token="hf_secret")
+    assert "hf_secret" not in str(refusal.value)
+
+
+def test_values_from_paths_enums_arrays_and_text_are_converted():
+    args = SFTConfig(
+        Path("out"),
+        lr_scheduler_type=transformers.SchedulerType.COSINE,
+        learning_rate="1e-4",
+        seed=np.int64(3),
+        max_length="None",
+        save_strategy=False,
+    )
+    values = (
+        args.output_dir,
+        args.lr_scheduler_type,
+        args.learning_rate,
+        args.seed,
+        args.max_length,
+        args.save_strategy,
+    )
+    assert repr(values) == repr(("out", "cosine", 1e-4, 3, None, "no"))
+
+
+def test_settings_can_be_subclassed_copied_and_pickled():
+    @dataclasses.dataclass
+    class Mine(SFTConfig):
+        mood: str = "quiet"
+
+    assert dataclasses.replace(Mine(mood="red", report_to=[]), seed=1).mood == "red"
+    with pytest.raises(InputError, match="Did you mean 'mood'"):
+        Mine(mod="red")
+    args = DPOConfig(beta=0.3)
+    assert pickle.loads(pickle.dumps(args)) == copy.deepcopy(args) == args
+
+
+@pytest.mark.parametrize(("name", "value"), [("learning_rate", -1), ("learning_rat", 1e-4), ("push_to_hub", True)])
+def test_a_trainer_checks_what_was_assigned_after_construction(name, value):
+    args = SFTConfig()
+    setattr(args, name, value)
+    with pytest.raises(InputError, match=name):
+        SFTTrainer("never-reached", args)
+
+
+def test_a_setting_that_cannot_matter_is_named(said):
+    trainer("sft", rows("text", 2), dataloader_num_workers=4, eval_steps=3).train()
+    assert "dataloader_num_workers has no effect" in said()
+    assert "eval_steps has no effect" in said()

@@ -1,0 +1,39 @@
+import logging
+import os
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports every trainer that is built
+
+import pytest
+import torch
+from hypothesis import settings
+
+from support.models import tiny_model
+from support.text import tokenizer
+from truestep.tracking.console import show_messages
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def said(caplog):
+    """What truestep has told the user so far."""
+    show_messages()
+    logger = logging.getLogger("truestep")
+    logger.addHandler(caplog.handler)
+    yield lambda: "\n".join(record.getMessage() for record in caplog.records if record.name.startswith("truestep"))
+    logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny-llama")
+    tiny_model("llama").save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)

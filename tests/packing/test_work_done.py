@@ -1,0 +1,54 @@
+"""The savings are counted in tokens, never timed."""
+
+import pytest
+
+from support.models import tiny_model
+from support.runs import ForwardWatcher, first_step, trainer
+from support.text import token_rows
+
+PROMPT = list(range(10, 40))
+
+
+@pytest.mark.parametrize("options", [{}, {"packing": False}, {"packing": True, "max_length": 70}])
+def test_a_shared_system_prompt_is_computed_once(options):
+    rows = [{"input_ids": [*PROMPT, 50 + n, 5, 6], "labels": [-100] * 31 + [5, 6]} for n in range(8)]
+    _, _, forwards = first_step("sft", rows, tiny_model(), **options)
+    assert forwards.sizes == [30 + 8 * 2]  # a last token is only predicted, never read
+
+
+def test_a_pair_shares_its_prompt_and_the_opening_of_its_answers():
+    pair = {"prompt_ids": PROMPT, "chosen_ids": [5, 6, 7, 1], "rejected_ids": [5, 6, 8, 9, 1]}
+    _, _, forwards = first_step("dpo", [pair], tiny_model())
+    assert forwards.sizes == [30 + 2 + 1 + 2]
+
+
+def test_logits_are_made_only_where_a_token_is_trained():
+    run = trainer("sft", [{"input_ids": [*PROMPT, 5, 6, 7], "labels": [-100] * 30 + [5, 6, -100]}])
+    rows_seen = []
+    run.model.lm_head.register_forward_hook(lambda _, __, logits: rows_seen.append(logits.shape[1]))
+    run.evaluate(run.train_dataset)
+    assert rows_seen == [1, 2]  # the one row that the model's own forward pass is left with, then the two
+
+
+@pytest.mark.parametrize("layout", ["tree", "packed", "padded"])
+@pytest.mark.parametrize("batch_size", [1, 3])
+@pytest.mark.parametrize("objective", ["sft", "dpo"])
+def test_the_default_budget_stays_within_the_padded_batch_of_the_users_batch_size(objective, batch_size, layout):
+    rows = token_rows(objective, 24)
+    if objective == "sft":
+        padded_example = max(len(row["input_ids"]) for row in rows)
+    else:
+        padded_example = 2 * max(len(r["prompt_ids"] + max(r["chosen_ids"], r["rejected_ids"], key=len)) for r in rows)
+    _, _, forwards = first_step(
+        objective, rows, tiny_model(), per_device_train_batch_size=batch_size, global_batch_size=24, layout=layout
+    )
+    assert batch_size * padded_example / 2 < max(forwards.sizes) <= batch_size * padded_example
+
+
+def test_the_reference_scores_each_pair_once_however_many_epochs():
+    rows, reference = token_rows("dpo", 6), tiny_model(seed=1)
+    run = trainer("dpo", rows, ref_model=reference, per_device_train_batch_size=3, num_train_epochs=3)
+    forwards = ForwardWatcher(reference)
+    run.train()
+    run.evaluate(rows)
+    assert len(forwards.calls) == 2

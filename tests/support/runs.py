@@ -1,0 +1,76 @@
+"""Short ways to build trainers and to watch them from outside."""
+
+import copy
+from pathlib import Path
+
+from transformers import TrainerCallback
+
+from support.models import tiny_model
+from support.oracle import flat_gradient
+from support.text import tokenizer
+from truestep import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+
+# SGD without clipping, because Adam and clipping hide errors of scale.
+PLAIN = {
+    "optim": "sgd",
+    "learning_rate": 0.1,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0,
+    "num_train_epochs": 1,
+    "train_sampling_strategy": "sequential",
+    "use_cpu": True,
+    "bf16": False,
+    "logging_steps": 1,
+    "save_strategy": "no",
+}
+SHARED_DATA = Path(__file__).parents[3] / "shared" / "data"
+_TRAINER_ARGUMENTS = ("ref_model", "eval_dataset", "processing_class", "callbacks", "peft_config", "optimizers")
+
+
+def trainer(objective, rows, model=None, **options):
+    trainer_class, config_class = {"sft": (SFTTrainer, SFTConfig), "dpo": (DPOTrainer, DPOConfig)}[objective]
+    arguments = {"processing_class": tokenizer()}
+    arguments |= {name: options.pop(name) for name in _TRAINER_ARGUMENTS if name in options}
+    model = tiny_model() if model is None else model
+    return trainer_class(model, args=config_class("out", **(PLAIN | options)), train_dataset=rows, **arguments)
+
+
+def history(finished, key="loss"):
+    return [row[key] for row in finished.state.log_history if key in row]
+
+
+class GradientWatcher(TrainerCallback):
+    def __init__(self):
+        self.gradients = []
+
+    def on_pre_optimizer_step(self, args, state, control, model, **_):
+        self.gradients.append(flat_gradient(model))
+
+
+class ForwardWatcher:
+    """Records the inputs of every forward pass of a model."""
+
+    def __init__(self, model):
+        self.calls = []
+        model.register_forward_pre_hook(lambda _, __, inputs: self.calls.append(inputs), with_kwargs=True)
+
+    @property
+    def sizes(self):
+        return [inputs["input_ids"].numel() for inputs in self.calls]
+
+    @property
+    def layouts(self):
+        return {
+            "tree" if "tree_tiles" in inputs else "packed" if "position_ids" in inputs else "padded"
+            for inputs in self.calls
+        }
+
+
+def first_step(objective, rows, model, **options):
+    """The loss and gradient of one step over all the rows, taken by a copy of the model, and its forward passes."""
+    watcher = GradientWatcher()
+    options = {"per_device_train_batch_size": len(rows), "max_steps": 1, **options}
+    run = trainer(objective, rows, copy.deepcopy(model), callbacks=[watcher], **options)
+    forwards = ForwardWatcher(run.model)
+    run.train()
+    return history(run)[0], watcher.gradients[0], forwards
