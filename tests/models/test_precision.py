@@ -73,7 +73,7 @@ def test_checkpointing_runs_the_layers_twice_and_is_off_again_afterwards(objecti
     run.model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
     run.train()
     assert len(calls) == passes
-    assert not run.model.is_gradient_checkpointing
+    assert not run.model.is_activation_checkpointing
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

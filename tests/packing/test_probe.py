@@ -38,6 +38,11 @@ def sees_its_batch(plain, input_ids, **inputs):
     return plain(input_ids=input_ids + (input_ids.numel() > input_ids.shape[1] or "position_ids" in inputs), **inputs)
 
 
+def looks_ahead(plain, input_ids, attention_mask=None, **inputs):
+    last = input_ids[:, -1:] if attention_mask is None else input_ids.gather(1, attention_mask.sum(1, True) - 1)
+    return plain(input_ids=(input_ids + last) % 400, attention_mask=attention_mask, **inputs)
+
+
 def bends_its_logits(plain, **inputs):
     output = plain(**inputs)
     output.logits = output.logits * output.logits.sigmoid()
@@ -50,6 +55,7 @@ def bends_its_logits(plain, **inputs):
         (drops_extra_arguments, "packed", "packed (not tree, as its layers do not hand extra arguments on"),
         (ignores_positions, "padded", "not packed, as sequences would see each other"),
         (sees_its_batch, "alone", "not padded, as its output would be off by"),
+        (looks_ahead, "alone", "not padded, as its tokens see those that follow them"),
         (bends_its_logits, "tree", "cannot be done in chunks"),
     ],
 )

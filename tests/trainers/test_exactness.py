@@ -1,6 +1,7 @@
 """However a step is computed, its loss and gradient are those of the plain computation."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -100,7 +101,7 @@ def test_with_an_adapter_on_the_head(objective, targets):
         ),
     ],
 )
-def test_sequences_that_reach_a_length_dependent_feature_fall_back(objective, family, changes):
+def test_sequences_that_reach_a_length_dependent_feature_fall_back(said, objective, family, changes):
     def length(row):
         return len(row.get("input_ids") or row["prompt_ids"] + row["chosen_ids"])
 
@@ -112,6 +113,7 @@ def test_sequences_that_reach_a_length_dependent_feature_fall_back(objective, fa
         objective, tiny_model(family, **changes), tiny_model(family, seed=1, **changes), data
     )
     assert forwards.layouts == {"tree", "padded"}
+    assert re.search(r"tree \((examples of over|sequences of) 1[56] tokens", said())
 
 
 @pytest.mark.parametrize(("objective", "kind"), [("sft", "messages"), ("dpo", "chat pair")])

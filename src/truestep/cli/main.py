@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import truestep
 from truestep.cli.options import Job, parse
 from truestep.errors import InputError, TruestepError
 
@@ -25,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(job: Job) -> None:
-    # Imported late, so that help and mistakes in flags or files do not wait for torch.
+    # Imported late, so that help and mistakes in flags or files do not wait for NumPy or torch.
     from truestep.data.holdout import hold_out
     from truestep.data.rows import read_table
 
@@ -34,12 +35,6 @@ def _run(job: Job) -> None:
     if job.eval_fraction:
         train_rows, eval_rows = hold_out(train_rows, job.eval_fraction, job.settings._order_seed)
 
-    import transformers
-
-    import truestep
-
-    if job.settings.disable_tqdm or not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
     trainer_class = truestep.SFTTrainer if job.command == "sft" else truestep.DPOTrainer
     reference: dict[str, Any] = {"ref_model": job.ref_model} if job.ref_model else {}
     trainer = trainer_class(job.model, args=job.settings, train_dataset=train_rows, eval_dataset=eval_rows, **reference)

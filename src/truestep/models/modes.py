@@ -55,7 +55,7 @@ class DropoutSwitch:
 def checkpointing_activations(model: Any, options: dict[str, Any] | None) -> Iterator[None]:
     if not model.supports_gradient_checkpointing:
         raise InputError(f"gradient_checkpointing is set, but {type(model).__name__} does not support it.")
-    was_on = model.is_gradient_checkpointing
+    was_on = model.is_activation_checkpointing
     options = {"use_reentrant": False, **(options or {})}
     model_options = {name: options.pop(name) for name in ("every_n_layers", "offload") if name in options}
     model.activation_checkpointing_enable(options, **model_options)

@@ -44,14 +44,21 @@ def probe(model: Any, precision: Precision, requested: str, role: str = "model")
     name = type(model).__name__
     if requested != "auto" and failures:
         raise InputError(f"layout={requested!r} does not suit {name}: {failures[requested]}. Use layout='auto'.")
-    why = "; ".join(f"not {failed}, as {reason}" for failed, reason in failures.items())
-    log.info(f"Layout of the {role}: {layout}{f' ({why})' if why else ''}.")
-    if isinstance(head.module, nn.Identity):
-        log.warning(f"{name} makes its logits in a way that cannot be done in chunks, so they take their full memory.")
-
     config = model.config.get_text_config()
     planner = Planner(layout, limits.row_limit(config, layout, trial.windows_handled), limits.rope_limit(config))
+    log.info(f"Layout of the {role}: {_describe(planner, failures)}.")
+    if isinstance(head.module, nn.Identity):
+        log.warning(f"{name} makes its logits in a way that cannot be done in chunks, so they take their full memory.")
     return Scorer(model, head, planner, precision)
+
+
+def _describe(planner: Planner, failures: dict[str, str]) -> str:
+    remarks = [f"not {layout}, as {reason}" for layout, reason in failures.items()]
+    if planner.row_limit:
+        remarks.append(f"examples of over {planner.row_limit:,} tokens are padded")
+    if planner.rope_limit:
+        remarks.append(f"sequences of {planner.rope_limit:,} tokens or more run alone, as they change the model's RoPE")
+    return f"{planner.layout} ({'; '.join(remarks)})" if remarks else planner.layout
 
 
 def _choose_layout(trial: "_Trial", requested: str) -> tuple[Layout, dict[str, str]]:
@@ -76,7 +83,7 @@ def _measure_head(model: Any, device: torch.device) -> Head:
     def substitute(_: nn.Module, __: Any, output: Tensor) -> Tensor:
         given.append(torch.linspace(-64, 64, output.shape[-1], device=output.device))
         given[-1][:2] = torch.tensor([tiny, huge])
-        return given[-1].clone().expand_as(output)
+        return given[-1].clone().expand_as(output) if output.ndim == 3 else output
 
     with (module or nn.Identity()).register_forward_hook(substitute):
         logits = head_input(model, nn.Identity(), inputs)[0].float()
@@ -119,6 +126,8 @@ class _Trial:
             return "it does not use transformers' attention interface"
         if _gap(altered[-1], states[-1]) > self._sibling_tolerance:
             return "sequences would see each other"
+        if _gap(altered[1][: len(_PROMPT)], states[1][: len(_PROMPT)]) > self._sibling_tolerance:
+            return "its tokens see those that follow them"
         if (gap := _gap(torch.cat(states), self._plain)) > self._tolerance:
             return f"its output would be off by {gap:.1e}"
         return None

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from transformers import logging as transformers_logging
 
 from truestep.tracking.console import console
 
@@ -43,6 +44,18 @@ class Display:
             self._bars.remove_task(task)
             if self.has_bars and not self._bars.tasks:
                 self._bars.stop()
+
+    @contextmanager
+    def tidy(self) -> Iterator[None]:
+        """Hides transformers' own bars where they would garble a log file or our bar."""
+        hides = transformers_logging.is_progress_bar_enabled() and (not self.has_bars or self._bars.tasks)
+        if hides:
+            transformers_logging.disable_progress_bar()
+        try:
+            yield
+        finally:
+            if hides:
+                transformers_logging.enable_progress_bar()
 
 
 class TrainingProgress:

@@ -240,7 +240,8 @@ class BaseTrainer(ABC):
         self._callbacks.emit("on_log", logs=figures)
 
     def _write_model(self, folder: Path) -> None:
-        self.model.save_pretrained(folder)
+        with self._display.tidy():
+            self.model.save_pretrained(folder)
         if self.processing_class is not None:
             self.processing_class.save_pretrained(folder)
 

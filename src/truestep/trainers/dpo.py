@@ -71,7 +71,8 @@ class DPOTrainer(LanguageModelTrainer):
         return examples
 
     def _load_reference(self, policy: Scorer) -> Scorer:
-        model = self._sources[1].load()
+        with self._display.tidy():
+            model = self._sources[1].load()
         trained = {weight for weight in policy.parameters() if weight.requires_grad}
         if not trained.isdisjoint(model.parameters()):
             raise InputError("ref_model shares trained weights with model, so it would move. Leave it None for a copy.")

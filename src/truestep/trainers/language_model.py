@@ -41,7 +41,8 @@ class LanguageModelTrainer(BaseTrainer):
             raise InputError("model_init_kwargs is set, but the model is loaded already. Pass its name, or unset it.")
 
     def _load_model(self, peft_config: Any) -> Scorer:
-        model = with_adapter(self._source.load(), peft_config)
+        with self._display.tidy():
+            model = with_adapter(self._source.load(), peft_config)
         place(model, self._precision)
         prepare_trained_weights(model, self._precision, self.args.learning_rate)
         if getattr(model.config.get_text_config(), "router_aux_loss_coef", 0):
