@@ -84,7 +84,7 @@ def train_in_new_process(library_name, data, micro_batch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="instruction-data-with-preference.json from rasbt/LLMs-from-scratch")
-    parser.add_argument("--trl_micro_batch", type=int, default=4, choices=[1, 2, 4, 8, 16])
+    parser.add_argument("--trl_micro_batch", type=int, default=2, choices=[1, 2, 4, 8, 16])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", choices=["truestep", "trl"], help="run one trainer here and print its result")
     options = parser.parse_args()

@@ -5,20 +5,39 @@ from typing import TYPE_CHECKING, Any
 
 from truestep.config.dpo import DPOConfig
 from truestep.config.sft import SFTConfig
+from truestep.config.training import TrainingArguments
 from truestep.errors import InputError, NonFiniteError, TruestepError
 
 if TYPE_CHECKING:
+    from truestep.objectives.report import LossReport
     from truestep.trainers.dpo import DPOTrainer
     from truestep.trainers.sft import SFTTrainer
+    from truestep.trainers.trainer import Trainer
 
 __version__ = "0.1.0"
-__all__ = ["DPOConfig", "DPOTrainer", "InputError", "NonFiniteError", "SFTConfig", "SFTTrainer", "TruestepError"]
+__all__ = [
+    "DPOConfig",
+    "DPOTrainer",
+    "InputError",
+    "LossReport",
+    "NonFiniteError",
+    "SFTConfig",
+    "SFTTrainer",
+    "Trainer",
+    "TrainingArguments",
+    "TruestepError",
+]
 
 # These import torch, which takes seconds that `truestep --help` should not.
-_TRAINER_MODULES = {"DPOTrainer": "truestep.trainers.dpo", "SFTTrainer": "truestep.trainers.sft"}
+_LAZY_MODULES = {
+    "DPOTrainer": "truestep.trainers.dpo",
+    "SFTTrainer": "truestep.trainers.sft",
+    "LossReport": "truestep.objectives.report",
+    "Trainer": "truestep.trainers.trainer",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name in _TRAINER_MODULES:
-        return getattr(import_module(_TRAINER_MODULES[name]), name)
+    if name in _LAZY_MODULES:
+        return getattr(import_module(_LAZY_MODULES[name]), name)
     raise AttributeError(f"module 'truestep' has no attribute {name!r}")

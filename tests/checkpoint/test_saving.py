@@ -51,7 +51,11 @@ def test_the_saved_model_loads_and_generates_as_the_trained_one_does():
 def test_checkpoints_follow_the_strategy_and_include_the_last_step(settings, kept):
     run = trainer("sft", DATA, per_device_train_batch_size=1, max_steps=5, **settings)
     run.train()
-    assert sorted(path.name for path in Path("out").iterdir()) == [*(f"checkpoint-{n}" for n in kept), "metrics.jsonl"]
+    assert sorted(path.name for path in Path("out").iterdir()) == [
+        *(f"checkpoint-{n}" for n in kept),
+        "metrics.jsonl",
+        "run.json",
+    ]
     assert holds("out/checkpoint-5", run.model)
 
 

@@ -62,8 +62,12 @@ def test_sft_as_a_module_draws_a_bar_on_a_terminal(model_folder):
 
 @pytest.mark.parametrize(("command", "config_class"), [("sft", SFTConfig), ("dpo", DPOConfig)])
 def test_every_field_is_a_flag(command, config_class, capsys):
-    flags = [part for f in dataclasses.fields(config_class) for part in (f"--{f.name}", str(f.default))]
-    assert parse([command, *REQUIRED, *flags]).settings == config_class()
+    lists = {"label_names": "labels", "include_for_metrics": "loss"}
+    flags = [
+        part for f in dataclasses.fields(config_class) for part in (f"--{f.name}", str(lists.get(f.name, f.default)))
+    ]
+    expected = config_class(**{name: [value] for name, value in lists.items() if command == "sft"})
+    assert parse([command, *REQUIRED, *flags]).settings == expected
     with pytest.raises(SystemExit):
         parse([command, "--help"])
     assert set(flags[::2]) <= set(capsys.readouterr().out.split())
@@ -127,7 +131,7 @@ def test_a_diverging_run_ends_with_status_1_and_saves_no_model(model_folder, cap
     flags = ["--learning_rate", "1e30", "--output_dir", "out"]
     assert main(["sft", "--model", model_folder, "--data", "rows.jsonl", *flags]) == 1
     assert "is not finite" in capsys.readouterr().err.splitlines()[-1]
-    assert [path.name for path in Path("out").iterdir()] == ["metrics.jsonl"]
+    assert sorted(path.name for path in Path("out").iterdir()) == ["metrics.jsonl", "run.json"]
 
 
 def test_flags_are_read_without_importing_torch():

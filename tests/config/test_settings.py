@@ -14,24 +14,26 @@ from support.runs import trainer
 from support.text import rows
 from truestep import DPOConfig, InputError, SFTConfig, SFTTrainer
 
-DIFFERENT_DEFAULTS = {"output_dir", "assistant_only_loss"}
+DIFFERENT_DEFAULTS = {"output_dir", "assistant_only_loss", "include_for_metrics"}
 
 
 def default_of(field):
     return field.default_factory() if field.default is dataclasses.MISSING else field.default
 
 
-@pytest.mark.parametrize("name", ["SFTConfig", "DPOConfig"])
-def test_every_field_of_trl_is_known_and_has_its_default(name):
-    theirs = {field.name: default_of(field) for field in dataclasses.fields(getattr(trl, name)) if field.init}
+@pytest.mark.parametrize(
+    ("peer", "name"), [(trl, "SFTConfig"), (trl, "DPOConfig"), (transformers, "TrainingArguments")]
+)
+def test_every_field_of_the_peers_is_known_and_has_its_default(peer, name):
+    theirs = {field.name: default_of(field) for field in dataclasses.fields(getattr(peer, name)) if field.init}
     getattr(truestep, name)(**{key: value for key, value in theirs.items() if key != "save_only_model"})
     ours = {field.name: field.default for field in dataclasses.fields(getattr(truestep, name))}
     assert {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]} == DIFFERENT_DEFAULTS & ours.keys()
 
 
-@pytest.mark.parametrize("name", ["SFTTrainer", "DPOTrainer"])
-def test_the_constructors_take_trls_arguments_in_trls_order(name):
-    ours, theirs = (list(inspect.signature(getattr(library, name)).parameters) for library in (truestep, trl))
+@pytest.mark.parametrize(("peer", "name"), [(trl, "SFTTrainer"), (trl, "DPOTrainer"), (transformers, "Trainer")])
+def test_the_constructors_take_the_peers_arguments_in_their_order(peer, name):
+    ours, theirs = (list(inspect.signature(getattr(library, name)).parameters) for library in (truestep, peer))
     assert ours == theirs
 
 
@@ -111,6 +113,6 @@ def test_a_trainer_checks_what_was_assigned_after_construction(name, value):
 
 
 def test_a_setting_that_cannot_matter_is_named(said):
-    trainer("sft", rows("text", 2), dataloader_num_workers=4, eval_steps=3).train()
-    assert "dataloader_num_workers has no effect" in said()
+    trainer("sft", rows("text", 2), dataset_num_proc=4, eval_steps=3).train()
+    assert "dataset_num_proc has no effect" in said()
     assert "eval_steps has no effect" in said()

@@ -128,8 +128,8 @@ def test_the_users_optimizer_is_used_and_a_foreign_one_refused():
     optimizers = (torch.optim.SGD([model.lm_head.weight], lr=1), None)
     trainer("sft", rows("text", 2), model, optimizers=optimizers).train()
     assert [name for name, weight in model.named_parameters() if not weight.equal(before[name])] == ["lm_head.weight"]
-    with pytest.raises(InputError, match="optimizers: the optimizer holds weights that are not the model's"):
-        trainer("sft", rows("text", 2), optimizers=optimizers)
+    with pytest.raises(InputError, match="optimizers: the optimizer holds none of the model's weights"):
+        trainer("sft", rows("text", 2), optimizers=optimizers).train()
 
 
 def test_a_callback_sees_the_events_in_order_and_can_generate_and_stop():
@@ -149,8 +149,8 @@ def test_a_callback_sees_the_events_in_order_and_can_generate_and_stop():
     assert trainer("sft", data, eval_dataset=data, callbacks=[Recorder(), Stopper], **settings).train().global_step == 1
     assert " ".join(map(str, events)) == (
         "init_end train_begin epoch_begin step_begin substep_end pre_optimizer_step optimizer_step step_end 5 "
-        "log prediction_step log evaluate epoch_end save log train_end"
-    )
+        "log {predictions}log evaluate epoch_end save log train_end"
+    ).format(predictions="prediction_step " * 6)
 
 
 def poisoned_at(token, model):

@@ -29,9 +29,10 @@ _FAMILIES = {
     "phi": _DECODER,  # its head has a bias
     "falcon": {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4},
     "gpt_oss": _DECODER | {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2},
-    "mixtral": _DECODER | {"num_local_experts": 4},
+    "mixtral": _DECODER | {"num_local_experts": 4, "router_aux_loss_coef": 0.5},
     "phimoe": _DECODER | {"sliding_window": 12, "num_local_experts": 2, "router_jitter_noise": 0.0},
-    "llama4_text": _DECODER | {"intermediate_size_mlp": 48, "num_local_experts": 2, "no_rope_layers": [1, 0]},
+    "llama4_text": _DECODER
+    | {"intermediate_size_mlp": 48, "num_local_experts": 2, "no_rope_layers": [1, 0], "router_aux_loss_coef": 0.0},
     "lfm2": _DECODER | {"layer_types": ["conv", "full_attention"]},
 }
 

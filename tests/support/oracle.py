@@ -13,7 +13,16 @@ def token_log_probs(model, ids, first_trained):
 
 
 def sft_loss(model, rows):
-    return -torch.cat([token_log_probs(model, row["input_ids"], row["labels"].count(-100)) for row in rows]).mean()
+    log_probs = [token_log_probs(model, row["input_ids"], row["labels"].count(-100)) for row in rows]
+    return -torch.cat(log_probs).mean() + balancing_loss(model, [row["input_ids"] for row in rows])
+
+
+def balancing_loss(model, sequences):
+    """A mixture of experts' own term, for each sequence alone."""
+    if not (coefficient := getattr(model.config, "router_aux_loss_coef", 0)):
+        return 0
+    terms = [model(input_ids=torch.tensor([ids]), output_router_logits=True).aux_loss for ids in sequences]
+    return coefficient * torch.stack(terms).mean()
 
 
 def dpo_loss(model, reference, rows, beta=0.1):
@@ -22,7 +31,8 @@ def dpo_loss(model, reference, rows, beta=0.1):
         return (token_log_probs(model, ids, first) - token_log_probs(reference, ids, first).detach()).sum()
 
     margins = torch.stack([log_ratio(row, "chosen_ids") - log_ratio(row, "rejected_ids") for row in rows])
-    return -torch.log(torch.sigmoid(beta * margins)).mean()
+    sequences = [row["prompt_ids"] + row[side] for row in rows for side in ("chosen_ids", "rejected_ids")]
+    return -torch.log(torch.sigmoid(beta * margins)).mean() + balancing_loss(model, sequences)
 
 
 def loss_and_gradient(model, rows, reference=None):

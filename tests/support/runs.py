@@ -1,6 +1,7 @@
 """Short ways to build trainers and to watch them from outside."""
 
 import copy
+import inspect
 from pathlib import Path
 
 from transformers import TrainerCallback
@@ -8,7 +9,7 @@ from transformers import TrainerCallback
 from support.models import tiny_model
 from support.oracle import flat_gradient
 from support.text import tokenizer
-from truestep import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from truestep import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer, Trainer, TrainingArguments
 
 # SGD without clipping, because Adam and clipping hide errors of scale.
 PLAIN = {
@@ -24,15 +25,18 @@ PLAIN = {
     "save_strategy": "no",
 }
 SHARED_DATA = Path(__file__).parents[3] / "shared" / "data"
-_TRAINER_ARGUMENTS = ("ref_model", "eval_dataset", "processing_class", "callbacks", "peft_config", "optimizers")
+_CLASSES = {"sft": (SFTTrainer, SFTConfig), "dpo": (DPOTrainer, DPOConfig), "any": (Trainer, TrainingArguments)}
 
 
-def trainer(objective, rows, model=None, **options):
-    trainer_class, config_class = {"sft": (SFTTrainer, SFTConfig), "dpo": (DPOTrainer, DPOConfig)}[objective]
-    arguments = {"processing_class": tokenizer()}
-    arguments |= {name: options.pop(name) for name in _TRAINER_ARGUMENTS if name in options}
-    model = tiny_model() if model is None else model
-    return trainer_class(model, args=config_class("out", **(PLAIN | options)), train_dataset=rows, **arguments)
+def trainer(objective, rows, model=None, subclass=None, **options):
+    """Options go to the trainer if it takes them, and otherwise to its settings."""
+    trainer_class, config_class = _CLASSES[objective]
+    arguments = {} if objective == "any" else {"processing_class": tokenizer()}
+    arguments |= {name: options.pop(name) for name in inspect.signature(trainer_class).parameters if name in options}
+    if model is None and "model_init" not in arguments:
+        model = tiny_model()
+    args = config_class("out", **(PLAIN | options))
+    return (subclass or trainer_class)(model, args=args, train_dataset=rows, **arguments)
 
 
 def history(finished, key="loss"):

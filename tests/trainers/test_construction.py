@@ -63,7 +63,7 @@ def test_a_sequence_longer_than_a_table_of_positions_is_refused():
 def test_what_a_trainer_cannot_honour_is_refused_by_name(monkeypatch):
     model = tiny_model()
     for arguments, message in [
-        ({"data_collator": list, "compute_metrics": dict}, "(?s)data_collator is not supported.*compute_metrics"),
+        ({"quantization_config": {}}, "quantization_config is not supported"),
         ({"args": trl.SFTConfig("out", bf16=False)}, "args must be a truestep.SFTConfig, not a trl"),
         ({"args": SFTConfig(model_init_kwargs={"dtype": "auto"})}, "model_init_kwargs is set, but the model is loaded"),
         ({"train_dataset": rows("text", 1)}, "Pass one as processing_class"),
@@ -71,6 +71,8 @@ def test_what_a_trainer_cannot_honour_is_refused_by_name(monkeypatch):
     ]:
         with pytest.raises(InputError, match=message):
             SFTTrainer(model, **arguments)
+    with pytest.raises(InputError, match=r"(?s)data_collator is not supported.*compute_metrics is not"):
+        DPOTrainer(model, data_collator=list, compute_metrics=dict)
     with pytest.raises(InputError, match="resume_from_checkpoint"):
         trainer("sft", rows("text", 1)).train(resume_from_checkpoint=True)
     monkeypatch.setenv("WORLD_SIZE", "2")
@@ -134,8 +136,3 @@ def test_a_dataset_that_is_assigned_later_is_the_one_trained():
     run = trainer("sft", rows("text", 1), per_device_train_batch_size=1)
     run.train_dataset = rows("text", 3)
     assert run.train().global_step == 3
-
-
-def test_an_expert_balancing_loss_that_is_left_out_is_named(said):
-    trainer("sft", None, tiny_model("mixtral", router_aux_loss_coef=0.01))
-    assert "expert-balancing loss is not applied" in said()

@@ -61,15 +61,21 @@ class Saver:
                 path.unlink()
         self._own_folders.add(folder.resolve())
 
-    def save_checkpoint(self, step: int, write: Writer, total_limit: int | None) -> None:
-        checkpoint = self.folder / f"checkpoint-{step}"
+    def save_checkpoint(self, step: int, write: Writer, total_limit: int | None, best: str | None) -> None:
+        """Then prunes the oldest, but never this one or the best."""
+        checkpoint = self.checkpoint_at(step)
         with _staged(self.folder, write) as staged:
             if checkpoint.exists() and (self.may_overwrite or checkpoint in self._own_checkpoints):
                 checkpoint.rename(staged.with_name("replaced"))
             staged.rename(checkpoint)
         self._own_checkpoints = [*(path for path in self._own_checkpoints if path != checkpoint), checkpoint]
-        while total_limit and len(self._own_checkpoints) > total_limit:
-            shutil.rmtree(self._own_checkpoints.pop(0), ignore_errors=True)
+        surplus = max(0, len(self._own_checkpoints) - total_limit) if total_limit else 0
+        for path in [path for path in self._own_checkpoints[:-1] if str(path) != best][:surplus]:
+            shutil.rmtree(path, ignore_errors=True)
+            self._own_checkpoints.remove(path)
+
+    def checkpoint_at(self, step: int) -> Path:
+        return self.folder / f"checkpoint-{step}"
 
     def _foreign_model_files(self, folder: Path) -> list[Path]:
         return [] if folder.resolve() in self._own_folders else _entries(folder, _MODEL_FILE)

@@ -1,4 +1,4 @@
-"""`truestep sft` and `truestep dpo`."""
+"""`truestep sft`, `truestep dpo` and `truestep verify`."""
 
 import sys
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ _EXIT_FAILED, _EXIT_MISTAKE, _EXIT_INTERRUPTED = 1, 2, 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        _run(parse(sys.argv[1:] if arguments is None else arguments))
+        return _run(parse(sys.argv[1:] if arguments is None else arguments))
     except TruestepError as error:
         from truestep.tracking.console import printable
 
@@ -22,10 +22,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("truestep: interrupted", file=sys.stderr)
         return _EXIT_INTERRUPTED
-    return 0
 
 
-def _run(job: Job) -> None:
+def _run(job: Job) -> int:
     # Imported late, so that help and mistakes in flags or files do not wait for NumPy or torch.
     from truestep.data.holdout import hold_out
     from truestep.data.rows import read_table
@@ -35,11 +34,15 @@ def _run(job: Job) -> None:
     if job.eval_fraction:
         train_rows, eval_rows = hold_out(train_rows, job.eval_fraction, job.settings._order_seed)
 
+    job.settings.overwrite_output_dir |= job.verifies  # which writes nothing
     trainer_class = truestep.SFTTrainer if job.command == "sft" else truestep.DPOTrainer
     reference: dict[str, Any] = {"ref_model": job.ref_model} if job.ref_model else {}
     trainer = trainer_class(job.model, args=job.settings, train_dataset=train_rows, eval_dataset=eval_rows, **reference)
+    if job.verifies:
+        return 0 if all(row["same"] for row in trainer.verify()) else _EXIT_FAILED
     trainer.train()
     trainer.save_model()
     evaluated_steps = {row["step"] for row in trainer.state.log_history if "eval_loss" in row}
-    if eval_rows and trainer.state.global_step not in evaluated_steps:
+    if eval_rows and (trainer.state.global_step not in evaluated_steps or job.settings.load_best_model_at_end):
         trainer.evaluate()
+    return 0

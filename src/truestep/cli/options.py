@@ -18,6 +18,7 @@ _COMMANDS: dict[str, tuple[type[LanguageModelArguments], str]] = {
     "sft": (truestep.SFTConfig, "Fine-tune on texts, dialogues, or prompts with completions."),
     "dpo": (truestep.DPOConfig, "Train on pairs of a chosen and a rejected answer."),
 }
+_VERIFY = "Compute one step whole and split, fast and plain, and print the differences. Trains and writes nothing."
 _ALIASES = {"model_name_or_path": "model", "dataset_name": "data"}
 _SHOWN_FIRST = ("output_dir", "learning_rate", "num_train_epochs", "per_device_train_batch_size", "max_length")
 
@@ -26,6 +27,7 @@ _SHOWN_FIRST = ("output_dir", "learning_rate", "num_train_epochs", "per_device_t
 class Job:
     command: str
     settings: Any
+    verifies: bool
     model: str = setting("", "Hub name or folder of the model. Required.")
     data: str = setting("", "JSON or JSONL file to train on. Required.")
     eval_data: str | None = setting(None, "JSON or JSONL file to evaluate on, at least once after training.")
@@ -35,8 +37,9 @@ class Job:
 
 def parse(arguments: Sequence[str]) -> Job:
     flags, unknown = _parser().parse_known_args([_with_underscores(argument) for argument in arguments])
-    given = vars(flags)
-    command = given.pop("command")
+    given = dict(vars(flags))
+    verifies = given.pop("command") == "verify"
+    command = given.pop("method") if verifies else flags.command
     config_class, job_fields = _COMMANDS[command][0], _job_fields(command)
     names = [*job_fields, *(field.name for field in dataclasses.fields(config_class)), *config_class.peer_settings]
     if unknown:
@@ -49,7 +52,7 @@ def parse(arguments: Sequence[str]) -> Job:
         job_values = {name: checked(field, values.pop(name)) for name, field in job_fields.items() if name in values}
     except ValueError as problem:
         raise InputError(str(problem)) from None
-    job = Job(command, config_class(**values), **job_values)
+    job = Job(command, config_class(**values), verifies, **job_values)
     if missing := [f"--{name}" for name in ("model", "data") if not getattr(job, name)]:
         raise InputError(f"{' and '.join(missing)} must be given.")
     if job.eval_data and job.eval_fraction:
@@ -78,13 +81,20 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="truestep", description=truestep.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"truestep {truestep.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+    _add_training_commands(commands, "truestep")
+    verify = commands.add_parser("verify", help=_VERIFY, description=_VERIFY, allow_abbrev=False)
+    _add_training_commands(verify.add_subparsers(dest="method", required=True), "truestep verify")
+    return parser
+
+
+def _add_training_commands(commands: Any, parent: str) -> None:
     for name, (config_class, summary) in _COMMANDS.items():
         command = commands.add_parser(
             name,
             help=summary,
             description=f"{summary} Flags take _ or -, and override the --config file.",
             usage="%(prog)s --model NAME --data FILE --output_dir DIR [--config run.yaml] [--any_setting VALUE]",
-            prog=f"truestep {name}",
+            prog=f"{parent} {name}",
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
         )
@@ -96,7 +106,6 @@ def _parser() -> argparse.ArgumentParser:
             _add_flag(first if field.name in _SHOWN_FIRST else further, field)
         for peer in config_class.peer_settings:
             command.add_argument(f"--{peer}", nargs="?", const=True, type=_peer_value, help=argparse.SUPPRESS)
-    return parser
 
 
 def _add_flag(group: Any, field: dataclasses.Field[Any]) -> None:
@@ -109,6 +118,8 @@ def _add_flag(group: Any, field: dataclasses.Field[Any]) -> None:
     if kind is bool:
         group.add_argument(*spellings, nargs="?", const=True, metavar="true|false", help=help)
         group.add_argument(f"--no_{field.name}", dest=field.name, action="store_false", help=argparse.SUPPRESS)
+    elif typing.get_origin(kind) is list:
+        group.add_argument(*spellings, nargs="+", metavar="NAME", help=help)
     else:
         metavar = {int: "N", float: "X", dict: "JSON"}.get(typing.get_origin(kind) or kind, "NAME")
         group.add_argument(*spellings, metavar=metavar, help=help)

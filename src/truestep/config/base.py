@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from truestep.config.peers import PeerSetting
-from truestep.config.values import checked
+from truestep.config.values import checked, is_declared
 from truestep.errors import InputError, suggestion
 
 
@@ -44,7 +44,7 @@ class Settings(metaclass=_TakesPeerSettings):
 
     def _convert_fields(self) -> Iterator[str]:
         for field in dataclasses.fields(self):
-            if "least" in field.metadata:  # fields that a user's subclass adds are the user's business
+            if is_declared(field):  # fields that a user's subclass adds are the user's business
                 try:
                     setattr(self, field.name, checked(field, getattr(self, field.name)))
                 except ValueError as problem:
@@ -69,6 +69,15 @@ def notes_on_unused(settings: Settings) -> list[str]:
         for name, peer in settings.peer_settings.items()
         if peer.accepted is None and vars(settings).get(name) is not None
     ]
+
+
+def own_values(settings: Settings) -> dict[str, Any]:
+    """What is safe to record: no field of a user's subclass, and no hub token."""
+    values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings) if is_declared(field)}
+    return {
+        name: {key: part for key, part in value.items() if key != "token"} if isinstance(value, dict) else value
+        for name, value in values.items()
+    }
 
 
 def _raise_all(problems: Iterable[str]) -> None:

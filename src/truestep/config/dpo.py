@@ -11,7 +11,7 @@ from truestep.config.values import setting
 class DPOConfig(LanguageModelArguments):
     """Settings of `DPOTrainer`, under TRL's names."""
 
-    peer_settings = peers.TRAINING | peers.DPO
+    peer_settings = peers.RUN | peers.LANGUAGE_MODEL | peers.DPO
 
     learning_rate: float = setting(1e-6, "Peak learning rate.", least=0)
     beta: float = setting(0.1, "How strongly the policy is held to the reference.", above=0)

@@ -28,28 +28,15 @@ def _only(reason: str, **accepted: Any) -> dict[str, PeerSetting]:
     }
 
 
-TRAINING = {
+RUN = {
     **_without_effect(
-        "tokenised rows are held in memory",
+        "steps are prepared in order, in ordinary memory, by workers that last an epoch",
         "dataloader_in_order",
-        "dataloader_multiprocessing_context",
-        "dataloader_num_workers",
         "dataloader_persistent_workers",
         "dataloader_pin_memory",
-        "dataloader_prefetch_factor",
-        "dataset_num_proc",
         "length_column_name",
-        "remove_unused_columns",
     ),
-    **_without_effect("`layout` decides how sequences are batched", "pad_to_multiple_of", "pad_token", "padding_free"),
-    **_without_effect(
-        "evaluation keeps sums, not predictions",
-        "batch_eval_metrics",
-        "eval_accumulation_steps",
-        "eval_do_concat_batches",
-        "eval_use_gather_object",
-        "prediction_loss_only",
-    ),
+    **_without_effect("predictions leave the device after every batch", "eval_accumulation_steps"),
     **_without_effect(
         "there is one process",
         "average_tokens_across_devices",
@@ -93,12 +80,6 @@ TRAINING = {
         save_only_model=True,
     ),
     **_only(
-        "pick a checkpoint from `state.log_history`",
-        greater_is_better=(),
-        load_best_model_at_end=False,
-        metric_for_best_model=(),
-    ),
-    **_only(
         "upload the saved folder with `huggingface_hub`",
         hub_always_push=False,
         hub_model_id=(),
@@ -119,24 +100,26 @@ TRAINING = {
         torch_empty_cache_steps=(),
     ),
     **_only(
-        "the model runs uncompiled, without a cache, and with truestep's own chunked head",
-        liger_kernel_config=(),
-        torch_compile=False,
-        torch_compile_backend=(),
-        torch_compile_mode=(),
-        use_cache=False,
-        use_liger_kernel=False,
+        "the model's own layers run, without a cache", liger_kernel_config=(), use_cache=False, use_liger_kernel=False
     ),
-    **_only(
-        "the loss has no such term or option",
-        label_names=(),
-        label_smoothing_factor=0,
-        neftune_noise_alpha=(),
-        router_aux_loss_coef=0,
-    ),
-    **_only("only the built-in metrics are computed", include_for_metrics=[], skip_memory_metrics=True),
+    **_only("no noise is added to embeddings", neftune_noise_alpha=()),
+    **_only("memory is not measured", skip_memory_metrics=True),
     **_only("it is now `eval_strategy`", evaluation_strategy=()),
     **_only("give the ratio as `warmup_steps`, which reads a value below 1 as a share", warmup_ratio=0),
+}
+
+TRAINER = {
+    **_only(
+        "`compute_metrics` is called once, on arrays or, with eval_do_concat_batches=False, on lists of batches",
+        batch_eval_metrics=False,
+        eval_use_gather_object=False,
+    ),
+    **_only("set `generation_config` on the model, or pass options to `evaluate`", generation_config=()),
+}
+
+LANGUAGE_MODEL = {
+    **_without_effect("rows are tokenised in this process", "dataset_num_proc"),
+    **_without_effect("`layout` decides how sequences are batched", "pad_to_multiple_of", "pad_token", "padding_free"),
     **_only("`max_length` bounds the whole sequence", max_seq_length=(), max_prompt_length=()),
 }
 
@@ -147,18 +130,39 @@ SFT = {
 }
 
 DPO = {
+    **_without_effect(
+        "tokenised pairs are held in memory, and need no collator",
+        "dataloader_multiprocessing_context",
+        "dataloader_num_workers",
+        "dataloader_prefetch_factor",
+        "label_names",
+        "remove_unused_columns",
+    ),
+    **_without_effect(
+        "evaluation keeps sums, not predictions",
+        "batch_eval_metrics",
+        "eval_do_concat_batches",
+        "eval_use_gather_object",
+        "include_for_metrics",
+        "prediction_loss_only",
+    ),
+    **_only("the token tree is not compiled", torch_compile=False, torch_compile_backend=(), torch_compile_mode=()),
     **_only(
         "the loss is the sigmoid loss of the DPO paper, unmodified",
         discopop_tau=0.05,
         f_alpha_divergence_coef=0.5,
         f_divergence_type="reverse_kl",
         label_smoothing=0,
+        label_smoothing_factor=0,
         ld_alpha=(),
         loss_type=("sigmoid", ["sigmoid"]),
         loss_weights=[1],
         use_weighting=False,
     ),
     **_only("the reference is fixed", ref_model_mixup_alpha=0.6, ref_model_sync_steps=512, sync_ref_model=False),
-    **_only("the reference scores each pair once, when a step first needs it", precompute_ref_batch_size=()),
-    **_only("the reference scores each pair once, when a step first needs it", precompute_ref_log_probs=False),
+    **_only(
+        "the reference scores each pair once, when a step first needs it",
+        precompute_ref_batch_size=(),
+        precompute_ref_log_probs=False,
+    ),
 }

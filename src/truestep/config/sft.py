@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from truestep.config import peers
-from truestep.config.training import LanguageModelArguments
+from truestep.config.training import LanguageModelArguments, TrainingArguments
 from truestep.config.values import setting
 
 
 @dataclass(kw_only=True)
-class SFTConfig(LanguageModelArguments):
+class SFTConfig(LanguageModelArguments, TrainingArguments):
     """Settings of `SFTTrainer`, under TRL's names."""
 
-    peer_settings = peers.TRAINING | peers.SFT
+    peer_settings = peers.RUN | peers.TRAINER | peers.LANGUAGE_MODEL | peers.SFT
 
     learning_rate: float = setting(2e-5, "Peak learning rate.", least=0)
     dataset_text_field: str = setting("text", "The field that holds plain text.")

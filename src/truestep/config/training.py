@@ -1,4 +1,4 @@
-"""The settings that every trainer has."""
+"""Settings, from those that every trainer has to those of a trainer for any model."""
 
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
@@ -23,12 +23,14 @@ Schedule = Literal[
     "warmup_stable_decay",
     "greedy",
 ]
-SCHEDULES_ON_EVAL_LOSS = ("reduce_lr_on_plateau", "greedy")
+SCHEDULES_ON_A_METRIC = ("reduce_lr_on_plateau", "greedy")
 
 
 @dataclass
-class TrainingArguments(Settings):
-    peer_settings = peers.TRAINING
+class RunArguments(Settings):
+    """The settings that every trainer has."""
+
+    peer_settings = peers.RUN
 
     output_dir: str | None = setting("trainer_output", "Folder for the model, checkpoints and metrics.")
     _: KW_ONLY
@@ -56,7 +58,7 @@ class TrainingArguments(Settings):
     warmup_steps: float = setting(0.0, "Steps of linear warm-up; below 1, a share of all steps.", least=0)
 
     use_cpu: bool = setting(False, "Train on the CPU even where there is a GPU.")
-    bf16: bool | None = setting(None, "Compute in bfloat16. Unset: where the device is fast at it.")
+    bf16: bool | None = setting(False, "Compute in bfloat16. None: where the device is fast at it.")
     fp16: bool = setting(False, "Compute in float16, with loss scaling.")
     gradient_checkpointing: bool | None = setting(None, "Recompute activations in the backward pass, to save memory.")
     gradient_checkpointing_kwargs: dict[str, Any] | None = setting(None, "Passed to `torch.utils.checkpoint`.")
@@ -66,7 +68,7 @@ class TrainingArguments(Settings):
     )
 
     logging_strategy: Interval = setting("steps", "When to log training metrics.")
-    logging_steps: float = setting(10, "Steps between logs; below 1, a share of all steps.", above=0)
+    logging_steps: float = setting(500, "Steps between logs; below 1, a share of all steps.", above=0)
     logging_first_step: bool = setting(False, "Log step 1 too.")
     disable_tqdm: bool | None = setting(None, "Print plain lines in place of the progress bar.")
     eval_strategy: Interval = setting("no", "When to evaluate during training.")
@@ -74,9 +76,18 @@ class TrainingArguments(Settings):
     eval_delay: float = setting(0.0, "Steps or epochs, by `eval_strategy`, before the first evaluation.", least=0)
     eval_on_start: bool = setting(False, "Evaluate before step 1.")
     per_device_eval_batch_size: int = setting(8, "Examples evaluated at a time. Bounds memory.", least=1)
-    save_strategy: Interval = setting("steps", "When to write the model to `checkpoint-N/`.")
+    save_strategy: Literal["no", "steps", "epoch", "best"] = setting(
+        "steps", "When to write the model to `checkpoint-N/`."
+    )
     save_steps: float = setting(500, "Steps between checkpoints; below 1, a share of all steps.", above=0)
     save_total_limit: int | None = setting(None, "Keep only this many of the run's newest checkpoints.", least=1)
+    metric_for_best_model: str | None = setting(None, "The eval metric that says which checkpoint is best.")
+    greater_is_better: bool | None = setting(None, "Of that metric. Unset: yes, unless its name ends in `loss`.")
+    load_best_model_at_end: bool = setting(False, "Save each new best, and end training with the best weights.")
+
+    router_aux_loss_coef: float | None = setting(
+        None, "Weight of a mixture of experts' balancing loss. Unset: the model's own.", least=0
+    )
 
     @property
     def _step_size(self) -> int:
@@ -105,22 +116,69 @@ class TrainingArguments(Settings):
         for name in ("warmup_steps", "logging_steps", "eval_steps", "save_steps"):
             if (steps := getattr(self, name)) and steps > 1 and steps % 1:
                 yield f"{name} must be a whole number, or a share below 1, not {steps}."
+        if self.eval_strategy == "no" and (self.load_best_model_at_end or self.save_strategy == "best"):
+            yield "load_best_model_at_end and save_strategy='best' need an eval_strategy, to tell which model is best."
+        if self.load_best_model_at_end and self.save_strategy == "no":
+            yield "load_best_model_at_end needs checkpoints, but save_strategy is 'no'."
         yield from self._schedule_conflicts()
 
     def _schedule_conflicts(self) -> Iterator[str]:
         schedule = f"lr_scheduler_type={self.lr_scheduler_type!r}"
-        if self.lr_scheduler_type in SCHEDULES_ON_EVAL_LOSS and self.eval_strategy == "no":
-            yield f"{schedule} follows the eval loss, so it needs an eval_strategy."
-        if self.warmup_steps and self.lr_scheduler_type in ("constant", *SCHEDULES_ON_EVAL_LOSS):
+        if self.lr_scheduler_type in SCHEDULES_ON_A_METRIC and self.eval_strategy == "no":
+            yield f"{schedule} follows an eval metric, so it needs an eval_strategy."
+        if self.warmup_steps and self.lr_scheduler_type in ("constant", *SCHEDULES_ON_A_METRIC):
             yield f"{schedule} has no warm-up. Unset warmup_steps, or use 'constant_with_warmup'."
         if self.lr_scheduler_kwargs and self.lr_scheduler_type in ("linear", "constant", "constant_with_warmup"):
             yield f"{schedule} takes no lr_scheduler_kwargs."
 
 
 @dataclass(kw_only=True)
-class LanguageModelArguments(TrainingArguments):
+class TrainingArguments(RunArguments):
+    """Settings of `Trainer`, under transformers' names."""
+
+    peer_settings = peers.RUN | peers.TRAINER
+
+    loss_averages_over: Literal["auto", "label_tokens", "shifted_label_tokens", "examples", "nothing"] = setting(
+        "auto", "What a model's or your own loss is the mean over; `nothing` for a sum. `auto` measures it."
+    )
+    label_smoothing_factor: float = setting(0.0, "Smooth the labels of a cross-entropy loss.", least=0, below=1)
+    label_names: list[str] | None = setting(None, "The keys of a batch that are labels. Unset: read from `forward`.")
+    remove_unused_columns: bool = setting(True, "Give the collator only the columns that `forward` names.")
+    dataloader_num_workers: int = setting(0, "Processes that load and collate rows; never changes the step.", least=0)
+    dataloader_prefetch_factor: int | None = setting(None, "Steps that each worker prepares ahead.", least=1)
+    dataloader_multiprocessing_context: Literal["fork", "forkserver", "spawn"] | None = setting(
+        None, "How workers are started."
+    )
+    torch_compile: bool = setting(False, "Run the model through `torch.compile`.")
+    torch_compile_backend: str | None = setting(None, "Its backend; implies `torch_compile`.")
+    torch_compile_mode: str | None = setting(None, "Its mode; implies `torch_compile`.")
+
+    prediction_loss_only: bool = setting(False, "Evaluate the loss alone, even with a `compute_metrics`.")
+    eval_do_concat_batches: bool = setting(
+        True, "Pad and join the batches' predictions; otherwise keep a list of them."
+    )
+    include_for_metrics: list[Literal["inputs", "loss"]] | None = setting(None, "Give `compute_metrics` these too.")
+    predict_with_generate: bool = setting(False, "Predictions are generated tokens, not logits.")
+    generation_max_length: int | None = setting(None, "Limits what is generated, not counting a prompt.", least=1)
+    generation_num_beams: int | None = setting(None, "Beams to generate with.", least=1)
+
+    @property
+    def _compiles(self) -> bool:
+        return bool(self.torch_compile or self.torch_compile_backend or self.torch_compile_mode)
+
+    def _conflicts(self) -> Iterator[str]:
+        yield from super()._conflicts()
+        for name in ("dataloader_prefetch_factor", "dataloader_multiprocessing_context"):
+            if getattr(self, name) and not self.dataloader_num_workers:
+                yield f"{name} needs dataloader_num_workers above 0."
+
+
+@dataclass(kw_only=True)
+class LanguageModelArguments(RunArguments):
     """What SFT and DPO add alike."""
 
+    bf16: bool | None = setting(None, "Compute in bfloat16. Unset: where the device is fast at it.")
+    logging_steps: float = setting(10, "Steps between logs; below 1, a share of all steps.", above=0)
     model_init_kwargs: dict[str, Any] | None = setting(None, "Passed to `from_pretrained`, for a model given by name.")
     trust_remote_code: bool = setting(False, "Allow the model's repository to run its own code.")
     max_length: int | None = setting(1024, "Cut sequences to this many tokens; None cuts nothing.", least=2)

@@ -33,6 +33,11 @@ def setting(
     return dataclasses.field(default=default, metadata=metadata)
 
 
+def is_declared(field: dataclasses.Field[Any]) -> bool:
+    """Whether `setting` made the field."""
+    return "least" in field.metadata
+
+
 def kinds_of(annotation: Any) -> tuple[Any, ...]:
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     return typing.get_args(annotation) if is_union else (annotation,)

@@ -1,6 +1,6 @@
 """What data becomes: examples made of token sequences."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +44,8 @@ class Example:
 
     sequences: tuple[TokenSequence, ...]
     origin: str
+    columns: Mapping[str, Any] | None = None
+    """The row as it came, where a collator may want it."""
 
 
 def sequences_of(examples: Iterable[Example]) -> list[TokenSequence]:

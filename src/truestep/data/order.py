@@ -16,18 +16,22 @@ def permutation(size: int, *seeds: int) -> NDArray[np.int64]:
 
 @dataclass(frozen=True)
 class StepOrder:
-    example_count: int
+    example_count: int | None
+    """None for a stream of unknown length, which has an order of its own."""
     step_size: int
     seed: int
     shuffled: bool = True
     drop_last: bool = False
 
     @property
-    def steps_per_epoch(self) -> int:
+    def steps_per_epoch(self) -> int | None:
+        if self.example_count is None:
+            return None
         steps = self.example_count / self.step_size
         return math.floor(steps) if self.drop_last else math.ceil(steps)
 
     def indices(self, epoch: int, position: int) -> list[int]:
+        assert self.example_count is not None
         start = position * self.step_size
         stop = min(start + self.step_size, self.example_count)
         if self.shuffled:

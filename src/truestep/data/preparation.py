@@ -1,7 +1,7 @@
 """A table of rows to examples, with an account of what was cut or dropped."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 
 from truestep.data.encoding import Encoder
@@ -25,7 +25,13 @@ class Truncation:
 
 
 def prepare(
-    table: Table, formats: Sequence[Format], encoder: Encoder, truncate: Truncation, *, pairs: bool = False
+    table: Table,
+    formats: Sequence[Format],
+    encoder: Encoder,
+    truncate: Truncation,
+    *,
+    pairs: bool = False,
+    keep_columns: bool = False,
 ) -> list[Example]:
     """A row is dropped when nothing in it is trained; with `pairs`, when that is true of either side."""
     row_format = recognise(table, formats)
@@ -35,7 +41,7 @@ def prepare(
         if not sequences or (pairs and len(sequences) < 2):
             dropped.append(whole.origin)
             continue
-        examples.append(Example(sequences, whole.origin))
+        examples.append(Example(sequences, whole.origin, whole.columns if keep_columns else None))
         if any(len(sequence) > (truncate.max_length or len(sequence)) for sequence in whole.sequences):
             cut.append(whole.origin)
 
@@ -44,7 +50,7 @@ def prepare(
         raise InputError(f"{table.name}: none of its {len(table.rows):,} rows has a token to train{within}.")
     kept = sequences_of(examples)
     log.info(
-        f"{table.name}: {len(examples):,} rows of {row_format.name}; {sum(map(len, kept)):,} tokens, "
+        f"{table.name}: {_rows(examples)} of {row_format.name}; {sum(map(len, kept)):,} tokens, "
         f"{sum(sequence.trained_count for sequence in kept):,} trained."
     )
     if cut:
@@ -59,7 +65,7 @@ def _encode(table: Table, row_format: Format, encoder: Encoder) -> list[Example]
     for row in table.rows:
         try:
             content = row_format.read(row.fields)
-            examples.append(Example(tuple(encoder.encode(content)), row.origin))
+            examples.append(Example(tuple(encoder.encode(content)), row.origin, row.fields))
             has_dialogues |= isinstance(content, Dialogue)
         except RowError as problem:
             problems.append(f"{row.origin}: {problem}")
@@ -74,5 +80,5 @@ def _encode(table: Table, row_format: Format, encoder: Encoder) -> list[Example]
     return examples
 
 
-def _rows(places: Sequence[str]) -> str:
+def _rows(places: Sized) -> str:
     return "1 row" if len(places) == 1 else f"{len(places):,} rows"

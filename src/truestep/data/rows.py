@@ -42,7 +42,7 @@ def read_table(source: Any, name: str) -> Table:
             f"{name} is a mapping with the keys {reprlib.repr(list(source))}. Pass one split, or a list of rows."
         )
     elif isinstance(source, Sized) and hasattr(source, "__getitem__"):
-        records = ((f"row {index + 1} (index {index})", record) for index, record in enumerate(_each_record(source)))
+        records = ((place_in_list(index), record) for index, record in enumerate(_each_record(source)))
     else:
         raise InputError(
             f"{name} must be a list of dicts, a datasets.Dataset or the path of a JSON or JSONL file, not "
@@ -57,6 +57,10 @@ def read_table(source: Any, name: str) -> Table:
     if not rows:
         raise InputError(f"{name} is empty: it has no rows.")
     return Table(name, rows)
+
+
+def place_in_list(index: int) -> str:
+    return f"row {index + 1} (index {index})"
 
 
 def _each_record(dataset: Any) -> Iterable[Any]:

@@ -1,39 +1,33 @@
 """An objective's loss and metrics over a dataset, without gradients."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from truestep.engine.feed import Work
 from truestep.engine.tally import Tally
 from truestep.errors import NonFiniteError, first_few
 from truestep.models.modes import in_mode
-from truestep.objectives.base import Objective
-
-# Several batches are planned together, so that more prefixes are shared; memory follows the batch size all the same.
-_BATCHES_PLANNED_TOGETHER = 8
+from truestep.objectives.base import MicroBatch, Objective, Sums
 
 
-def evaluate(
-    model: nn.Module, objective: Objective, examples: Sequence[Any], batch_size: int, on_progress: Callable[[int], None]
-) -> Tally:
+def evaluate(model: nn.Module, objective: Objective, parts: Iterable[Work], on_batch: Callable[[Sums], None]) -> Tally:
     tally = Tally()
-    stride = batch_size * _BATCHES_PLANNED_TOGETHER
-    for start in range(0, len(examples), stride):
-        part = examples[start : start + stride]
-        _add(tally, model, objective, part, batch_size)
-        if not math.isfinite(tally.loss):
-            raise non_finite_error("The eval loss", model, objective, part)
-        on_progress(len(part))
+    for work in parts:
+        if not _stays_finite(tally, model, objective, work.batches, on_batch):
+            raise non_finite_error("The eval loss", model, objective, work.examples())
     return tally
 
 
 def non_finite_error(subject: str, model: nn.Module, objective: Objective, examples: Sequence[Any]) -> NonFiniteError:
     """Tries each example alone, since in a micro-batch one NaN spreads to its neighbours."""
     culprits = [
-        example for example in examples if not math.isfinite(_add(Tally(), model, objective, [example], 1).loss)
+        example
+        for example in examples
+        if not _stays_finite(Tally(), model, objective, objective.split([example], 1), lambda _: None)
     ]
     lead = "It comes from" if culprits else "No single row's loss is to blame among"
     return NonFiniteError(
@@ -43,11 +37,13 @@ def non_finite_error(subject: str, model: nn.Module, objective: Objective, examp
     )
 
 
-def _add(tally: Tally, model: nn.Module, objective: Objective, examples: Sequence[Any], batch_size: int) -> Tally:
-    batches, results = objective.split(examples, batch_size), []
+def _stays_finite(
+    tally: Tally, model: nn.Module, objective: Objective, batches: list[MicroBatch], on_batch: Callable[[Sums], None]
+) -> bool:
     with torch.no_grad(), in_mode(model, training=False):
         for batch in batches:
+            tally.count(batch)
             with objective.forward(batch) as sums:
-                results.append(sums)
-    tally.add(batches, results)
-    return tally
+                tally.add(sums)
+            on_batch(sums)
+    return math.isfinite(tally.loss or 0)

@@ -9,14 +9,14 @@ from torch import nn
 from torch.optim import Optimizer
 from transformers import get_scheduler
 
-from truestep.config.training import TrainingArguments
+from truestep.config.training import SCHEDULES_ON_A_METRIC, RunArguments
 from truestep.errors import InputError, one_line
 
 _NORM_CLASS = re.compile(r"Norm(?![a-z])")
 
 
 def build_optimizer(
-    model: nn.Module, args: TrainingArguments, class_and_options: tuple[type[Optimizer], dict[str, Any]] | None = None
+    model: nn.Module, args: RunArguments, class_and_options: tuple[type[Optimizer], dict[str, Any]] | None = None
 ) -> Optimizer:
     spared = {
         weight
@@ -33,17 +33,20 @@ def build_optimizer(
     return optimizer_class([group for group in groups if group["params"]], **{"lr": args.learning_rate, **options})
 
 
-def _named_optimizer(args: TrainingArguments) -> tuple[type[Optimizer], dict[str, Any]]:
+def _named_optimizer(args: RunArguments) -> tuple[type[Optimizer], dict[str, Any]]:
     if args.optim == "sgd":
         return torch.optim.SGD, {}
     fused = args.optim == "adamw_torch_fused" or None
     return torch.optim.AdamW, {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon, "fused": fused}
 
 
-def build_schedule(optimizer: Optimizer, args: TrainingArguments, total_steps: int) -> Any:
+def build_schedule(optimizer: Optimizer, args: RunArguments, total_steps: int) -> Any:
     warmup = in_steps(args.warmup_steps, total_steps)
+    options = args.lr_scheduler_kwargs or {}
+    if args.lr_scheduler_type in SCHEDULES_ON_A_METRIC:
+        options = {"mode": "max" if args.greater_is_better else "min", **options}
     try:
-        return get_scheduler(args.lr_scheduler_type, optimizer, warmup, total_steps, args.lr_scheduler_kwargs)
+        return get_scheduler(args.lr_scheduler_type, optimizer, warmup, total_steps, options)
     except (TypeError, ValueError) as error:
         raise InputError(
             f"lr_scheduler_type={args.lr_scheduler_type!r} does not work with "
@@ -51,7 +54,7 @@ def build_schedule(optimizer: Optimizer, args: TrainingArguments, total_steps: i
         ) from None
 
 
-def check_schedule(args: TrainingArguments, total_steps: int) -> None:
+def check_schedule(args: RunArguments, total_steps: int) -> None:
     """Builds the schedule on a stand-in, so that a mistake shows before the model is loaded."""
     build_schedule(torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate), args, total_steps)
 

@@ -1,7 +1,7 @@
 """The one step: from a set of examples to one update of the weights."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,29 @@ from torch.optim import Optimizer
 
 from truestep.engine.callbacks import Callbacks
 from truestep.engine.evaluation import non_finite_error
-from truestep.engine.tally import Tally, total_counts
-from truestep.objectives.base import MicroBatch, Objective, Sums
+from truestep.engine.feed import Work
+from truestep.engine.tally import Tally
+from truestep.objectives.base import MicroBatch, Objective
+
+
+def accumulate(
+    objective: Objective,
+    batches: list[MicroBatch],
+    backward: Callable[[Any], object],
+    between: Callable[[], None] = lambda: None,
+) -> Tally:
+    """Add to the weights' gradients that of the loss over all the micro-batches."""
+    tally = Tally()
+    for batch in batches:
+        tally.count(batch)
+    for batch in batches:
+        with objective.forward(batch) as sums:
+            if sums.losses:
+                backward(sum(tally.divided(*term) for term in sums.losses.values()))
+        tally.add(sums)
+        if batch is not batches[-1]:
+            between()
+    return tally
 
 
 @dataclass(frozen=True)
@@ -29,50 +50,44 @@ class Stepper:
     optimizer: Optimizer
     loss_scaler: torch.amp.GradScaler
     callbacks: Callbacks
-    batch_size: int
     max_grad_norm: float | None
 
-    def take(self, examples: Sequence[Any], number: int) -> StepResult:
-        batches = self.objective.split(examples, self.batch_size)
+    def take(self, work: Work, number: int) -> StepResult:
+        learning_rate = float(self.optimizer.param_groups[0]["lr"])
         try:
             while True:
-                tally, grad_norm = self._gradient(batches)
+                tally, grad_norm = self._gradient(work.batches)
+                if tally.loss is None:
+                    return StepResult(tally, 0.0, learning_rate)
                 if math.isfinite(tally.loss) and grad_norm.isfinite():
-                    return StepResult(tally, grad_norm.item(), self._update(grad_norm))
+                    self._update(grad_norm)
+                    return StepResult(tally, grad_norm.item(), learning_rate)
                 if not (math.isfinite(tally.loss) and self._lower_loss_scale()):
                     what = "gradient" if math.isfinite(tally.loss) else "loss"
-                    raise non_finite_error(f"The {what} of step {number}", self.model, self.objective, examples)
+                    raise non_finite_error(f"The {what} of step {number}", self.model, self.objective, work.examples())
         finally:
             self._drop_gradients()
 
     def _gradient(self, batches: list[MicroBatch]) -> tuple[Tally, Tensor]:
         self._drop_gradients()
-        counts = total_counts(batches)
-        results = []
-        for batch in batches:
-            with self.objective.forward(batch) as sums:
-                # The only division of a loss: each term's sum, by its count over the whole step.
-                share = sum(total / counts[name] for name, total in sums.losses.items() if counts[name])
-                self.loss_scaler.scale(torch.as_tensor(share)).backward()
-            results.append(Sums({name: total.detach() for name, total in sums.losses.items()}, sums.metrics))
-            if batch is not batches[-1]:
-                self.callbacks.emit("on_substep_end")
-
-        self.loss_scaler.unscale_(self.optimizer)
-        tally = Tally()
-        tally.add(batches, results)
+        tally = accumulate(
+            self.objective,
+            batches,
+            backward=lambda loss: self.loss_scaler.scale(loss).backward(),
+            between=lambda: self.callbacks.emit("on_substep_end"),
+        )
+        if tally.loss is not None:
+            self.loss_scaler.unscale_(self.optimizer)
         gradients = [weight.grad for weight in self._weights if weight.grad is not None]
-        return tally, nn.utils.get_total_norm(gradients)
+        return tally, nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
 
-    def _update(self, grad_norm: Tensor) -> float:
+    def _update(self, grad_norm: Tensor) -> None:
         if self.max_grad_norm and grad_norm > self.max_grad_norm:
             nn.utils.clip_grads_with_norm_(self._weights, self.max_grad_norm, grad_norm)
-        learning_rate = float(self.optimizer.param_groups[0]["lr"])
         self.callbacks.emit("on_pre_optimizer_step")
         self.loss_scaler.step(self.optimizer)
         self.loss_scaler.update()
         self.callbacks.emit("on_optimizer_step")
-        return learning_rate
 
     def _lower_loss_scale(self) -> bool:
         """After an fp16 overflow the step is taken again, not skipped. At scale 1, the scale is not to blame."""
@@ -83,6 +98,7 @@ class Stepper:
 
     def _drop_gradients(self) -> None:
         self.model.zero_grad(set_to_none=True)
+        self.optimizer.zero_grad(set_to_none=True)
 
     @property
     def _weights(self) -> list[Tensor]:

@@ -1,8 +1,8 @@
 """Averages that travel as a sum and a weight, so that they do not depend on how the work was split."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -26,32 +26,49 @@ class Means:
         return {name: total / self.weights[name] for name, total in self.sums.items() if self.weights[name]}
 
 
-@dataclass
 class Tally:
-    """The loss terms and metrics of a step or of an evaluation."""
+    """The loss terms and metrics of a step or of an evaluation. They stay on the device until they are read."""
 
-    terms: Means = field(default_factory=Means)
-    metrics: Means = field(default_factory=Means)
-    tokens: int = 0
+    def __init__(self) -> None:
+        self.tokens = 0
+        self._counts: defaultdict[str | None, float] = defaultdict(float)
+        self._loss_by_unit: dict[str | None, float] = {}
+        self._metrics = Means()
+        self._unread: list[tuple[Any, Any, torch.Tensor]] = []
+
+    def count(self, batch: MicroBatch) -> None:
+        self.tokens += batch.tokens
+        for unit, count in batch.counts.items():
+            self._counts[unit] += count
+
+    def divided(self, total: Any, unit: str | None) -> Any:
+        """The only division of a loss: by the count over all that was counted."""
+        return total if unit is None else total / self._counts[unit]
+
+    def add(self, sums: Sums) -> None:
+        for total, unit in sums.losses.values():
+            self._loss_by_unit.setdefault(unit, 0.0)
+            self._unread.append((self._loss_by_unit, unit, total.detach()))
+        for name, (total, weight) in sums.metrics.items():
+            self._metrics.add(name, 0.0, weight)
+            self._unread.append((self._metrics.sums, name, total.detach()))
 
     @property
-    def loss(self) -> float:
-        return sum(self.terms.values().values())
+    def loss(self) -> float | None:
+        """None if nothing had labels."""
+        self._read()
+        shares = [self.divided(total, unit) for unit, total in self._loss_by_unit.items()]
+        return sum(shares) if shares else None
 
-    def add(self, batches: Sequence[MicroBatch], results: Sequence[Sums]) -> None:
-        """Fetches all the sums from the device in one transfer."""
-        entries = []
-        for batch, sums in zip(batches, results, strict=True):
-            self.tokens += batch.tokens
-            entries += [(self.terms, name, total, batch.counts[name]) for name, total in sums.losses.items()]
-            entries += [(self.metrics, name, total, weight) for name, (total, weight) in sums.metrics.items()]
-        totals = torch.stack([total.float() for _, _, total, _ in entries]).tolist()
-        for (means, name, _, weight), total in zip(entries, totals, strict=True):
-            means.add(name, total, weight)
+    @property
+    def metrics(self) -> Means:
+        self._read()
+        return self._metrics
 
-
-def total_counts(batches: Iterable[MicroBatch]) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for batch in batches:
-        counts.update(batch.counts)
-    return counts
+    def _read(self) -> None:
+        if self._unread:
+            device = self._unread[0][2].device
+            values = torch.stack([total.to(device, torch.float32) for _, _, total in self._unread]).tolist()
+            for (totals, key, _), value in zip(self._unread, values, strict=True):
+                totals[key] += value
+            self._unread.clear()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from transformers import TrainerControl, TrainerState
 
-from truestep.config.training import TrainingArguments
+from truestep.config.training import RunArguments
 from truestep.data.order import StepOrder
 from truestep.engine.optimizers import in_steps
 from truestep.errors import InputError
@@ -13,14 +13,16 @@ from truestep.errors import InputError
 
 @dataclass(frozen=True)
 class Timetable:
-    args: TrainingArguments
+    args: RunArguments
     order: StepOrder
 
     @staticmethod
-    def of(args: TrainingArguments, example_count: int) -> "Timetable":
+    def of(args: RunArguments, example_count: int | None) -> "Timetable":
         shuffled = args.train_sampling_strategy == "random"
         order = StepOrder(example_count, args._step_size, args._order_seed, shuffled, args.dataloader_drop_last)
-        if not order.steps_per_epoch:
+        if example_count is None and args.max_steps < 0:
+            raise InputError("train_dataset is a stream of unknown length, so max_steps must be set.")
+        if order.steps_per_epoch == 0:
             raise InputError(
                 f"dataloader_drop_last leaves no step: there are {example_count} examples, "
                 f"and a step takes {order.step_size}."
@@ -28,16 +30,20 @@ class Timetable:
         return Timetable(args, order)
 
     @property
+    def steps_per_epoch(self) -> int:
+        return self.order.steps_per_epoch or self.args.max_steps
+
+    @property
     def total_steps(self) -> int:
         if self.args.max_steps > 0:
             return self.args.max_steps
-        return math.ceil(self.args.num_train_epochs * self.order.steps_per_epoch)
+        return math.ceil(self.args.num_train_epochs * self.steps_per_epoch)
 
     def first_state(self) -> TrainerState:
         args, total = self.args, self.total_steps
         return TrainerState(
             max_steps=total,
-            num_train_epochs=math.ceil(total / self.order.steps_per_epoch),
+            num_train_epochs=math.ceil(total / (self.order.steps_per_epoch or 1)),
             train_batch_size=args.per_device_train_batch_size,
             logging_steps=in_steps(args.logging_steps, total),
             eval_steps=in_steps(args.eval_steps or args.logging_steps, total),

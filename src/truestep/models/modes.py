@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from truestep.errors import InputError
+from truestep.models.randomness import isolated
 
 _NOISE_RATE = re.compile(r"dropout|pdrop|layerdrop|drop_prob|jitter")
 _DROPOUT_MODULES = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
@@ -23,6 +24,21 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     finally:
         for module, was_training in before:
             module.training = was_training
+
+
+@contextmanager
+def without_noise(model: nn.Module) -> Iterator[None]:
+    """Repeatable passes that leave no trace: eval mode, except that BatchNorm uses its batch, as in training."""
+    norms = [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+    buffers = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
+    with in_mode(model, training=False), isolated(next(model.parameters()).device):
+        for norm in norms:
+            norm.train()
+        try:
+            yield
+        finally:
+            for buffer, before in buffers:
+                buffer.copy_(before)
 
 
 class DropoutSwitch:
@@ -53,7 +69,7 @@ class DropoutSwitch:
 
 @contextmanager
 def checkpointing_activations(model: Any, options: dict[str, Any] | None) -> Iterator[None]:
-    if not model.supports_gradient_checkpointing:
+    if not getattr(model, "supports_gradient_checkpointing", False):
         raise InputError(f"gradient_checkpointing is set, but {type(model).__name__} does not support it.")
     was_on = model.is_activation_checkpointing
     options = {"use_reentrant": False, **(options or {})}

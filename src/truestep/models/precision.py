@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from truestep.config.training import TrainingArguments
+from truestep.config.training import RunArguments
 from truestep.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class Precision:
         return torch.autocast(self.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None)
 
 
-def choose_precision(args: TrainingArguments) -> Precision:
+def choose_precision(args: RunArguments) -> Precision:
     device = _choose_device(args.use_cpu)
     if args.fp16:
         return Precision(device, torch.float16)
@@ -48,6 +48,17 @@ def has_fast_bf16(device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     capabilities = torch.cpu.get_capabilities()
     return device.type == "cpu" and any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16"))
+
+
+def is_coarse(model: nn.Module) -> bool:
+    """Whether the model rounds far more than fp32 does, even without autocast."""
+    is_half = any(weight.is_floating_point() and weight.element_size() < 4 for weight in model.parameters())
+    return is_half or torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def split_tolerance(model: nn.Module) -> float:
+    """The relative gap up to which two computations count as the same."""
+    return 5e-2 if is_coarse(model) else 1e-4
 
 
 def place(model: nn.Module, precision: Precision) -> None:

@@ -1,9 +1,9 @@
 """What the engine asks of an objective."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -12,24 +12,35 @@ from torch import Tensor
 class MicroBatch:
     inputs: Any
     """Read only by the objective that made it."""
-    counts: dict[str, float]
-    """For each loss term, how many items its sum will run over. Known beforehand, so a step can total them first."""
+    counts: dict[str, int]
+    """How many it holds of each unit that a loss may average over. Known beforehand, so a step can total them first."""
     tokens: int
     """The length of its sequences, before any sharing or padding."""
+
+
+class Term(NamedTuple):
+    total: Tensor
+    unit: str | None
+    """The step's total is divided by the step's count of this unit; None leaves it a sum."""
 
 
 @dataclass(frozen=True)
 class Sums:
     """What one micro-batch adds to a step. Nothing here has been divided."""
 
-    losses: dict[str, Tensor]
+    losses: dict[str, Term]
     metrics: dict[str, tuple[Tensor, float]] = field(default_factory=dict)
     """Each as a sum and its weight."""
+    predictions: Any = None
+
+
+Splitter = Callable[[Sequence[Any], int], list[MicroBatch]]
+"""Examples to micro-batches that hold each once, and each need no more memory than a batch of the given size."""
 
 
 class Objective(Protocol):
-    def split(self, examples: Sequence[Any], batch_size: int) -> list[MicroBatch]:
-        """Micro-batches that hold each example once, each needing no more memory than `batch_size` examples."""
+    @property
+    def split(self) -> Splitter: ...
 
     def forward(self, batch: MicroBatch) -> AbstractContextManager[Sums]:
         """A context, so that the backward pass finds the model in the state that the forward pass ran in."""

@@ -11,7 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from truestep.data.examples import Example, sequences_of
 from truestep.models.modes import DropoutSwitch
 from truestep.objectives import preference_losses
-from truestep.objectives.base import MicroBatch, Sums, summed
+from truestep.objectives.balancing import Balancing
+from truestep.objectives.base import MicroBatch, Sums, Term, summed
 from truestep.objectives.reference import Reference
 from truestep.packing.head import TokenScores
 from truestep.packing.planner import default_budget
@@ -28,13 +29,18 @@ class DPOObjective:
     beta: float
     token_budget: int | None
     dropout: DropoutSwitch | None
+    balancing: Balancing | None
 
     def split(self, examples: Sequence[Example], batch_size: int) -> list[MicroBatch]:
         longest = max(map(len, sequences_of(examples)))
         budget = self.token_budget or default_budget(2 * batch_size * longest, longest, self.scorer.precision.device)
         return [
-            MicroBatch((batch, budget), {"sigmoid": len(batch.sequences) // 2}, sum(map(len, batch.sequences)))
-            for batch in self.scorer.planner.plan([example.sequences for example in examples], budget)
+            MicroBatch(
+                (batch, budget),
+                counts={"pairs": len(batch.sequences) // 2, "sequences": len(batch.sequences)},
+                tokens=sum(map(len, batch.sequences)),
+            )
+            for batch in self.scorer.planner.plan([e.sequences for e in examples], budget, routed=bool(self.balancing))
         ]
 
     @contextmanager
@@ -43,7 +49,11 @@ class DPOObjective:
         sequences = inputs.sequences  # chosen, rejected, chosen, rejected, ...
         reference_log_probs = self.reference.log_probs(list(zip(sequences[::2], sequences[1::2], strict=True)), budget)
         with self.scorer.ready_for(inputs), self.dropout.off() if self.dropout else nullcontext():
-            yield self._sums(self.scorer(inputs), reference_log_probs, [s.trained_count for s in sequences])
+            scores, routings = self.scorer(inputs)
+            sums = self._sums(scores, reference_log_probs, [sequence.trained_count for sequence in sequences])
+            if self.balancing:
+                self.balancing.add_to(sums, routings, "sequences")
+            yield sums
 
     def _sums(self, scores: TokenScores, reference_log_probs: Tensor, lengths: list[int]) -> Sums:
         def by_side(token_values: Tensor) -> Tensor:
@@ -70,4 +80,4 @@ class DPOObjective:
                 "rewards/margins": summed(margins),
                 "rewards/accuracies": summed(margins > TIE_MARGIN),
             }
-        return Sums({"sigmoid": losses.sum()}, metrics)
+        return Sums({"sigmoid": Term(losses.sum(), "pairs")}, metrics)

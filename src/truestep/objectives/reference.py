@@ -16,7 +16,7 @@ from truestep.packing.scorer import Scorer
 
 class Reference:
     def __init__(self, scorer: Scorer) -> None:
-        self._scorer = scorer
+        self.scorer = scorer
         self._log_probs: dict[bytes, NDArray[np.float32]] = {}
 
     def log_probs(self, pairs: Sequence[Group], budget: int) -> Tensor:
@@ -25,7 +25,7 @@ class Reference:
         if unscored:
             self._score(unscored, budget)
         known = [self._log_probs[_key(sequence)] for pair in pairs for sequence in pair]
-        return torch.from_numpy(np.concatenate(known)).to(self._scorer.precision.device)
+        return torch.from_numpy(np.concatenate(known)).to(self.scorer.precision.device)
 
     def _is_scored(self, sequence: TokenSequence) -> bool:
         # A NaN may have spread from a neighbour in the micro-batch, so it is not taken as this sequence's score.
@@ -33,9 +33,9 @@ class Reference:
         return known is not None and not np.isnan(known).any()
 
     def _score(self, pairs: Sequence[Group], budget: int) -> None:
-        for batch in self._scorer.planner.plan(pairs, budget):
-            with torch.no_grad(), in_mode(self._scorer, training=False), self._scorer.ready_for(batch):
-                log_probs = self._scorer(batch).log_probs.cpu()
+        for batch in self.scorer.planner.plan(pairs, budget):
+            with torch.no_grad(), in_mode(self.scorer, training=False), self.scorer.ready_for(batch):
+                log_probs = self.scorer(batch)[0].log_probs.cpu()
             per_sequence = log_probs.split([sequence.trained_count for sequence in batch.sequences])
             for sequence, values in zip(batch.sequences, per_sequence, strict=True):
                 self._log_probs[_key(sequence)] = values.numpy().copy()

@@ -1,11 +1,18 @@
 """Supervised fine-tuning: the negative log-likelihood of the trained tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
 
 from truestep.data.examples import Example, sequences_of
-from truestep.objectives.base import MicroBatch, Sums, summed
+from truestep.data.formats import IGNORED_LABEL
+from truestep.objectives.balancing import Balancing
+from truestep.objectives.base import MicroBatch, Sums, Term, summed
+from truestep.packing.head import Head, LogitTransform, TokenScores
 from truestep.packing.planner import default_budget
 from truestep.packing.scorer import Scorer
 
@@ -15,6 +22,7 @@ class SFTObjective:
     scorer: Scorer
     token_budget: int | None
     block_length: int | None
+    balancing: Balancing | None
 
     def split(self, examples: Sequence[Example], batch_size: int) -> list[MicroBatch]:
         sequences = sequences_of(examples)
@@ -24,17 +32,35 @@ class SFTObjective:
         return [
             MicroBatch(
                 batch,
-                counts={"nll": sum(sequence.trained_count for sequence in batch.sequences)},
+                counts={
+                    "label_tokens": sum(s.trained_count for s in batch.sequences),
+                    "sequences": len(batch.sequences),
+                },
                 tokens=sum(map(len, batch.sequences)),
             )
-            for batch in self.scorer.planner.plan([[sequence] for sequence in sequences], budget)
+            for batch in self.scorer.planner.plan([[s] for s in sequences], budget, routed=bool(self.balancing))
         ]
 
     @contextmanager
     def forward(self, batch: MicroBatch) -> Iterator[Sums]:
         with self.scorer.ready_for(batch.inputs):
-            scores = self.scorer(batch.inputs)
-            yield Sums(
-                losses={"nll": -scores.log_probs.sum()},
-                metrics={"entropy": summed(scores.entropies), "mean_token_accuracy": summed(scores.is_top)},
-            )
+            scores, routings = self.scorer(batch.inputs)
+            sums = Sums({"nll": Term(-scores.log_probs.sum(), "label_tokens")}, _token_metrics(scores))
+            if self.balancing:
+                self.balancing.add_to(sums, routings, "sequences")
+            yield sums
+
+
+def metrics_of_padded_rows(inputs: Mapping[str, Any], output: Any) -> dict[str, tuple[Tensor, float]]:
+    """The same metrics, where the model has made its own logits."""
+    if (labels := inputs.get("labels")) is None or (logits := output["logits"].detach()).shape[:-1] != labels.shape:
+        return {}
+    following = labels.roll(-1, dims=1).index_fill(1, labels.new_tensor([-1]), IGNORED_LABEL).flatten().cpu().numpy()
+    if not len(places := np.flatnonzero(following != IGNORED_LABEL)):
+        return {}
+    head = Head(nn.Identity(), LogitTransform(), logits.shape[-1])
+    return _token_metrics(head.score(logits.flatten(0, 1), places, following[places]))
+
+
+def _token_metrics(scores: TokenScores) -> dict[str, tuple[Tensor, float]]:
+    return {"entropy": summed(scores.entropies), "mean_token_accuracy": summed(scores.is_top)}

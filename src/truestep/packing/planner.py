@@ -4,7 +4,9 @@ from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from truestep.data.examples import TokenSequence, shared_length
 from truestep.packing.layouts import Layout
@@ -20,7 +22,12 @@ _AMPLE_ON_A_CPU = 2048
 @dataclass
 class SequenceBatch:
     layout: Layout
+    routed: bool = False
+    """Whether the routing of a mixture of experts is wanted, for every token."""
     sequences: list[TokenSequence] = field(default_factory=list)
+
+    def tokens_read(self, sequence: TokenSequence) -> NDArray[np.int32]:
+        return sequence.ids if self.routed or self.layout == "alone" else sequence.context
 
 
 @dataclass(frozen=True)
@@ -31,21 +38,21 @@ class Planner:
     rope_limit: int | None = None
     """Groups with a sequence this long run alone."""
 
-    def plan(self, groups: Sequence[Group], budget: int) -> list[SequenceBatch]:
+    def plan(self, groups: Sequence[Group], budget: int, *, routed: bool = False) -> list[SequenceBatch]:
         """Micro-batches of at most `budget` tokens, but never less than one group."""
         by_layout: dict[Layout, list[Group]] = {}
         for group in groups:
-            by_layout.setdefault(self.layout_for(group), []).append(group)
+            by_layout.setdefault(self._layout_for(group, routed), []).append(group)
         batches = []
         for layout, members in by_layout.items():
             limit = min(budget, self.row_limit or budget) if layout == self.layout else budget
-            batches += _fill(members, layout, limit)
+            batches += _fill(members, layout, routed, limit)
         return batches
 
-    def layout_for(self, group: Group) -> Layout:
+    def _layout_for(self, group: Group, routed: bool) -> Layout:
         if self.rope_limit and max(map(len, group)) >= self.rope_limit:
             return "alone"
-        if self.row_limit and _Tokens(self.layout).add(group) > self.row_limit:
+        if self.row_limit and _Tokens(SequenceBatch(self.layout, routed)).add(group) > self.row_limit:
             return "padded"
         return self.layout
 
@@ -55,16 +62,17 @@ def default_budget(implied_tokens: int, longest: int, device: torch.device) -> i
     return min(implied_tokens, max(_AMPLE_ON_A_CPU, 2 * longest)) if device.type == "cpu" else implied_tokens
 
 
-def _fill(groups: list[Group], layout: Layout, budget: int) -> list[SequenceBatch]:
+def _fill(groups: list[Group], layout: Layout, routed: bool, budget: int) -> list[SequenceBatch]:
     if layout == "tree":  # neighbours share the most
         groups = sorted(groups, key=lambda group: sort_key(group[0].ids))
     else:  # neighbours pad the least
         groups = sorted(groups, key=lambda group: max(map(len, group)), reverse=True)
-    batches, tokens = [SequenceBatch(layout)], _Tokens(layout)
+    batches = [SequenceBatch(layout, routed)]
+    tokens = _Tokens(batches[-1])
     for group in groups:
         if tokens.add(group) > budget and batches[-1].sequences:
-            batches.append(SequenceBatch(layout))
-            tokens = _Tokens(layout)
+            batches.append(SequenceBatch(layout, routed))
+            tokens = _Tokens(batches[-1])
             tokens.add(group)
         batches[-1].sequences += group
     return batches
@@ -73,14 +81,14 @@ def _fill(groups: list[Group], layout: Layout, budget: int) -> list[SequenceBatc
 class _Tokens:
     """Counts the tokens that a growing micro-batch would send through the model."""
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self._contexts: list = []
+    def __init__(self, batch: SequenceBatch) -> None:
+        self._layout, self._tokens_read = batch.layout, batch.tokens_read
+        self._contexts: list[NDArray[np.int32]] = []
         self._total = self._longest = 0
 
     def add(self, group: Group) -> int:
         for sequence in group:
-            context = sequence.ids if self._layout == "alone" else sequence.context
+            context = self._tokens_read(sequence)
             place, shared = 0, 0
             if self._layout == "tree":
                 place = bisect(self._contexts, sort_key(context), key=sort_key)

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from truestep.errors import InputError, one_line
-from truestep.models.modes import in_mode
-from truestep.models.precision import Precision
+from truestep.models.modes import without_noise
+from truestep.models.precision import Precision, is_coarse, split_tolerance
 from truestep.packing import limits
 from truestep.packing.head import Head, LogitTransform
 from truestep.packing.layouts import Layout, lay_out
@@ -35,8 +35,7 @@ def probe(model: Any, precision: Precision, requested: str, role: str = "model")
     It runs without autocast: what is measured does not depend on precision, and shows more sharply at the weights' own.
     """
     device = precision.device
-    accelerators = [] if device.type == "cpu" else [device]
-    with torch.no_grad(), torch.random.fork_rng(accelerators, device_type=device.type), in_mode(model, training=False):
+    with torch.no_grad(), without_noise(model):
         head = _measure_head(model, device)
         trial = _Trial(model, head.module, device)
         layout, failures = _choose_layout(trial, requested)
@@ -86,7 +85,7 @@ def _measure_head(model: Any, device: torch.device) -> Head:
         return given[-1].clone().expand_as(output) if output.ndim == 3 else output
 
     with (module or nn.Identity()).register_forward_hook(substitute):
-        logits = head_input(model, nn.Identity(), inputs)[0].float()
+        logits = head_input(model, nn.Identity(), inputs)[0][0].float()
     if len(given) == 1 and given[0].shape == logits.shape:
         scale, ceiling = logits[0].item() / tiny, logits[1].item()
         transform = LogitTransform(scale, cap=ceiling if 0 < ceiling < scale * huge / 2 else None)
@@ -110,12 +109,10 @@ class _Trial:
         self._sample, self._altered = ([tokens[indices] for indices in sample] for sample in (_SAMPLE, _ALTERED))
         self._plain = torch.cat([self._states([sequence], "alone")[0] for sequence in self._sample])
 
-        is_half = any(p.is_floating_point() and p.element_size() < 4 for p in self.model.parameters())
-        is_coarse = is_half or torch.backends.cuda.matmul.fp32_precision == "tf32"
-        self._tolerance = 5e-2 if is_coarse else 1e-4
+        self._tolerance = split_tolerance(self.model)
         # The same shapes give the same rounding, except where other tokens decide how an expert's batch is made up.
         has_experts = any("expert" in name for name, _ in self.model.named_modules())
-        self._sibling_tolerance = 2e-2 if is_coarse and has_experts else 1e-5
+        self._sibling_tolerance = 2e-2 if is_coarse(self.model) and has_experts else 1e-5
 
     def failure(self, layout: Layout) -> str | None:
         try:
@@ -135,7 +132,7 @@ class _Trial:
     def _states(self, sequences: list[NDArray[np.int32]], layout: Layout) -> list[Tensor]:
         laid_out = lay_out(sequences, layout, self.device)
         with attention_for(self.model, layout):
-            states = head_input(self.model, self.head, laid_out.model_inputs).float().cpu()
+            states = head_input(self.model, self.head, laid_out.model_inputs)[0].float().cpu()
         if layout == "tree":
             self.windows_handled |= laid_out.model_inputs["tree_tiles"].windows_used
         return [states[places] for places in laid_out.places]

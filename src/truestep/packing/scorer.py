@@ -1,10 +1,12 @@
 """The one module between an objective and the user's model: sequences in, scores of their trained tokens out."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from truestep.data.examples import TokenSequence
@@ -13,6 +15,13 @@ from truestep.packing.attention import attending_over_trees
 from truestep.packing.head import Head, TokenScores
 from truestep.packing.layouts import Layout, lay_out
 from truestep.packing.planner import Planner, SequenceBatch
+
+
+class Routing(NamedTuple):
+    logits: Sequence[Tensor]
+    """For each layer of experts, [tokens, experts]."""
+    places: Sequence[NDArray[np.int64]]
+    """For each sequence, where its tokens are."""
 
 
 class Scorer(nn.Module):
@@ -27,32 +36,34 @@ class Scorer(nn.Module):
         """Must span the backward pass too, in which activation checkpointing runs the layers again."""
         return attention_for(self.model, batch.layout)
 
-    def forward(self, batch: SequenceBatch) -> TokenScores:
-        """The scores of the first sequence's trained tokens, then the second's, and so on."""
+    def forward(self, batch: SequenceBatch) -> tuple[TokenScores, list[Routing]]:
+        """The scores of the first sequence's trained tokens, then the second's, and so on; and any routing."""
+        passes = [[sequence] for sequence in batch.sequences] if batch.layout == "alone" else [batch.sequences]
         with self.precision.autocast():
-            if batch.layout != "alone":
-                return self._score(batch.sequences, batch.layout)
-            return TokenScores.joined([self._score([sequence], "alone") for sequence in batch.sequences])
+            scores, routings = zip(*(self._score(sequences, batch) for sequences in passes), strict=True)
+        return TokenScores.joined(list(scores)), list(routings)
 
-    def _score(self, sequences: list[TokenSequence], layout: Layout) -> TokenScores:
-        device = self.precision.device
+    def _score(self, sequences: list[TokenSequence], batch: SequenceBatch) -> tuple[TokenScores, Routing]:
+        device, layout = self.precision.device, batch.layout
         if layout == "alone" and self.planner.rope_limit:
             # Dynamic RoPE keeps the frequencies of the longest sequence so far, until it sees a short one.
             with torch.no_grad():
                 head_input(self.model, self.head.module, lay_out([sequences[0].ids[:1]], layout, device).model_inputs)
-        laid_out = lay_out([s.ids if layout == "alone" else s.context for s in sequences], layout, device)
-        states = head_input(self.model, self.head.module, laid_out.model_inputs)
-        places = [at[s.targets - 1] for s, at in zip(sequences, laid_out.places, strict=True)]
+        laid_out = lay_out([batch.tokens_read(sequence) for sequence in sequences], layout, device)
+        inputs = laid_out.model_inputs | ({"output_router_logits": True} if batch.routed else {})
+        states, output = head_input(self.model, self.head.module, inputs)
+        places = [at[sequence.targets - 1] for sequence, at in zip(sequences, laid_out.places, strict=True)]
         tokens = [sequence.ids[sequence.targets] for sequence in sequences]
-        return self.head.score(states, np.concatenate(places), np.concatenate(tokens))
+        scores = self.head.score(states, np.concatenate(places), np.concatenate(tokens))
+        return scores, Routing(output.get("router_logits", ()), laid_out.places)
 
 
 def attention_for(model: nn.Module, layout: Layout) -> AbstractContextManager[None]:
     return attending_over_trees(model) if layout == "tree" else nullcontext()
 
 
-def head_input(model: nn.Module, head: nn.Module, model_inputs: dict[str, Any]) -> Tensor:
-    """What the model would hand to its head, as [tokens, width]; the logits, if `head` is an `nn.Identity`.
+def head_input(model: nn.Module, head: nn.Module, model_inputs: dict[str, Any]) -> tuple[Tensor, Any]:
+    """What the model would hand to its head, as [tokens, width] (the logits, for an `nn.Identity`), and its output.
 
     The model's own `forward` runs, with whatever a family or an adapter does around the backbone, but its head
     is left just one token to work on.
@@ -65,4 +76,4 @@ def head_input(model: nn.Module, head: nn.Module, model_inputs: dict[str, Any]) 
 
     with head.register_forward_pre_hook(take):
         output = model(**model_inputs, use_cache=False, return_dict=True)
-    return (output.logits if isinstance(head, nn.Identity) else taken[0]).flatten(0, 1)
+    return (output.logits if isinstance(head, nn.Identity) else taken[0]).flatten(0, 1), output

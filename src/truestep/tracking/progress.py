@@ -1,10 +1,12 @@
 """Progress: a bar on a terminal, plain lines anywhere else."""
 
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from transformers import logging as transformers_logging
@@ -14,7 +16,7 @@ from truestep.tracking.console import console
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 30
-_SHOWN = ("loss", "grad_norm", "learning_rate", "accuracy", "accuracies", "margins", "train_runtime")
+_LEFT_TO_THE_FILE = re.compile(r"step$|epoch$|per_second|num_tokens|entropy|(logits|logps|rewards)/(chosen|rejected)")
 
 
 class Display:
@@ -33,7 +35,7 @@ class Display:
         )
 
     @contextmanager
-    def bar(self, description: str, total: int) -> Iterator[Callable[..., None]]:
+    def bar(self, description: str, total: int | None) -> Iterator[Callable[..., None]]:
         """Yields `advance(amount, status="")`."""
         task = self._bars.add_task(description, total=total, status="")
         if self.has_bars:
@@ -61,23 +63,31 @@ class Display:
 class TrainingProgress:
     def __init__(self, advance_bar: Callable[..., None], total_steps: int, *, in_lines: bool) -> None:
         self._advance_bar, self._total_steps, self._in_lines = advance_bar, total_steps, in_lines
-        self._steps = self._tokens = 0
+        self._steps = self._tokens = self._examples = 0
         self._started = self._last_line = time.perf_counter()
 
-    def step(self, loss: float, tokens: int) -> None:
+    def step(self, loss: float | None, tokens: int, examples: int) -> None:
         self._steps += 1
         self._tokens += tokens
+        self._examples += examples
         now = time.perf_counter()
         elapsed = now - self._started
         left = timedelta(seconds=round(elapsed / self._steps * (self._total_steps - self._steps)))
-        status = f"loss {loss:.4f}  {self._tokens / elapsed:,.0f} tokens/s  {left} left"
+        rate = (
+            f"{self._tokens / elapsed:,.0f} tokens/s" if self._tokens else f"{self._examples / elapsed:,.1f} examples/s"
+        )
+        status = f"{'no labels' if loss is None else f'loss {loss:.4f}'}  {rate}  {left} left"
         self._advance_bar(1, status)
         if self._in_lines and (self._steps == 1 or now - self._last_line >= _SECONDS_BETWEEN_LINES):
             log.info(f"training {self._steps}/{self._total_steps}  {status}")
             self._last_line = now
 
 
-def show_row(row: Mapping[str, float]) -> None:
+def show_row(row: Mapping[str, Any]) -> None:
     """The figures that people watch; `metrics.jsonl` has them all."""
-    figures = "  ".join(f"{name} {value:.4g}" for name, value in row.items() if name.endswith(_SHOWN))
-    log.info(f"step {row['step']}  {figures}")
+    figures = (
+        f"{name} {value:.4g}"
+        for name, value in row.items()
+        if isinstance(value, int | float) and not _LEFT_TO_THE_FILE.search(name)
+    )
+    log.info("  ".join([f"step {row['step']}", *figures]))

@@ -5,8 +5,9 @@ import math
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +16,30 @@ from transformers import TrainerControl, TrainerState, set_seed
 from transformers.trainer_utils import TrainOutput
 
 from truestep.checkpoint.saving import Saver
-from truestep.config.base import notes_on_unused
-from truestep.config.training import TrainingArguments
+from truestep.checkpoint.weights import read_weights, write_weights
+from truestep.config.base import notes_on_unused, own_values
+from truestep.config.training import RunArguments
+from truestep.data.order import StepOrder
+from truestep.data.sets import ExampleSet
 from truestep.engine import evaluation
+from truestep.engine.best import settle_metric
 from truestep.engine.callbacks import Callbacks
+from truestep.engine.comparison import Way, compare
+from truestep.engine.feed import Feed, Work
 from truestep.engine.loop import Loop
 from truestep.engine.optimizers import build_optimizer, build_schedule, check_schedule
 from truestep.engine.step import Stepper
 from truestep.engine.timetable import Timetable
 from truestep.errors import InputError
 from truestep.models.modes import checkpointing_activations, in_mode
-from truestep.models.precision import choose_precision
-from truestep.objectives.base import Objective
+from truestep.models.precision import choose_precision, split_tolerance
+from truestep.models.randomness import isolated
+from truestep.objectives.base import Objective, Sums
 from truestep.tracking.console import show_messages
-from truestep.tracking.metrics_file import MetricsFile
 from truestep.tracking.progress import Display, TrainingProgress, show_row
+from truestep.tracking.run_files import RunFiles, as_json, plain
+from truestep.tracking.tables import show_comparison
+from truestep.trainers import checks
 
 log = logging.getLogger(__name__)
 
@@ -41,20 +51,18 @@ class BaseTrainer(ABC):
 
     def __init__(
         self,
-        args: TrainingArguments,
+        args: RunArguments,
         train_dataset: Any,
         optimizers: tuple[Any, Any],
         optimizer_cls_and_kwargs: tuple[Any, dict[str, Any]] | None,
     ) -> None:
         show_messages()
         args.validate()
-        _refuse_several_processes()
+        checks.one_process()
+        checks.overrides_are_called(self)
+        checks.optimizers_are_whole(optimizers, optimizer_cls_and_kwargs)
         for note in notes_on_unused(args):
             log.info(note)
-        if optimizers[0] is not None and optimizer_cls_and_kwargs is not None:
-            raise InputError("Pass either optimizers or optimizer_cls_and_kwargs, not both.")
-        if optimizers[0] is None and optimizers[1] is not None:
-            raise InputError("optimizers holds a schedule, but not the optimizer that it belongs to.")
         self.args = args
         self.optimizer, self.lr_scheduler = self._given_optimizers = optimizers
         self._optimizer_class = optimizer_cls_and_kwargs
@@ -66,22 +74,36 @@ class BaseTrainer(ABC):
         set_seed(args.seed)
 
     @abstractmethod
-    def _examples(self, dataset: Any, name: str, *, training: bool) -> Sequence[Any]:
+    def _examples(self, dataset: Any, name: str, *, training: bool) -> ExampleSet:
         """The dataset, checked and made into what the objective takes."""
+
+    @abstractmethod
+    def _training_objective(self) -> tuple[Objective, dict[str, Any]]:
+        """The objective, and what was found out in choosing it, for `run.json`."""
+
+    @abstractmethod
+    def _assess(self, examples: ExampleSet, ignore_keys: Any, generation: dict[str, Any]) -> dict[str, Any]:
+        """The figures of one evaluation."""
+
+    @abstractmethod
+    def _ways(self, examples: list[Any]) -> Iterator[Way]:
+        """Ways to compute one step, the plainest first."""
+
+    def _loader_options(self, objective: Objective) -> dict[str, Any]:
+        return {}
+
+    def _eval_group_size(self, objective: Objective) -> int:
+        """How many examples are split at a time: several batches, so that more prefixes are shared."""
+        return 8 * self.args.per_device_eval_batch_size
 
     def _take_data(self, train_dataset: Any, eval_dataset: Any) -> None:
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         if train_dataset is not None:
             self._timetable()
 
-    def _take_model(self, model: Any, objective: Objective, callbacks: Iterable[Any] | None) -> None:
-        if self.optimizer is not None:
-            own = set(model.parameters())
-            if not all(weight in own for group in self.optimizer.param_groups for weight in group["params"]):
-                raise InputError("optimizers: the optimizer holds weights that are not the model's.")
+    def _take_model(self, model: Any, callbacks: Iterable[Any] | None) -> None:
         self.model = model
-        self._objective = objective
-        self._callbacks = Callbacks(callbacks or (), self.args, model, self.processing_class)
+        self._callbacks = Callbacks(callbacks or (), self.args, self._what_callbacks_see)
         self._callbacks.emit("on_init_end")
 
     @property
@@ -94,7 +116,7 @@ class BaseTrainer(ABC):
 
     @train_dataset.setter
     def train_dataset(self, dataset: Any) -> None:
-        self._train_examples = () if dataset is None else self._examples(dataset, "train_dataset", training=True)
+        self._train_set = None if dataset is None else self._examples(dataset, "train_dataset", training=True)
         self._train_dataset = dataset
 
     @property
@@ -103,51 +125,83 @@ class BaseTrainer(ABC):
 
     @eval_dataset.setter
     def eval_dataset(self, dataset: Any) -> None:
-        self._eval_examples = {} if dataset is None else self._eval_sets(dataset)
+        self._eval_sets = {} if dataset is None else self._named_sets(dataset)
         self._eval_dataset = dataset
 
     def train(self, resume_from_checkpoint: Any = None) -> TrainOutput:
         """Train from the model's present weights. The model is left in the mode in which it came."""
-        args = self.args
         if resume_from_checkpoint:
             raise InputError("resume_from_checkpoint is not supported: checkpoints hold the model alone.")
-        if not self._train_examples:
-            raise InputError("There is nothing to train on: the trainer was given no train_dataset.")
-        args.validate()
-        timetable = self._timetable()
-        self._begin_run(timetable)
-
+        args, timetable = self.args, self._timetable()
+        objective = self._begin_run(timetable)
         with ExitStack() as stack:
             stack.enter_context(in_mode(self.model, training=True))
             if args.gradient_checkpointing or args.activation_checkpointing:
                 options = args.gradient_checkpointing_kwargs or args.activation_checkpointing_kwargs
                 stack.enter_context(checkpointing_activations(self.model, options))
             advance_bar = stack.enter_context(self._display.bar("training", timetable.total_steps))
+            scales_loss = self._precision.autocast_dtype == torch.float16
+            scaler = torch.amp.GradScaler(self._precision.device.type, enabled=scales_loss)
             summary = Loop(
-                self._train_examples,
+                self._feed(self._training_examples, timetable.order, objective, args.per_device_train_batch_size),
                 timetable,
-                self._stepper(),
+                Stepper(self.model, objective, self.optimizer, scaler, self._callbacks, args.max_grad_norm),
                 self.lr_scheduler,
                 self._callbacks,
                 TrainingProgress(advance_bar, timetable.total_steps, in_lines=not self._display.has_bars),
-                log=self._log,
+                log=self.log,
                 evaluate=self.evaluate,
-                save=self._save_checkpoint,
+                save=self._write_checkpoint,
             ).run()
+        if args.load_best_model_at_end and (best := self.state.best_model_checkpoint):
+            read_weights(self.model, Path(best))
+            log.info(f"Loaded the best model, {best} ({args.metric_for_best_model} {self.state.best_metric:.4g}).")
+        self.log(summary)
+        self._callbacks.emit("on_train_end")
         return TrainOutput(self.state.global_step, summary["train_loss"], summary | {"epoch": self.state.epoch})
 
-    def evaluate(self, eval_dataset: Any = None, *, metric_key_prefix: str = "eval") -> dict[str, float]:
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval", **generation: Any
+    ) -> dict[str, Any]:
         """The loss and metrics of a dataset, of each in a dict of datasets, or by default of `eval_dataset`."""
-        if eval_dataset is None and not self._eval_examples:
+        if eval_dataset is None and not self._eval_sets:
             raise InputError("There is nothing to evaluate: pass an eval_dataset, here or to the trainer.")
-        if isinstance(eval_dataset, str) and eval_dataset in self._eval_examples:
-            eval_sets = {"": self._eval_examples[eval_dataset]}
+        if isinstance(eval_dataset, str) and eval_dataset in self._eval_sets:
+            eval_sets = {"": self._eval_sets[eval_dataset]}
         else:
-            eval_sets = self._eval_examples if eval_dataset is None else self._eval_sets(eval_dataset)
-        metrics: dict[str, float] = {}
+            eval_sets = self._eval_sets if eval_dataset is None else self._named_sets(eval_dataset)
+        everything: dict[str, Any] = {}
         for name, examples in eval_sets.items():
-            metrics |= self._evaluate(examples, f"{metric_key_prefix}_{name}" if name else metric_key_prefix)
-        return metrics
+            prefix = f"{metric_key_prefix}_{name}" if name else metric_key_prefix
+            metrics = prefixed(self._assess(examples, ignore_keys, generation), prefix) | {"epoch": self.state.epoch}
+            self.log(metrics)
+            self._callbacks.emit("on_evaluate", metrics=metrics)
+            everything |= metrics
+        return everything
+
+    def verify(self) -> list[dict[str, Any]]:
+        """Compute a step whole and split, fast and plain; print the differences, and return the table's rows.
+
+        Dropout and autocast are off, and nothing in the model changes.
+        """
+        examples = self._training_examples.sample(self.args._step_size)
+        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        tolerance = split_tolerance(self.model)
+        rows = [
+            asdict(outcome) | {"same": max(outcome.loss_gap, outcome.gradient_gap) <= tolerance}
+            for outcome in compare(self.model, list(self._ways(examples)), weights)
+        ]
+        show_comparison(rows)
+        return rows
+
+    def log(self, logs: Mapping[str, Any], start_time: float | None = None) -> None:
+        """Add a row to `state.log_history` and `metrics.jsonl`."""
+        figures = plain(logs) | {"epoch": self.state.epoch}
+        row = figures | {"step": self.state.global_step}
+        self.state.log_history.append(row)
+        self._run_files.append(row)
+        show_row(row)
+        self._callbacks.emit("on_log", logs=figures)
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Write the model and its tokenizer for `from_pretrained`, by default to `args.output_dir`."""
@@ -160,102 +214,103 @@ class BaseTrainer(ABC):
     def _folder(self) -> Path:
         return Path(self.args.output_dir or "trainer_output").expanduser()
 
+    @property
+    def _training_examples(self) -> ExampleSet:
+        if self._train_set is None:
+            raise InputError("There is nothing to train on: the trainer was given no train_dataset.")
+        return self._train_set
+
     def _open_folder(self) -> None:
         self._saver = Saver(self._folder, may_overwrite=self.args.overwrite_output_dir)
-        self._metrics_file = MetricsFile(self._folder)
+        self._run_files = RunFiles(self._folder)
 
-    def _eval_sets(self, dataset: Any) -> dict[str, Sequence[Any]]:
+    def _what_callbacks_see(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("model", "processing_class", "optimizer", "lr_scheduler")}
+
+    def _named_sets(self, dataset: Any) -> dict[str, ExampleSet]:
         if not isinstance(dataset, Mapping):
             return {"": self._examples(dataset, "eval_dataset", training=False)}
         return {name: self._examples(part, f"eval_dataset[{name!r}]", training=False) for name, part in dataset.items()}
 
     def _timetable(self) -> Timetable:
-        args = self.args
-        if not self._eval_examples and (args.eval_strategy != "no" or args.eval_on_start):
-            setting = "eval_on_start" if args.eval_strategy == "no" else f"eval_strategy={args.eval_strategy!r}"
-            raise InputError(f"{setting} needs an eval_dataset (on the command line, --eval_data or --eval_fraction).")
-        timetable = Timetable.of(args, len(self._train_examples))
-        check_schedule(args, timetable.total_steps)
+        self.args.validate()
+        settle_metric(self.args)
+        checks.evaluation_has_data(self.args, list(self._eval_sets))
+        timetable = Timetable.of(self.args, self._training_examples.count)
+        check_schedule(self.args, timetable.total_steps)
         return timetable
 
-    def _begin_run(self, timetable: Timetable) -> None:
-        args, callbacks = self.args, self._callbacks
+    def _begin_run(self, timetable: Timetable) -> Objective:
+        args = self.args
         if self.state.global_step or self._saver.folder != self._folder:
             self._open_folder()  # a new run, to which the last one's files are another's
         self._saver.may_overwrite = args.overwrite_output_dir
         self._saver.check_folder()
-        self._metrics_file.restart()
+        objective, findings = self._training_objective()
 
         optimizer, schedule = self._given_optimizers
+        checks.optimizer_trains_the_model(optimizer, self.model)
         self.optimizer = optimizer or build_optimizer(self.model, args, self._optimizer_class)
         self.lr_scheduler = schedule or build_schedule(self.optimizer, args, timetable.total_steps)
-        callbacks.context |= {"optimizer": self.optimizer, "lr_scheduler": self.lr_scheduler}
-        callbacks.state, callbacks.control = timetable.first_state(), TrainerControl()
+        self._callbacks.state, self._callbacks.control = timetable.first_state(), TrainerControl()
+        self._run_files.begin(own_values(args), findings)
         set_seed(args.seed)
         if args.eval_steps and args.eval_strategy != "steps":
             log.warning(f"eval_steps has no effect with eval_strategy={args.eval_strategy!r}.")
         log.info(f"Steps: {timetable.total_steps:,}; examples in a step: {timetable.order.step_size:,}.")
+        return objective
 
-    def _stepper(self) -> Stepper:
-        scales_loss = self._precision.autocast_dtype == torch.float16
-        return Stepper(
-            self.model,
-            self._objective,
-            self.optimizer,
-            torch.amp.GradScaler(self._precision.device.type, enabled=scales_loss),
-            self._callbacks,
-            self.args.per_device_train_batch_size,
-            self.args.max_grad_norm,
-        )
+    def _feed(self, examples: ExampleSet, order: StepOrder, objective: Objective, batch_size: int) -> Feed:
+        return Feed(examples, order, objective.split, batch_size, self._loader_options(objective))
 
-    def _evaluate(self, examples: Sequence[Any], prefix: str) -> dict[str, float]:
-        batch_size, started = self.args.per_device_eval_batch_size, time.perf_counter()
-        with self._display.bar("evaluating", len(examples)) as advance_bar:
+    def _pass_over(
+        self, examples: ExampleSet, objective: Objective, collect: Callable[[Sums], None] = lambda _: None
+    ) -> dict[str, float]:
+        """The objective's figures over a dataset. It leaves the random numbers of training as they were."""
+        batch_size, started, seen = self.args.per_device_eval_batch_size, time.perf_counter(), 0
+        order = StepOrder(examples.count, self._eval_group_size(objective), self.args.seed, shuffled=False)
 
-            def on_progress(amount: int) -> None:
-                advance_bar(amount)
-                self._callbacks.emit("on_prediction_step")
+        def parts(advance_bar: Callable[[int], None]) -> Iterator[Work]:
+            nonlocal seen
+            for work in self._feed(examples, order, objective, batch_size).epoch(0):
+                yield work
+                seen += work.example_count
+                advance_bar(work.example_count)
 
-            tally = evaluation.evaluate(self.model, self._objective, examples, batch_size, on_progress)
+        def on_batch(sums: Sums) -> None:
+            collect(sums)
+            self._callbacks.emit("on_prediction_step")
+
+        with self._display.bar("evaluating", examples.count) as advance_bar, isolated(self._precision.device):
+            tally = evaluation.evaluate(self.model, objective, parts(advance_bar), on_batch)
         seconds = time.perf_counter() - started
-        figures = {
-            "loss": tally.loss,
+        return ({} if tally.loss is None else {"loss": tally.loss}) | {
             **tally.metrics.values(),
             "num_tokens": self.state.num_input_tokens_seen,
             "runtime": seconds,
-            "samples_per_second": len(examples) / seconds,
-            "steps_per_second": math.ceil(len(examples) / batch_size) / seconds,
+            "samples_per_second": seen / seconds,
+            "steps_per_second": math.ceil(seen / batch_size) / seconds,
         }
-        metrics = {f"{prefix}_{name}": value for name, value in figures.items()} | {"epoch": self.state.epoch}
-        self._log(metrics)
-        self._callbacks.emit("on_evaluate", metrics=metrics)
-        return metrics
-
-    def _log(self, figures: dict[str, float]) -> None:
-        figures = figures | {"epoch": self.state.epoch}
-        row = figures | {"step": self.state.global_step}
-        self.state.log_history.append(row)
-        self._metrics_file.append(row)
-        show_row(row)
-        self._callbacks.emit("on_log", logs=figures)
 
     def _write_model(self, folder: Path) -> None:
         with self._display.tidy():
-            self.model.save_pretrained(folder)
+            write_weights(getattr(self.model, "_orig_mod", self.model), folder)
         if self.processing_class is not None:
             self.processing_class.save_pretrained(folder)
 
-    def _save_checkpoint(self) -> None:
+    def _write_checkpoint(self) -> None:
+        state = self.state
+        if state.best_global_step == state.global_step:
+            state.best_model_checkpoint = str(self._saver.checkpoint_at(state.global_step))
+
         def write(folder: Path) -> None:
             self._write_model(folder)
-            self.state.save_to_json(str(folder / "trainer_state.json"))
+            replace(state, log_history=as_json(state.log_history)).save_to_json(str(folder / "trainer_state.json"))
 
-        self._saver.save_checkpoint(self.state.global_step, write, self.args.save_total_limit)
+        self._saver.save_checkpoint(state.global_step, write, self.args.save_total_limit, state.best_model_checkpoint)
 
 
-def _refuse_several_processes() -> None:
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        raise InputError(
-            f"truestep trains in one process, but WORLD_SIZE is {os.environ['WORLD_SIZE']}. "
-            "Start it without torchrun or accelerate."
-        )
+def prefixed(figures: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {
+        name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": plain(value) for name, value in figures.items()
+    }

@@ -1,27 +1,32 @@
 """Direct preference optimisation."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from truestep.config.dpo import DPOConfig
 from truestep.data.encoding import Encoder
-from truestep.data.examples import Example
 from truestep.data.formats import pair_formats
 from truestep.data.preparation import Truncation, prepare
 from truestep.data.rows import read_table
+from truestep.data.sets import ExampleSet, Prepared
+from truestep.engine.comparison import Way
 from truestep.errors import InputError
-from truestep.models.loading import ModelSource
 from truestep.models.modes import DropoutSwitch
 from truestep.models.precision import place
+from truestep.objectives.balancing import balancing_of
+from truestep.objectives.base import Objective
 from truestep.objectives.dpo import DPOObjective
 from truestep.objectives.reference import Reference
 from truestep.packing.probe import probe
 from truestep.packing.scorer import Scorer
-from truestep.trainers.language_model import LanguageModelTrainer, config_or_default, refuse_unsupported
+from truestep.trainers import checks
+from truestep.trainers.base import BaseTrainer
+from truestep.trainers.causal_lm import UNQUANTISED_ONLY, CausalLM, Rescorer, layout_findings, ways_of_scoring
 
 
-class DPOTrainer(LanguageModelTrainer):
+class DPOTrainer(BaseTrainer):
     """Trains a causal language model to prefer each pair's chosen answer to its rejected one.
 
     The reference is `ref_model`, or else a frozen copy of `model` as it is now. Models and datasets are given as to
@@ -45,34 +50,63 @@ class DPOTrainer(LanguageModelTrainer):
         quantization_config: Any = None,
         peft_config: Any = None,
     ) -> None:
-        refuse_unsupported(
-            data_collator=data_collator, compute_metrics=compute_metrics, quantization_config=quantization_config
+        checks.unsupported(UNQUANTISED_ONLY, quantization_config=quantization_config)
+        checks.unsupported(
+            "DPO lays out its own batches, and never makes whole logits",
+            data_collator=data_collator,
+            compute_metrics=compute_metrics,
+            compute_loss=getattr(self, "compute_loss", None),
         )
-        args = config_or_default(args, DPOConfig)
+        args = checks.config_or_default(args, DPOConfig)
         super().__init__(args, train_dataset, optimizers, None)
-        self._open_model(model, processing_class)
-        self._sources = [self._source]
-        if ref_model is not None:
-            self._sources.append(ModelSource(ref_model, "ref_model", args.model_init_kwargs, args.trust_remote_code))
-        self._refuse_unused_loading_options(*self._sources)
+        self._lm = CausalLM(model, processing_class, args, ref_model)
+        self.processing_class = self._lm.processing_class
         self._take_data(train_dataset, eval_dataset)
 
-        policy = self._load_model(peft_config)
-        reference = Reference(_frozen_copy(policy) if ref_model is None else self._load_reference(policy))
-        dropout = DropoutSwitch(policy.model) if args.disable_dropout else None
-        objective = DPOObjective(policy, reference, args.beta, args.max_tokens_per_micro_batch, dropout)
-        self._take_model(policy.model, objective, callbacks)
+        with self._display.tidy():
+            policy = probe(self._lm.load(self._precision, peft_config), self._precision, args.layout)
+            reference = _frozen_copy(policy) if ref_model is None else self._load_reference(policy)
+        self._objective = DPOObjective(
+            policy,
+            Reference(reference),
+            args.beta,
+            args.max_tokens_per_micro_batch,
+            DropoutSwitch(policy.model) if args.disable_dropout else None,
+            balancing_of(policy.model, args.router_aux_loss_coef, self._precision.device, by_default=True),
+        )
+        self._take_model(policy.model, callbacks)
 
-    def _examples(self, dataset: Any, name: str, *, training: bool) -> Sequence[Example]:
+    def _examples(self, dataset: Any, name: str, *, training: bool) -> ExampleSet:
         truncation = Truncation(self.args.max_length, keep_end=self.args.truncation_mode == "keep_end")
-        examples = prepare(read_table(dataset, name), pair_formats(), Encoder(self._tokenizer), truncation, pairs=True)
-        for source in self._sources:
+        examples = prepare(
+            read_table(dataset, name), pair_formats(), Encoder(self._lm.tokenizer), truncation, pairs=True
+        )
+        for source in self._lm.sources:
             source.check_fits(examples)
-        return examples
+        return Prepared(examples)
+
+    def _training_objective(self) -> tuple[Objective, dict[str, Any]]:
+        return self._current_objective(), layout_findings(self._objective.scorer)
+
+    def _assess(self, examples: ExampleSet, ignore_keys: Any, generation: dict[str, Any]) -> dict[str, Any]:
+        checks.unsupported("DPO's evaluation makes no predictions", **generation)
+        return self._pass_over(examples, self._current_objective())
+
+    def _ways(self, examples: list[Any]) -> Iterator[Way]:
+        objective = self._current_objective()
+
+        def objective_with(change: Rescorer, budget: int | None) -> Objective:
+            reference = Reference(change(objective.reference.scorer))
+            return replace(objective, scorer=change(objective.scorer), reference=reference, token_budget=budget)
+
+        return ways_of_scoring(objective_with, examples, self.args, objective.scorer.planner.layout)
+
+    def _current_objective(self) -> DPOObjective:
+        checks.model_is_unchanged(self.model, self._objective.scorer.model)
+        return replace(self._objective, beta=self.args.beta, token_budget=self.args.max_tokens_per_micro_batch)
 
     def _load_reference(self, policy: Scorer) -> Scorer:
-        with self._display.tidy():
-            model = self._sources[1].load()
+        model = self._lm.sources[1].load()
         trained = {weight for weight in policy.parameters() if weight.requires_grad}
         if not trained.isdisjoint(model.parameters()):
             raise InputError("ref_model shares trained weights with model, so it would move. Leave it None for a copy.")

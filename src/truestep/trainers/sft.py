@@ -1,25 +1,36 @@
 """Supervised fine-tuning."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from truestep.config.sft import SFTConfig
 from truestep.data import blocks
 from truestep.data.encoding import Encoder
-from truestep.data.examples import Example
 from truestep.data.formats import sft_formats
 from truestep.data.order import permutation
+from truestep.data.padding import labelled_rows, pad_rows
 from truestep.data.preparation import Truncation, prepare
 from truestep.data.rows import Row, Table, read_table
+from truestep.data.sets import ExampleSet, Prepared
+from truestep.engine.comparison import Way
 from truestep.errors import InputError
-from truestep.objectives.sft import SFTObjective
-from truestep.trainers.language_model import LanguageModelTrainer, config_or_default, refuse_unsupported
+from truestep.objectives.balancing import balancing_of
+from truestep.objectives.base import Objective
+from truestep.objectives.collation import Collation
+from truestep.objectives.model_loss import ModelLoss
+from truestep.objectives.sft import SFTObjective, metrics_of_padded_rows
+from truestep.packing.probe import probe
+from truestep.trainers import checks
+from truestep.trainers.causal_lm import UNQUANTISED_ONLY, CausalLM, Rescorer, layout_findings, ways_of_scoring
+from truestep.trainers.collating import CollatingTrainer
 
 log = logging.getLogger(__name__)
 
 
-class SFTTrainer(LanguageModelTrainer):
+class SFTTrainer(CollatingTrainer):
     """Trains a causal language model on texts, dialogues, or prompts with completions.
 
     `model` is a hub name, a folder or a model. A dataset is a list of dicts, a `datasets.Dataset` or the path of a
@@ -46,29 +57,89 @@ class SFTTrainer(LanguageModelTrainer):
         peft_config: Any = None,
         formatting_func: Callable[[dict[str, Any]], str] | None = None,
     ) -> None:
-        refuse_unsupported(
-            data_collator=data_collator,
-            compute_loss_func=compute_loss_func,
-            compute_metrics=compute_metrics,
-            preprocess_logits_for_metrics=preprocess_logits_for_metrics,
-            quantization_config=quantization_config,
-        )
-        args = config_or_default(args, SFTConfig)
+        checks.unsupported(UNQUANTISED_ONLY, quantization_config=quantization_config)
+        args = checks.config_or_default(args, SFTConfig)
         super().__init__(args, train_dataset, optimizers, optimizer_cls_and_kwargs)
+        self._take_functions(data_collator, compute_loss_func, compute_metrics, preprocess_logits_for_metrics)
+        self._check_layout()
         self._formatting_func = formatting_func
-        self._open_model(model, processing_class)
-        self._refuse_unused_loading_options(self._source)
+        self._lm = CausalLM(model, processing_class, args)
+        self.processing_class = self._lm.processing_class
         if args.eos_token is not None:
             self._set_eos_token(args.eos_token)
         self._take_data(train_dataset, eval_dataset)
 
-        scorer = self._load_model(peft_config)
+        with self._display.tidy():
+            model = self._lm.load(self._precision, peft_config)
         if args.eos_token is not None:
-            _stop_generating_at(scorer.model, self._tokenizer.eos_token_id)
-        objective = SFTObjective(scorer, args.max_tokens_per_micro_batch, args.max_length if args.packing else None)
-        self._take_model(scorer.model, objective, callbacks)
+            _stop_generating_at(model, self._lm.tokenizer.eos_token_id)
+        self._balancing = balancing_of(model, args.router_aux_loss_coef, self._precision.device, by_default=True)
+        self._scorer = None if self._reasons_to_pad else probe(model, self._precision, args.layout)
+        if self._reasons_to_pad:
+            log.info(f"Layout of the model: padded rows with whole logits, for {' and '.join(self._reasons_to_pad)}.")
+        elif self._wants_predictions:
+            log.info("Evaluation uses padded rows with whole logits, for compute_metrics.")
+        self._take_model(model, callbacks)
 
-    def _examples(self, dataset: Any, name: str, *, training: bool) -> Sequence[Example]:
+    @property
+    def _reasons_to_pad(self) -> list[str]:
+        """What needs a batch, or its logits, in the usual form."""
+        reasons = {
+            "data_collator": self.data_collator is not None,
+            "compute_loss_func": self.compute_loss_func is not None,
+            "compute_loss": self._overrides_compute_loss,
+            "label_smoothing_factor": self.args.label_smoothing_factor,
+            "torch_compile": self.args._compiles,
+        }
+        return [name for name, applies in reasons.items() if applies]
+
+    def _check_layout(self) -> None:
+        args, reasons = self.args, " and ".join(self._reasons_to_pad)
+        if reasons and args.layout not in ("auto", "padded"):
+            raise InputError(f"layout={args.layout!r} cannot be used with {reasons}, for which rows are padded.")
+        if reasons and args.max_tokens_per_micro_batch:
+            raise InputError(
+                f"With {reasons}, per_device_train_batch_size sets the micro-batch. Unset max_tokens_per_micro_batch."
+            )
+        if not reasons and args.loss_averages_over != "auto":
+            raise InputError("loss_averages_over describes a loss of your own, but there is none.")
+        if not reasons and args.dataloader_num_workers:
+            log.info("dataloader_num_workers has no effect on training: its rows are in memory, and need no collator.")
+
+    def _fast_objective(self) -> SFTObjective | None:
+        if self._reasons_to_pad:
+            return None
+        if self._scorer is None or self._scorer.model is not self.model:
+            self._scorer = probe(self.model, self._precision, self.args.layout)
+        block_length = self.args.max_length if self.args.packing else None
+        return SFTObjective(self._scorer, self.args.max_tokens_per_micro_batch, block_length, self._balancing)
+
+    def _training_objective(self) -> tuple[Objective, dict[str, Any]]:
+        fast = self._fast_objective()
+        return (fast, layout_findings(fast.scorer)) if fast else super()._training_objective()
+
+    def _assess(self, examples: ExampleSet, ignore_keys: Any, generation: dict[str, Any]) -> dict[str, Any]:
+        if not (self._wants_predictions or generation) and (fast := self._fast_objective()):
+            return self._pass_over(examples, fast)
+        return super()._assess(examples, ignore_keys, generation)
+
+    def _ways(self, examples: list[Any]) -> Iterator[Way]:
+        if (fast := self._fast_objective()) is None:
+            return super()._ways(examples)
+
+        def objective_with(change: Rescorer, budget: int | None) -> Objective:
+            return replace(fast, scorer=change(fast.scorer), token_budget=budget)
+
+        return ways_of_scoring(objective_with, examples, self.args, fast.scorer.planner.layout)
+
+    def _collation(self) -> Collation:
+        collator = self.data_collator or partial(pad_rows, pad_token_id=self._pad_token_id())
+        return Collation(collator, labelled_rows, self.args.label_names or ["labels"])
+
+    def _completed(self, objective: ModelLoss) -> ModelLoss:
+        return replace(objective, balancing=self._balancing, describe=metrics_of_padded_rows)
+
+    def _examples(self, dataset: Any, name: str, *, training: bool) -> ExampleSet:
         args = self.args
         table = self._formatted(read_table(dataset, name))
         packs = args.packing if training or args.eval_packing is None else args.eval_packing
@@ -76,16 +147,17 @@ class SFTTrainer(LanguageModelTrainer):
         examples = prepare(
             table,
             sft_formats(args.dataset_text_field),
-            Encoder(self._tokenizer, args.completion_only_loss, args.assistant_only_loss),
+            Encoder(self._lm.tokenizer, args.completion_only_loss, args.assistant_only_loss),
             Truncation(None if keeps_whole_rows else args.max_length, keep_end=args.truncation_mode == "keep_end"),
+            keep_columns=self.data_collator is not None and not args.remove_unused_columns,
         )
         if args.shuffle_dataset:
             examples = [examples[index] for index in permutation(len(examples), args._order_seed)]
         if packs and args.max_length:
             examples = blocks.pack(examples, args.max_length, args.packing_strategy)
             log.info(f"{table.name}: packed into {len(examples):,} blocks of up to {args.max_length:,} tokens.")
-        self._source.check_fits(examples)
-        return examples
+        self._lm.sources[0].check_fits(examples)
+        return Prepared(examples)
 
     def _formatted(self, table: Table) -> Table:
         if (format_row := self._formatting_func) is None:
@@ -98,9 +170,9 @@ class SFTTrainer(LanguageModelTrainer):
         return Table(table.name, rows)
 
     def _set_eos_token(self, token: str) -> None:
-        if self._tokenizer is None or token not in self._tokenizer.get_vocab():
+        if self._lm.tokenizer is None or token not in self._lm.tokenizer.get_vocab():
             raise InputError(f"eos_token={token!r} is not one of the tokenizer's tokens.")
-        self._tokenizer.eos_token = token
+        self._lm.tokenizer.eos_token = token
 
 
 def _stop_generating_at(model: Any, token_id: int) -> None:

@@ -1,0 +1,68 @@
+"""One step computed in several ways, each compared with the first."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from truestep.engine.step import accumulate
+from truestep.models.modes import without_noise
+from truestep.objectives.base import MicroBatch, Objective
+
+
+@dataclass(frozen=True)
+class Way:
+    name: str
+    objective: Objective
+    batches: list[MicroBatch]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What `verify` returns a list of. The gaps are relative to the first way."""
+
+    name: str
+    micro_batches: int
+    loss: float
+    loss_gap: float
+    gradient_gap: float
+
+
+def compare(model: nn.Module, ways: Iterable[Way], weights: Sequence[Tensor]) -> Iterator[Outcome]:
+    """The model is left as it was: its weights, their gradients, its buffers and the random state."""
+    expected = None
+    for way in ways:
+        loss, gradients = _loss_and_gradients(model, way, weights)
+        expected = expected or (loss, gradients)
+        errors = (found - wanted for found, wanted in zip(gradients, expected[1], strict=True))
+        loss_gap, gradient_gap = (
+            _ratio(abs(loss - expected[0]), abs(expected[0])),
+            _ratio(_norm(errors), _norm(expected[1])),
+        )
+        yield Outcome(way.name, len(way.batches), loss, loss_gap, gradient_gap)
+
+
+def _loss_and_gradients(model: nn.Module, way: Way, weights: Sequence[Tensor]) -> tuple[float, list[Tensor]]:
+    before = [(weight, weight.requires_grad, weight.grad) for weight in model.parameters()]
+    try:
+        model.requires_grad_(False)  # so that no activations are kept for weights that are not compared
+        for weight in weights:
+            weight.requires_grad_().grad = None
+        with without_noise(model), torch.enable_grad():
+            tally = accumulate(way.objective, way.batches, lambda loss: loss.requires_grad and loss.backward())
+        return tally.loss or 0.0, [torch.zeros_like(w) if w.grad is None else w.grad.to_dense() for w in weights]
+    finally:
+        for weight, requires_grad, gradient in before:
+            weight.requires_grad_(requires_grad).grad = gradient
+
+
+def _norm(tensors: Iterable[Tensor]) -> float:
+    return math.hypot(*(tensor.float().norm().item() for tensor in tensors))
+
+
+def _ratio(error: float, size: float) -> float:
+    if not error:
+        return 0.0
+    return error / size if size and math.isfinite(error + size) else math.inf

@@ -1,0 +1,117 @@
+"""Rows to batches through a user's collator, and what a batch holds of each unit that a loss may average over."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep.data.formats import IGNORED_LABEL
+from truestep.errors import InputError
+from truestep.models.randomness import seeded
+from truestep.objectives.base import MicroBatch
+
+
+@dataclass(frozen=True)
+class Collation:
+    """Holds no model, so that it is cheap to send to a loader worker."""
+
+    collator: Callable[[list[Any]], Any]
+    rows_of: Callable[[Any], list[Any]]
+    """What the collator is given for one example."""
+    label_names: Sequence[str]
+    together: bool = False
+    """Collate a step once and cut that batch by rows, so that a row's padding does not depend on the split."""
+
+    def __call__(self, examples: Sequence[Any], batch_size: int) -> list[MicroBatch]:
+        """Exactly the user's micro-batches: nothing is sorted or balanced."""
+        spans = _spans(range(batch_size, len(examples), batch_size), len(examples))
+        if self.together and _can_be_cut(whole := self.collate(examples), len(examples)):
+            return self._cut(whole, spans)
+        return [self.collate(examples[start:stop]) for start, stop in spans]
+
+    def collate(self, examples: Sequence[Any]) -> MicroBatch:
+        rows = [row for example in examples for row in self.rows_of(example)]
+        inputs = self.collator(rows)
+        if not isinstance(inputs, Mapping) or not inputs:
+            raise InputError(
+                f"{examples[0].origin}: the data_collator must make a dict of the model's arguments, but made "
+                f"{inputs!r:.80}. If it needs columns that `forward` does not name, set remove_unused_columns=False."
+            )
+        return self._counted(dict(inputs), len(rows))
+
+    def cut_alike(self, examples: Sequence[Any], cuttings: Sequence[Sequence[int]]) -> list[list[MicroBatch]]:
+        """The same data cut at each list of places. A random collator draws once, and its batch is cut by rows."""
+        draws = []
+        for seed in range(3):
+            with seeded(seed):
+                draws.append(self.collate(examples))
+        whole, is_random = draws[0], any(not _equal(draws[0].inputs, other.inputs) for other in draws[1:])
+        all_spans = [_spans(places, len(examples)) for places in cuttings]
+        if (is_random or self.together) and _can_be_cut(whole, len(examples)):
+            return [self._cut(whole, spans) for spans in all_spans]
+        with seeded(0):
+            return [[self.collate(examples[start:stop]) for start, stop in spans] for spans in all_spans]
+
+    def labels_of(self, inputs: Mapping[str, Any]) -> Any:
+        """The labels that tokens are counted in."""
+        names = sorted(self.label_names, key=lambda name: name != "labels")
+        return next((inputs[name] for name in names if inputs.get(name) is not None), None)
+
+    def _cut(self, whole: MicroBatch, spans: list[tuple[int, int]]) -> list[MicroBatch]:
+        count = whole.counts["examples"]
+        by_row = [name for name, value in whole.inputs.items() if _has_rows(value, count)]
+        return [
+            self._counted(whole.inputs | {name: whole.inputs[name][start:stop] for name in by_row}, stop - start)
+            for start, stop in spans
+        ]
+
+    def _counted(self, inputs: dict[str, Any], row_count: int) -> MicroBatch:
+        counts = {"examples": row_count}
+        if isinstance(labels := self.labels_of(inputs), Tensor):
+            counts["label_tokens"] = int((labels != IGNORED_LABEL).sum())
+            if labels.ndim > 1:
+                shifted = inputs.get("shift_labels", labels[:, 1:])
+                counts["shifted_label_tokens"] = int((shifted != IGNORED_LABEL).sum())
+        ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
+        if not isinstance(ids, Tensor):
+            return MicroBatch(inputs, counts, tokens=0)
+        is_masked = isinstance(mask, Tensor) and mask.shape == ids.shape
+        return MicroBatch(inputs, counts, tokens=int(inputs["attention_mask"].sum()) if is_masked else ids.numel())
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Gives the collator a row of a user's dataset, less the columns that are not in `kept`."""
+
+    kept: frozenset[str] | None
+
+    def __call__(self, row: Any) -> list[Any]:
+        if self.kept is None or not isinstance(row.fields, Mapping):
+            return [row.fields]
+        if not (fields := {name: value for name, value in row.fields.items() if name in self.kept}):
+            raise InputError(
+                f"{row.origin}: the model's `forward` names none of the columns {list(row.fields)}. Tokenise the "
+                "dataset, or set remove_unused_columns=False if the data_collator does that."
+            )
+        return [fields]
+
+
+def _spans(cuts: Sequence[int], count: int) -> list[tuple[int, int]]:
+    return list(pairwise([0, *cuts, count]))
+
+
+def _can_be_cut(batch: MicroBatch, example_count: int) -> bool:
+    """Whether each of its tensors has one row an example, unlike a packed batch."""
+    tensors = [value for value in batch.inputs.values() if isinstance(value, Tensor) and value.ndim > 0]
+    return batch.counts["examples"] == example_count and {len(tensor) for tensor in tensors} == {example_count}
+
+
+def _has_rows(value: Any, count: int) -> bool:
+    return (isinstance(value, list) or (isinstance(value, Tensor) and value.ndim > 0)) and len(value) == count
+
+
+def _equal(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    return all(torch.equal(value, second[name]) for name, value in first.items() if isinstance(value, Tensor))

@@ -1,0 +1,94 @@
+"""What `compute_loss` does unless it is overridden, and what a model's `forward` says about it."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+
+from truestep.data.formats import IGNORED_LABEL
+from truestep.errors import InputError
+
+
+class Signature:
+    """Of the model itself, under any adapter or `torch.compile`."""
+
+    def __init__(self, model: Any) -> None:
+        model = getattr(model, "_orig_mod", model)
+        self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
+
+    @cached_property
+    def arguments(self) -> list[str]:
+        parameters = inspect.signature(self.model.forward).parameters.values()
+        return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+    @property
+    def label_names(self) -> list[str]:
+        return [name for name in self.arguments if "label" in name or name in ("start_positions", "end_positions")]
+
+    @property
+    def takes_item_count(self) -> bool:
+        """A bare `**kwargs` is not consent: it may be handed on to a part that takes none."""
+        return "num_items_in_batch" in self.arguments or getattr(self.model, "accepts_loss_kwargs", None) is True
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return bool(getattr(getattr(self.model, "config", None), "is_encoder_decoder", False))
+
+    @property
+    def is_decoder_only(self) -> bool:
+        return hasattr(self.model, "can_generate") and self.model.can_generate() and not self.is_encoder_decoder
+
+
+@dataclass(frozen=True)
+class DefaultLoss:
+    signature: Signature
+    loss_function: Callable[..., Any] | None
+    label_smoothing: float
+
+    def __call__(self, model: Any, inputs: Mapping[str, Any], num_items_in_batch: Any) -> tuple[Any, Any]:
+        """The loss and the model's output."""
+        inputs = dict(inputs)
+        labels = inputs.get("labels")
+        is_own = self.loss_function is None and not self.label_smoothing
+        # An encoder-decoder makes its decoder's input out of the labels.
+        if not is_own and not (self.signature.is_encoder_decoder and "decoder_input_ids" not in inputs):
+            inputs.pop("labels", None)
+        if self.signature.takes_item_count and num_items_in_batch is not None:
+            inputs["num_items_in_batch"] = num_items_in_batch
+        outputs = model(**inputs)
+
+        if self.loss_function is not None:
+            return self.loss_function(outputs, labels, num_items_in_batch=num_items_in_batch), outputs
+        if self.label_smoothing:
+            return self._smoothed(logits_of(outputs), labels), outputs
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else _first(outputs)
+        if loss is None:
+            raise InputError(
+                f"The model gave no loss for a batch of {', '.join(inputs)}. It needs labels under a name that its "
+                "`forward` takes; or pass a compute_loss_func."
+            )
+        return loss, outputs
+
+    def _smoothed(self, logits: Tensor, labels: Any) -> Tensor:
+        if not isinstance(labels, Tensor) or labels.is_floating_point() or logits.shape[:-1] != labels.shape:
+            raise InputError("label_smoothing_factor needs `labels` that hold one class for each row of the logits.")
+        if self.signature.is_decoder_only:
+            logits, labels = logits[:, :-1], labels[:, 1:]
+        return functional.cross_entropy(
+            logits.flatten(0, -2).float(),
+            labels.flatten(),
+            ignore_index=IGNORED_LABEL,
+            label_smoothing=self.label_smoothing,
+        )
+
+
+def logits_of(outputs: Any) -> Tensor:
+    return outputs["logits"] if isinstance(outputs, Mapping) else _first(outputs)
+
+
+def _first(outputs: Any) -> Any:
+    return outputs[0] if isinstance(outputs, tuple | list) else outputs

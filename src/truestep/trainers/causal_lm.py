@@ -1,0 +1,79 @@
+"""What the SFT and DPO trainers share: a causal language model with its tokenizer, and the ways to verify a step."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from typing import Any
+
+from torch import nn
+
+from truestep.config.training import LanguageModelArguments
+from truestep.engine.comparison import Way
+from truestep.errors import InputError
+from truestep.models.loading import ModelSource, with_adapter
+from truestep.models.precision import Precision, place, prepare_trained_weights
+from truestep.objectives.base import Objective
+from truestep.packing.head import Head, LogitTransform
+from truestep.packing.planner import Planner
+from truestep.packing.scorer import Scorer
+
+UNQUANTISED_ONLY = "truestep does not train on quantised weights"
+_UNBOUNDED = 2**62
+
+
+class CausalLM:
+    """Reads the config and the tokenizer at once, and the weights only in `load`."""
+
+    def __init__(self, model: Any, processing_class: Any, args: LanguageModelArguments, ref_model: Any = None) -> None:
+        given = {"model": model} | ({} if ref_model is None else {"ref_model": ref_model})
+        self._args = args
+        self.sources = [
+            ModelSource(it, name, args.model_init_kwargs, args.trust_remote_code) for name, it in given.items()
+        ]
+        if args.model_init_kwargs and all(source.is_loaded for source in self.sources):
+            raise InputError("model_init_kwargs is set, but the model is loaded already. Pass its name, or unset it.")
+        self.processing_class = self.sources[0].tokenizer() if processing_class is None else processing_class
+        self.tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        if self.tokenizer is not None and not hasattr(self.tokenizer, "apply_chat_template"):
+            raise InputError(f"processing_class must be a tokenizer or a processor, not {processing_class!r:.80}.")
+
+    def load(self, precision: Precision, peft_config: Any) -> Any:
+        model = with_adapter(self.sources[0].load(), peft_config)
+        place(model, precision)
+        prepare_trained_weights(model, precision, self._args.learning_rate)
+        return model
+
+
+def layout_findings(scorer: Scorer) -> dict[str, Any]:
+    return {"layout": asdict(scorer.planner)}
+
+
+Rescorer = Callable[[Scorer], Scorer]
+
+
+def ways_of_scoring(
+    objective_with: Callable[[Rescorer, int | None], Objective],
+    examples: list[Any],
+    args: LanguageModelArguments,
+    layout: str,
+) -> Iterator[Way]:
+    """`objective_with` makes the trainer's objective with changed scorers and another token budget."""
+    ways = [
+        ("plain: a sequence at a time", _plain, 1),
+        (f"{layout}, whole", _without_autocast, _UNBOUNDED),
+        (f"{layout}, split as configured", _without_autocast, args.max_tokens_per_micro_batch),
+        (f"{layout}, an example at a time", _without_autocast, 1),
+    ]
+    for name, change, budget in ways:
+        objective = objective_with(change, budget)
+        yield Way(name, objective, objective.split(examples, args.per_device_train_batch_size))
+
+
+def _without_autocast(scorer: Scorer) -> Scorer:
+    return Scorer(scorer.model, scorer.head, scorer.planner, Precision(scorer.precision.device))
+
+
+def _plain(scorer: Scorer) -> Scorer:
+    """With the model's own attention and its own logits."""
+    own_logits = Head(nn.Identity(), LogitTransform(), scorer.head.vocabulary_size)
+    planner = Planner("alone", rope_limit=scorer.planner.rope_limit)
+    return Scorer(scorer.model, own_logits, planner, Precision(scorer.precision.device))

@@ -1,0 +1,79 @@
+"""What a trainer refuses before it does any work."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from truestep.config.training import RunArguments
+from truestep.errors import InputError
+
+Config = TypeVar("Config", bound=RunArguments)
+
+_USE_A_COLLATOR = "pass a data_collator, or a dataset in the order that you want"
+_NEVER_CALLED = {
+    "training_step": "override compute_loss, or use a callback",
+    "prediction_step": "pass preprocess_logits_for_metrics, or set predict_with_generate",
+    "evaluation_loop": "override evaluate",
+    "_save": "override save_model, or use a callback's on_save",
+    "_save_checkpoint": "use a callback's on_save",
+    **dict.fromkeys(["create_optimizer", "create_scheduler", "create_optimizer_and_scheduler"], "pass optimizers"),
+    **dict.fromkeys(["get_train_dataloader", "get_eval_dataloader", "get_test_dataloader"], _USE_A_COLLATOR),
+    **dict.fromkeys(["_get_train_sampler", "_get_eval_sampler", "_prepare_inputs"], _USE_A_COLLATOR),
+}
+
+
+def config_or_default(args: Any, config_class: type[Config]) -> Config:
+    if args is None:
+        return config_class()
+    if not isinstance(args, config_class):
+        kind = type(args)
+        raise InputError(f"args must be a truestep.{config_class.__name__}, not a {kind.__module__}.{kind.__name__}.")
+    return args
+
+
+def unsupported(reason: str, **arguments: Any) -> None:
+    if given := [name for name, value in arguments.items() if value is not None]:
+        raise InputError("\n".join(f"{name} is not supported: {reason}." for name in given))
+
+
+def one_process() -> None:
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise InputError(
+            f"truestep trains in one process, but WORLD_SIZE is {os.environ['WORLD_SIZE']}. "
+            "Start it without torchrun or accelerate."
+        )
+
+
+def overrides_are_called(trainer: object) -> None:
+    for name, instead in _NEVER_CALLED.items():
+        if hasattr(trainer, name):
+            raise InputError(
+                f"{type(trainer).__name__} overrides {name}, which truestep never calls. Instead, {instead}."
+            )
+
+
+def optimizers_are_whole(optimizers: tuple[Any, Any], optimizer_cls_and_kwargs: Any) -> None:
+    if optimizers[0] is not None and optimizer_cls_and_kwargs is not None:
+        raise InputError("Pass either optimizers or optimizer_cls_and_kwargs, not both.")
+    if optimizers[0] is None and optimizers[1] is not None:
+        raise InputError("optimizers holds a schedule, but not the optimizer that it belongs to.")
+
+
+def optimizer_trains_the_model(optimizer: Any, model: Any) -> None:
+    own = set(model.parameters())
+    if optimizer is not None and all(own.isdisjoint(group["params"]) for group in optimizer.param_groups):
+        raise InputError("optimizers: the optimizer holds none of the model's weights.")
+
+
+def model_is_unchanged(model: Any, probed: Any) -> None:
+    if model is not probed:
+        raise InputError("trainer.model was replaced after the trainer had measured it. Build a new trainer for it.")
+
+
+def evaluation_has_data(args: RunArguments, eval_set_names: Sequence[str]) -> None:
+    if not eval_set_names and (args.eval_strategy != "no" or args.eval_on_start):
+        setting = "eval_on_start" if args.eval_strategy == "no" else f"eval_strategy={args.eval_strategy!r}"
+        raise InputError(f"{setting} needs an eval_dataset (on the command line, --eval_data or --eval_fraction).")
+    metric = (args.metric_for_best_model or "").removeprefix("eval_")
+    if metric and any(eval_set_names) and not metric.startswith(tuple(f"{name}_" for name in eval_set_names)):
+        raise InputError(f"metric_for_best_model must name one of the eval sets, as in '{eval_set_names[0]}_{metric}'.")

@@ -1,0 +1,188 @@
+"""What trainers do with collated batches: `compute_loss`, `compute_metrics` and `predict`."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from transformers import EvalPrediction
+from transformers.trainer_utils import PredictionOutput
+
+from truestep.config.training import TrainingArguments
+from truestep.data.sets import ExampleSet
+from truestep.engine.comparison import Way
+from truestep.engine.predictions import joined, to_numpy
+from truestep.errors import InputError
+from truestep.models.precision import Precision
+from truestep.objectives.base import Objective
+from truestep.objectives.collation import Collation
+from truestep.objectives.default_loss import DefaultLoss, Signature
+from truestep.objectives.model_loss import ModelLoss
+from truestep.objectives.prediction import Generation, Prediction
+from truestep.trainers.averaging import Averaging, measure_averaging
+from truestep.trainers.base import BaseTrainer, prefixed
+
+_EVAL_ROWS_PADDED_TOGETHER = 64  # fixed, so that a row's padding does not follow the eval batch size
+
+
+class CollatingTrainer(BaseTrainer):
+    args: TrainingArguments
+
+    def _take_functions(
+        self,
+        data_collator: Callable[[list[Any]], Any] | None,
+        compute_loss_func: Callable[..., Any] | None,
+        compute_metrics: Callable[[EvalPrediction], dict[str, Any]] | None,
+        preprocess_logits_for_metrics: Callable[[Any, Any], Any] | None,
+    ) -> None:
+        if compute_loss_func is not None and self.args.label_smoothing_factor:
+            raise InputError("label_smoothing_factor does not reach a compute_loss_func. Smooth the labels in there.")
+        self.data_collator = data_collator
+        self.compute_loss_func = compute_loss_func
+        self.compute_metrics = compute_metrics
+        self.preprocess_logits_for_metrics = preprocess_logits_for_metrics
+        self._averaging: Averaging | None = None
+        self._compiled: Any = None
+
+    @abstractmethod
+    def _collation(self) -> Collation: ...
+
+    @abstractmethod
+    def _completed(self, objective: ModelLoss) -> ModelLoss:
+        """The objective with this trainer's balancing loss and metrics."""
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """One micro-batch's loss: a mean or a sum over that micro-batch alone. Override it for a loss of your own."""
+        default = DefaultLoss(Signature(self.model), self.compute_loss_func, self.args.label_smoothing_factor)
+        loss, outputs = default(model, inputs, num_items_in_batch)
+        return (loss, outputs) if return_outputs else loss
+
+    def predict(
+        self, test_dataset: Any, ignore_keys: Any = None, metric_key_prefix: str = "test", **generation: Any
+    ) -> PredictionOutput:
+        """The predictions for a dataset in its order, with its labels and metrics if it has labels."""
+        examples = self._examples(test_dataset, "test_dataset", training=False)
+        figures, results = self._predict(examples, ignore_keys, generation, needs_labels=True)
+        metrics = prefixed(figures, metric_key_prefix)
+        self._callbacks.emit("on_predict", metrics=metrics)
+        return PredictionOutput(results["predictions"], results["label_ids"], metrics)
+
+    @property
+    def _overrides_compute_loss(self) -> bool:
+        return getattr(self.compute_loss, "__func__", None) is not CollatingTrainer.compute_loss
+
+    @property
+    def _wants_predictions(self) -> bool:
+        return self.compute_metrics is not None and not self.args.prediction_loss_only
+
+    def _training_objective(self) -> tuple[Objective, dict[str, Any]]:
+        objective = self._model_loss(self._training_examples)
+        return objective, {"loss": self._averaging and asdict(self._averaging)}
+
+    def _assess(self, examples: ExampleSet, ignore_keys: Any, generation: dict[str, Any]) -> dict[str, Any]:
+        # A loss whose model names no labels may need none, as in self-supervised training.
+        needs_labels = (
+            bool(self.args.label_names or Signature(self.model).label_names) and not self._overrides_compute_loss
+        )
+        if self._wants_predictions:
+            return self._predict(examples, ignore_keys, generation, needs_labels)[0]
+        self._generation(generation)  # refuses options that nothing would use
+        return self._pass_over(examples, self._model_loss(examples, needs_labels))
+
+    def _ways(self, examples: list[Any]) -> Iterator[Way]:
+        objective = replace(self._model_loss(self._training_examples), precision=Precision(self._precision.device))
+        count, batch_size = len(examples), self.args.per_device_train_batch_size
+        sizes = {"whole": count, **({"split as configured": batch_size} if batch_size < count else {})}
+        if batch_size >= count > 1:
+            sizes["split in two"] = -(-count // 2)
+        cuttings = objective.split.cut_alike(examples, [range(size, count, size) for size in sizes.values()])
+        return (Way(name, objective, batches) for name, batches in zip(sizes, cuttings, strict=True))
+
+    def _loader_options(self, objective: Objective) -> dict[str, Any]:
+        names = ("num_workers", "prefetch_factor", "multiprocessing_context")
+        return {n: getattr(self.args, f"dataloader_{n}") for n in names} if isinstance(objective, ModelLoss) else {}
+
+    def _eval_group_size(self, objective: Objective) -> int:
+        is_padded_together = isinstance(objective, ModelLoss) and objective.split.together
+        return _EVAL_ROWS_PADDED_TOGETHER if is_padded_together else super()._eval_group_size(objective)
+
+    def _model_loss(self, examples: ExampleSet, needs_labels: bool = False) -> ModelLoss:
+        """Measured on first use, not in `__init__`, after which a subclass may still set what its loss needs."""
+        args, stated = self.args, self.args.loss_averages_over
+        is_shifted = stated == "shifted_label_tokens" or (
+            stated != "label_tokens" and Signature(self.model).is_decoder_only
+        )
+        items = "shifted_label_tokens" if is_shifted else "label_tokens"
+        objective = self._completed(
+            ModelLoss(
+                self.model, self._collation(), self.compute_loss, self._precision, "examples", items, needs_labels
+            )
+        )
+        averaging = self._averaging or measure_averaging(
+            objective, self._train_set or examples, args.per_device_train_batch_size, stated
+        )
+        if averaging.exact is not None or not needs_labels:  # or else there may have been no loss to measure
+            self._averaging = averaging
+        split = replace(objective.split, together=averaging.collated_together)
+        return replace(objective, unit=averaging.unit, split=split, model=self._compiled_model())
+
+    def _compiled_model(self) -> Any:
+        """`self.model` itself stays as it is, so that what is saved has the usual names."""
+        if not self.args._compiles:
+            return self.model
+        if self._compiled is None or self._compiled._orig_mod is not self.model:
+            backend, mode = self.args.torch_compile_backend or "inductor", self.args.torch_compile_mode
+            self._compiled = torch.compile(self.model, backend=backend, mode=mode)
+        return self._compiled
+
+    def _predict(
+        self, examples: ExampleSet, ignore_keys: Any, generation: dict[str, Any], needs_labels: bool
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        objective, generate = self._model_loss(examples, needs_labels), self._generation(generation)
+        if ignore_keys is None:
+            ignore_keys = getattr(getattr(self.model, "config", None), "keys_to_ignore_at_inference", ())
+        prediction = Prediction(
+            objective.split.label_names,
+            {*ignore_keys, *(("aux_loss", "router_logits") if objective.balancing else ())},
+            getattr(self.model, "main_input_name", "input_ids"),
+            self.args.include_for_metrics or (),
+            self.preprocess_logits_for_metrics,
+            generate,
+        )
+        batches: list[dict[str, Any]] = []
+        figures: dict[str, Any] = self._pass_over(
+            examples, replace(objective, predict=prediction), lambda sums: batches.append(to_numpy(sums.predictions))
+        )
+        results = {name: [batch.get(name) for batch in batches] for name in batches[0]}
+        for name, parts in results.items():
+            if self.args.eval_do_concat_batches or parts[0] is None:
+                results[name] = (
+                    joined(parts, generate.pad_token_id) if generate and name == "predictions" else joined(parts)
+                )
+        if self.compute_metrics is not None and (results["label_ids"] is not None or "loss" in figures):
+            figures |= self.compute_metrics(EvalPrediction(**results))
+        return figures, results
+
+    def _generation(self, overrides: dict[str, Any]) -> Generation | None:
+        args = self.args
+        overrides = {name: value for name, value in overrides.items() if value is not None}
+        if not args.predict_with_generate:
+            if overrides:
+                raise InputError(f"{', '.join(overrides)}: options of generation need predict_with_generate=True.")
+            return None
+        if not hasattr(self.model, "generate"):
+            raise InputError(f"predict_with_generate is set, but {type(self.model).__name__} cannot generate.")
+        settings = {"num_beams": args.generation_num_beams}
+        if "max_new_tokens" not in overrides:
+            settings["max_length"] = args.generation_max_length
+        options = {name: value for name, value in settings.items() if value} | overrides
+        return Generation(self.model, options, self._pad_token_id())
+
+    def _pad_token_id(self) -> int:
+        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        sources = (tokenizer, getattr(self.model, "generation_config", None))
+        ids = (getattr(source, name, None) for name in ("pad_token_id", "eos_token_id") for source in sources)
+        return next((token for token in ids if isinstance(token, int)), 0)
