@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from support.models import tiny_model
 from support.oracle import flat_weights
 from support.runs import trainer
-from support.text import CHATML, rows
+from support.text import CHATML, rows, tokenizer
 from truestep import InputError, TruestepError
 
 DATA = rows("text", 4)
@@ -118,3 +118,27 @@ def test_an_output_dir_that_is_a_file_is_refused_at_the_start():
     Path("out").touch()
     with pytest.raises(InputError, match="output_dir: out is not a folder"):
         trainer("sft", DATA)
+
+
+def test_an_adapter_saved_beside_its_base_does_not_replace_it():
+    finished_run()
+    before = Path("out/model.safetensors").read_bytes()
+    finished_run(model="out", overwrite_output_dir=True, peft_config=LoraConfig(target_modules=["q_proj"]))
+    assert Path("out/model.safetensors").read_bytes() == before
+    assert Path("out/adapter_model.safetensors").exists()
+
+
+def test_an_earlier_chat_template_does_not_outlive_its_model(said):
+    finished_run(save_strategy="steps")
+    finished_run(overwrite_output_dir=True, processing_class=tokenizer(chat_template=None))
+    assert AutoTokenizer.from_pretrained("out").chat_template is None
+    assert "An earlier run's checkpoint-1 stay" in said()
+
+
+def test_a_generation_config_that_transformers_objects_to_does_not_cost_the_weights(said):
+    model = tiny_model()
+    model.generation_config.temperature = 0.7
+    finished_run(model=model)
+    assert holds("out", model)
+    assert AutoModelForCausalLM.from_pretrained("out").generation_config.temperature == 0.7
+    assert "transformers objects" in said()

@@ -101,6 +101,8 @@ def test_flags_take_either_spelling_and_override_the_recipe():
         (["sft", *REQUIRED, "--lerning-rate", "1"], None, "Did you mean '--learning_rate'?"),
         (["sft", *REQUIRED, "--learning", "1"], None, "--learning is not a flag"),
         (["sft", *REQUIRED, "--ref_model", "name"], None, "--ref_model is not a flag of `truestep sft`"),
+        (["sft", *REQUIRED, "--data", "more.jsonl"], None, "--data takes one file, but is given twice"),
+        (["sft", "--config", "run.yaml"], "run_name: 2024-13-45", "run.yaml is not valid YAML"),
         (["dpo", *REQUIRED, "--beta", "0"], None, "beta must be above 0"),
         (["dpo", *REQUIRED, "--loss_type", "ipo"], None, "loss_type is not supported"),
         (["sft", *REQUIRED, "--eval_fraction", "1"], None, "eval_fraction must be below 1"),

@@ -157,6 +157,18 @@ def test_tools_and_template_arguments_reach_the_template():
             {"prompt": [user("why")], "chosen": [assistant("yes")], "rejected": [assistant("no")]},
         ),
         (
+            {
+                "prompt": [user("why")],
+                "chosen": [user("why"), assistant("yes")],
+                "rejected": [user("why"), assistant("no")],
+            },
+            {"prompt": [user("why")], "chosen": [assistant("yes")], "rejected": [assistant("no")]},
+        ),
+        (
+            {"input_ids": [5, 6, 7, 8, 9], "position_ids": [0, 1, 0, 1, 2]},
+            {"input_ids": [5, 6, 7, 8, 9], "seq_lengths": [2, 3]},
+        ),
+        (
             {"chosen": "the fox runs", "rejected": "the fox falls"},
             {"prompt": "the fox", "chosen": " runs", "rejected": " falls"},
         ),
@@ -187,6 +199,9 @@ def test_tokenised_rows_are_taken_as_they_are():
     [
         ({"text": "fox"}, {"assistant_only": True}, "assistant_only_loss=True needs dialogues"),
         ({"text": "fox"}, {"completion_only": True}, "completion_only_loss=True needs rows with a prompt"),
+        ({"chosen": "Paris", "rejected": "Prague"}, {}, "field 'prompt' is missing"),
+        ({"messages": [{"role": "asistant", "content": "no"}]}, {}, "must be 'assistant'"),
+        ({"messages": [user("why"), {"role": "assistant", "tool_calls": [{}]}]}, {}, "does not render 'tool_calls'"),
         ({"input_ids": [4, 5]}, {"assistant_only": True}, "field 'assistant_masks' is missing"),
         ({"messages": DIALOGUE}, {"tok": tokenizer(chat_template=None)}, "no chat template"),
         ({"messages": DIALOGUE}, {"tok": tokenizer("{{ raise_exception('No system turns') }}")}, "row 1.*No system"),
@@ -195,3 +210,17 @@ def test_tokenised_rows_are_taken_as_they_are():
 def test_what_cannot_be_encoded_as_asked_is_refused(row, options, message):
     with pytest.raises(InputError, match=message):
         marked(row, **options)
+
+
+@pytest.mark.parametrize(
+    ("row", "template", "message"),
+    [
+        ({"messages": DIALOGUE, "tools": [{}]}, styles.CHATML, "In 1 row, the chat template does not render 'tools'"),
+        ({"prompt": DIALOGUE[:2], "completion": DIALOGUE[2:3]}, styles.SYSTEM_IN_LAST_USER_TURN, "changes the prompt"),
+        ({"prompt": "why", "chosen": "no", "rejected": "no"}, None, "In 1 row, chosen and rejected are the same"),
+        ({"text": "the fox", "system": "rain"}, None, "these fields are not used: 'system'"),
+    ],
+)
+def test_what_does_not_reach_the_model_as_written_is_reported(said, row, template, message):
+    marked(row, tokenizer(template))
+    assert message in said()

@@ -156,3 +156,9 @@ def test_held_out_rows_share_no_prompt_with_the_rest():
     assert (len(kept), len(held)) == (45, 15)
     assert not {row["prompt"] for row in kept} & {row["prompt"] for row in held}
     assert held != [row.fields for row in hold_out(table, 0.25, seed=1)[1].rows]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_prompt_that_most_rows_share_is_not_held_out(seed):
+    table = read_table([{"prompt": f"q{min(n, 5)}", "completion": f"a{n}"} for n in range(100)], "rows")
+    assert len(hold_out(table, 0.1, seed)[1].rows) <= 10

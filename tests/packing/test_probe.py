@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from transformers import LlamaForCausalLM
+from transformers import BertConfig, BertLMHeadModel, LlamaForCausalLM
 
 from support.models import tiny_model
 from support.oracle import gap, loss_and_gradient
@@ -38,11 +38,6 @@ def sees_its_batch(plain, input_ids, **inputs):
     return plain(input_ids=input_ids + (input_ids.numel() > input_ids.shape[1] or "position_ids" in inputs), **inputs)
 
 
-def looks_ahead(plain, input_ids, attention_mask=None, **inputs):
-    last = input_ids[:, -1:] if attention_mask is None else input_ids.gather(1, attention_mask.sum(1, True) - 1)
-    return plain(input_ids=(input_ids + last) % 400, attention_mask=attention_mask, **inputs)
-
-
 def bends_its_logits(plain, **inputs):
     output = plain(**inputs)
     output.logits = output.logits * output.logits.sigmoid()
@@ -55,7 +50,6 @@ def bends_its_logits(plain, **inputs):
         (drops_extra_arguments, "packed", "packed (not tree, as its layers do not hand extra arguments on"),
         (ignores_positions, "padded", "not packed, as sequences would see each other"),
         (sees_its_batch, "alone", "not padded, as its output would be off by"),
-        (looks_ahead, "alone", "not padded, as its tokens see those that follow them"),
         (bends_its_logits, "tree", "cannot be done in chunks"),
     ],
 )
@@ -116,3 +110,11 @@ def test_the_probe_leaves_no_trace(family):
     before = snapshot()
     probe(model, CPU, "auto")
     assert snapshot() == before
+
+
+def test_a_model_that_sees_ahead_is_refused():
+    encoder = BertLMHeadModel(
+        BertConfig(vocab_size=60, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, initializer_range=0.15)
+    )
+    with pytest.raises(InputError, match="BertLMHeadModel is not causal"):
+        probe(encoder, CPU, "auto")

@@ -49,6 +49,7 @@ def split_step(model, rows, split, **options):
 def check_splits(model, rows, expected, splits=SPLITS, **options):
     for split in splits:
         eval_loss, gradient, run = split_step(model, rows, split, **options)
+        eval_loss *= len(rows) if recorded()["unit"] == "nothing" else 1  # a sum is evaluated per example
         assert [eval_loss, *history(run)] == pytest.approx([expected[0]] * 2, rel=1e-5), split
         assert gap(gradient, expected[1]) <= 1e-5, split
     return run
@@ -273,7 +274,7 @@ def test_the_balancing_loss_is_logged_weighted_on_request_and_sees_packed_rows_a
     flattening = {"data_collator": hf.DataCollatorWithFlattening()}
     for model, options, weight in [
         (it.model, {}, 0.5),
-        (tiny_model("mixtral", output_router_logits=True, use_cache=False), flattening, 0.5),
+        (it.model, flattening, 0.5),
         (it.model, {"router_aux_loss_coef": 0}, 0),
         (plain_model, {}, 0),
         (plain_model, {"router_aux_loss_coef": 2}, 2),
@@ -334,3 +335,76 @@ def test_a_collator_for_single_rows_trains_unchecked(said):
     check_splits(it.model, it.rows, whole_batch(it.model, it.rows), splits=[(1, 8)], data_collator=alone)
     assert "unchecked: a batch of 2 rows or its parts raised ValueError" in said()
     assert recorded()["exact"] is None
+
+
+def test_the_sequences_of_a_packed_row_do_not_see_each_other():
+    it = task("causal LM")
+    run = check_splits(it.model, it.rows, whole_batch(it.model, it.rows), data_collator=hf.DataCollatorWithFlattening())
+    assert run.model.config.use_cache
+
+
+def test_the_weight_of_a_rare_class_is_found(said):
+    torch.manual_seed(0)
+    rows = [{"features": torch.randn(4), "labels": 2 * (n % 50 == 1)} for n in range(200)]
+    trainer(
+        "any", rows, Normalised(nn.LayerNorm), data_collator=pad, compute_loss_func=class_weighted, max_steps=1
+    ).train()
+    assert recorded()["exact"] is False
+
+
+def test_rows_that_are_all_alike_are_not_taken_as_proof(said):
+    it = task("plain module")
+    split_step(it.model, it.rows[1:2] * 8, (2, 4))
+    assert recorded()["exact"] is None
+    assert "too alike to check" in said()
+
+
+class Quirky(Normalised):
+    """Has a loss only in train mode, a frozen BatchNorm, and a buffer that counts its calls."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = nn.Buffer(torch.tensor(0))
+
+    def train(self, mode=True):
+        super().train(mode).layers[1].eval()
+        return self
+
+    def forward(self, features, labels):
+        self.calls = self.calls + 1
+        return {"loss": super().forward(features, labels)[0] if self.training else None}
+
+
+def test_the_probe_measures_the_loss_of_training_and_leaves_no_trace():
+    rows = [{"features": torch.randn(4), "labels": n % 3} for n in range(8)]
+    run = trainer("any", rows, Quirky(), data_collator=pad, per_device_train_batch_size=1, global_batch_size=8)
+    assert all(row["same"] for row in run.verify())
+    run.train()
+    assert (recorded()["exact"], run.model.calls) == (True, 8)
+
+
+def test_noise_that_only_training_has_does_not_mislead_the_probe():
+    it = task("CTC sum")
+    it.model = hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config(**it.model.config.to_diff_dict() | {"mask_time_prob": 0.5}))
+    split_step(it.model, it.rows, (2, 4))
+    assert (recorded()["unit"], recorded()["exact"]) == ("nothing", True)
+
+
+@pytest.mark.parametrize(("reduction", "unit"), [("sum", "nothing"), ("mean", "label_tokens")])
+def test_a_random_loss_is_still_told_to_be_a_sum_or_a_mean(said, reduction, unit):
+    def noisy(outputs, labels, num_items_in_batch):
+        return token_loss({"logits": outputs["logits"] + torch.randn_like(outputs["logits"]) / 4}, labels, reduction)
+
+    it = task("plain module")
+    split_step(it.model, it.rows, (2, 4), compute_loss_func=noisy)
+    assert (recorded()["unit"], recorded()["exact"]) == (unit, None)
+    assert "unchecked: it is random" in said()
+
+
+def test_a_loss_that_is_assigned_later_or_reads_the_runs_state_is_measured():
+    it = task("plain module")
+    run = trainer("any", it.rows, it.model, data_collator=pad)
+    run.evaluate(it.rows)
+    run.compute_loss_func = lambda outputs, labels, **_: token_loss(outputs, labels, "sum") / run.state.max_steps
+    run.train()
+    assert (recorded()["unit"], recorded()["exact"]) == ("nothing", True)

@@ -12,6 +12,8 @@ from support.oracle import dpo_loss, flat_weights
 from support.runs import PLAIN, history, trainer
 from support.text import rows, token_rows, tokenizer
 from truestep import DPOConfig, DPOTrainer, InputError, SFTConfig, SFTTrainer
+from truestep.objectives.dpo import DPOObjective
+from truestep.objectives.sft import SFTObjective
 
 
 @pytest.fixture
@@ -28,6 +30,9 @@ def without_weights(model_folder):
         (rows("text", 2), {"eval_strategy": "epoch"}, "eval_strategy='epoch' needs an eval_dataset"),
         (rows("text", 2), {"dataloader_drop_last": True}, "dataloader_drop_last leaves no step"),
         (rows("text", 2), {"lr_scheduler_type": "cosine", "lr_scheduler_kwargs": {"cycles": 1}}, "lr_scheduler_kwargs"),
+        (rows("text", 2), {"dataset_text_field": "txt"}, "need one of: input_ids; txt"),
+        (rows("text", 2), {"formatting_func": lambda row: row["q"]}, "row 1 .*formatting_func raised KeyError"),
+        (rows("text", 2), {"eval_dataset": rows("text", 2), "metric_for_best_model": "los"}, "Did you mean 'loss'"),
         (rows("text", 2), {"eos_token": "<unknown>"}, "eos_token='<unknown>'"),
     ],
 )
@@ -47,7 +52,6 @@ def test_a_model_that_is_missing_or_of_the_wrong_kind_is_named():
         ("t5", "is a t5, not a causal language model"),
         (tiny_model().model, "is a LlamaModel, not a causal language model"),
         (5, "model must be a hub name, a folder or a transformers model"),
-        (tiny_model().requires_grad_(False), "no weight to train"),
     ]:
         with pytest.raises(InputError, match=message):
             trainer("sft", rows("text", 2), model)
@@ -136,3 +140,32 @@ def test_a_dataset_that_is_assigned_later_is_the_one_trained():
     run = trainer("sft", rows("text", 1), per_device_train_batch_size=1)
     run.train_dataset = rows("text", 3)
     assert run.train().global_step == 3
+
+
+def test_a_tokenizers_own_eos_stops_generation_too():
+    tok = tokenizer()
+    tok.eos_token = "<|close|>"
+    assert trainer("dpo", None, processing_class=tok).model.generation_config.eos_token_id == [3, 1]
+
+
+def test_a_setting_that_was_used_in_construction_cannot_change_afterwards():
+    run = trainer("sft", rows("text", 2))
+    run.args.learning_rate, run.args.max_length = 0.5, 3
+    with pytest.raises(InputError, match=r"^max_length cannot be changed"):
+        run.train()
+
+
+def test_a_reference_with_another_tokenizer_is_refused():
+    tiny_model().save_pretrained("other")
+    transformers.ByT5Tokenizer().save_pretrained("other")
+    with pytest.raises(InputError, match="ref_model 'other' has another tokenizer"):
+        trainer("dpo", None, ref_model="other")
+
+
+@pytest.mark.parametrize(
+    ("objective", "names"), [("sft", SFTObjective.METRIC_NAMES), ("dpo", DPOObjective.METRIC_NAMES)]
+)
+def test_the_metric_names_that_are_checked_beforehand_are_those_of_an_evaluation(objective, names):
+    metrics = trainer(objective, None, tiny_model("mixtral")).evaluate(token_rows(objective, 2))
+    averages = [name for name in metrics if not name.endswith(("per_second", "runtime", "num_tokens", "epoch"))]
+    assert sorted(averages) == sorted(f"eval_{name}" for name in names)

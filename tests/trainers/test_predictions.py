@@ -155,3 +155,35 @@ def test_options_of_generation_are_not_ignored():
         evaluator(it).evaluate(it.rows, num_beams=2)
     with pytest.raises(InputError, match="Tagger cannot generate"):
         evaluator(it, predict_with_generate=True)
+
+
+def test_a_list_of_outputs_is_joined_output_by_output():
+    it = task("sequence classification")
+    prediction = seen_by_compute_metrics(it, preprocess_logits_for_metrics=lambda logits, _: [logits, logits[:, :2]])
+    assert [part.shape for part in prediction.predictions] == [(8, 3), (8, 2)]
+
+
+def test_sft_predicts_in_the_datasets_order_even_where_it_trains_shuffled_and_packed():
+    rows = [{"input_ids": [5, *[10 + n] * (1 + n % 3)]} for n in range(9)]
+    output = trainer("sft", None, shuffle_dataset=True, packing=True, packing_strategy="wrapped").predict(rows)
+    assert output.label_ids[:, 1].tolist() == list(range(10, 19))
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_a_models_own_max_length_does_not_count_the_padded_prompt(batch_size):
+    model = tiny_model("mixtral", output_router_logits=True, eos_token_id=None)
+    model.generation_config.max_length = 16
+    rows = [{"input_ids": [5] * n, "attention_mask": [1] * n} for n in (3, 12)]
+    run = trainer(
+        "any", None, model, data_collator=pad, predict_with_generate=True, per_device_eval_batch_size=batch_size
+    )
+    assert run.predict(rows).predictions.shape == (2, 16)
+
+
+def test_generation_max_length_wins_over_the_models_max_new_tokens():
+    it = task("T5")
+    it.model.generation_config.update(max_new_tokens=12, eos_token_id=None)
+    assert evaluator(it, predict_with_generate=True, generation_max_length=4).predict(it.rows).predictions.shape == (
+        8,
+        4,
+    )

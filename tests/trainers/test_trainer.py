@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import random
+import shutil
 from pathlib import Path
 
 import datasets
@@ -140,9 +141,12 @@ def test_model_init_starts_every_run_afresh():
 
 
 def test_an_optimizer_class_and_a_schedule_can_be_passed():
-    run = tagging(optimizer_cls_and_kwargs=(torch.optim.RMSprop, {"alpha": 0.5}))
+    run = tagging(optimizer_cls_and_kwargs=(torch.optim.RMSprop, {"weight_decay": 0.5}))
     run.train()
-    assert (type(run.optimizer), run.optimizer.defaults["alpha"]) == (torch.optim.RMSprop, 0.5)
+    assert (type(run.optimizer), run.optimizer.param_groups[0]["weight_decay"]) == (torch.optim.RMSprop, 0.5)
+
+    run.optimizer = torch.optim.SGD(run.model.parameters(), lr=0)
+    assert torch.equal(flat_weights(run.model), trained_weights(run))
 
     it = task("plain module")
     optimizer = torch.optim.SGD(it.model.parameters(), lr=0.4)
@@ -173,12 +177,12 @@ class Snapshots(hf.TrainerCallback):
 
 def scored_run(scores, model=None, **options):
     """A run whose evaluations give these scores in turn."""
-    it, scores = task("causal LM" if model else "plain module"), iter(scores)
+    it, scores = task("plain module" if model is None else "causal LM"), iter(scores)
     settings = {"eval_strategy": "steps", "save_strategy": "steps", "save_steps": 1, "metric_for_best_model": "score"}
     return trainer(
         "any",
         it.rows,
-        model or it.model,
+        it.model if model is None else model,
         data_collator=pad,
         eval_dataset=it.rows[:1],
         compute_metrics=lambda _: {"score": next(scores)},
@@ -195,10 +199,11 @@ def checkpoints():
     [
         lambda: None,
         lambda: tiny_model("qwen3"),
+        lambda: torch.compile(tiny_model(), backend="eager"),
         lambda: tiny_model("mixtral"),
         lambda: get_peft_model(tiny_model(), LoraConfig(target_modules=["q_proj"], modules_to_save=["norm"])),
     ],
-    ids=["plain", "tied", "stored in another form", "adapter"],
+    ids=["plain", "tied", "compiled", "stored in another form", "adapter"],
 )
 def test_early_stopping_ends_with_the_best_weights(make):
     snapshots = Snapshots()
@@ -228,7 +233,9 @@ def test_the_best_and_the_latest_checkpoint_stay(options, kept):
 
 def test_a_metric_that_is_not_there_is_named():
     with pytest.raises(InputError, match="gives no 'eval_f1', only eval_loss"):
-        scored_run([1], metric_for_best_model="f1").train()
+        scored_run([1], metric_for_best_model="f1", save_steps=50).train()
+    assert checkpoints() == [1], "the steps so far must not be lost"
+    shutil.rmtree("out")
     rows = task("plain module").rows
     with pytest.raises(InputError, match="must name one of the eval sets, as in 'a_loss'"):
         tagging(eval_dataset={"a": rows}, eval_strategy="epoch", save_strategy="epoch", load_best_model_at_end=True)
@@ -275,3 +282,19 @@ def test_run_json_records_settings_and_versions_but_no_token(model_folder):
     assert PLAIN.items() <= record["settings"].items()
     assert record["layout"]["layout"] == "tree"
     assert "hf_secret" not in text
+
+
+def test_a_frozen_model_is_evaluated_but_not_trained():
+    it = task("plain module")
+    run = trainer("any", it.rows, it.model.requires_grad_(False), data_collator=pad, per_device_eval_batch_size=3)
+    assert run.evaluate(it.rows)["eval_loss"] == pytest.approx(it.model(**pad(it.rows))["loss"].item())
+    with pytest.raises(InputError, match="no weight to train"):
+        run.train()
+
+
+def test_a_plain_module_with_tied_weights_and_views_is_saved_whole():
+    run = tagging()
+    run.model.head.weight = run.model.embedding.weight
+    run.model.head.bias.data = torch.randn(100)[20:80]
+    run.save_model()
+    torch.testing.assert_close(load_file("out/model.safetensors"), dict(run.model.state_dict()))

@@ -1,5 +1,6 @@
 """Writing a run's models. Files are staged and then moved into place, and another run's are replaced only if asked."""
 
+import json
 import os
 import re
 import shutil
@@ -16,6 +17,7 @@ from truestep.errors import InputError, TruestepError, first_few, one_line
 _MODEL_FILE = re.compile(
     r"((pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?)|adapter_config\.json"
 )
+_TOKENIZER_EXTRA = re.compile(r"chat_template\.jinja|(added_tokens|special_tokens_map)\.json")
 _CHECKPOINT = re.compile(r"checkpoint-\d+")
 
 Writer = Callable[[Path], None]
@@ -52,7 +54,7 @@ class Saver:
                 "Set overwrite_output_dir=True to replace them."
             )
         with _staged(folder, write) as staged:
-            stale = [path for path in _entries(folder, _MODEL_FILE) if not (staged / path.name).exists()]
+            stale = _superseded(folder, staged)
             for path in staged.iterdir():
                 if path.is_dir():
                     shutil.rmtree(folder / path.name, ignore_errors=True)
@@ -77,8 +79,23 @@ class Saver:
     def checkpoint_at(self, step: int) -> Path:
         return self.folder / f"checkpoint-{step}"
 
+    def earlier_checkpoints(self) -> list[str]:
+        return [path.name for path in _entries(self.folder, _CHECKPOINT) if path not in self._own_checkpoints]
+
     def _foreign_model_files(self, folder: Path) -> list[Path]:
         return [] if folder.resolve() in self._own_folders else _entries(folder, _MODEL_FILE)
+
+
+def _superseded(folder: Path, staged: Path) -> list[Path]:
+    """Files of an earlier model that the staged ones do not replace by name."""
+    earlier = _entries(folder, _MODEL_FILE)
+    if (adapter := staged / "adapter_config.json").exists():
+        base = json.loads(adapter.read_text(encoding="utf-8")).get("base_model_name_or_path")
+        if base and Path(base).resolve() == folder.resolve():
+            return []  # the adapter is of no use without them
+    if earlier and (staged / "tokenizer_config.json").exists():
+        earlier += _entries(folder, _TOKENIZER_EXTRA)
+    return [path for path in earlier if not (staged / path.name).exists()]
 
 
 def _entries(folder: Path, name: re.Pattern[str]) -> list[Path]:

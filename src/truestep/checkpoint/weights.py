@@ -1,25 +1,62 @@
 """A model's weights to a folder and back: a transformers model, an adapter, or any other module."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, load_model, save_model
+from safetensors.torch import load_file, save_file
+from transformers import GenerationConfig
+
+from truestep.errors import one_line
+
+log = logging.getLogger(__name__)
 
 _PLAIN_FILE = "model.safetensors"
 
 
 def write_weights(model: Any, folder: Path) -> None:
+    model = getattr(model, "_orig_mod", model)
     if hasattr(model, "save_pretrained"):
-        model.save_pretrained(folder)
-    else:
-        save_model(model, str(folder / _PLAIN_FILE))
+        with _whatever_its_generation_config(model, folder):
+            model.save_pretrained(folder)
+    else:  # copies, since safetensors refuses tied weights and views
+        copies = {
+            name: it.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for name, it in model.state_dict().items()
+        }
+        save_file(copies, folder / _PLAIN_FILE)
+
+
+@contextmanager
+def _whatever_its_generation_config(model: Any, folder: Path) -> Iterator[None]:
+    """`save_pretrained` writes no weights if, say, a temperature is set without `do_sample`."""
+    config, fault = vars(model).get("generation_config"), None
+    try:
+        if isinstance(config, GenerationConfig):
+            config.validate(strict=True)
+    except ValueError as error:
+        fault = error
+    if config is None or fault is None:
+        yield
+        return
+    log.warning(f"The generation config is saved as it is, although transformers objects: {one_line(fault)}")
+    model.generation_config = GenerationConfig()
+    try:
+        yield
+    finally:
+        model.generation_config = config
+    config.to_json_file(folder / "generation_config.json")
 
 
 def read_weights(model: Any, folder: Path) -> None:
     """Into the model that wrote them, in place."""
+    model = getattr(model, "_orig_mod", model)
     if not hasattr(model, "save_pretrained"):
-        load_model(model, folder / _PLAIN_FILE)
+        model.load_state_dict(load_file(folder / _PLAIN_FILE))
     elif (folder / "adapter_config.json").exists():
         from peft import load_peft_weights, set_peft_model_state_dict
 

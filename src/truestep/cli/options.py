@@ -77,6 +77,15 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
+class _Once(argparse.Action):
+    """A second file would silently replace the first."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, option_string: Any = None) -> None:
+        if hasattr(namespace, self.dest):
+            parser.error(f"{option_string} takes one file, but is given twice")
+        setattr(namespace, self.dest, value)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="truestep", description=truestep.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"truestep {truestep.__version__}")
@@ -122,13 +131,14 @@ def _add_flag(group: Any, field: dataclasses.Field[Any]) -> None:
         group.add_argument(*spellings, nargs="+", metavar="NAME", help=help)
     else:
         metavar = {int: "N", float: "X", dict: "JSON"}.get(typing.get_origin(kind) or kind, "NAME")
-        group.add_argument(*spellings, metavar=metavar, help=help)
+        action = _Once if field.name in ("data", "eval_data") else "store"
+        group.add_argument(*spellings, metavar=metavar, action=action, help=help)
 
 
 def _peer_value(text: str) -> Any:
     try:
         return yaml.safe_load(text)
-    except yaml.YAMLError:
+    except (yaml.YAMLError, ValueError):
         return text
 
 
@@ -138,7 +148,7 @@ def _read_recipe(path: Path, known: Sequence[str]) -> dict[str, Any]:
         recipe, document = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
     except OSError as error:
         raise InputError(f"--config: {path} cannot be read: {error.strerror}.") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:  # the latter for an impossible date
         raise InputError(f"--config: {path} is not valid YAML: {one_line(error)}") from None
     if not isinstance(recipe, dict) or document is None:
         raise InputError(f"--config: {path} must hold settings as `name: value` lines.")

@@ -61,7 +61,9 @@ RUN = {
         trackio_space_id=(),
         trackio_static_space_id=(),
     ),
-    **_only("call `train()` and `evaluate()`", do_train=(False, True), do_eval=(False, True), do_predict=False),
+    **_without_effect(
+        "it is for a script to read; the command line always trains", "do_eval", "do_predict", "do_train"
+    ),
     **_only("set the level of the `truestep` logger", log_level="passive", debug=("", [])),
     **_only(
         "truestep trains in one process",

@@ -85,7 +85,7 @@ def _convert(value: Any, kind: Any) -> Any:
 def _parse(text: str, kind: type) -> Any:
     if kind is str:
         return text
-    if kind is types.NoneType and text in ("None", "none", "null"):
+    if kind is types.NoneType and text in ("None", "null"):
         return None
     if kind is bool and text.lower() in _TRUTH:
         return _TRUTH[text.lower()]

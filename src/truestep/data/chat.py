@@ -31,6 +31,18 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can raise anything
             raise RowError(f"the chat template cannot render the messages: {one_line(error)}") from None
 
+    def omissions(self, messages: list[Message], arguments: dict[str, Any]) -> list[str]:
+        """What the template leaves out of a dialogue with tools. Without its call, a turn would teach silence."""
+        if any(message.get("tool_calls") for message in messages):
+            without = [{key: value for key, value in message.items() if key != "tool_calls"} for message in messages]
+            if self.render(without, arguments) == self.render(messages, arguments):
+                raise RowError("the chat template does not render 'tool_calls'. Use a model whose template does")
+        if arguments.get("tools") and self.render(messages, arguments | {"tools": None}) == self.render(
+            messages, arguments
+        ):
+            return ["the chat template does not render 'tools'"]
+        return []
+
     def assistant_turns(self, messages: list[Message], arguments: dict[str, Any], first: int = 0) -> list[Rendering]:
         """Texts in which each assistant turn from `first` on is trained once, in the context it has at inference.
 

@@ -1,6 +1,6 @@
 """Content to tokens. A text is tokenised whole, never in pieces, and masked by position."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,10 @@ from truestep.data.formats import Completions, Content, Dialogue, Text, Tokens
 from truestep.data.rows import RowError
 from truestep.errors import InputError
 
+_PROMPT_IS_REWRITTEN = (
+    "the chat template changes the prompt once an answer follows; as in TRL, all from the first change on is trained"
+)
+
 
 @dataclass
 class Encoder:
@@ -20,12 +24,15 @@ class Encoder:
     tokenizer: Any
     completion_only: bool | None = None
     assistant_only: bool | None = None
+    remarks: set[str] = field(default_factory=set)
+    """What the user should know about the row encoded last."""
 
     @property
     def trains_whole_dialogues(self) -> bool:
         return self.assistant_only is False or (self.assistant_only is None and self.completion_only is False)
 
     def encode(self, content: Content) -> list[TokenSequence]:
+        self.remarks.clear()
         if isinstance(content, tuple):
             return [self._masked(tokens) for tokens in content]
         if self.tokenizer is None:
@@ -40,6 +47,7 @@ class Encoder:
         return self._completions(content)
 
     def _dialogue(self, dialogue: Dialogue) -> list[TokenSequence]:
+        self.remarks.update(self._template.omissions(dialogue.messages, dialogue.template_arguments))
         if not self.trains_whole_dialogues:
             return self._assistant_turns(dialogue, first=0)
         if self.completion_only:
@@ -49,6 +57,8 @@ class Encoder:
     def _completions(self, content: Completions) -> list[TokenSequence]:
         prompt, arguments = content.prompt, content.template_arguments
         wholes = [prompt + completion for completion in content.completions]
+        for whole in () if isinstance(prompt, str) else wholes:
+            self.remarks.update(self._template.omissions(whole, arguments))
         if isinstance(prompt, str):
             self._refuse_assistant_only()
             prompt_ids = self._plain_ids(prompt, closed=False)
@@ -57,8 +67,11 @@ class Encoder:
             first = 0 if self.completion_only is False else len(prompt)
             return self._assistant_turns(Dialogue(wholes[0], arguments), first)
         else:
-            prompt_ids = self._chat_ids(self._template.render(prompt, arguments, awaiting_answer=True))
-            whole_ids = [self._chat_ids(self._template.render(whole, arguments)) for whole in wholes]
+            prompt_text = self._template.render(prompt, arguments, awaiting_answer=True)
+            whole_texts = [self._template.render(whole, arguments) for whole in wholes]
+            if not all(text.startswith(prompt_text) for text in whole_texts):
+                self.remarks.add(_PROMPT_IS_REWRITTEN)
+            prompt_ids, whole_ids = self._chat_ids(prompt_text), [self._chat_ids(text) for text in whole_texts]
 
         # The prompt's own tokens only locate the boundary: a token that spans it belongs to the completion.
         start = 0 if self.completion_only is False else min(shared_length(prompt_ids, ids) for ids in whole_ids)

@@ -3,6 +3,8 @@
 import json
 import reprlib
 from collections.abc import Mapping
+from difflib import get_close_matches
+from functools import cache
 from typing import Any
 
 from truestep.data.rows import RowError
@@ -62,7 +64,7 @@ def _message(item: Any, name: str) -> Message:
     if not isinstance(item, Mapping) or not isinstance(role := item.get("role"), str):
         raise wrong_shape(name, "a message with 'role' and 'content'", item)
     # Templates print or skip a role that they do not know, and its turns would go untrained.
-    if role != (usual := _MISNAMED_ROLES.get(role.strip().lower(), role.strip().lower())):
+    if role != (usual := _usual_name(role)):
         raise wrong_shape(f"{name}.role", repr(usual), role)
 
     # Arrow gives every message the keys of all the others, as None, and templates test for presence.
@@ -71,6 +73,13 @@ def _message(item: Any, name: str) -> Message:
     if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
         content = "".join(as_text(part.get("text"), f"{name}.content") for part in content)
     return message | {"content": as_text(content, f"{name}.content")}
+
+
+@cache
+def _usual_name(role: str) -> str:
+    role = role.strip().lower()
+    misspelt = get_close_matches(role, ["assistant", "system"], n=1, cutoff=0.85)
+    return misspelt[0] if misspelt else _MISNAMED_ROLES.get(role, role)
 
 
 def template_arguments(fields: Fields) -> dict[str, Any]:

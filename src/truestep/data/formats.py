@@ -16,6 +16,9 @@ from truestep.errors import InputError
 
 IGNORED_LABEL = -100
 
+_ALPACA_EXTRAS = ("input", "system", "history", "tools", "chat_template_kwargs")
+_PER_TOKEN = ("labels", "attention_mask", "completion_mask", "assistant_masks", "position_ids")
+
 
 @dataclass(frozen=True)
 class Text:
@@ -53,6 +56,7 @@ Content = Text | Dialogue | Completions | tuple[Tokens, ...]
 class Format:
     fields: tuple[str, ...]
     read: Callable[[Fields], Content]
+    optional: tuple[str, ...] = ("tools", "chat_template_kwargs")
 
     @property
     def name(self) -> str:
@@ -61,15 +65,16 @@ class Format:
 
 def sft_formats(text_field: str) -> list[Format]:
     """In order of precedence, for rows that have the fields of several."""
-    plain = Format((text_field,), lambda fields: Text(read.text(fields, text_field)))
-    structured = [
+    tokens = Format(("input_ids",), _tokens, (*_PER_TOKEN, "seq_lengths"))
+    plain = Format((text_field,), lambda fields: Text(read.text(fields, text_field)), ())
+    if text_field != "text":
+        return [tokens, plain]
+    return [
+        tokens,
         Format(("prompt", "completion"), lambda fields: _completions(fields, "completion")),
         Format(("messages",), _dialogue),
-    ]
-    return [
-        Format(("input_ids",), _tokens),
-        *([*structured, plain] if text_field == "text" else [plain, *structured]),
-        Format(("instruction", "output"), _alpaca_dialogue),
+        plain,
+        Format(("instruction", "output"), _alpaca_dialogue, _ALPACA_EXTRAS),
     ]
 
 
@@ -77,14 +82,14 @@ def pair_formats() -> list[Format]:
     return [
         Format(("prompt_ids", "chosen_ids", "rejected_ids"), _token_pair),
         Format(("prompt", "chosen", "rejected"), lambda fields: _completions(fields, "chosen", "rejected")),
-        Format(("instruction", "chosen", "rejected"), _alpaca_pair),
+        Format(("instruction", "chosen", "rejected"), _alpaca_pair, _ALPACA_EXTRAS),
         Format(("chosen", "rejected"), _pair_with_implicit_prompt),
     ]
 
 
 def recognise(table: Table, formats: Sequence[Format]) -> Format:
     """One format for the whole table, so that a row which lacks a field is reported, not read as another format."""
-    columns = dict.fromkeys(name for row in table.rows for name, value in row.fields.items() if value is not None)
+    columns = table.columns
     for candidate in formats:
         if all(name in columns for name in candidate.fields):
             return candidate
@@ -92,7 +97,7 @@ def recognise(table: Table, formats: Sequence[Format]) -> Format:
     missing = [name for name in nearest.fields if name not in columns]
     hint = f"field {missing[0]!r} is missing. " if len(missing) < len(nearest.fields) else "no known format. "
     raise InputError(
-        f"{table.rows[0].origin}: {hint}The rows have the fields {reprlib.repr(list(columns))}, and need one of: "
+        f"{table.rows[0].origin}: {hint}The rows have the fields {reprlib.repr(columns)}, and need one of: "
         f"{'; '.join(candidate.name for candidate in formats)}."
     )
 
@@ -110,6 +115,8 @@ def _completions(fields: Fields, *names: str) -> Completions:
     if _repeats_its_prompt(fields, names):
         return _pair_with_implicit_prompt(fields)
     prompt, *completions = _all_text_or_all_messages(fields, "prompt", *names)
+    if isinstance(prompt, list) and all(len(it) > len(prompt) and it[: len(prompt)] == prompt for it in completions):
+        completions = [dialogue[len(prompt) :] for dialogue in completions]  # each was the whole dialogue
     return Completions(prompt, tuple(completions), read.template_arguments(fields))
 
 
@@ -124,6 +131,7 @@ def _pair_with_implicit_prompt(fields: Fields) -> Completions:
     chosen, rejected = _all_text_or_all_messages(fields, "chosen", "rejected")
     if isinstance(chosen, str):
         split = len(chosen[: shared_length(chosen, rejected)].removesuffix(" "))
+        split *= any(map(str.isspace, chosen[: split + 1]))  # less than a word in common is chance
     else:
         split = len(list(takewhile(lambda turns: turns[0] == turns[1], zip(chosen[:-1], rejected[:-1], strict=False))))
     if split == 0:
@@ -161,7 +169,7 @@ def _tokens(fields: Fields) -> tuple[Tokens, ...]:
     ids = np.array(read.integers(fields, "input_ids"), dtype=np.int64)
     columns = {
         name: np.array(read.integers(fields, name, len(ids)), dtype=np.int64)
-        for name in ("labels", "attention_mask", "completion_mask", "assistant_masks")
+        for name in _PER_TOKEN
         if fields.get(name) is not None
     }
     labels = columns.pop("labels", ids)
@@ -169,7 +177,10 @@ def _tokens(fields: Fields) -> tuple[Tokens, ...]:
         raise RowError(f"field 'labels' must hold the token of 'input_ids' at the same place, or {IGNORED_LABEL}")
     unpadded = np.flatnonzero(columns.pop("attention_mask", np.ones_like(ids)))
 
-    lengths = [len(unpadded)] if fields.get("seq_lengths") is None else read.integers(fields, "seq_lengths")
+    restarts = np.flatnonzero(columns.pop("position_ids", np.ones_like(ids))[unpadded][1:] == 0) + 1
+    lengths = np.diff([0, *restarts, len(unpadded)]).tolist()
+    if fields.get("seq_lengths") is not None:
+        lengths = read.integers(fields, "seq_lengths")
     if sum(lengths) != len(unpadded) or min(lengths, default=-1) < 0:
         raise read.wrong_shape("seq_lengths", f"lengths that add up to {len(unpadded)}", lengths)
     return tuple(

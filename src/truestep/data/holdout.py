@@ -1,5 +1,6 @@
 """Holding a share of a table out for evaluation."""
 
+from truestep.data.examples import shared_length
 from truestep.data.order import permutation
 from truestep.data.rows import Row, Table
 from truestep.errors import InputError
@@ -17,8 +18,10 @@ def hold_out(table: Table, fraction: float, seed: int) -> tuple[Table, Table]:
     wanted = max(1, round(fraction * len(table.rows)))
     held: set[int] = set()
     for choice in permutation(len(candidates), seed)[:-1]:
-        if len(held) < wanted:
+        if len(held) + len(candidates[choice]) <= wanted:
             held.update(candidates[choice])
+    smallest = min(candidates, key=len)
+    held = held or set(smallest)
     return (
         Table(f"{table.name} (train)", [row for index, row in enumerate(table.rows) if index not in held]),
         Table(f"{table.name} (held out)", [row for index, row in enumerate(table.rows) if index in held]),
@@ -32,4 +35,7 @@ def _prompt_of(row: Row) -> str:
     for name in ("messages", "chosen"):
         if isinstance(turns := fields.get(name), list):
             return repr(turns[:-1])
+    if isinstance(chosen := fields.get("chosen"), str) and isinstance(rejected := fields.get("rejected"), str):
+        shared = chosen[: shared_length(chosen, rejected)]
+        return shared.rpartition("\n")[0] or shared  # less any words that the two answers happen to open with
     return repr(fields)

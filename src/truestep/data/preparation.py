@@ -4,6 +4,8 @@ import logging
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 
+import numpy as np
+
 from truestep.data.encoding import Encoder
 from truestep.data.examples import Example, TokenSequence, sequences_of
 from truestep.data.formats import Dialogue, Format, recognise
@@ -35,7 +37,7 @@ def prepare(
 ) -> list[Example]:
     """A row is dropped when nothing in it is trained; with `pairs`, when that is true of either side."""
     row_format = recognise(table, formats)
-    examples, cut, dropped = [], [], []
+    examples, cut, dropped, tied = [], [], [], []
     for whole in _encode(table, row_format, encoder):
         sequences = tuple(kept for kept in map(truncate, whole.sequences) if kept.trained_count)
         if not sequences or (pairs and len(sequences) < 2):
@@ -44,6 +46,8 @@ def prepare(
         examples.append(Example(sequences, whole.origin, whole.columns if keep_columns else None))
         if any(len(sequence) > (truncate.max_length or len(sequence)) for sequence in whole.sequences):
             cut.append(whole.origin)
+        if pairs and np.array_equal(sequences[0].ids, sequences[1].ids):
+            tied.append(whole.origin)
 
     within = f" within max_length={truncate.max_length}" if truncate.max_length else ""
     if not examples:
@@ -53,6 +57,12 @@ def prepare(
         f"{table.name}: {_rows(examples)} of {row_format.name}; {sum(map(len, kept)):,} tokens, "
         f"{sum(sequence.trained_count for sequence in kept):,} trained."
     )
+    if not keep_columns and (
+        unused := [c for c in table.columns if c not in (*row_format.fields, *row_format.optional)]
+    ):
+        log.info(f"{table.name}: these fields are not used: {first_few(list(map(repr, unused)), ', ', shown=10)}.")
+    if tied:
+        log.warning(f"In {_rows(tied)}, chosen and rejected are the same{within}: {first_few(tied, shown=3)}.")
     if cut:
         log.warning(f"Cut {_rows(cut)} to max_length={truncate.max_length}: {first_few(cut, shown=3)}.")
     if dropped:
@@ -62,16 +72,21 @@ def prepare(
 
 def _encode(table: Table, row_format: Format, encoder: Encoder) -> list[Example]:
     examples, problems, has_dialogues = [], [], False
+    remarks: dict[str, list[str]] = {}
     for row in table.rows:
         try:
             content = row_format.read(row.fields)
             examples.append(Example(tuple(encoder.encode(content)), row.origin, row.fields))
             has_dialogues |= isinstance(content, Dialogue)
+            for remark in encoder.remarks:
+                remarks.setdefault(remark, []).append(row.origin)
         except RowError as problem:
             problems.append(f"{row.origin}: {problem}")
     if problems:
         heading = f"{_rows(problems)} cannot be read as {row_format.name}:\n" if len(problems) > 1 else ""
         raise InputError(heading + first_few(problems, separator="\n"))
+    for remark, origins in remarks.items():
+        log.warning(f"In {_rows(origins)}, {remark}: {first_few(origins, shown=3)}.")
     if has_dialogues and encoder.assistant_only is None and not encoder.trains_whole_dialogues:
         log.info(
             f"{table.name}: only the assistant's turns are trained, unlike in TRL. "

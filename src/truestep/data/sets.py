@@ -86,6 +86,8 @@ ExampleSet = Prepared | Streamed
 
 
 def open_dataset(dataset: Any, name: str) -> ExampleSet:
+    if hasattr(dataset, "iloc"):
+        raise InputError(f"{name} is a pandas table. Pass its rows: `.to_dict('records')`.")
     if not isinstance(dataset, str | bytes | dict):
         if isinstance(dataset, Sized) and hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset):
             return Indexed(dataset, name)

@@ -1,14 +1,14 @@
 """One step computed in several ways, each compared with the first."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from truestep.engine.step import accumulate
-from truestep.models.modes import without_noise
+from truestep.models.modes import on_trial
 from truestep.objectives.base import MicroBatch, Objective
 
 
@@ -21,7 +21,7 @@ class Way:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What `verify` returns a list of. The gaps are relative to the first way."""
+    """The gaps are relative to the first way."""
 
     name: str
     micro_batches: int
@@ -30,27 +30,39 @@ class Outcome:
     gradient_gap: float
 
 
-def compare(model: nn.Module, ways: Iterable[Way], weights: Sequence[Tensor]) -> Iterator[Outcome]:
-    """The model is left as it was: its weights, their gradients, its buffers and the random state."""
-    expected = None
+def compare(model: nn.Module, ways: Sequence[Way], weights: Sequence[Tensor]) -> tuple[list[Outcome], bool]:
+    """The outcomes, and whether the loss is random whatever the mode, which makes their gaps mostly noise.
+
+    The model is left as it was: its weights, their gradients, its buffers and the random state.
+    """
+    # Train mode, unless it has noise besides dropout, such as masking of the input.
+    training = not _is_random(model, ways[0], training=True)
+    is_random = not training and _is_random(model, ways[0], training=False)
+    outcomes, expected = [], None
     for way in ways:
-        loss, gradients = _loss_and_gradients(model, way, weights)
+        loss, gradients = _loss_and_gradients(model, way, weights, training or is_random)
         expected = expected or (loss, gradients)
         errors = (found - wanted for found, wanted in zip(gradients, expected[1], strict=True))
-        loss_gap, gradient_gap = (
-            _ratio(abs(loss - expected[0]), abs(expected[0])),
-            _ratio(_norm(errors), _norm(expected[1])),
-        )
-        yield Outcome(way.name, len(way.batches), loss, loss_gap, gradient_gap)
+        gaps = _ratio(abs(loss - expected[0]), abs(expected[0])), _ratio(_norm(errors), _norm(expected[1]))
+        outcomes.append(Outcome(way.name, len(way.batches), loss, *gaps))
+    return outcomes, is_random
 
 
-def _loss_and_gradients(model: nn.Module, way: Way, weights: Sequence[Tensor]) -> tuple[float, list[Tensor]]:
+def _is_random(model: nn.Module, way: Way, *, training: bool) -> bool:
+    with on_trial(model, training=training), torch.no_grad():
+        first, second = (accumulate(way.objective, way.batches[:1], lambda _: None).loss or 0.0 for _ in range(2))
+    return abs(first - second) > 1e-6 * abs(first)
+
+
+def _loss_and_gradients(
+    model: nn.Module, way: Way, weights: Sequence[Tensor], training: bool
+) -> tuple[float, list[Tensor]]:
     before = [(weight, weight.requires_grad, weight.grad) for weight in model.parameters()]
     try:
         model.requires_grad_(False)  # so that no activations are kept for weights that are not compared
         for weight in weights:
             weight.requires_grad_().grad = None
-        with without_noise(model), torch.enable_grad():
+        with on_trial(model, training=training), torch.enable_grad():
             tally = accumulate(way.objective, way.batches, lambda loss: loss.requires_grad and loss.backward())
         return tally.loss or 0.0, [torch.zeros_like(w) if w.grad is None else w.grad.to_dense() for w in weights]
     finally:

@@ -15,7 +15,7 @@ from truestep.objectives.base import MicroBatch, Objective, Sums
 
 
 def evaluate(model: nn.Module, objective: Objective, parts: Iterable[Work], on_batch: Callable[[Sums], None]) -> Tally:
-    tally = Tally()
+    tally = Tally(sums_per="examples")  # so that the loss does not grow with the dataset
     for work in parts:
         if not _stays_finite(tally, model, objective, work.batches, on_batch):
             raise non_finite_error("The eval loss", model, objective, work.examples())

@@ -96,15 +96,25 @@ class Loop:
             self._since_log = Means()
             latest = {"grad_norm": self._latest.grad_norm, "learning_rate": self._latest.learning_rate}
             self.log(means | latest | {"num_tokens": state.num_input_tokens_seen})
-        if self._take_flag("should_evaluate"):
-            metrics = self.evaluate()
-            if self._schedule_follows_a_metric:
-                self.schedule.step(best.watched_value(args, metrics))
-            if args.metric_for_best_model and best.note_if_best(args, state, best.watched_value(args, metrics)):
-                self.callbacks.control.should_save |= args.load_best_model_at_end or args.save_strategy == "best"
-        if self._take_flag("should_save"):
-            self.save()
-            self.callbacks.emit("on_save")
+        try:
+            if self._take_flag("should_evaluate"):
+                self._evaluate_and_judge()
+        except Exception:
+            self.callbacks.control.should_save |= args.save_strategy != "no"  # a broken metric must not cost the run
+            raise
+        finally:
+            if self._take_flag("should_save"):
+                self.save()
+                self.callbacks.emit("on_save")
+
+    def _evaluate_and_judge(self) -> None:
+        args, metrics = self.timetable.args, self.evaluate()
+        if self._schedule_follows_a_metric:
+            self.schedule.step(best.watched_value(args, metrics))
+        if args.metric_for_best_model and best.note_if_best(
+            args, self.callbacks.state, best.watched_value(args, metrics)
+        ):
+            self.callbacks.control.should_save |= args.load_best_model_at_end or args.save_strategy == "best"
 
     def _take_flag(self, name: str) -> bool:
         is_set = getattr(self.callbacks.control, name)

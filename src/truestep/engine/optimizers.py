@@ -25,11 +25,12 @@ def build_optimizer(
         if "bias" in name or _NORM_CLASS.search(type(module).__name__)
     }
     trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer_class, options = class_and_options or _named_optimizer(args)
+    decay = options.get("weight_decay", args.weight_decay)
     groups = [
-        {"params": [weight for weight in trained if weight not in spared], "weight_decay": args.weight_decay},
+        {"params": [weight for weight in trained if weight not in spared], "weight_decay": decay},
         {"params": [weight for weight in trained if weight in spared], "weight_decay": 0.0},
     ]
-    optimizer_class, options = class_and_options or _named_optimizer(args)
     return optimizer_class([group for group in groups if group["params"]], **{"lr": args.learning_rate, **options})
 
 

@@ -23,14 +23,14 @@ def to_numpy(value: Any) -> Any:
 
 
 def joined(batches: Sequence[Any], padding: int = IGNORED_LABEL) -> Any:
-    """Arrays are padded and concatenated, tuples and dicts are joined part by part, and lists are chained."""
+    """Arrays are padded and concatenated, containers of them are joined part by part, and other lists chained."""
     first = batches[0]
     if first is None:
         return None
     if isinstance(first, dict):
         return {name: joined([batch[name] for batch in batches], padding) for name in first}
-    if isinstance(first, tuple):
-        return tuple(joined(parts, padding) for parts in zip(*batches, strict=True))
+    if isinstance(first, tuple) or (isinstance(first, list) and _are_lists_of_outputs(batches)):
+        return type(first)(joined(parts, padding) for parts in zip(*batches, strict=True))
     if isinstance(first, list):
         return [item for batch in batches for item in batch]
     arrays = [np.atleast_1d(batch) for batch in batches]
@@ -40,6 +40,14 @@ def joined(batches: Sequence[Any], padding: int = IGNORED_LABEL) -> Any:
         raise InputError("The batches' predictions differ in their number of axes. Set eval_do_concat_batches=False.")
     shape = np.max([array.shape for array in arrays], axis=0)
     return np.concatenate([_padded(array, shape, padding) for array in arrays])
+
+
+def _are_lists_of_outputs(batches: Sequence[list[Any]]) -> bool:
+    """As opposed to lists with an entry for each example."""
+    return len({len(batch) for batch in batches}) == 1 and all(
+        all(isinstance(part, np.ndarray) and part.ndim for part in batch) and len({len(part) for part in batch}) == 1
+        for batch in batches
+    )
 
 
 def _padded(array: Any, shape: Any, padding: int) -> Any:

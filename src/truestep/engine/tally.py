@@ -29,7 +29,9 @@ class Means:
 class Tally:
     """The loss terms and metrics of a step or of an evaluation. They stay on the device until they are read."""
 
-    def __init__(self) -> None:
+    def __init__(self, sums_per: str | None = None) -> None:
+        """`sums_per` is a unit by which to divide even the terms that are sums."""
+        self._sums_per = sums_per
         self.tokens = 0
         self._counts: defaultdict[str | None, float] = defaultdict(float)
         self._loss_by_unit: dict[str | None, float] = {}
@@ -43,6 +45,7 @@ class Tally:
 
     def divided(self, total: Any, unit: str | None) -> Any:
         """The only division of a loss: by the count over all that was counted."""
+        unit = unit or self._sums_per
         return total if unit is None else total / self._counts[unit]
 
     def add(self, sums: Sums) -> None:

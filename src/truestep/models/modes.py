@@ -26,31 +26,52 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
             module.training = was_training
 
 
+def configs_of(model: nn.Module) -> list[Any]:
+    configs = (getattr(module, "config", None) for module in model.modules())
+    return list({id(config): config for config in configs if isinstance(config, PreTrainedConfig)}.values())
+
+
 @contextmanager
-def without_noise(model: nn.Module) -> Iterator[None]:
-    """Repeatable passes that leave no trace: eval mode, except that BatchNorm uses its batch, as in training."""
-    norms = [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
-    buffers = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
-    with in_mode(model, training=False), isolated(next(model.parameters()).device):
-        for norm in norms:
-            norm.train()
+def without_cache(model: nn.Module) -> Iterator[None]:
+    """With a cache, transformers lets the sequences of a packed row see each other."""
+    caching = [config for config in configs_of(model) if getattr(config, "use_cache", False)]
+    try:
+        for config in caching:
+            config.use_cache = False
+        yield
+    finally:
+        for config in caching:
+            config.use_cache = True
+
+
+@contextmanager
+def on_trial(model: nn.Module, *, training: bool = False) -> Iterator[None]:
+    """For passes that must leave no trace in buffers or random state. Dropout is off; BatchNorm is as in training."""
+    state = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
+    buffers = [
+        (module, name, buffer, buffer.clone())
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if id(buffer) in state
+    ]
+    with in_mode(model, training=True), DropoutSwitch(model).off(), isolated(next(model.parameters()).device):
+        for module in model.modules():
+            module.training &= training or isinstance(module, nn.modules.batchnorm._BatchNorm)
         try:
             yield
         finally:
-            for buffer, before in buffers:
-                buffer.copy_(before)
+            for module, name, buffer, before in buffers:
+                setattr(module, name, buffer.copy_(before))
 
 
 class DropoutSwitch:
     """Turns dropout off without eval mode, which would turn activation checkpointing off too."""
 
     def __init__(self, model: nn.Module) -> None:
-        modules = list(model.modules())
-        configs = {id(c): c for m in modules if isinstance(c := getattr(m, "config", None), PreTrainedConfig)}
         # Attention's dropout is a bare number, on the module or on the config.
         self._rates: list[tuple[Any, str, float]] = [
             (owner, name, rate)
-            for owner in [*modules, *configs.values()]
+            for owner in [*model.modules(), *configs_of(model)]
             for name, rate in vars(owner).items()
             if isinstance(rate, float) and rate > 0
             if _NOISE_RATE.search(name) or (name == "p" and isinstance(owner, _DROPOUT_MODULES))

@@ -13,6 +13,7 @@ from truestep.errors import InputError
 
 log = logging.getLogger(__name__)
 
+_CUDNN_LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase)
 _NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.float64: "fp64"}
 
 
@@ -53,7 +54,9 @@ def has_fast_bf16(device: torch.device) -> bool:
 def is_coarse(model: nn.Module) -> bool:
     """Whether the model rounds far more than fp32 does, even without autocast."""
     is_half = any(weight.is_floating_point() and weight.element_size() < 4 for weight in model.parameters())
-    return is_half or torch.backends.cuda.matmul.fp32_precision == "tf32"
+    # cuDNN uses TF32 by default.
+    uses_cudnn = any(isinstance(m, _CUDNN_LAYERS) and next(m.parameters()).is_cuda for m in model.modules())
+    return is_half or uses_cudnn or torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def split_tolerance(model: nn.Module) -> float:
@@ -64,14 +67,16 @@ def split_tolerance(model: nn.Module) -> float:
 def place(model: nn.Module, precision: Precision) -> None:
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
         raise InputError("The model is spread over several devices by device_map, but truestep trains on one.")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise InputError("The model has lazy layers whose weights do not exist yet. Run one batch through it first.")
     model.to(precision.device)
 
 
 def prepare_trained_weights(model: nn.Module, precision: Precision, learning_rate: float) -> None:
     """Half-precision weights stay as the user loaded them where they can be trained so at all."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    if not trained:
-        raise InputError("The model has no weight to train: none has requires_grad=True.")
+    if not trained:  # it may be there only to be evaluated
+        return
     if precision.autocast_dtype == torch.float16 and any(weight.dtype == torch.bfloat16 for weight in trained):
         raise InputError("fp16 is set, but the trained weights are bf16. Load them in fp32, or set bf16 instead.")
     if in_fp16 := [weight for weight in trained if weight.dtype == torch.float16]:

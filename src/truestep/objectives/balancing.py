@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from truestep.errors import InputError
-from truestep.models.modes import without_noise
+from truestep.models.modes import on_trial
 from truestep.objectives.base import Sums, Term, summed
 from truestep.packing.scorer import Routing
 
@@ -74,7 +74,7 @@ def balancing_of(model: Any, coefficient: float | None, device: torch.device, *,
 def _matches_on_one_sequence(balancing: Balancing, model: Any, device: torch.device) -> bool:
     if model.config.is_encoder_decoder or not balancing.experts_per_token:
         return False
-    with torch.no_grad(), without_noise(model):
+    with torch.no_grad(), on_trial(model):
         output = model(input_ids=torch.arange(1, 6, device=device)[None], output_router_logits=True, use_cache=False)
     if not isinstance(output.get("aux_loss"), Tensor) or not output.get("router_logits"):
         return False
@@ -87,7 +87,9 @@ def _places(inputs: Mapping[str, Any], output: Any) -> list[Any]:
     places = np.arange(output["router_logits"][0].shape[:-1].numel())
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
     if mask is not None and mask.ndim == 2:
-        rows = zip(places.reshape(len(mask), -1), mask.bool().cpu().numpy(), strict=True)
+        virtual_tokens = len(places) // len(mask) - mask.shape[1]  # which prompt tuning puts first
+        masks = np.pad(mask.bool().cpu().numpy(), [(0, 0), (virtual_tokens, 0)], constant_values=True)
+        rows = zip(places.reshape(len(mask), -1), masks, strict=True)
         return [row[is_token] for row, is_token in rows if is_token.any()]
     if positions is not None and positions.numel() == len(places):
         return np.split(places, np.flatnonzero(positions.flatten().cpu().numpy()[1:] == 0) + 1)

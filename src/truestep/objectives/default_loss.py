@@ -64,7 +64,9 @@ class DefaultLoss:
         if self.loss_function is not None:
             return self.loss_function(outputs, labels, num_items_in_batch=num_items_in_batch), outputs
         if self.label_smoothing:
-            return self._smoothed(logits_of(outputs), labels), outputs
+            return self._smoothed(
+                outputs.get("logits") if isinstance(outputs, Mapping) else _first(outputs), labels
+            ), outputs
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else _first(outputs)
         if loss is None:
             raise InputError(
@@ -73,8 +75,13 @@ class DefaultLoss:
             )
         return loss, outputs
 
-    def _smoothed(self, logits: Tensor, labels: Any) -> Tensor:
-        if not isinstance(labels, Tensor) or labels.is_floating_point() or logits.shape[:-1] != labels.shape:
+    def _smoothed(self, logits: Any, labels: Any) -> Tensor:
+        if (
+            logits is None
+            or not isinstance(labels, Tensor)
+            or labels.is_floating_point()
+            or logits.shape[:-1] != labels.shape
+        ):
             raise InputError("label_smoothing_factor needs `labels` that hold one class for each row of the logits.")
         if self.signature.is_decoder_only:
             logits, labels = logits[:, :-1], labels[:, 1:]
@@ -84,10 +91,6 @@ class DefaultLoss:
             ignore_index=IGNORED_LABEL,
             label_smoothing=self.label_smoothing,
         )
-
-
-def logits_of(outputs: Any) -> Tensor:
-    return outputs["logits"] if isinstance(outputs, Mapping) else _first(outputs)
 
 
 def _first(outputs: Any) -> Any:

@@ -24,6 +24,11 @@ TIE_MARGIN = 1e-4
 
 @dataclass(frozen=True)
 class DPOObjective:
+    METRIC_NAMES = (
+        *("loss", "aux_loss", "entropy", "mean_token_accuracy", "rewards/margins", "rewards/accuracies"),
+        *(f"{kind}/{side}" for kind in ("logits", "logps", "rewards") for side in ("chosen", "rejected")),
+    )
+
     scorer: Scorer
     reference: Reference
     beta: float

@@ -13,10 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from truestep.errors import InputError
+from truestep.models.modes import without_cache
 from truestep.models.precision import Precision
 from truestep.objectives.balancing import Balancing
 from truestep.objectives.base import MicroBatch, Sums, Term, summed
 from truestep.objectives.collation import Collation
+from truestep.objectives.default_loss import Signature
 from truestep.objectives.report import LossReport
 
 _LOGGED_ALREADY = ("loss", "grad_norm", "learning_rate", "num_tokens", "epoch", "step")
@@ -46,7 +48,7 @@ class ModelLoss:
         inputs = _to_device(batch.inputs, self.precision.device)
         sums = Sums({}, {})
         with self.precision.autocast():
-            with self._watching(sums) as model_outputs:
+            with without_cache(self.model), self._watching(sums) as model_outputs:
                 report, outputs = self._run(inputs, batch)
             if report is not None:
                 self._add_report(sums, report, batch)
@@ -75,10 +77,11 @@ class ModelLoss:
         """Sees each output of the model before the user's code does."""
         outputs: list[Any] = []
 
-        def see(_: nn.Module, __: Any, inputs: dict[str, Any], output: Any) -> None:
+        def see(_: nn.Module, positional: Any, inputs: dict[str, Any], output: Any) -> None:
             outputs.append(output)
             if self.balancing:
-                self.balancing.replace_own_term(sums, inputs, output)
+                named = dict(zip(Signature(self.model).arguments, positional, strict=False))
+                self.balancing.replace_own_term(sums, named | inputs, output)
 
         def ask_for_routing(_: nn.Module, positional: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
             return positional, inputs | ({"output_router_logits": True} if self.balancing else {})

@@ -28,7 +28,10 @@ class Generation:
             return self._continuations(inputs, labels)
         if labels is not None and getattr(inputs.get("decoder_input_ids"), "shape", None) == labels.shape:
             inputs = {name: value for name, value in inputs.items() if not name.startswith("decoder_")}  # the answer
-        return self.model.generate(**inputs, **self.options), labels
+        options = dict(self.options)
+        if "max_length" in options and self.model.generation_config.max_new_tokens:  # which would win
+            options.setdefault("max_new_tokens", options.pop("max_length") - 1)
+        return self.model.generate(**inputs, **options), labels
 
     def _continuations(self, inputs: dict[str, Any], labels: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """A decoder's rows hold their answers. Each is cut before its last run of labels, and padded on the left."""
@@ -47,7 +50,11 @@ class Generation:
             answers = _padded([row[start:] for row, start in zip(rows, starts, strict=True)], IGNORED_LABEL, "right")
 
         # `max_length` would count the padded prompt, and so depend on the batch.
-        options = {"max_new_tokens" if name == "max_length" else name: value for name, value in self.options.items()}
+        options, defaults = dict(self.options), self.model.generation_config
+        length = options.pop("max_length", None) or defaults.max_new_tokens or defaults.max_length
+        options |= {"max_new_tokens": options.get("max_new_tokens", length), "max_length": None} if length else {}
+        if getattr(self.model.config, "output_router_logits", False):
+            options["output_router_logits"] = False  # the model's balancing loss fails on a cached pass
         inputs = {name: value for name, value in inputs.items() if name != "token_type_ids"} | {
             "input_ids": _padded(prompts, self.pad_token_id, "left"),
             "attention_mask": _padded([torch.ones_like(prompt) for prompt in prompts], 0, "left"),
@@ -70,7 +77,7 @@ class Prediction:
         if self.generate:
             predictions, labels = self.generate(inputs, self.label_names)
         else:
-            predictions = _one_or_tuple(self._outputs_besides(loss, outputs))
+            predictions = _one_or_tuple(self._besides_the_loss(outputs))
             labels = _one_or_tuple([inputs[name] for name in self.label_names if inputs.get(name) is not None])
         kept = {
             "predictions": self.preprocess(predictions, labels) if self.preprocess else predictions,
@@ -82,11 +89,11 @@ class Prediction:
             kept["losses"] = loss.reshape(1).repeat(len(next(iter(inputs.values()))))
         return kept
 
-    def _outputs_besides(self, loss: Tensor | None, outputs: Any) -> list[Any]:
+    def _besides_the_loss(self, outputs: Any) -> list[Any]:
         if isinstance(outputs, Mapping):
             values = [value for name, value in outputs.items() if name != "loss" and name not in self.ignored_outputs]
         elif isinstance(outputs, tuple | list):
-            opens_with_a_loss = loss is not None and isinstance(outputs[0], Tensor) and outputs[0].ndim == 0
+            opens_with_a_loss = isinstance(outputs[0], Tensor) and outputs[0].ndim == 0
             values = list(outputs[1:] if opens_with_a_loss else outputs)
         else:
             values = [outputs]

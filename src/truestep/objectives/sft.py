@@ -19,6 +19,8 @@ from truestep.packing.scorer import Scorer
 
 @dataclass(frozen=True)
 class SFTObjective:
+    METRIC_NAMES = ("loss", "aux_loss", "entropy", "mean_token_accuracy")
+
     scorer: Scorer
     token_budget: int | None
     block_length: int | None

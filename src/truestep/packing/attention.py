@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import AttentionInterface, PreTrainedConfig
+from transformers import AttentionInterface
 
+from truestep.models.modes import configs_of
 from truestep.packing.tree import TokenTree
 
 _IMPLEMENTATION = "truestep_tree"
@@ -119,14 +120,13 @@ def _weights(scores: Tensor, mask: Tensor, softcap: float | None, sinks: Tensor 
 @contextmanager
 def attending_over_trees(model: nn.Module) -> Iterator[None]:
     """Switch the model's attention for a while, so that between micro-batches it can still `generate`."""
-    configs = (getattr(module, "config", None) for module in model.modules())
-    before = {id(c): (c, c._attn_implementation) for c in configs if isinstance(c, PreTrainedConfig)}
+    before = [(config, config._attn_implementation) for config in configs_of(model)]
     try:
-        for config, _ in before.values():  # the key "" means this config, and not those nested in it
+        for config, _ in before:  # the key "" means this config, and not those nested in it
             config._attn_implementation = {"": _IMPLEMENTATION}
         yield
     finally:
-        for config, implementation in before.values():
+        for config, implementation in before:
             config._attn_implementation = {"": implementation}
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from truestep.errors import InputError, one_line
-from truestep.models.modes import without_noise
+from truestep.models.modes import on_trial
 from truestep.models.precision import Precision, is_coarse, split_tolerance
 from truestep.packing import limits
 from truestep.packing.head import Head, LogitTransform
@@ -35,7 +35,7 @@ def probe(model: Any, precision: Precision, requested: str, role: str = "model")
     It runs without autocast: what is measured does not depend on precision, and shows more sharply at the weights' own.
     """
     device = precision.device
-    with torch.no_grad(), without_noise(model):
+    with torch.no_grad(), on_trial(model):
         head = _measure_head(model, device)
         trial = _Trial(model, head.module, device)
         layout, failures = _choose_layout(trial, requested)
@@ -121,10 +121,11 @@ class _Trial:
             return one_line(error)[:200] if isinstance(error, NotImplementedError) else f"it raises {error!r:.200}"
         if layout == "tree" and not self.windows_handled:
             return "it does not use transformers' attention interface"
+        looks_ahead = _gap(altered[1][: len(_PROMPT)], states[1][: len(_PROMPT)]) > 10 * self._sibling_tolerance
+        if layout == "padded" and looks_ahead:
+            raise InputError(f"{type(self.model).__name__} is not causal: its tokens see those that follow them.")
         if _gap(altered[-1], states[-1]) > self._sibling_tolerance:
             return "sequences would see each other"
-        if _gap(altered[1][: len(_PROMPT)], states[1][: len(_PROMPT)]) > self._sibling_tolerance:
-            return "its tokens see those that follow them"
         if (gap := _gap(torch.cat(states), self._plain)) > self._tolerance:
             return f"its output would be off by {gap:.1e}"
         return None

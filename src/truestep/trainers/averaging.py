@@ -2,9 +2,11 @@
 
 import logging
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from truestep.data.sets import ExampleSet
@@ -18,7 +20,7 @@ from truestep.objectives.model_loss import ModelLoss
 
 log = logging.getLogger(__name__)
 
-_ROWS_SEARCHED = 64
+_ROWS_SEARCHED = (64, 1024)  # the second only if the first are all alike
 _ROWS_USED = 6
 _WEIGHTS_COMPARED = 4  # the last ones: their gradient needs few activations
 
@@ -35,30 +37,36 @@ class Averaging:
 def measure_averaging(objective: ModelLoss, examples: ExampleSet, batch_size: int, stated: str) -> Averaging:
     """`stated` is a unit or `auto`. A stated unit is used even where it does not fit, with a warning."""
     objective = replace(objective, precision=Precision(objective.precision.device))
-    with seeded(0):
-        singles = [(objective.split.collate([example]), example) for example in examples.sample(_ROWS_SEARCHED)]
-    first = singles[0][0]
+    first = _singles(objective, examples, 1)[0][0]
     expected = _expected_unit(objective, first) if stated == "auto" else stated
     if objective.needs_labels and objective.split.labels_of(first.inputs) is None:
         return Averaging(expected)
 
-    rows = _most_uneven(objective, singles, _ROWS_USED if batch_size > 1 else 2)
-    gaps, together = _gaps(objective, rows), False
-    if isinstance(gaps, str) or expected not in gaps:
-        reason = gaps if isinstance(gaps, str) else f"the rows have no {_words(expected)}"
-        log.warning(f"The loss is taken to average over {_words(expected)}, unchecked: {reason}.")
-        return Averaging(expected)
+    rows, are_alike = _most_uneven(objective, examples, _ROWS_USED if batch_size > 1 else 2)
+    together = False
+    try:
+        gaps = _gaps(objective, rows)
+    except _Unmeasurable as reason:
+        unit = "nothing" if reason.is_a_sum and stated == "auto" else expected
+        log.warning(f"The loss is taken to average over {_words(unit)}, unchecked: {reason}.")
+        return Averaging(unit)
+    if expected not in gaps:
+        raise InputError(f"loss_averages_over={expected!r}, but a batch has none. Check label_names.")
 
     tolerance = split_tolerance(objective.model)
     if min(gaps.values()) > tolerance:  # perhaps only because a row's loss depends on its padding
-        padded_alike = _gaps(replace(objective, split=replace(objective.split, together=True)), rows)
-        if not isinstance(padded_alike, str) and min(padded_alike.values()) <= tolerance:
-            gaps, together = padded_alike, True
+        with suppress(_Unmeasurable):
+            padded_alike = _gaps(replace(objective, split=replace(objective.split, together=True)), rows)
+            if min(padded_alike.values()) <= tolerance:
+                gaps, together = padded_alike, True
 
     best = min(gaps, key=gaps.__getitem__)
     # Several units may fit these rows; and where none does, only a sum differs enough from a mean to be told apart.
     is_clearly_better = 5 * gaps[best] + 1e-6 < gaps[expected] and (gaps[best] <= tolerance or best == "nothing")
     unit = best if stated == "auto" and is_clearly_better else expected
+    if are_alike and gaps[unit] <= tolerance:
+        log.info(f"The loss is taken to average over {_words(unit)}; the rows' labels are too alike to check it fully.")
+        return Averaging(unit, collated_together=together)
     averaging = Averaging(unit, gaps[unit] <= tolerance, gaps[unit], together)
     _announce(averaging, best if gaps[best] <= tolerance else None)
     return averaging
@@ -68,14 +76,14 @@ def _announce(averaging: Averaging, fitting_unit: str | None) -> None:
     unit, gap = averaging.unit, averaging.gap
     if averaging.exact:
         padding = " It depends on padding, so a step's rows are padded together." if averaging.collated_together else ""
-        log.info(f"The loss averages over {_words(unit)}, and a step does not depend on its split.{padding}")
+        log.info(f"The loss averages over {_words(unit)}, and splitting the rows tried changes nothing.{padding}")
     elif fitting_unit:
         log.warning(f"loss_averages_over={unit!r} puts a split step off by {gap:.2%}; {fitting_unit!r} would be exact.")
     else:
         log.warning(
-            "This loss depends on which examples share a micro-batch (as with class weights, BatchNorm or in-batch "
-            f"negatives): split, its gradient was off by {gap:.2%}. Your micro-batches are kept as they are, and "
-            f"weighted as if it averaged over {_words(unit)}."
+            "This loss depends on which examples share a micro-batch (as with class weights, BatchNorm, in-batch "
+            f"negatives, or an ignore index other than -100): split, its gradient was off by {gap:.2%}. Your "
+            f"micro-batches are kept as they are, and weighted as if it averaged over {_words(unit)}."
         )
 
 
@@ -89,44 +97,64 @@ def _expected_unit(objective: ModelLoss, batch: MicroBatch) -> str:
     return objective.items if objective.items in batch.counts else "label_tokens"
 
 
-def _most_uneven(objective: ModelLoss, singles: list[tuple[MicroBatch, Any]], size: int) -> list[Any]:
-    """From the fewest labels to the most, and from the first class to the last, so that the parts differ."""
+def _singles(objective: ModelLoss, examples: ExampleSet, count: int) -> list[tuple[MicroBatch, Any]]:
+    with seeded(0):
+        return [(objective.split.collate([example]), example) for example in examples.sample(count)]
 
-    def rank(single: tuple[MicroBatch, Any]) -> tuple[float, ...]:
-        batch, labels = single[0], objective.split.labels_of(single[0].inputs)
-        return (
-            batch.counts.get("label_tokens", 0),
-            float(labels.sum()) if isinstance(labels, Tensor) else 0,
-            batch.tokens,
+
+def _most_uneven(objective: ModelLoss, examples: ExampleSet, size: int) -> tuple[list[Any], bool]:
+    """Rows from the fewest labels to the most, or from the first class to the last; and whether all are alike."""
+
+    def kind(batch: MicroBatch) -> tuple[int, int] | None:
+        labels = objective.split.labels_of(batch.inputs)
+        if not isinstance(labels, Tensor) or labels.is_floating_point():
+            return None
+        return batch.counts["label_tokens"], int(labels) if labels.numel() == 1 else 0
+
+    for count in _ROWS_SEARCHED:
+        singles = sorted(
+            _singles(objective, examples, count), key=lambda single: (kind(single[0]) or (), single[0].tokens)
         )
+        kinds = {kind(batch): place for place, (batch, _) in enumerate(singles)}
+        if not (are_alike := len(kinds) == 1 and None not in kinds):
+            break
+    places = _spread(list(kinds.values()), size)
+    places += _spread([place for place in range(len(singles)) if place not in places], size - len(places))
+    return [singles[place][1] for place in sorted(places)], are_alike
 
-    ranked = sorted(singles, key=rank)
-    size = min(size, len(ranked))
-    return [ranked[round(number * (len(ranked) - 1) / max(size - 1, 1))][1] for number in range(size)]
+
+def _spread(items: list[int], count: int) -> list[int]:
+    return [items[place] for place in np.linspace(0, len(items) - 1, min(count, len(items)), dtype=int)]
 
 
-def _gaps(objective: ModelLoss, examples: list[Any]) -> dict[str, float] | str:
-    """For each unit, how far the parts are from the whole; or why that cannot be measured."""
+class _Unmeasurable(Exception):
+    def __init__(self, reason: str, *, is_a_sum: bool = False) -> None:
+        super().__init__(reason)
+        self.is_a_sum = is_a_sum
+
+
+def _gaps(objective: ModelLoss, examples: list[Any]) -> dict[str, float]:
+    """For each unit, how far the parts are from the whole."""
     if len(examples) < 2:
-        return "there is only one row"
+        raise _Unmeasurable("there is only one row")
     cuts = {len(examples) // 2, max(len(examples) - 2, len(examples) // 2)}  # BatchNorm needs two rows in a part
     try:
         [whole], *cuttings = objective.split.cut_alike(examples, [[], *([cut] for cut in cuts)])
-        if whole.counts.get("label_tokens") == 0:
-            return "the rows tried have no labels"
-        gaps = {unit: 0.0 for unit, count in {**whole.counts, "nothing": 1}.items() if count}
+        units = [*whole.counts, "nothing"]
         ways = [Way("whole", replace(objective, unit="examples"), [whole])]
-        ways += [Way(unit, replace(objective, unit=unit), parts) for unit in gaps for parts in cuttings]
-        first, *outcomes = compare(objective.model, ways, _last_weights(objective.model))
+        ways += [Way(unit, replace(objective, unit=unit), parts) for unit in units for parts in cuttings]
+        (first, *outcomes), is_random = compare(objective.model, ways, _last_weights(objective.model))
     except InputError:
         raise
     except Exception as error:  # the user's code, on a batch size that the user did not ask for
-        return f"a batch of {len(examples)} rows or its parts raised {error!r:.200}"
+        raise _Unmeasurable(f"a batch of {len(examples)} rows or its parts raised {error!r:.200}") from None
     if not math.isfinite(first.loss):
-        return "it is not finite on the rows tried"
-    for outcome in outcomes:
-        gaps[outcome.name] = max(gaps[outcome.name], outcome.loss_gap, outcome.gradient_gap)
-    return gaps
+        raise _Unmeasurable(
+            "it is not finite on the rows tried" if whole.counts.get("label_tokens", 1) else "no labels"
+        )
+    if is_random:  # the parts of a sum still add up to about the whole, and those of a mean to about twice that
+        raise _Unmeasurable("it is random", is_a_sum=min(outcomes, key=lambda it: it.loss_gap).name == "nothing")
+    return {unit: max(max(it.loss_gap, it.gradient_gap) for it in outcomes if it.name == unit) for unit in units}
 
 
 def _last_weights(model: nn.Module) -> list[nn.Parameter]:

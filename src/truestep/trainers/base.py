@@ -5,11 +5,11 @@ import math
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from transformers import TrainerControl, TrainerState, set_seed
@@ -30,7 +30,7 @@ from truestep.engine.loop import Loop
 from truestep.engine.optimizers import build_optimizer, build_schedule, check_schedule
 from truestep.engine.step import Stepper
 from truestep.engine.timetable import Timetable
-from truestep.errors import InputError
+from truestep.errors import InputError, first_few
 from truestep.models.modes import checkpointing_activations, in_mode
 from truestep.models.precision import choose_precision, split_tolerance
 from truestep.models.randomness import isolated
@@ -42,6 +42,8 @@ from truestep.tracking.tables import show_comparison
 from truestep.trainers import checks
 
 log = logging.getLogger(__name__)
+
+Use = Literal["train", "eval", "predict"]
 
 
 class BaseTrainer(ABC):
@@ -64,7 +66,9 @@ class BaseTrainer(ABC):
         for note in notes_on_unused(args):
             log.info(note)
         self.args = args
-        self.optimizer, self.lr_scheduler = self._given_optimizers = optimizers
+        self.optimizer, self.lr_scheduler = optimizers
+        self._built_here: list[Any] = []
+        self._first_settings = own_values(args)
         self._optimizer_class = optimizer_cls_and_kwargs
         self._precision = choose_precision(args)
         self._display = Display(plain=bool(args.disable_tqdm))
@@ -74,7 +78,7 @@ class BaseTrainer(ABC):
         set_seed(args.seed)
 
     @abstractmethod
-    def _examples(self, dataset: Any, name: str, *, training: bool) -> ExampleSet:
+    def _examples(self, dataset: Any, name: str, use: Use) -> ExampleSet:
         """The dataset, checked and made into what the objective takes."""
 
     @abstractmethod
@@ -88,6 +92,10 @@ class BaseTrainer(ABC):
     @abstractmethod
     def _ways(self, examples: list[Any]) -> Iterator[Way]:
         """Ways to compute one step, the plainest first."""
+
+    def _metric_names(self) -> Sequence[str] | None:
+        """Those of an evaluation, where they are known beforehand."""
+        return None
 
     def _loader_options(self, objective: Objective) -> dict[str, Any]:
         return {}
@@ -116,7 +124,7 @@ class BaseTrainer(ABC):
 
     @train_dataset.setter
     def train_dataset(self, dataset: Any) -> None:
-        self._train_set = None if dataset is None else self._examples(dataset, "train_dataset", training=True)
+        self._train_set = None if dataset is None else self._examples(dataset, "train_dataset", "train")
         self._train_dataset = dataset
 
     @property
@@ -156,6 +164,8 @@ class BaseTrainer(ABC):
         if args.load_best_model_at_end and (best := self.state.best_model_checkpoint):
             read_weights(self.model, Path(best))
             log.info(f"Loaded the best model, {best} ({args.metric_for_best_model} {self.state.best_metric:.4g}).")
+        elif args.load_best_model_at_end:
+            log.warning("load_best_model_at_end: no evaluation gave a best model, so the last weights are kept.")
         self.log(summary)
         self._callbacks.emit("on_train_end")
         return TrainOutput(self.state.global_step, summary["train_loss"], summary | {"epoch": self.state.epoch})
@@ -187,10 +197,10 @@ class BaseTrainer(ABC):
         examples = self._training_examples.sample(self.args._step_size)
         weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         tolerance = split_tolerance(self.model)
-        rows = [
-            asdict(outcome) | {"same": max(outcome.loss_gap, outcome.gradient_gap) <= tolerance}
-            for outcome in compare(self.model, list(self._ways(examples)), weights)
-        ]
+        outcomes, is_random = compare(self.model, list(self._ways(examples)), weights)
+        if is_random:
+            log.warning("The loss is random even in eval mode, so the gaps are mostly its noise.")
+        rows = [asdict(it) | {"same": max(it.loss_gap, it.gradient_gap) <= tolerance} for it in outcomes]
         show_comparison(rows)
         return rows
 
@@ -229,13 +239,15 @@ class BaseTrainer(ABC):
 
     def _named_sets(self, dataset: Any) -> dict[str, ExampleSet]:
         if not isinstance(dataset, Mapping):
-            return {"": self._examples(dataset, "eval_dataset", training=False)}
-        return {name: self._examples(part, f"eval_dataset[{name!r}]", training=False) for name, part in dataset.items()}
+            return {"": self._examples(dataset, "eval_dataset", "eval")}
+        return {name: self._examples(part, f"eval_dataset[{name!r}]", "eval") for name, part in dataset.items()}
 
     def _timetable(self) -> Timetable:
         self.args.validate()
         settle_metric(self.args)
+        checks.settled_settings_are_unchanged(self._first_settings, own_values(self.args))
         checks.evaluation_has_data(self.args, list(self._eval_sets))
+        checks.metric_exists(self.args, list(self._eval_sets), self._metric_names())
         timetable = Timetable.of(self.args, self._training_examples.count)
         check_schedule(self.args, timetable.total_steps)
         return timetable
@@ -246,13 +258,17 @@ class BaseTrainer(ABC):
             self._open_folder()  # a new run, to which the last one's files are another's
         self._saver.may_overwrite = args.overwrite_output_dir
         self._saver.check_folder()
+        if earlier := self._saver.earlier_checkpoints():
+            log.warning(f"An earlier run's {first_few(earlier, ', ')} stay until this run saves at the same step.")
+        self._callbacks.state, self._callbacks.control = timetable.first_state(), TrainerControl()
         objective, findings = self._training_objective()
 
-        optimizer, schedule = self._given_optimizers
-        checks.optimizer_trains_the_model(optimizer, self.model)
+        # What the last run built is spent; what the user passed or assigned is theirs to manage.
+        optimizer, schedule = (None if it in self._built_here else it for it in (self.optimizer, self.lr_scheduler))
+        checks.something_is_trained(self.model, optimizer)
         self.optimizer = optimizer or build_optimizer(self.model, args, self._optimizer_class)
         self.lr_scheduler = schedule or build_schedule(self.optimizer, args, timetable.total_steps)
-        self._callbacks.state, self._callbacks.control = timetable.first_state(), TrainerControl()
+        self._built_here = [it for it in (self.optimizer, self.lr_scheduler) if it not in (optimizer, schedule)]
         self._run_files.begin(own_values(args), findings)
         set_seed(args.seed)
         if args.eval_steps and args.eval_strategy != "steps":
@@ -294,9 +310,10 @@ class BaseTrainer(ABC):
 
     def _write_model(self, folder: Path) -> None:
         with self._display.tidy():
-            write_weights(getattr(self.model, "_orig_mod", self.model), folder)
-        if self.processing_class is not None:
-            self.processing_class.save_pretrained(folder)
+            write_weights(self.model, folder)
+        collators_own = getattr(getattr(self, "data_collator", None), "tokenizer", None)
+        if (tokenizer := collators_own if self.processing_class is None else self.processing_class) is not None:
+            tokenizer.save_pretrained(folder)
 
     def _write_checkpoint(self) -> None:
         state = self.state

@@ -35,12 +35,31 @@ class CausalLM:
         self.tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
         if self.tokenizer is not None and not hasattr(self.tokenizer, "apply_chat_template"):
             raise InputError(f"processing_class must be a tokenizer or a processor, not {processing_class!r:.80}.")
+        for reference in self.sources[1:]:
+            self._check_same_tokens(reference)
 
     def load(self, precision: Precision, peft_config: Any) -> Any:
         model = with_adapter(self.sources[0].load(), peft_config)
         place(model, precision)
         prepare_trained_weights(model, precision, self._args.learning_rate)
+        if (eos := getattr(self.tokenizer, "eos_token_id", None)) is not None:
+            _stop_generating_at(model, eos)
         return model
+
+    def _check_same_tokens(self, reference: ModelSource) -> None:
+        if self.tokenizer is not None and not reference.is_loaded and (theirs := reference.tokenizer()) is not None:
+            ours = self.tokenizer.get_vocab()
+            if any(ours.get(token, number) != number for token, number in theirs.get_vocab().items()):
+                raise InputError(
+                    f"ref_model {reference.name!r} has another tokenizer, so it cannot score these tokens."
+                )
+
+
+def _stop_generating_at(model: Any, token_id: int) -> None:
+    stops = model.generation_config.eos_token_id
+    stops = [stops] if isinstance(stops, int) else list(stops or ())
+    if token_id not in stops:
+        model.generation_config.eos_token_id = [token_id, *stops]
 
 
 def layout_findings(scorer: Scorer) -> dict[str, Any]:

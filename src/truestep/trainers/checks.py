@@ -1,11 +1,11 @@
 """What a trainer refuses before it does any work."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from truestep.config.training import RunArguments
-from truestep.errors import InputError
+from truestep.errors import InputError, suggestion
 
 Config = TypeVar("Config", bound=RunArguments)
 
@@ -14,12 +14,20 @@ _NEVER_CALLED = {
     "training_step": "override compute_loss, or use a callback",
     "prediction_step": "pass preprocess_logits_for_metrics, or set predict_with_generate",
     "evaluation_loop": "override evaluate",
+    "_prepare_dataset": "pass rows that are tokenised already",
+    **dict.fromkeys(["_compute_loss", "dpo_loss", "compute_ref_log_probs"], "use the loss as it is"),
     "_save": "override save_model, or use a callback's on_save",
     "_save_checkpoint": "use a callback's on_save",
     **dict.fromkeys(["create_optimizer", "create_scheduler", "create_optimizer_and_scheduler"], "pass optimizers"),
     **dict.fromkeys(["get_train_dataloader", "get_eval_dataloader", "get_test_dataloader"], _USE_A_COLLATOR),
     **dict.fromkeys(["_get_train_sampler", "_get_eval_sampler", "_prepare_inputs"], _USE_A_COLLATOR),
 }
+# Read while a trainer is built, to place the model and to prepare the data.
+_SETTLED = (
+    *("use_cpu", "bf16", "fp16", "model_init_kwargs", "layout", "disable_dropout", "router_aux_loss_coef"),
+    *("max_length", "truncation_mode", "dataset_text_field", "eos_token", "completion_only_loss"),
+    *("assistant_only_loss", "shuffle_dataset", "packing", "packing_strategy", "eval_packing"),
+)
 
 
 def config_or_default(args: Any, config_class: type[Config]) -> Config:
@@ -59,7 +67,9 @@ def optimizers_are_whole(optimizers: tuple[Any, Any], optimizer_cls_and_kwargs: 
         raise InputError("optimizers holds a schedule, but not the optimizer that it belongs to.")
 
 
-def optimizer_trains_the_model(optimizer: Any, model: Any) -> None:
+def something_is_trained(model: Any, optimizer: Any) -> None:
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise InputError("The model has no weight to train: none has requires_grad=True.")
     own = set(model.parameters())
     if optimizer is not None and all(own.isdisjoint(group["params"]) for group in optimizer.param_groups):
         raise InputError("optimizers: the optimizer holds none of the model's weights.")
@@ -77,3 +87,15 @@ def evaluation_has_data(args: RunArguments, eval_set_names: Sequence[str]) -> No
     metric = (args.metric_for_best_model or "").removeprefix("eval_")
     if metric and any(eval_set_names) and not metric.startswith(tuple(f"{name}_" for name in eval_set_names)):
         raise InputError(f"metric_for_best_model must name one of the eval sets, as in '{eval_set_names[0]}_{metric}'.")
+
+
+def metric_exists(args: RunArguments, eval_set_names: Sequence[str], names: Sequence[str] | None) -> None:
+    metric = (args.metric_for_best_model or "").removeprefix("eval_")
+    known = [f"{eval_set}_{name}" if eval_set else name for eval_set in eval_set_names for name in names or ()]
+    if metric and known and metric not in known:
+        raise InputError(f"metric_for_best_model: evaluation gives no {metric!r}.{suggestion(metric, known)}")
+
+
+def settled_settings_are_unchanged(first: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    if changed := [name for name in _SETTLED if first.get(name) != now.get(name)]:
+        raise InputError(f"{', '.join(changed)} cannot be changed once the trainer is built. Build a new one.")

@@ -43,6 +43,7 @@ class CollatingTrainer(BaseTrainer):
         self.compute_metrics = compute_metrics
         self.preprocess_logits_for_metrics = preprocess_logits_for_metrics
         self._averaging: Averaging | None = None
+        self._measured_for: tuple[Any, ...] = ()
         self._compiled: Any = None
 
     @abstractmethod
@@ -64,7 +65,7 @@ class CollatingTrainer(BaseTrainer):
         self, test_dataset: Any, ignore_keys: Any = None, metric_key_prefix: str = "test", **generation: Any
     ) -> PredictionOutput:
         """The predictions for a dataset in its order, with its labels and metrics if it has labels."""
-        examples = self._examples(test_dataset, "test_dataset", training=False)
+        examples = self._examples(test_dataset, "test_dataset", "predict")
         figures, results = self._predict(examples, ignore_keys, generation, needs_labels=True)
         metrics = prefixed(figures, metric_key_prefix)
         self._callbacks.emit("on_predict", metrics=metrics)
@@ -121,6 +122,9 @@ class CollatingTrainer(BaseTrainer):
                 self.model, self._collation(), self.compute_loss, self._precision, "examples", items, needs_labels
             )
         )
+        subject = (self.model, self.compute_loss, self.compute_loss_func, self.data_collator, self._train_set, stated)
+        if subject != self._measured_for:
+            self._measured_for, self._averaging = subject, None
         averaging = self._averaging or measure_averaging(
             objective, self._train_set or examples, args.per_device_train_batch_size, stated
         )

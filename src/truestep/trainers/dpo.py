@@ -1,9 +1,11 @@
 """Direct preference optimisation."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
+
+import torch
 
 from truestep.config.dpo import DPOConfig
 from truestep.data.encoding import Encoder
@@ -22,7 +24,7 @@ from truestep.objectives.reference import Reference
 from truestep.packing.probe import probe
 from truestep.packing.scorer import Scorer
 from truestep.trainers import checks
-from truestep.trainers.base import BaseTrainer
+from truestep.trainers.base import BaseTrainer, Use
 from truestep.trainers.causal_lm import UNQUANTISED_ONLY, CausalLM, Rescorer, layout_findings, ways_of_scoring
 
 
@@ -76,7 +78,7 @@ class DPOTrainer(BaseTrainer):
         )
         self._take_model(policy.model, callbacks)
 
-    def _examples(self, dataset: Any, name: str, *, training: bool) -> ExampleSet:
+    def _examples(self, dataset: Any, name: str, use: Use) -> ExampleSet:
         truncation = Truncation(self.args.max_length, keep_end=self.args.truncation_mode == "keep_end")
         examples = prepare(
             read_table(dataset, name), pair_formats(), Encoder(self._lm.tokenizer), truncation, pairs=True
@@ -91,6 +93,9 @@ class DPOTrainer(BaseTrainer):
     def _assess(self, examples: ExampleSet, ignore_keys: Any, generation: dict[str, Any]) -> dict[str, Any]:
         checks.unsupported("DPO's evaluation makes no predictions", **generation)
         return self._pass_over(examples, self._current_objective())
+
+    def _metric_names(self) -> Sequence[str]:
+        return DPOObjective.METRIC_NAMES
 
     def _ways(self, examples: list[Any]) -> Iterator[Way]:
         objective = self._current_objective()
@@ -111,6 +116,8 @@ class DPOTrainer(BaseTrainer):
         if not trained.isdisjoint(model.parameters()):
             raise InputError("ref_model shares trained weights with model, so it would move. Leave it None for a copy.")
         place(model, self._precision)
+        if (model.dtype, policy.model.dtype) == (torch.float16, torch.float32):
+            model.float()  # as the policy was, so that rewards start at 0
         return probe(model, self._precision, self.args.layout, role="reference")
 
 

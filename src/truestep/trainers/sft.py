@@ -1,7 +1,7 @@
 """Supervised fine-tuning."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,6 +24,7 @@ from truestep.objectives.model_loss import ModelLoss
 from truestep.objectives.sft import SFTObjective, metrics_of_padded_rows
 from truestep.packing.probe import probe
 from truestep.trainers import checks
+from truestep.trainers.base import Use
 from truestep.trainers.causal_lm import UNQUANTISED_ONLY, CausalLM, Rescorer, layout_findings, ways_of_scoring
 from truestep.trainers.collating import CollatingTrainer
 
@@ -71,8 +72,6 @@ class SFTTrainer(CollatingTrainer):
 
         with self._display.tidy():
             model = self._lm.load(self._precision, peft_config)
-        if args.eos_token is not None:
-            _stop_generating_at(model, self._lm.tokenizer.eos_token_id)
         self._balancing = balancing_of(model, args.router_aux_loss_coef, self._precision.device, by_default=True)
         self._scorer = None if self._reasons_to_pad else probe(model, self._precision, args.layout)
         if self._reasons_to_pad:
@@ -123,6 +122,9 @@ class SFTTrainer(CollatingTrainer):
             return self._pass_over(examples, fast)
         return super()._assess(examples, ignore_keys, generation)
 
+    def _metric_names(self) -> Sequence[str] | None:
+        return None if self._reasons_to_pad or self._wants_predictions else SFTObjective.METRIC_NAMES
+
     def _ways(self, examples: list[Any]) -> Iterator[Way]:
         if (fast := self._fast_objective()) is None:
             return super()._ways(examples)
@@ -139,10 +141,12 @@ class SFTTrainer(CollatingTrainer):
     def _completed(self, objective: ModelLoss) -> ModelLoss:
         return replace(objective, balancing=self._balancing, describe=metrics_of_padded_rows)
 
-    def _examples(self, dataset: Any, name: str, *, training: bool) -> ExampleSet:
+    def _examples(self, dataset: Any, name: str, use: Use) -> ExampleSet:
         args = self.args
         table = self._formatted(read_table(dataset, name))
-        packs = args.packing if training or args.eval_packing is None else args.eval_packing
+        eval_packs = args.packing if args.eval_packing is None else args.eval_packing
+        # `bfd` only regroups rows, which an evaluation would show in nothing but the order of its predictions.
+        packs = {"train": args.packing, "eval": eval_packs and args.packing_strategy != "bfd", "predict": False}[use]
         keeps_whole_rows = packs and args.packing_strategy != "bfd"
         examples = prepare(
             table,
@@ -151,7 +155,7 @@ class SFTTrainer(CollatingTrainer):
             Truncation(None if keeps_whole_rows else args.max_length, keep_end=args.truncation_mode == "keep_end"),
             keep_columns=self.data_collator is not None and not args.remove_unused_columns,
         )
-        if args.shuffle_dataset:
+        if args.shuffle_dataset and use == "train":
             examples = [examples[index] for index in permutation(len(examples), args._order_seed)]
         if packs and args.max_length:
             examples = blocks.pack(examples, args.max_length, args.packing_strategy)
@@ -164,7 +168,11 @@ class SFTTrainer(CollatingTrainer):
             return table
         rows = []
         for row in table.rows:
-            if not isinstance(text := format_row(dict(row.fields)), str):
+            try:
+                text = format_row(dict(row.fields))
+            except Exception as error:
+                raise InputError(f"{row.origin}: formatting_func raised {error!r:.200}.") from error
+            if not isinstance(text, str):
                 raise InputError(f"{row.origin}: formatting_func must return text, not {text!r:.80}.")
             rows.append(Row({self.args.dataset_text_field: text}, row.origin))
         return Table(table.name, rows)
@@ -173,9 +181,3 @@ class SFTTrainer(CollatingTrainer):
         if self._lm.tokenizer is None or token not in self._lm.tokenizer.get_vocab():
             raise InputError(f"eos_token={token!r} is not one of the tokenizer's tokens.")
         self._lm.tokenizer.eos_token = token
-
-
-def _stop_generating_at(model: Any, token_id: int) -> None:
-    stops = model.generation_config.eos_token_id
-    stops = [stops] if isinstance(stops, int) else list(stops or ())
-    model.generation_config.eos_token_id = list(dict.fromkeys([token_id, *stops]))

@@ -26,6 +26,7 @@ from truestep.objectives.collation import Collation, Columns
 from truestep.objectives.default_loss import Signature
 from truestep.objectives.model_loss import ModelLoss
 from truestep.trainers import checks
+from truestep.trainers.base import Use
 from truestep.trainers.collating import CollatingTrainer
 
 log = logging.getLogger(__name__)
@@ -71,15 +72,16 @@ class Trainer(CollatingTrainer):
         self._generation({})
         self._name_unused_columns()
 
-    def _examples(self, dataset: Any, name: str, *, training: bool) -> ExampleSet:
+    def _examples(self, dataset: Any, name: str, use: Use) -> ExampleSet:
         examples = open_dataset(dataset, name)
-        if training and isinstance(examples, Streamed) and self.args.train_sampling_strategy == "random":
+        if use == "train" and isinstance(examples, Streamed) and self.args.train_sampling_strategy == "random":
             log.info(f"{name} is a stream, so it is read in its own order.")
         return examples
 
     def _training_objective(self) -> tuple[Objective, dict[str, Any]]:
         if self._model_init is not None:
             self.model = self._prepared(self._new_model())
+        prepare_trained_weights(self.model, self._precision, self.args.learning_rate)
         return super()._training_objective()
 
     def _collation(self) -> Collation:
@@ -107,7 +109,6 @@ class Trainer(CollatingTrainer):
                 f"model must be a torch module, not {model!r:.80}. Load it with the AutoModel of its task."
             )
         place(model, self._precision)
-        prepare_trained_weights(model, self._precision, self.args.learning_rate)
         self._balancing = balancing_of(model, self.args.router_aux_loss_coef, self._precision.device, by_default=False)
         return model
 
