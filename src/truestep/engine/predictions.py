@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from truestep.data.formats import IGNORED_LABEL
 from truestep.errors import InputError
 
 
@@ -22,7 +21,7 @@ def to_numpy(value: Any) -> Any:
     return value
 
 
-def joined(batches: Sequence[Any], padding: int = IGNORED_LABEL) -> Any:
+def joined(batches: Sequence[Any], padding: int) -> Any:
     """Arrays are padded and concatenated, containers of them are joined part by part, and other lists chained."""
     first = batches[0]
     if first is None:

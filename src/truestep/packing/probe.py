@@ -121,11 +121,11 @@ class _Trial:
             return one_line(error)[:200] if isinstance(error, NotImplementedError) else f"it raises {error!r:.200}"
         if layout == "tree" and not self.windows_handled:
             return "it does not use transformers' attention interface"
-        looks_ahead = _gap(altered[1][: len(_PROMPT)], states[1][: len(_PROMPT)]) > 10 * self._sibling_tolerance
-        if layout == "padded" and looks_ahead:
-            raise InputError(f"{type(self.model).__name__} is not causal: its tokens see those that follow them.")
         if _gap(altered[-1], states[-1]) > self._sibling_tolerance:
             return "sequences would see each other"
+        # The sequences are kept apart, so only its own answer can have changed this prompt.
+        if _gap(altered[1][: len(_PROMPT)], states[1][: len(_PROMPT)]) > 10 * self._sibling_tolerance:
+            raise InputError(f"{type(self.model).__name__} is not causal: its tokens see those that follow them.")
         if (gap := _gap(torch.cat(states), self._plain)) > self._tolerance:
             return f"its output would be off by {gap:.1e}"
         return None

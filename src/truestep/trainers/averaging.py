@@ -149,9 +149,7 @@ def _gaps(objective: ModelLoss, examples: list[Any]) -> dict[str, float]:
     except Exception as error:  # the user's code, on a batch size that the user did not ask for
         raise _Unmeasurable(f"a batch of {len(examples)} rows or its parts raised {error!r:.200}") from None
     if not math.isfinite(first.loss):
-        raise _Unmeasurable(
-            "it is not finite on the rows tried" if whole.counts.get("label_tokens", 1) else "no labels"
-        )
+        raise _Unmeasurable("on the rows tried, it has no labels or is not finite")
     if is_random:  # the parts of a sum still add up to about the whole, and those of a mean to about twice that
         raise _Unmeasurable("it is random", is_a_sum=min(outcomes, key=lambda it: it.loss_gap).name == "nothing")
     return {unit: max(max(it.loss_gap, it.gradient_gap) for it in outcomes if it.name == unit) for unit in units}

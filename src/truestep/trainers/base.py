@@ -262,6 +262,7 @@ class BaseTrainer(ABC):
             log.warning(f"An earlier run's {first_few(earlier, ', ')} stay until this run saves at the same step.")
         self._callbacks.state, self._callbacks.control = timetable.first_state(), TrainerControl()
         objective, findings = self._training_objective()
+        self.state.log_history.clear()  # of what a user's loss logged while it was measured
 
         # What the last run built is spent; what the user passed or assigned is theirs to manage.
         optimizer, schedule = (None if it in self._built_here else it for it in (self.optimizer, self.lr_scheduler))

@@ -10,11 +10,13 @@ from transformers import EvalPrediction
 from transformers.trainer_utils import PredictionOutput
 
 from truestep.config.training import TrainingArguments
+from truestep.data.formats import IGNORED_LABEL
 from truestep.data.sets import ExampleSet
 from truestep.engine.comparison import Way
 from truestep.engine.predictions import joined, to_numpy
 from truestep.errors import InputError
 from truestep.models.precision import Precision
+from truestep.objectives.balancing import Balancing
 from truestep.objectives.base import Objective
 from truestep.objectives.collation import Collation
 from truestep.objectives.default_loss import DefaultLoss, Signature
@@ -28,6 +30,8 @@ _EVAL_ROWS_PADDED_TOGETHER = 64  # fixed, so that a row's padding does not follo
 
 class CollatingTrainer(BaseTrainer):
     args: TrainingArguments
+    _balancing: Balancing | None
+    _describe: Any = None
 
     def _take_functions(
         self,
@@ -48,10 +52,6 @@ class CollatingTrainer(BaseTrainer):
 
     @abstractmethod
     def _collation(self) -> Collation: ...
-
-    @abstractmethod
-    def _completed(self, objective: ModelLoss) -> ModelLoss:
-        """The objective with this trainer's balancing loss and metrics."""
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -85,9 +85,8 @@ class CollatingTrainer(BaseTrainer):
 
     def _assess(self, examples: ExampleSet, ignore_keys: Any, generation: dict[str, Any]) -> dict[str, Any]:
         # A loss whose model names no labels may need none, as in self-supervised training.
-        needs_labels = (
-            bool(self.args.label_names or Signature(self.model).label_names) and not self._overrides_compute_loss
-        )
+        names_labels = bool(self.args.label_names or Signature(self.model).label_names)
+        needs_labels = names_labels and not self._overrides_compute_loss
         if self._wants_predictions:
             return self._predict(examples, ignore_keys, generation, needs_labels)[0]
         self._generation(generation)  # refuses options that nothing would use
@@ -113,14 +112,17 @@ class CollatingTrainer(BaseTrainer):
     def _model_loss(self, examples: ExampleSet, needs_labels: bool = False) -> ModelLoss:
         """Measured on first use, not in `__init__`, after which a subclass may still set what its loss needs."""
         args, stated = self.args, self.args.loss_averages_over
-        is_shifted = stated == "shifted_label_tokens" or (
-            stated != "label_tokens" and Signature(self.model).is_decoder_only
-        )
-        items = "shifted_label_tokens" if is_shifted else "label_tokens"
-        objective = self._completed(
-            ModelLoss(
-                self.model, self._collation(), self.compute_loss, self._precision, "examples", items, needs_labels
-            )
+        shifts = Signature(self.model).is_decoder_only and stated != "label_tokens"
+        objective = ModelLoss(
+            self.model,
+            self._collation(),
+            self.compute_loss,
+            self._precision,
+            unit="examples",  # until it is measured
+            items="shifted_label_tokens" if shifts or stated == "shifted_label_tokens" else "label_tokens",
+            needs_labels=needs_labels,
+            balancing=self._balancing,
+            describe=self._describe,
         )
         subject = (self.model, self.compute_loss, self.compute_loss_func, self.data_collator, self._train_set, stated)
         if subject != self._measured_for:
@@ -162,10 +164,9 @@ class CollatingTrainer(BaseTrainer):
         )
         results = {name: [batch.get(name) for batch in batches] for name in batches[0]}
         for name, parts in results.items():
+            padding = generate.pad_token_id if generate and name == "predictions" else IGNORED_LABEL
             if self.args.eval_do_concat_batches or parts[0] is None:
-                results[name] = (
-                    joined(parts, generate.pad_token_id) if generate and name == "predictions" else joined(parts)
-                )
+                results[name] = joined(parts, padding)
         if self.compute_metrics is not None and (results["label_ids"] is not None or "loss" in figures):
             figures |= self.compute_metrics(EvalPrediction(**results))
         return figures, results

@@ -20,7 +20,6 @@ from truestep.errors import InputError
 from truestep.objectives.balancing import balancing_of
 from truestep.objectives.base import Objective
 from truestep.objectives.collation import Collation
-from truestep.objectives.model_loss import ModelLoss
 from truestep.objectives.sft import SFTObjective, metrics_of_padded_rows
 from truestep.packing.probe import probe
 from truestep.trainers import checks
@@ -39,6 +38,7 @@ class SFTTrainer(CollatingTrainer):
     """
 
     args: SFTConfig
+    _describe = staticmethod(metrics_of_padded_rows)
 
     def __init__(
         self,
@@ -137,9 +137,6 @@ class SFTTrainer(CollatingTrainer):
     def _collation(self) -> Collation:
         collator = self.data_collator or partial(pad_rows, pad_token_id=self._pad_token_id())
         return Collation(collator, labelled_rows, self.args.label_names or ["labels"])
-
-    def _completed(self, objective: ModelLoss) -> ModelLoss:
-        return replace(objective, balancing=self._balancing, describe=metrics_of_padded_rows)
 
     def _examples(self, dataset: Any, name: str, use: Use) -> ExampleSet:
         args = self.args

@@ -3,7 +3,6 @@
 import inspect
 import logging
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -24,7 +23,6 @@ from truestep.objectives.balancing import balancing_of
 from truestep.objectives.base import Objective
 from truestep.objectives.collation import Collation, Columns
 from truestep.objectives.default_loss import Signature
-from truestep.objectives.model_loss import ModelLoss
 from truestep.trainers import checks
 from truestep.trainers.base import Use
 from truestep.trainers.collating import CollatingTrainer
@@ -93,9 +91,6 @@ class Trainer(CollatingTrainer):
             Columns(kept if self.args.remove_unused_columns else None),
             label_names,
         )
-
-    def _completed(self, objective: ModelLoss) -> ModelLoss:
-        return replace(objective, balancing=self._balancing)
 
     def _new_model(self) -> Any:
         assert self._model_init is not None
