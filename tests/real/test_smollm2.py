@@ -1,4 +1,4 @@
-"""The main job, on a real model and public data. About a quarter of an hour on 2 cores."""
+"""The main job, on a real model and public data. About 15 minutes on 2 cores."""
 
 import json
 import math
