@@ -76,7 +76,7 @@ def _announce(averaging: Averaging, fitting_unit: str | None) -> None:
     unit, gap = averaging.unit, averaging.gap
     if averaging.exact:
         padding = " It depends on padding, so a step's rows are padded together." if averaging.collated_together else ""
-        log.info(f"The loss averages over {_words(unit)}, and splitting the rows tried changes nothing.{padding}")
+        log.info(f"The loss averages over {_words(unit)}; on the rows tried, split equals whole.{padding}")
     elif fitting_unit:
         log.warning(f"loss_averages_over={unit!r} puts a split step off by {gap:.2%}; {fitting_unit!r} would be exact.")
     else:
