@@ -16,7 +16,7 @@ demo: setup
 	$(BIN)/python examples/dpo_demo.py
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
 
 test-real: setup
 	$(BIN)/pytest -m real -s
