@@ -9,6 +9,7 @@ import pytest
 import transformers as hf
 
 from support.models import VOCABULARY_SIZE, tiny_model
+from support.processes import values
 from support.text import rows, tokenizer
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -46,6 +47,14 @@ def test_translation_lowers_the_loss_and_judges_generated_text(run_example):
     *evaluations, _ = run_example("translate.py", hf.T5ForConditionalGeneration(config), "data.jsonl", "data.jsonl")
     assert evaluations[-1]["eval_loss"] < evaluations[0]["eval_loss"]
     assert all("eval_word_f1" in row for row in evaluations)
+
+
+def test_detection_sees_every_box_on_two_processes(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["detect_objects.py", "--steps", "10", "--output_dir", "out"])
+    values(2, lambda _: runpy.run_path(str(EXAMPLES / "detect_objects.py"), run_name="__main__") and None)
+    before, _, after = [json.loads(line) for line in Path("out/metrics.jsonl").read_text().splitlines()]
+    assert (before["eval_boxes"], after["eval_boxes"]) == (76, 76)
+    assert after["eval_loss"] < before["eval_loss"]
 
 
 def test_the_demo_reports_before_and_after(capsys):

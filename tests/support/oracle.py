@@ -44,11 +44,16 @@ def loss_and_gradient(model, rows, reference=None):
 
 def flat_gradient(model):
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    return torch.cat([(torch.zeros_like(w) if w.grad is None else w.grad).flatten().double().cpu() for w in trained])
+    return torch.cat([_flat(torch.zeros_like(w) if w.grad is None else w.grad) for w in trained])
 
 
 def flat_weights(model):
-    return torch.cat([weight.detach().flatten().double() for weight in model.parameters()])
+    return torch.cat([_flat(weight) for weight in model.parameters()])
+
+
+def _flat(tensor):
+    whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor.to_dense()
+    return whole.detach().flatten().double().cpu()
 
 
 def gap(found, expected):

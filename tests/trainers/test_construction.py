@@ -80,7 +80,7 @@ def test_what_a_trainer_cannot_honour_is_refused_by_name(monkeypatch):
     with pytest.raises(InputError, match="resume_from_checkpoint"):
         trainer("sft", rows("text", 1)).train(resume_from_checkpoint=True)
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(InputError, match="WORLD_SIZE is 2"):
+    with pytest.raises(InputError, match="WORLD_SIZE is 2, but RANK, MASTER_ADDR, MASTER_PORT must be set"):
         SFTTrainer(model)
 
 

@@ -18,15 +18,16 @@ log = logging.getLogger(__name__)
 _PLAIN_FILE = "model.safetensors"
 
 
-def write_weights(model: Any, folder: Path) -> None:
+def write_weights(model: Any, folder: Path, state: dict[str, Any] | None = None) -> None:
+    """`state` stands in for the `state_dict` of a model that is in shards."""
     model = getattr(model, "_orig_mod", model)
     if hasattr(model, "save_pretrained"):
         with _whatever_its_generation_config(model, folder):
-            model.save_pretrained(folder)
+            model.save_pretrained(folder, **({"state_dict": state} if state else {}))
     else:  # copies, since safetensors refuses tied weights and views
         copies = {
             name: it.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            for name, it in model.state_dict().items()
+            for name, it in (state or model.state_dict()).items()
         }
         save_file(copies, folder / _PLAIN_FILE)
 

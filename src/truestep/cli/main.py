@@ -7,17 +7,23 @@ from typing import Any
 import truestep
 from truestep.cli.options import Job, parse
 from truestep.errors import InputError, TruestepError
+from truestep.processes.joining import join
 
 _EXIT_FAILED, _EXIT_MISTAKE, _EXIT_INTERRUPTED = 1, 2, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    processes = None
     try:
-        return _run(parse(sys.argv[1:] if arguments is None else arguments))
+        job = parse(sys.argv[1:] if arguments is None else arguments)
+        with (processes := join()).calling("the command"):
+            return _run(job)
     except TruestepError as error:
         from truestep.tracking.console import printable
 
-        print(f"truestep: error: {printable(str(error))}", file=sys.stderr)
+        # Processes that fail together all have the error, so one on each host tells it.
+        if not (processes and processes.is_whole and processes.local_rank):
+            print(f"truestep: error: {printable(str(error))}", file=sys.stderr)
         return _EXIT_MISTAKE if isinstance(error, InputError) else _EXIT_FAILED
     except KeyboardInterrupt:
         print("truestep: interrupted", file=sys.stderr)

@@ -38,19 +38,19 @@ RUN = {
     ),
     **_without_effect("predictions leave the device after every batch", "eval_accumulation_steps"),
     **_without_effect(
-        "there is one process",
-        "average_tokens_across_devices",
+        "a loss is always averaged over the whole step, on all processes", "average_tokens_across_devices"
+    ),
+    **_without_effect(
+        "DDP runs on NCCL or gloo, as the device needs, and always copes with unused weights",
         "ddp_backend",
         "ddp_broadcast_buffers",
         "ddp_bucket_cap_mb",
         "ddp_find_unused_parameters",
         "ddp_static_graph",
-        "ddp_timeout",
-        "local_rank",
-        "log_level_replica",
-        "log_on_each_node",
-        "save_on_each_node",
     ),
+    **_without_effect("the launcher's variables say which process this is", "local_rank"),
+    **_without_effect("only process 0 prints", "log_level_replica", "log_on_each_node"),
+    **_only("only process 0 writes, to a folder that all hosts share", save_on_each_node=False),
     **_without_effect("a non-finite loss stops the run", "logging_nan_inf_filter"),
     **_without_effect("tokens are always counted, as `num_tokens`", "include_num_input_tokens_seen"),
     **_without_effect("metrics go to the console and to metrics.jsonl", "project", "run_name"),
@@ -66,11 +66,10 @@ RUN = {
     ),
     **_only("set the level of the `truestep` logger", log_level="passive", debug=("", [])),
     **_only(
-        "truestep trains in one process",
+        "several processes train under DDP, or with fsdp=True under FSDP2, which shards each layer fully",
         accelerator_config=(),
         deepspeed=(),
-        fsdp=(False, "", []),
-        fsdp_config=(),
+        fsdp_config={},
         parallelism_config=(),
     ),
     **_only(
@@ -111,11 +110,6 @@ RUN = {
 }
 
 TRAINER = {
-    **_only(
-        "`compute_metrics` is called once, on arrays or, with eval_do_concat_batches=False, on lists of batches",
-        batch_eval_metrics=False,
-        eval_use_gather_object=False,
-    ),
     **_only("set `generation_config` on the model, or pass options to `evaluate`", generation_config=()),
 }
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from truestep.config import peers
 from truestep.config.base import Settings
 from truestep.config.values import setting
+from truestep.processes.launch import current_launch, is_asked_by_accelerate
 
 Interval = Literal["no", "steps", "epoch"]
 Schedule = Literal[
@@ -36,9 +37,11 @@ class RunArguments(Settings):
     _: KW_ONLY
     overwrite_output_dir: bool = setting(False, "Allow replacing the weights that an earlier run left in a folder.")
 
-    per_device_train_batch_size: int = setting(8, "Examples in a step, before accumulation. Bounds memory.", least=1)
+    per_device_train_batch_size: int = setting(8, "Examples for a process at a time. Bounds memory.", least=1)
     gradient_accumulation_steps: int = setting(1, "Multiplies the number of examples in a step.", least=1)
-    global_batch_size: int | None = setting(None, "Examples in a step, in place of the product of those two.", least=1)
+    global_batch_size: int | None = setting(
+        None, "Examples in a step, in place of the product of those two and the number of processes.", least=1
+    )
     num_train_epochs: float = setting(3.0, "Passes over the data; may be a fraction.", above=0)
     max_steps: int = setting(-1, "Steps to take, in place of `num_train_epochs`; -1 leaves it to that.", least=-1)
     train_sampling_strategy: Literal["random", "sequential"] = setting("random", "Order of the examples in an epoch.")
@@ -67,6 +70,11 @@ class RunArguments(Settings):
         None, "The newer name of `gradient_checkpointing_kwargs`."
     )
 
+    fsdp: bool | Literal["full_shard", "full_shard auto_wrap"] | None = setting(
+        None, "Shard weights, gradients and optimizer state across the processes, with FSDP2."
+    )
+    ddp_timeout: float = setting(1800, "Seconds to wait for a process that is alive but does not come.", above=0)
+
     logging_strategy: Interval = setting("steps", "When to log training metrics.")
     logging_steps: float = setting(500, "Steps between logs; below 1, a share of all steps.", above=0)
     logging_first_step: bool = setting(False, "Log step 1 too.")
@@ -91,7 +99,24 @@ class RunArguments(Settings):
 
     @property
     def _step_size(self) -> int:
-        return self.global_batch_size or self.per_device_train_batch_size * self.gradient_accumulation_steps
+        return self.global_batch_size or self._implied_step_size
+
+    @property
+    def _implied_step_size(self) -> int:
+        return self.per_device_train_batch_size * self.gradient_accumulation_steps * current_launch().size
+
+    @property
+    def _shards(self) -> bool:
+        return bool(self.fsdp) or is_asked_by_accelerate("ACCELERATE_USE_FSDP")
+
+    @property
+    def _checkpoints_activations(self) -> bool:
+        by_launcher = self._shards and is_asked_by_accelerate("FSDP_ACTIVATION_CHECKPOINTING")
+        return bool(self.gradient_checkpointing or self.activation_checkpointing or by_launcher)
+
+    def validate(self) -> None:
+        self.fsdp = _spelt_plainly(self.fsdp)
+        super().validate()
 
     @property
     def _order_seed(self) -> int:
@@ -100,11 +125,11 @@ class RunArguments(Settings):
     def _conflicts(self) -> Iterator[str]:
         if self.max_steps == 0:
             yield "max_steps must be at least 1, or -1 to go by num_train_epochs."
-        product = self.per_device_train_batch_size * self.gradient_accumulation_steps
-        if self.gradient_accumulation_steps != 1 and product != self._step_size:
+        if self.gradient_accumulation_steps != 1 and (product := self._implied_step_size) != self._step_size:
+            processes = f" times {size} processes" if (size := current_launch().size) > 1 else ""
             yield (
                 f"global_batch_size is {self.global_batch_size}, but per_device_train_batch_size times "
-                f"gradient_accumulation_steps is {product}. Leave gradient_accumulation_steps unset."
+                f"gradient_accumulation_steps{processes} is {product}. Leave gradient_accumulation_steps unset."
             )
         if self.bf16 and self.fp16:
             yield "bf16 and fp16 cannot both be set."
@@ -132,6 +157,14 @@ class RunArguments(Settings):
             yield f"{schedule} takes no lr_scheduler_kwargs."
 
 
+def _spelt_plainly(fsdp: Any) -> Any:
+    """transformers takes its words in any order, as a text or as a list."""
+    if isinstance(fsdp, str | list | tuple):
+        words = fsdp.split() if isinstance(fsdp, str) else [str(getattr(word, "value", word)) for word in fsdp]
+        return " ".join(sorted(words, reverse=True)) or False
+    return fsdp
+
+
 @dataclass(kw_only=True)
 class TrainingArguments(RunArguments):
     """Settings of `Trainer`, under transformers' names."""
@@ -157,6 +190,8 @@ class TrainingArguments(RunArguments):
     eval_do_concat_batches: bool = setting(
         True, "Pad and join the batches' predictions; otherwise keep a list of them."
     )
+    eval_use_gather_object: bool = setting(False, "Predictions and labels are lists, with an object for each example.")
+    batch_eval_metrics: bool = setting(False, "Call `compute_metrics` on each batch, with `compute_result`.")
     include_for_metrics: list[Literal["inputs", "loss"]] | None = setting(None, "Give `compute_metrics` these too.")
     predict_with_generate: bool = setting(False, "Predictions are generated tokens, not logits.")
     generation_max_length: int | None = setting(None, "Limits what is generated, not counting a prompt.", least=1)

@@ -1,7 +1,7 @@
 """The two kinds of dataset that steps are drawn from: those with an index, and streams."""
 
-from collections.abc import Iterable, Iterator, Sized
-from itertools import chain, islice
+from collections.abc import Callable, Iterable, Iterator, Sized
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset
 from truestep.data.order import StepOrder
 from truestep.data.rows import Row, place_in_list
 from truestep.errors import InputError
+from truestep.models.randomness import Draws
 
 
 class Prepared:
@@ -47,52 +48,61 @@ class Indexed(Prepared):
 
 
 class Streamed:
-    """A user's stream, read in its own order by the training process."""
+    """A user's stream, read in its own order by each training process."""
 
-    def __init__(self, dataset: Iterable[Any], name: str) -> None:
-        self._dataset, self._name = dataset, name
+    def __init__(self, dataset: Iterable[Any], name: str, seed: int) -> None:
+        self._dataset, self._name, self._seed = dataset, name, seed
         self.count = len(dataset) if isinstance(dataset, Sized) else None
-        self._sampled: tuple[list[Row], Iterator[Row]] | None = None
+        self._sampled: tuple[list[Row], Callable[[int], list[Row]]] | None = None
 
     def selections(self, order: StepOrder, epoch: int) -> Iterator[list[Any]]:
-        rows = chain(*self._sampled) if self._sampled and epoch == 0 else self._rows(epoch)
-        self._sampled, is_empty = None, True
-        while (selection := list(islice(rows, order.step_size))) and (
-            len(selection) == order.step_size or not order.drop_last
-        ):
-            is_empty = False
+        head, read = self._sampled if self._sampled and epoch == 0 else ([], self._reader(epoch))
+        self._sampled, size = None, order.step_size
+        for position in count():
+            selection, head = head[:size] + read(size - len(head)), head[size:]
+            if len(selection) < (size if order.drop_last else 1):
+                if position == 0:
+                    raise InputError(f"{self._name} gave no step's worth of rows in epoch {epoch + 1}.")
+                return
             yield selection
-        if is_empty:
-            raise InputError(f"{self._name} gave no step's worth of rows in epoch {epoch + 1}.")
 
     def fetch(self, selection: list[Any]) -> list[Any]:
         return selection
 
     def sample(self, size: int) -> list[Any]:
         """The first rows. They are kept for the next pass, as a stream may not give them twice."""
-        head, rest = self._sampled = self._sampled or ([], self._rows(0))
-        head += islice(rest, max(0, size - len(head)))
+        head, read = self._sampled = self._sampled or ([], self._reader(0))
+        head += read(size - len(head))
         if not head:
             raise InputError(f"{self._name} is empty: it has no rows.")
         return head[:size]
 
-    def _rows(self, epoch: int) -> Iterator[Row]:
+    def _reader(self, epoch: int) -> Callable[[int], list[Row]]:
+        """With random numbers of its own, so that a stream that shuffles itself does so alike on all processes."""
         if hasattr(self._dataset, "set_epoch"):
             self._dataset.set_epoch(epoch)
-        return (_row(self._name, *pair) for pair in enumerate(self._dataset))
+        draws = Draws(self._seed, epoch)
+        with draws.resumed():
+            rows = (_row(self._name, *pair) for pair in enumerate(self._dataset))
+
+        def read(size: int) -> list[Row]:
+            with draws.resumed():
+                return list(islice(rows, max(0, size)))
+
+        return read
 
 
 ExampleSet = Prepared | Streamed
 
 
-def open_dataset(dataset: Any, name: str) -> ExampleSet:
+def open_dataset(dataset: Any, name: str, seed: int) -> ExampleSet:
     if hasattr(dataset, "iloc"):
         raise InputError(f"{name} is a pandas table. Pass its rows: `.to_dict('records')`.")
     if not isinstance(dataset, str | bytes | dict):
         if isinstance(dataset, Sized) and hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset):
             return Indexed(dataset, name)
         if isinstance(dataset, Iterable):
-            return Streamed(dataset, name)
+            return Streamed(dataset, name, seed)
     raise InputError(f"{name} must be a list of rows, a torch dataset or a datasets.Dataset, not {dataset!r:.80}.")
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from transformers import TrainerControl, TrainerState
 
 from truestep.config.training import RunArguments
+from truestep.processes.alone import Processes
 
 
 class Callbacks:
@@ -17,6 +18,13 @@ class Callbacks:
         self._context = context
         self.state = TrainerState()
         self.control = TrainerControl()
+
+    def agree(self, processes: Processes) -> None:
+        """What a callback asks for on one process, as when its clock runs out, all of them do."""
+        flags = [name for name in vars(self.control) if name.startswith("should_")]
+        asked = processes.gather("the callbacks' requests", {name for name in flags if getattr(self.control, name)})
+        for name in set.union(*asked):
+            setattr(self.control, name, True)
 
     def emit(self, event: str, **details: Any) -> None:
         details |= self._context() | {"train_dataloader": None, "eval_dataloader": None}

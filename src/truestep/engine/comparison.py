@@ -8,8 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from truestep.engine.step import accumulate
+from truestep.engine.tally import Tally
 from truestep.models.modes import on_trial
 from truestep.objectives.base import MicroBatch, Objective
+from truestep.parallel.base import whole
+from truestep.parallel.sharded import for_trials
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ def compare(model: nn.Module, ways: Sequence[Way], weights: Sequence[Tensor]) ->
 
 def _is_random(model: nn.Module, way: Way, *, training: bool) -> bool:
     with on_trial(model, training=training), torch.no_grad():
-        first, second = (accumulate(way.objective, way.batches[:1], lambda _: None).loss or 0.0 for _ in range(2))
+        first, second = (_tally(model, way.objective, way.batches[:1]).loss or 0.0 for _ in range(2))
     return abs(first - second) > 1e-6 * abs(first)
 
 
@@ -63,15 +66,25 @@ def _loss_and_gradients(
         for weight in weights:
             weight.requires_grad_().grad = None
         with on_trial(model, training=training), torch.enable_grad():
-            tally = accumulate(way.objective, way.batches, lambda loss: loss.requires_grad and loss.backward())
-        return tally.loss or 0.0, [torch.zeros_like(w) if w.grad is None else w.grad.to_dense() for w in weights]
+            tally = _tally(model, way.objective, way.batches)
+        return tally.loss or 0.0, list(map(_dense_gradient, weights))
     finally:
         for weight, requires_grad, gradient in before:
             weight.requires_grad_(requires_grad).grad = gradient
 
 
+def _tally(model: nn.Module, objective: Objective, batches: list[MicroBatch]) -> Tally:
+    return accumulate(objective, batches, for_trials(model), lambda loss: loss.requires_grad and loss.backward())
+
+
+def _dense_gradient(weight: Tensor) -> Tensor:
+    if weight.grad is None:
+        return torch.zeros_like(weight)
+    return weight.grad.to_dense() if weight.grad.is_sparse else weight.grad
+
+
 def _norm(tensors: Iterable[Tensor]) -> float:
-    return math.hypot(*(tensor.float().norm().item() for tensor in tensors))
+    return math.hypot(*(whole(tensor.float().norm()).item() for tensor in tensors))
 
 
 def _ratio(error: float, size: float) -> float:

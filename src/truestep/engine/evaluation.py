@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -12,27 +12,58 @@ from truestep.engine.tally import Tally
 from truestep.errors import NonFiniteError, first_few
 from truestep.models.modes import in_mode
 from truestep.objectives.base import MicroBatch, Objective, Sums
+from truestep.processes.alone import Processes
 
 
-def evaluate(model: nn.Module, objective: Objective, parts: Iterable[Work], on_batch: Callable[[Sums], None]) -> Tally:
+class Search(NamedTuple):
+    """Origins of examples."""
+
+    tried: list[str]
+    non_finite: list[str]
+
+
+def evaluate(
+    model: nn.Module,
+    objective: Objective,
+    parts: Iterable[Work],
+    processes: Processes,
+    on_batch: Callable[[], None],
+    on_part: Callable[[Work, list[Any]], None],
+) -> Tally:
+    """`on_part` is given the predictions of this process's micro-batches. The tally is of all processes."""
     tally = Tally(sums_per="examples")  # so that the loss does not grow with the dataset
+    predictions: list[Any] = []
+
+    def keep(sums: Sums) -> None:
+        processes.check()
+        predictions.append(sums.predictions)
+        on_batch()
+
     for work in parts:
-        if not _stays_finite(tally, model, objective, work.batches, on_batch):
-            raise non_finite_error("The eval loss", model, objective, work.examples())
-    return tally
+        if not _stays_finite(tally, model, objective, work.batches, keep):
+            subject = f"The eval loss on process {processes.rank}" if processes.size > 1 else "The eval loss"
+            raise non_finite_error(subject, [search(model, objective, work.examples())])
+        on_part(work, predictions)
+        predictions = []
+    return Tally.total(tally.pooled(processes, "the end of an evaluation"))
 
 
-def non_finite_error(subject: str, model: nn.Module, objective: Objective, examples: Sequence[Any]) -> NonFiniteError:
+def search(model: nn.Module, objective: Objective, examples: Sequence[Any]) -> Search:
     """Tries each example alone, since in a micro-batch one NaN spreads to its neighbours."""
     culprits = [
-        example
+        example.origin
         for example in examples
         if not _stays_finite(Tally(), model, objective, objective.split([example], 1), lambda _: None)
     ]
+    return Search([example.origin for example in examples], culprits)
+
+
+def non_finite_error(subject: str, searches: Sequence[Search]) -> NonFiniteError:
+    culprits = [origin for it in searches for origin in it.non_finite]
     lead = "It comes from" if culprits else "No single row's loss is to blame among"
     return NonFiniteError(
         f"{subject} is not finite, so nothing was updated with it. {lead}: "
-        f"{first_few([example.origin for example in culprits or examples])}. "
+        f"{first_few(culprits or [origin for it in searches for origin in it.tried])}. "
         "Common causes are too high a learning_rate, fp16, and weights that are damaged already."
     )
 

@@ -1,25 +1,32 @@
 """From a dataset to the micro-batches of one step after another, in this process or in loader workers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from truestep.data.order import StepOrder
 from truestep.data.sets import ExampleSet
+from truestep.data.shares import Step
 from truestep.models.randomness import seeded
-from truestep.objectives.base import MicroBatch, Splitter
+from truestep.objectives.base import MicroBatch, Share, Splitter
+from truestep.processes.alone import Processes
 
 
 @dataclass(frozen=True)
 class Work:
+    """This process's share of a step."""
+
     batches: list[MicroBatch]
-    example_count: int
+    indices: list[int]
+    """Of its examples, in the order of the epoch."""
     examples: Callable[[], list[Any]]
-    """Fetches the examples again, to name one that went wrong."""
+    """Fetches them again, to name one that went wrong."""
+    example_count: int
+    """Of the whole step."""
 
 
 @dataclass
@@ -28,25 +35,38 @@ class Feed:
     order: StepOrder
     split: Splitter
     batch_size: int
+    processes: Processes
     loader_options: dict[str, Any] = field(default_factory=dict)
+    rotates: bool = False
+    """Each step's micro-batches are dealt from where the last one's stopped, for passes in which nobody waits."""
 
     def epoch(self, epoch: int) -> Iterator[Work]:
         # This process decides what is in each step and workers only prepare it, so their number changes nothing.
         requests = (
-            ((self.order.seed, epoch, position), selection)
+            _Request((self.order.seed, epoch, position), selection, self._part(position))
             for position, selection in enumerate(self.examples.selections(self.order, epoch))
         )
-        preparation = _Preparation(self.examples.fetch, self.split, self.batch_size)
         loader = DataLoader(
-            preparation,
+            _Preparation(self.examples.fetch, self.split, self.batch_size, self.processes.size),
             batch_size=None,
             sampler=requests,
             collate_fn=_unchanged,
             generator=torch.Generator(),  # or else the loader draws from the global one
             **self.loader_options,
         )
-        for selection, batches in loader:
-            yield Work(batches, len(selection), partial(self.examples.fetch, selection))
+        for position, (selection, (places, batches)) in enumerate(loader):
+            indices = [position * self.order.step_size + place for place in places]
+            yield Work(batches, indices, partial(_fetch, self.examples.fetch, selection, places), len(selection))
+
+    def _part(self, position: int) -> int:
+        dealt_before = position * -(-self.order.step_size // self.batch_size) if self.rotates else 0
+        return (self.processes.rank - dealt_before) % self.processes.size
+
+
+class _Request(NamedTuple):
+    seeds: tuple[int, ...]
+    selection: list[Any]
+    part: int
 
 
 @dataclass
@@ -54,11 +74,18 @@ class _Preparation(Dataset[Any]):
     fetch: Callable[[list[Any]], list[Any]]
     split: Splitter
     batch_size: int
+    parts: int
 
-    def __getitem__(self, request: Any) -> tuple[list[Any], list[MicroBatch]]:
-        seeds, selection = request
-        with seeded(*seeds):  # random transforms and collators draw the same numbers wherever they run
-            return selection, self.split(self.fetch(selection), self.batch_size)
+    def __getitem__(self, request: Any) -> tuple[list[Any], Share]:
+        seeds, selection, part = request
+        step = Step(len(selection), part, self.parts, partial(_fetch, self.fetch, selection), partial(seeded, *seeds))
+        # Random transforms and collators draw the same numbers in a worker as here, and others for each part.
+        with seeded(*seeds, *[part] * (part > 0)):
+            return selection, self.split.share(step, self.batch_size)
+
+
+def _fetch(fetch: Callable[[list[Any]], list[Any]], selection: list[Any], places: Sequence[int]) -> list[Any]:
+    return fetch([selection[place] for place in places]) if places else []
 
 
 def _unchanged(prepared: Any) -> Any:

@@ -44,6 +44,7 @@ class Loop:
         if self.timetable.args.eval_on_start:
             self.evaluate()
         for epoch in range(state.num_train_epochs):
+            self._agree()
             if callbacks.control.should_training_stop:
                 break
             self._run_epoch(epoch)
@@ -92,20 +93,30 @@ class Loop:
 
     def _do_what_is_due(self) -> None:
         args, state = self.timetable.args, self.callbacks.state
+        self._agree()
         if self._take_flag("should_log") and self._latest and (means := self._since_log.values()):
             self._since_log = Means()
             latest = {"grad_norm": self._latest.grad_norm, "learning_rate": self._latest.learning_rate}
             self.log(means | latest | {"num_tokens": state.num_input_tokens_seen})
+            self._agree()
         try:
             if self._take_flag("should_evaluate"):
                 self._evaluate_and_judge()
+                self._agree()
         except Exception:
-            self.callbacks.control.should_save |= args.save_strategy != "no"  # a broken metric must not cost the run
+            if args.save_strategy != "no" and self.feed.processes.is_whole:  # a broken metric must not cost the run
+                self._save()
             raise
-        finally:
-            if self._take_flag("should_save"):
-                self.save()
-                self.callbacks.emit("on_save")
+        if self._take_flag("should_save"):
+            self._save()
+            self._agree()
+
+    def _save(self) -> None:
+        self.save()
+        self.callbacks.emit("on_save")
+
+    def _agree(self) -> None:
+        self.callbacks.agree(self.feed.processes)
 
     def _evaluate_and_judge(self) -> None:
         args, metrics = self.timetable.args, self.evaluate()

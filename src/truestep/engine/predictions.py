@@ -1,52 +1,147 @@
-"""Joining the predictions of batches into what `compute_metrics` and `predict` give."""
+"""The results of batches as what `compute_metrics` and `predict` give: arrays, or an object for each example.
+
+Each function sees one part of the results across all batches. A list or a first axis counts as one entry an example
+only if it has that length in every batch, so two boxes in a batch of two images are not taken for one box each.
+"""
 
 from collections.abc import Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from truestep.errors import InputError
+from truestep.objectives.nested import parts_of, rebuilt
+from truestep.objectives.prediction import BatchResult
+
+Counts = Sequence[int]
 
 
-def to_numpy(value: Any) -> Any:
-    """Off the device at once, so that its memory does not grow with the dataset."""
-    if isinstance(value, Tensor):
-        value = value.detach().cpu()
-        return (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy()
-    if isinstance(value, Mapping):
-        return {name: to_numpy(part) for name, part in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(to_numpy, value))
-    return value
+class NotArrays(Exception):
+    """Says what the results hold instead."""
 
 
-def joined(batches: Sequence[Any], padding: int) -> Any:
-    """Arrays are padded and concatenated, containers of them are joined part by part, and other lists chained."""
-    first = batches[0]
-    if first is None:
+def as_arrays(results: Sequence[BatchResult], padding: Mapping[str, int]) -> dict[str, Any]:
+    """Padded and concatenated; containers of arrays are joined part by part."""
+    counts = [result.rows for result in results]
+    return {
+        name: _joined(batches, counts, padding[name], are_outputs=name in results[0].names)
+        for name, batches in _by_field(results).items()
+    }
+
+
+def as_batches(results: Sequence[BatchResult]) -> dict[str, Any]:
+    return {
+        name: None if batches[0] is None else [_to_numpy(batch) for batch in batches]
+        for name, batches in _by_field(results).items()
+    }
+
+
+def as_objects(results: Sequence[BatchResult], on_undivided: Any = lambda _: None) -> dict[str, Any]:
+    """`on_undivided` is told of an array that has no entry for each example, and is given whole to all of a batch."""
+    counts, objects = [result.rows for result in results], {}
+    for name, batches in _by_field(results).items():
+        named = [
+            dict(zip(result.names[name], batch, strict=True)) if name in result.names else batch
+            for result, batch in zip(results, batches, strict=True)
+        ]
+        is_absent = all(batch is None for batch in batches)
+        objects[name] = None if is_absent else _entries(named, counts, lambda path, at=name: on_undivided(at + path))
+    return objects
+
+
+def _by_field(results: Sequence[BatchResult]) -> dict[str, list[Any]]:
+    return {name: [result.fields.get(name) for result in results] for name in results[0].fields}
+
+
+def _joined(batches: Sequence[Any], counts: Counts, padding: int, are_outputs: bool = False) -> Any:
+    if all(batch is None for batch in batches):
         return None
-    if isinstance(first, dict):
-        return {name: joined([batch[name] for batch in batches], padding) for name in first}
-    if isinstance(first, tuple) or (isinstance(first, list) and _are_lists_of_outputs(batches)):
-        return type(first)(joined(parts, padding) for parts in zip(*batches, strict=True))
-    if isinstance(first, list):
-        return [item for batch in batches for item in batch]
-    arrays = [np.atleast_1d(batch) for batch in batches]
-    if len({array.ndim for array in arrays}) > 1:  # a model that squeezes its output does so to a batch of one too
-        arrays = [array if array.ndim == max(a.ndim for a in arrays) else array[None] for array in arrays]
-    if len({array.ndim for array in arrays}) > 1:
-        raise InputError("The batches' predictions differ in their number of axes. Set eval_do_concat_batches=False.")
-    shape = np.max([array.shape for array in arrays], axis=0)
-    return np.concatenate([_padded(array, shape, padding) for array in arrays])
+    if all(map(_is_numeric, batches)):
+        arrays = _unsqueezed([np.atleast_1d(_to_numpy(batch)) for batch in batches], counts)
+        if len({array.ndim for array in arrays}) > 1:
+            raise NotArrays("tensors with differing numbers of axes")
+        shape = np.max([array.shape for array in arrays], axis=0)
+        return np.concatenate([_padded(array, shape, padding) for array in arrays])
+    if not are_outputs and _are_lists_of_examples(batches, counts):
+        raise NotArrays("a list with an entry for each example")
+    if (columns := _columns(batches)) is None or not isinstance(batches[0], Mapping | list | tuple):
+        raise NotArrays(f"a {type(batches[0]).__name__}")
+    joined = {key: _joined(column, counts, padding) for key, column in columns.items()}
+    return joined if isinstance(batches[0], Mapping) else rebuilt(batches[0], joined)
 
 
-def _are_lists_of_outputs(batches: Sequence[list[Any]]) -> bool:
-    """As opposed to lists with an entry for each example."""
-    return len({len(batch) for batch in batches}) == 1 and all(
-        all(isinstance(part, np.ndarray) and part.ndim for part in batch) and len({len(part) for part in batch}) == 1
-        for batch in batches
-    )
+def _entries(batches: Sequence[Any], counts: Counts, on_undivided: Any) -> list[Any]:
+    if all(map(_is_array, batches)):
+        arrays = _unsqueezed(batches, counts)
+        if all(array.shape[:1] == (count,) for array, count in zip(arrays, counts, strict=True)):
+            return [row for array in arrays for row in array]
+        if max(counts) > 1 and any(array.ndim for array in arrays):
+            on_undivided("")
+    elif _are_lists_of_examples(batches, counts):
+        return [entry for batch in batches for entry in batch]
+    elif columns := _columns(batches):
+        split = {
+            key: _entries(column, counts, lambda path, at=key: on_undivided(f"[{at!r}]{path}"))
+            for key, column in columns.items()
+        }
+        return [rebuilt(batches[0], dict(zip(split, row, strict=True))) for row in zip(*split.values(), strict=True)]
+    elif len(batches) > 1:  # they differ in form
+        pairs = zip(batches, counts, strict=True)
+        return [entry for batch, count in pairs for entry in _entries([batch], [count], on_undivided)]
+    return [batch for batch, count in zip(batches, counts, strict=True) for _ in range(count)]
+
+
+def _columns(batches: Sequence[Any]) -> dict[Any, list[Any]] | None:
+    """Each part across the batches, if they are containers of one form."""
+    first, *others = every = [parts_of(batch) for batch in batches]
+    if first is None or any(other is None or other.keys() != first.keys() for other in others):
+        return None
+    return {key: [parts[key] for parts in every if parts is not None] for key in first}
+
+
+def _are_lists_of_examples(batches: Sequence[Any], counts: Counts) -> bool:
+    """A tuple is rather several outputs, unless its parts cannot be those of a whole batch."""
+    pairs = list(zip(batches, counts, strict=True))
+    if not all(isinstance(batch, list | tuple) and len(batch) == count for batch, count in pairs):
+        return False
+    is_one_form = isinstance(batches[0], tuple) and len(set(counts)) == 1
+    return not (is_one_form and all(_is_of_a_batch(part, count) for batch, count in pairs for part in batch))
+
+
+def _is_of_a_batch(value: Any, count: int) -> bool:
+    if _is_array(value):
+        return value.shape[:1] in ((), (count,))
+    if isinstance(value, list) and len(value) == count:
+        return True
+    parts = parts_of(value)
+    return value is None or bool(parts and all(_is_of_a_batch(part, count) for part in parts.values()))
+
+
+def _unsqueezed(arrays: Sequence[Any], counts: Counts) -> list[Any]:
+    """A model that squeezes its output does so to a batch of one too."""
+    most = max(array.ndim for array in arrays)
+    return [
+        array[None] if array.ndim < most and count == 1 else array for array, count in zip(arrays, counts, strict=True)
+    ]
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, Tensor | np.ndarray)
+
+
+def _is_numeric(value: Any) -> bool:
+    is_a_list_of_numbers = isinstance(value, list) and all(isinstance(item, Number) for item in value)
+    return _is_array(value) or isinstance(value, Number) or is_a_list_of_numbers
+
+
+def _to_numpy(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy()
+    if (parts := parts_of(value)) is None:
+        return value
+    converted = {key: _to_numpy(part) for key, part in parts.items()}
+    return converted if isinstance(value, Mapping) else rebuilt(value, converted)
 
 
 def _padded(array: Any, shape: Any, padding: int) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from truestep.objectives.base import MicroBatch, Sums
+from truestep.processes.alone import Processes
 
 
 @dataclass
@@ -42,6 +43,23 @@ class Tally:
         self.tokens += batch.tokens
         for unit, count in batch.counts.items():
             self._counts[unit] += count
+
+    def pooled(self, processes: Processes, topic: str) -> "list[Tally]":
+        """Every process's tally, in one collective however many metrics there are."""
+        self._read()
+        return processes.gather(topic, self)
+
+    @staticmethod
+    def total(tallies: "list[Tally]") -> "Tally":
+        total = Tally(tallies[0]._sums_per)
+        for tally in tallies:
+            total.tokens += tally.tokens
+            total._metrics.merge(tally.metrics)
+            for unit, count in tally._counts.items():
+                total._counts[unit] += count
+            for unit, loss in tally._loss_by_unit.items():
+                total._loss_by_unit[unit] = total._loss_by_unit.get(unit, 0.0) + loss
+        return total
 
     def divided(self, total: Any, unit: str | None) -> Any:
         """The only division of a loss: by the count over all that was counted."""

@@ -10,6 +10,7 @@ from torch import nn
 
 from truestep.config.training import RunArguments
 from truestep.errors import InputError
+from truestep.processes.launch import current_launch, is_asked_by_accelerate
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ class Precision:
 
 
 def choose_precision(args: RunArguments) -> Precision:
-    device = _choose_device(args.use_cpu)
+    device = _choose_device(args.use_cpu or is_asked_by_accelerate("ACCELERATE_USE_CPU"))
     if args.fp16:
         return Precision(device, torch.float16)
     if args.bf16 and not has_fast_bf16(device):
@@ -39,9 +40,12 @@ def choose_precision(args: RunArguments) -> Precision:
 
 
 def _choose_device(use_cpu: bool) -> torch.device:
+    launch = current_launch()
     if not use_cpu and torch.cuda.is_available():
+        if launch.size > 1:  # a scheduler may show each process only its own GPU
+            torch.cuda.set_device(launch.local_rank % torch.cuda.device_count())
         return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("mps" if not use_cpu and torch.backends.mps.is_available() else "cpu")
+    return torch.device("mps" if not use_cpu and launch.size == 1 and torch.backends.mps.is_available() else "cpu")
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -62,14 +66,6 @@ def is_coarse(model: nn.Module) -> bool:
 def split_tolerance(model: nn.Module) -> float:
     """The relative gap up to which two computations count as the same."""
     return 5e-2 if is_coarse(model) else 1e-4
-
-
-def place(model: nn.Module, precision: Precision) -> None:
-    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
-        raise InputError("The model is spread over several devices by device_map, but truestep trains on one.")
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        raise InputError("The model has lazy layers whose weights do not exist yet. Run one batch through it first.")
-    model.to(precision.device)
 
 
 def prepare_trained_weights(model: nn.Module, precision: Precision, learning_rate: float) -> None:

@@ -1,11 +1,13 @@
 """What the engine asks of an objective."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
+
+from truestep.data.shares import Step
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,8 @@ class MicroBatch:
     """How many it holds of each unit that a loss may average over. Known beforehand, so a step can total them first."""
     tokens: int
     """The length of its sequences, before any sharing or padding."""
+    route: Hashable = None
+    """Equal for micro-batches that run the same layers equally often."""
 
 
 class Term(NamedTuple):
@@ -34,8 +38,20 @@ class Sums:
     predictions: Any = None
 
 
-Splitter = Callable[[Sequence[Any], int], list[MicroBatch]]
-"""Examples to micro-batches that hold each once, and each need no more memory than a batch of the given size."""
+class Share(NamedTuple):
+    places: list[int]
+    """Of its examples in the step."""
+    batches: list[MicroBatch]
+
+
+class Splitter(Protocol):
+    """Holds no model, so that it is cheap to send to a loader worker."""
+
+    def __call__(self, examples: Sequence[Any], batch_size: int) -> list[MicroBatch]:
+        """Micro-batches that hold each example once, and each need no more memory than a batch of the given size."""
+
+    def share(self, step: Step, batch_size: int) -> Share:
+        """One of the parts that together hold each of the step's examples once."""
 
 
 class Objective(Protocol):

@@ -9,21 +9,22 @@ import torch
 from torch import Tensor
 
 from truestep.data.formats import IGNORED_LABEL
+from truestep.data.shares import Step, by_cost, dealt
 from truestep.errors import InputError
 from truestep.models.randomness import seeded
-from truestep.objectives.base import MicroBatch
+from truestep.objectives.base import MicroBatch, Share
 
 
 @dataclass(frozen=True)
 class Collation:
-    """Holds no model, so that it is cheap to send to a loader worker."""
-
     collator: Callable[[list[Any]], Any]
     rows_of: Callable[[Any], list[Any]]
     """What the collator is given for one example."""
     label_names: Sequence[str]
     together: bool = False
     """Collate a step once and cut that batch by rows, so that a row's padding does not depend on the split."""
+    is_separable: bool = False
+    """Whether the loss was shown not to depend on which examples share a micro-batch."""
 
     def __call__(self, examples: Sequence[Any], batch_size: int) -> list[MicroBatch]:
         """Exactly the user's micro-batches: nothing is sorted or balanced."""
@@ -31,6 +32,25 @@ class Collation:
         if self.together and _can_be_cut(whole := self.collate(examples), len(examples)):
             return self._cut(whole, spans)
         return [self.collate(examples[start:stop]) for start, stop in spans]
+
+    def share(self, step: Step, batch_size: int) -> Share:
+        if step.parts == 1:
+            return Share(list(range(step.size)), self(step.fetch(range(step.size)), batch_size))
+        if self.together:
+            with step.drawing_alike():
+                whole = self.collate(step.fetch(range(step.size)))
+            if _can_be_cut(whole, step.size):
+                size = min(batch_size, -(-step.size // step.parts)) if self.is_separable else batch_size
+                spans = _spans(range(size, step.size, size), step.size)[step.part :: step.parts]
+                return Share(dealt(step.size, size, step.parts)[step.part], self._cut(whole, spans))
+        if self.is_separable and self._length(step.fetch([0])[0]):
+            examples = step.fetch_all()
+            places = by_cost([self._length(example) or 1 for example in examples], step.parts)[step.part]
+            examples = [examples[place] for place in places]
+        else:
+            places = dealt(step.size, 1 if self.is_separable else batch_size, step.parts)[step.part]
+            examples = step.fetch(places)
+        return Share(places, self(examples, batch_size) if examples else [])
 
     def collate(self, examples: Sequence[Any]) -> MicroBatch:
         rows = [row for example in examples for row in self.rows_of(example)]
@@ -60,6 +80,13 @@ class Collation:
         names = sorted(self.label_names, key=lambda name: name != "labels")
         return next((inputs[name] for name in names if inputs.get(name) is not None), None)
 
+    def _length(self, example: Any) -> int | None:
+        """Of a text. Images and sound are too costly to read on every process just to be weighed."""
+        rows = self.rows_of(example)
+        if all(isinstance(row, Mapping) and "input_ids" in row and not any(map(_is_media, row)) for row in rows):
+            return sum(len(row["input_ids"]) for row in rows)
+        return None
+
     def _cut(self, whole: MicroBatch, spans: list[tuple[int, int]]) -> list[MicroBatch]:
         count = whole.counts["examples"]
         by_row = [name for name, value in whole.inputs.items() if _has_rows(value, count)]
@@ -76,10 +103,11 @@ class Collation:
                 shifted = inputs.get("shift_labels", labels[:, 1:])
                 counts["shifted_label_tokens"] = int((shifted != IGNORED_LABEL).sum())
         ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
+        route = frozenset(name for name, value in inputs.items() if value is not None)
         if not isinstance(ids, Tensor):
-            return MicroBatch(inputs, counts, tokens=0)
+            return MicroBatch(inputs, counts, 0, route)
         is_masked = isinstance(mask, Tensor) and mask.shape == ids.shape
-        return MicroBatch(inputs, counts, tokens=int(inputs["attention_mask"].sum()) if is_masked else ids.numel())
+        return MicroBatch(inputs, counts, int(inputs["attention_mask"].sum()) if is_masked else ids.numel(), route)
 
 
 @dataclass(frozen=True)
@@ -97,6 +125,10 @@ class Columns:
                 "dataset, or set remove_unused_columns=False if the data_collator does that."
             )
         return [fields]
+
+
+def _is_media(column: Any) -> bool:
+    return str(column).endswith(("_values", "_features"))
 
 
 def _spans(cuts: Sequence[int], count: int) -> list[tuple[int, int]]:

@@ -1,6 +1,6 @@
 """Direct preference optimisation: a loss for each pair, from how the policy has moved away from the reference."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from truestep.data.examples import Example, sequences_of
 from truestep.models.modes import DropoutSwitch
 from truestep.objectives import preference_losses
 from truestep.objectives.balancing import Balancing
 from truestep.objectives.base import MicroBatch, Sums, Term, summed
 from truestep.objectives.reference import Reference
+from truestep.objectives.sequences import SequenceSplitter
 from truestep.packing.head import TokenScores
-from truestep.packing.planner import default_budget
 from truestep.packing.scorer import Scorer
 
 # Smaller margins are rounding, and counting them would make the accuracy depend on the split.
@@ -36,21 +35,14 @@ class DPOObjective:
     dropout: DropoutSwitch | None
     balancing: Balancing | None
 
-    def split(self, examples: Sequence[Example], batch_size: int) -> list[MicroBatch]:
-        longest = max(map(len, sequences_of(examples)))
-        budget = self.token_budget or default_budget(2 * batch_size * longest, longest, self.scorer.precision.device)
-        return [
-            MicroBatch(
-                (batch, budget),
-                counts={"pairs": len(batch.sequences) // 2, "sequences": len(batch.sequences)},
-                tokens=sum(map(len, batch.sequences)),
-            )
-            for batch in self.scorer.planner.plan([e.sequences for e in examples], budget, routed=bool(self.balancing))
-        ]
+    @property
+    def split(self) -> SequenceSplitter:
+        scorer, routed = self.scorer, bool(self.balancing)
+        return SequenceSplitter(scorer.planner, scorer.precision.device, self.token_budget, routed, in_pairs=True)
 
     @contextmanager
     def forward(self, batch: MicroBatch) -> Iterator[Sums]:
-        inputs, budget = batch.inputs
+        inputs, budget = batch.inputs, batch.tokens
         sequences = inputs.sequences  # chosen, rejected, chosen, rejected, ...
         reference_log_probs = self.reference.log_probs(list(zip(sequences[::2], sequences[1::2], strict=True)), budget)
         with self.scorer.ready_for(inputs), self.dropout.off() if self.dropout else nullcontext():

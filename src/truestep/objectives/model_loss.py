@@ -19,6 +19,7 @@ from truestep.objectives.balancing import Balancing
 from truestep.objectives.base import MicroBatch, Sums, Term, summed
 from truestep.objectives.collation import Collation
 from truestep.objectives.default_loss import Signature
+from truestep.objectives.nested import map_tensors
 from truestep.objectives.report import LossReport
 
 _LOGGED_ALREADY = ("loss", "grad_norm", "learning_rate", "num_tokens", "epoch", "step")
@@ -40,12 +41,12 @@ class ModelLoss:
     balancing: Balancing | None = None
     describe: Callable[[Mapping[str, Any], Any], dict[str, tuple[Tensor, float]]] | None = None
     """Metrics from a batch and the model's output."""
-    predict: Callable[[Mapping[str, Any], Any, Tensor | None], Any] | None = None
-    """What to keep of a batch, the model's output and the loss."""
+    predict: Callable[[Mapping[str, Any], Any, Tensor | None, int], Any] | None = None
+    """What to keep of a batch, given the model's output, the loss and the number of rows."""
 
     @contextmanager
     def forward(self, batch: MicroBatch) -> Iterator[Sums]:
-        inputs = _to_device(batch.inputs, self.precision.device)
+        inputs = map_tensors(lambda tensor: tensor.to(self.precision.device), batch.inputs)
         sums = Sums({}, {})
         with self.precision.autocast():
             with without_cache(self.model), self._watching(sums) as model_outputs:
@@ -54,7 +55,8 @@ class ModelLoss:
                 self._add_report(sums, report, batch)
             if self.describe and model_outputs:
                 sums.metrics.update(self.describe(inputs, model_outputs[0]))
-            predictions = self.predict and self.predict(inputs, outputs, report.loss if report else None)
+            loss = report.loss if report else None
+            predictions = self.predict and self.predict(inputs, outputs, loss, batch.counts["examples"])
         yield Sums(sums.losses, sums.metrics, predictions)
 
     def _run(self, inputs: dict[str, Any], batch: MicroBatch) -> tuple[LossReport | None, Any]:
@@ -122,13 +124,3 @@ def _count(batch: MicroBatch, unit: str) -> int:
             "Check loss_averages_over and label_names."
         )
     return batch.counts.get(unit, 1)
-
-
-def _to_device(value: Any, device: torch.device) -> Any:
-    if isinstance(value, Tensor):
-        return value.to(device)
-    if isinstance(value, Mapping):
-        return {name: _to_device(part, device) for name, part in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_to_device(part, device) for part in value)
-    return value

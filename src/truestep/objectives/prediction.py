@@ -1,7 +1,8 @@
 """What is kept of a batch for `compute_metrics` and `predict`: the model's outputs, or what it generates."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
+from dataclasses import fields as dataclass_fields
 from typing import Any
 
 import torch
@@ -12,6 +13,17 @@ from transformers import Cache
 from truestep.data.formats import IGNORED_LABEL
 from truestep.errors import InputError
 from truestep.objectives.default_loss import Signature
+from truestep.objectives.nested import map_tensors
+
+
+@dataclass(frozen=True)
+class BatchResult:
+    rows: int
+    fields: dict[str, Any]
+    """The arguments of an `EvalPrediction`, on the CPU."""
+    names: dict[str, list[str]]
+    """For a field that is a tuple of several outputs or labels, what they are called."""
+    has_loss: bool
 
 
 @dataclass(frozen=True)
@@ -72,32 +84,49 @@ class Prediction:
     preprocess: Callable[[Any, Any], Any] | None
     generate: Generation | None
 
-    def __call__(self, inputs: Mapping[str, Any], outputs: Any, loss: Tensor | None) -> dict[str, Any]:
-        """The arguments of an `EvalPrediction`."""
+    def __call__(self, inputs: Mapping[str, Any], outputs: Any, loss: Tensor | None, rows: int) -> BatchResult:
+        names: dict[str, list[str]] = {}
         if self.generate:
             predictions, labels = self.generate(inputs, self.label_names)
         else:
-            predictions = _one_or_tuple(self._besides_the_loss(outputs))
-            labels = _one_or_tuple([inputs[name] for name in self.label_names if inputs.get(name) is not None])
-        kept = {
+            kept = self._besides_the_loss(outputs)
+            labelled = {name: inputs[name] for name in self.label_names if inputs.get(name) is not None}
+            predictions, labels = _one_or_tuple(list(kept.values())), _one_or_tuple(list(labelled.values()))
+            names["label_ids"] = list(labelled)
+            if not self.preprocess and not isinstance(outputs, tuple | list):
+                names["predictions"] = list(kept)
+        fields = {
             "predictions": self.preprocess(predictions, labels) if self.preprocess else predictions,
             "label_ids": labels,
         }
         if "inputs" in self.included:
-            kept["inputs"] = inputs.get(self.main_input, next(iter(inputs.values())))
+            fields["inputs"] = inputs.get(self.main_input, next(iter(inputs.values())))
         if "loss" in self.included and loss is not None:
-            kept["losses"] = loss.reshape(1).repeat(len(next(iter(inputs.values()))))
-        return kept
+            fields["losses"] = loss.reshape(1).repeat(rows)
+        several = {field: parts for field, parts in names.items() if len(parts) > 1}
+        return BatchResult(rows, map_tensors(_off_the_device, fields), several, loss is not None)
 
-    def _besides_the_loss(self, outputs: Any) -> list[Any]:
+    def _besides_the_loss(self, outputs: Any) -> dict[str, Any]:
+        if is_dataclass(outputs) and not isinstance(outputs, Mapping):
+            outputs = {field.name: getattr(outputs, field.name) for field in dataclass_fields(outputs)}
         if isinstance(outputs, Mapping):
-            values = [value for name, value in outputs.items() if name != "loss" and name not in self.ignored_outputs]
-        elif isinstance(outputs, tuple | list):
-            opens_with_a_loss = isinstance(outputs[0], Tensor) and outputs[0].ndim == 0
-            values = list(outputs[1:] if opens_with_a_loss else outputs)
+            named = {name: it for name, it in outputs.items() if name != "loss" and name not in self.ignored_outputs}
+        elif isinstance(outputs, tuple | list) and outputs and _is_a_scalar(outputs[0]):
+            named = {str(place): value for place, value in enumerate(outputs[1:])}
+        elif isinstance(outputs, tuple):
+            named = {str(place): value for place, value in enumerate(outputs)}
         else:
-            values = [outputs]
-        return [value for value in values if value is not None and not isinstance(value, Cache)]
+            named = {"": outputs}
+        return {name: value for name, value in named.items() if value is not None and not isinstance(value, Cache)}
+
+
+def _is_a_scalar(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 0
+
+
+def _off_the_device(tensor: Tensor) -> Tensor:
+    """A copy, since a slice of the logits would keep all of them."""
+    return tensor.detach().to("cpu", copy=True)
 
 
 def _start_of_last_answer(labels: Tensor) -> int:

@@ -1,6 +1,6 @@
 """Supervised fine-tuning: the negative log-likelihood of the trained tokens."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from truestep.data.examples import Example, sequences_of
 from truestep.data.formats import IGNORED_LABEL
 from truestep.objectives.balancing import Balancing
 from truestep.objectives.base import MicroBatch, Sums, Term, summed
+from truestep.objectives.sequences import SequenceSplitter
 from truestep.packing.head import Head, LogitTransform, TokenScores
-from truestep.packing.planner import default_budget
 from truestep.packing.scorer import Scorer
 
 
@@ -26,22 +25,12 @@ class SFTObjective:
     block_length: int | None
     balancing: Balancing | None
 
-    def split(self, examples: Sequence[Example], batch_size: int) -> list[MicroBatch]:
-        sequences = sequences_of(examples)
-        longest = max(map(len, sequences))
-        implied = batch_size * (self.block_length or longest)
-        budget = self.token_budget or default_budget(implied, longest, self.scorer.precision.device)
-        return [
-            MicroBatch(
-                batch,
-                counts={
-                    "label_tokens": sum(s.trained_count for s in batch.sequences),
-                    "sequences": len(batch.sequences),
-                },
-                tokens=sum(map(len, batch.sequences)),
-            )
-            for batch in self.scorer.planner.plan([[s] for s in sequences], budget, routed=bool(self.balancing))
-        ]
+    @property
+    def split(self) -> SequenceSplitter:
+        scorer, routed = self.scorer, bool(self.balancing)
+        return SequenceSplitter(
+            scorer.planner, scorer.precision.device, self.token_budget, routed, block_length=self.block_length
+        )
 
     @contextmanager
     def forward(self, batch: MicroBatch) -> Iterator[Sums]:

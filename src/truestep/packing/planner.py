@@ -3,12 +3,14 @@
 from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from truestep.data.examples import TokenSequence, shared_length
+from truestep.data.shares import Shares, by_cost, in_runs
 from truestep.packing.layouts import Layout
 from truestep.packing.tree import sort_key
 
@@ -25,6 +27,10 @@ class SequenceBatch:
     routed: bool = False
     """Whether the routing of a mixture of experts is wanted, for every token."""
     sequences: list[TokenSequence] = field(default_factory=list)
+
+    @property
+    def passes(self) -> list[list[TokenSequence]]:
+        return [[sequence] for sequence in self.sequences] if self.layout == "alone" else [self.sequences]
 
     def tokens_read(self, sequence: TokenSequence) -> NDArray[np.int32]:
         return sequence.ids if self.routed or self.layout == "alone" else sequence.context
@@ -46,8 +52,24 @@ class Planner:
         batches = []
         for layout, members in by_layout.items():
             limit = min(budget, self.row_limit or budget) if layout == self.layout else budget
-            batches += _fill(members, layout, routed, limit)
+            batches += _fill(members, layout, routed, 0 if layout == "alone" else limit)
         return batches
+
+    def divide(self, groups: Sequence[Group], parts: int) -> Shares:
+        """Parts of which the costliest is cheap. On a tree, groups that open alike cost less in one part."""
+        if parts == 1:
+            return [list(range(len(groups)))]
+
+        def cost(places: Sequence[int]) -> int:
+            tokens = _Tokens(SequenceBatch("tree" if self.layout == "tree" else "packed"))
+            return tokens.add([sequence for place in places for sequence in groups[place]])
+
+        costs = [cost([place]) for place in range(len(groups))]
+        order = sorted(range(len(groups)), key=lambda place: sort_key(groups[place][0].ids))
+        added = [costs[order[0]], *(cost(pair) - costs[pair[0]] for pair in pairwise(order))]
+        runs = in_runs([costs[place] for place in order], added, parts)
+        candidates = [[sorted(order[index] for index in run) for run in runs], by_cost(costs, parts)]
+        return min(candidates, key=lambda shares: max(map(cost, shares)))
 
     def _layout_for(self, group: Group, routed: bool) -> Layout:
         if self.rope_limit and max(map(len, group)) >= self.rope_limit:

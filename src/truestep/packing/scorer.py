@@ -38,9 +38,8 @@ class Scorer(nn.Module):
 
     def forward(self, batch: SequenceBatch) -> tuple[TokenScores, list[Routing]]:
         """The scores of the first sequence's trained tokens, then the second's, and so on; and any routing."""
-        passes = [[sequence] for sequence in batch.sequences] if batch.layout == "alone" else [batch.sequences]
         with self.precision.autocast():
-            scores, routings = zip(*(self._score(sequences, batch) for sequences in passes), strict=True)
+            scores, routings = zip(*(self._score(sequences, batch) for sequences in batch.passes), strict=True)
         return TokenScores.joined(list(scores)), list(routings)
 
     def _score(self, sequences: list[TokenSequence], batch: SequenceBatch) -> tuple[TokenScores, Routing]:

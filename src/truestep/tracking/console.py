@@ -6,6 +6,8 @@ import re
 from rich.console import Console
 from rich.text import Text
 
+from truestep.processes.launch import current_launch
+
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 console = Console(stderr=True, force_jupyter=False, highlight=False, markup=False, emoji=False)
@@ -23,10 +25,10 @@ class _ConsoleHandler(logging.Handler):
 
 
 def show_messages() -> None:
-    """Send the `truestep` logger to the console, unless the user has given it a handler."""
+    """Send the `truestep` logger to the console, unless the user has given it a handler. Process 0 speaks for all."""
     logger = logging.getLogger("truestep")
     if not logger.handlers:
         logger.addHandler(_ConsoleHandler())
         logger.propagate = False
     if logger.level == logging.NOTSET:
-        logger.setLevel(logging.INFO)
+        logger.setLevel(logging.ERROR if current_launch().rank else logging.INFO)

@@ -16,8 +16,8 @@ _FORMAT_VERSION = 1
 
 
 class RunFiles:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, *, writes: bool) -> None:
+        self._folder, self._writes = folder, writes
         # Merely evaluating a model must not add to the record of the run that trained it.
         self._is_ours = not os.path.exists(folder / "metrics.jsonl")
         self._has_failed = False
@@ -36,6 +36,8 @@ class RunFiles:
             self._write("metrics.jsonl", "a", json.dumps(as_json(row)) + "\n")
 
     def _write(self, name: str, mode: str, text: str) -> None:
+        if not self._writes:
+            return
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with open(self._folder / name, mode, encoding="utf-8") as file:

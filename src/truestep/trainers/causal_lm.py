@@ -7,14 +7,22 @@ from typing import Any
 from torch import nn
 
 from truestep.config.training import LanguageModelArguments
+from truestep.data.examples import Example
+from truestep.data.rows import Table
+from truestep.data.sets import Prepared
 from truestep.engine.comparison import Way
 from truestep.errors import InputError
 from truestep.models.loading import ModelSource, with_adapter
-from truestep.models.precision import Precision, place, prepare_trained_weights
+from truestep.models.precision import Precision, prepare_trained_weights
 from truestep.objectives.base import Objective
 from truestep.packing.head import Head, LogitTransform
 from truestep.packing.planner import Planner
+from truestep.packing.probe import probe
 from truestep.packing.scorer import Scorer
+from truestep.parallel.shards import rest, shards_of
+from truestep.processes.agreement import digest
+from truestep.processes.joining import join
+from truestep.trainers import checks
 
 UNQUANTISED_ONLY = "truestep does not train on quantised weights"
 _UNBOUNDED = 2**62
@@ -38,10 +46,30 @@ class CausalLM:
         for reference in self.sources[1:]:
             self._check_same_tokens(reference)
 
+    def tokenised(self, table: Table, name: str, tokenise: Callable[[], list[Example]]) -> Prepared:
+        """Process 0 tokenises for all."""
+
+        def contents() -> str:
+            vocabulary = self.tokenizer and (len(self.tokenizer), self.tokenizer.chat_template)
+            return digest([vocabulary, [row.fields for row in table.rows]])
+
+        checks.data_is_shared(name, len(table.rows), contents, join())
+        examples = join().from_main(f"the tokens of {name}", tokenise)
+        for source in self.sources:
+            source.check_fits(examples)
+        return Prepared(examples)
+
+    def probed(self, model: Any, precision: Precision, role: str = "model") -> Scorer:
+        scorer = probe(model, precision, self._args.layout, role)
+        # Each process works out its own share of a step, which needs all to have one layout.
+        scorer.planner = join().from_main("the choice of a layout", lambda: scorer.planner)
+        rest(model)
+        return scorer
+
     def load(self, precision: Precision, peft_config: Any) -> Any:
         model = with_adapter(self.sources[0].load(), peft_config)
-        place(model, precision)
-        prepare_trained_weights(model, precision, self._args.learning_rate)
+        if not shards_of(model):
+            prepare_trained_weights(model, precision, self._args.learning_rate)
         if (eos := getattr(self.tokenizer, "eos_token_id", None)) is not None:
             _stop_generating_at(model, eos)
         return model

@@ -1,11 +1,20 @@
 """What a trainer refuses before it does any work."""
 
+import inspect
+import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from truestep.config.base import own_values
 from truestep.config.training import RunArguments
 from truestep.errors import InputError, suggestion
+from truestep.processes.agreement import require_same
+from truestep.processes.alone import Processes
+from truestep.processes.launch import current_launch, launch_refusals
+from truestep.tracking.run_files import as_json
+
+log = logging.getLogger(__name__)
 
 Config = TypeVar("Config", bound=RunArguments)
 
@@ -24,10 +33,12 @@ _NEVER_CALLED = {
 }
 # Read while a trainer is built, to place the model and to prepare the data.
 _SETTLED = (
-    *("use_cpu", "bf16", "fp16", "model_init_kwargs", "layout", "disable_dropout", "router_aux_loss_coef"),
+    *("use_cpu", "bf16", "fp16", "fsdp", "model_init_kwargs", "layout", "disable_dropout", "router_aux_loss_coef"),
     *("max_length", "truncation_mode", "dataset_text_field", "eos_token", "completion_only_loss"),
     *("assistant_only_loss", "shuffle_dataset", "packing", "packing_strategy", "eval_packing"),
 )
+# Between processes. `device_map` names each one's GPU, and the check of output_dir is by what it holds.
+_MAY_DIFFER = ("disable_tqdm", "model_init_kwargs", "output_dir")
 
 
 def config_or_default(args: Any, config_class: type[Config]) -> Config:
@@ -44,12 +55,33 @@ def unsupported(reason: str, **arguments: Any) -> None:
         raise InputError("\n".join(f"{name} is not supported: {reason}." for name in given))
 
 
-def one_process() -> None:
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        raise InputError(
-            f"truestep trains in one process, but WORLD_SIZE is {os.environ['WORLD_SIZE']}. "
-            "Start it without torchrun or accelerate."
-        )
+def launch_is_honoured(args: RunArguments) -> None:
+    if refusals := "\n".join(launch_refusals()):
+        raise InputError(refusals)
+    if args._shards and current_launch().size == 1:
+        log.info("fsdp has no effect: there is one process.")
+    launchers = {
+        "ACCELERATE_MIXED_PRECISION": ("no", "bf16" if args.bf16 else "fp16" if args.fp16 else "no"),
+        "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": ("1", "auto", str(args.gradient_accumulation_steps)),
+    }
+    for variable, harmless in launchers.items():
+        if os.environ.get(variable, harmless[0]) not in harmless:
+            log.warning(
+                f"The launcher's {variable}={os.environ[variable]} has no effect: set it in the trainer's args."
+            )
+
+
+def settings_are_shared(args: RunArguments, processes: Processes) -> None:
+    settings = as_json(own_values(args)) | {"fsdp": args._shards}
+    for name in _MAY_DIFFER:
+        settings.pop(name, None)
+    require_same(processes, "settings", settings)
+
+
+def data_is_shared(name: str, count: int | None, contents: Callable[[], Any], processes: Processes) -> None:
+    if processes.size > 1:
+        require_same(processes, "data", {f"the number of rows in {name}": count})
+        require_same(processes, "data", {f"the digest of {name}": contents()})
 
 
 def overrides_are_called(trainer: object) -> None:
@@ -73,6 +105,15 @@ def something_is_trained(model: Any, optimizer: Any) -> None:
     own = set(model.parameters())
     if optimizer is not None and all(own.isdisjoint(group["params"]) for group in optimizer.param_groups):
         raise InputError("optimizers: the optimizer holds none of the model's weights.")
+
+
+def takes_compute_result(compute_metrics: Any) -> None:
+    try:
+        inspect.signature(compute_metrics).bind(None, compute_result=True)
+    except TypeError:
+        raise InputError(
+            "With batch_eval_metrics, compute_metrics must take `compute_result`, which is true for the last batch."
+        ) from None
 
 
 def model_is_unchanged(model: Any, probed: Any) -> None:

@@ -1,5 +1,6 @@
 """What trainers do with collated batches: `compute_loss`, `compute_metrics` and `predict`."""
 
+import logging
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
@@ -10,10 +11,9 @@ from transformers import EvalPrediction
 from transformers.trainer_utils import PredictionOutput
 
 from truestep.config.training import TrainingArguments
-from truestep.data.formats import IGNORED_LABEL
 from truestep.data.sets import ExampleSet
+from truestep.engine.collection import Collection
 from truestep.engine.comparison import Way
-from truestep.engine.predictions import joined, to_numpy
 from truestep.errors import InputError
 from truestep.models.precision import Precision
 from truestep.objectives.balancing import Balancing
@@ -22,8 +22,14 @@ from truestep.objectives.collation import Collation
 from truestep.objectives.default_loss import DefaultLoss, Signature
 from truestep.objectives.model_loss import ModelLoss
 from truestep.objectives.prediction import Generation, Prediction
+from truestep.parallel.shards import rest
+from truestep.processes.joining import on_all_processes
+from truestep.trainers import checks
 from truestep.trainers.averaging import Averaging, measure_averaging
-from truestep.trainers.base import BaseTrainer, prefixed
+from truestep.trainers.base import BaseTrainer
+from truestep.trainers.judging import Judge
+
+log = logging.getLogger(__name__)
 
 _EVAL_ROWS_PADDED_TOGETHER = 64  # fixed, so that a row's padding does not follow the eval batch size
 
@@ -49,6 +55,9 @@ class CollatingTrainer(BaseTrainer):
         self._averaging: Averaging | None = None
         self._measured_for: tuple[Any, ...] = ()
         self._compiled: Any = None
+        self._said_once: set[str] = set()
+        if self.args.batch_eval_metrics and compute_metrics is not None:
+            checks.takes_compute_result(compute_metrics)
 
     @abstractmethod
     def _collation(self) -> Collation: ...
@@ -61,13 +70,14 @@ class CollatingTrainer(BaseTrainer):
         loss, outputs = default(model, inputs, num_items_in_batch)
         return (loss, outputs) if return_outputs else loss
 
+    @on_all_processes
     def predict(
         self, test_dataset: Any, ignore_keys: Any = None, metric_key_prefix: str = "test", **generation: Any
     ) -> PredictionOutput:
         """The predictions for a dataset in its order, with its labels and metrics if it has labels."""
         examples = self._examples(test_dataset, "test_dataset", "predict")
-        figures, results = self._predict(examples, ignore_keys, generation, needs_labels=True)
-        metrics = prefixed(figures, metric_key_prefix)
+        figures, results = self._predict(examples, ignore_keys, generation, needs_labels=True, keeps=True)
+        metrics = self._published(figures, metric_key_prefix)
         self._callbacks.emit("on_predict", metrics=metrics)
         return PredictionOutput(results["predictions"], results["label_ids"], metrics)
 
@@ -81,6 +91,14 @@ class CollatingTrainer(BaseTrainer):
 
     def _training_objective(self) -> tuple[Objective, dict[str, Any]]:
         objective = self._model_loss(self._training_examples)
+        is_separable = bool(self._averaging and self._averaging.exact)
+        batches = -(-self.args._step_size // self.args.per_device_train_batch_size)
+        if not is_separable and batches < self._processes.size:
+            log.warning(
+                f"A step has {batches} of your micro-batches, which are kept whole for this loss, so not all "
+                f"{self._processes.size} processes have work. Lower per_device_train_batch_size."
+            )
+        objective = replace(objective, split=replace(objective.split, is_separable=is_separable))
         return objective, {"loss": self._averaging and asdict(self._averaging)}
 
     def _assess(self, examples: ExampleSet, ignore_keys: Any, generation: dict[str, Any]) -> dict[str, Any]:
@@ -88,7 +106,7 @@ class CollatingTrainer(BaseTrainer):
         names_labels = bool(self.args.label_names or Signature(self.model).label_names)
         needs_labels = names_labels and not self._overrides_compute_loss
         if self._wants_predictions:
-            return self._predict(examples, ignore_keys, generation, needs_labels)[0]
+            return self._predict(examples, ignore_keys, generation, needs_labels, keeps=False)[0]
         self._generation(generation)  # refuses options that nothing would use
         return self._pass_over(examples, self._model_loss(examples, needs_labels))
 
@@ -127,9 +145,10 @@ class CollatingTrainer(BaseTrainer):
         subject = (self.model, self.compute_loss, self.compute_loss_func, self.data_collator, self._train_set, stated)
         if subject != self._measured_for:
             self._measured_for, self._averaging = subject, None
-        averaging = self._averaging or measure_averaging(
-            objective, self._train_set or examples, args.per_device_train_batch_size, stated
-        )
+        if (averaging := self._averaging) is None:
+            rest(self.model)
+            found = measure_averaging(objective, self._train_set or examples, args.per_device_train_batch_size, stated)
+            averaging = self._processes.from_main("the measurement of the loss", lambda: found)
         if averaging.exact is not None or not needs_labels:  # or else there may have been no loss to measure
             self._averaging = averaging
         split = replace(objective.split, together=averaging.collated_together)
@@ -145,8 +164,9 @@ class CollatingTrainer(BaseTrainer):
         return self._compiled
 
     def _predict(
-        self, examples: ExampleSet, ignore_keys: Any, generation: dict[str, Any], needs_labels: bool
+        self, examples: ExampleSet, ignore_keys: Any, generation: dict[str, Any], needs_labels: bool, *, keeps: bool
     ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The figures and the results. Without `keeps`, results that are streamed to the metrics are let go."""
         objective, generate = self._model_loss(examples, needs_labels), self._generation(generation)
         if ignore_keys is None:
             ignore_keys = getattr(getattr(self.model, "config", None), "keys_to_ignore_at_inference", ())
@@ -158,18 +178,19 @@ class CollatingTrainer(BaseTrainer):
             self.preprocess_logits_for_metrics,
             generate,
         )
-        batches: list[dict[str, Any]] = []
-        figures: dict[str, Any] = self._pass_over(
-            examples, replace(objective, predict=prediction), lambda sums: batches.append(to_numpy(sums.predictions))
+        judge = Judge(self.compute_metrics, self.args, self._precision.device, generate, self._said_once)
+        streams = self.args.batch_eval_metrics and self.compute_metrics is not None
+        collection = Collection(
+            self._processes,
+            self.args.per_device_eval_batch_size,
+            judge.stream if streams else None,
+            keeps or not streams,
         )
-        results = {name: [batch.get(name) for batch in batches] for name in batches[0]}
-        for name, parts in results.items():
-            padding = generate.pad_token_id if generate and name == "predictions" else IGNORED_LABEL
-            if self.args.eval_do_concat_batches or parts[0] is None:
-                results[name] = joined(parts, padding)
-        if self.compute_metrics is not None and (results["label_ids"] is not None or "loss" in figures):
+        figures: dict[str, Any] = self._pass_over(examples, replace(objective, predict=prediction), collection.add)
+        results = judge.arranged(batches) if (batches := collection.finish()) else {}
+        if self.compute_metrics and not streams and (results["label_ids"] is not None or "loss" in figures):
             figures |= self.compute_metrics(EvalPrediction(**results))
-        return figures, results
+        return figures | judge.streamed, results
 
     def _generation(self, overrides: dict[str, Any]) -> Generation | None:
         args = self.args

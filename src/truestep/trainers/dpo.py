@@ -12,17 +12,16 @@ from truestep.data.encoding import Encoder
 from truestep.data.formats import pair_formats
 from truestep.data.preparation import Truncation, prepare
 from truestep.data.rows import read_table
-from truestep.data.sets import ExampleSet, Prepared
+from truestep.data.sets import ExampleSet
 from truestep.engine.comparison import Way
 from truestep.errors import InputError
 from truestep.models.modes import DropoutSwitch
-from truestep.models.precision import place
 from truestep.objectives.balancing import balancing_of
 from truestep.objectives.base import Objective
 from truestep.objectives.dpo import DPOObjective
 from truestep.objectives.reference import Reference
-from truestep.packing.probe import probe
 from truestep.packing.scorer import Scorer
+from truestep.processes.joining import on_all_processes
 from truestep.trainers import checks
 from truestep.trainers.base import BaseTrainer, Use
 from truestep.trainers.causal_lm import UNQUANTISED_ONLY, CausalLM, Rescorer, layout_findings, ways_of_scoring
@@ -37,6 +36,7 @@ class DPOTrainer(BaseTrainer):
 
     args: DPOConfig
 
+    @on_all_processes
     def __init__(
         self,
         model: Any,
@@ -66,8 +66,15 @@ class DPOTrainer(BaseTrainer):
         self._take_data(train_dataset, eval_dataset)
 
         with self._display.tidy():
-            policy = probe(self._lm.load(self._precision, peft_config), self._precision, args.layout)
-            reference = _frozen_copy(policy) if ref_model is None else self._load_reference(policy)
+            model = self._lm.load(self._precision, peft_config)
+            frozen = _frozen_copy(model) if ref_model is None and args._shards else None
+            self._place(model)
+            policy = self._lm.probed(model, self._precision)
+            if frozen is not None:
+                self._place(frozen)
+                reference = self._lm.probed(frozen, self._precision, role="reference")
+            else:
+                reference = _frozen_copy(policy) if ref_model is None else self._load_reference(policy)
         self._objective = DPOObjective(
             policy,
             Reference(reference),
@@ -80,12 +87,8 @@ class DPOTrainer(BaseTrainer):
 
     def _examples(self, dataset: Any, name: str, use: Use) -> ExampleSet:
         truncation = Truncation(self.args.max_length, keep_end=self.args.truncation_mode == "keep_end")
-        examples = prepare(
-            read_table(dataset, name), pair_formats(), Encoder(self._lm.tokenizer), truncation, pairs=True
-        )
-        for source in self._lm.sources:
-            source.check_fits(examples)
-        return Prepared(examples)
+        table, encoder = read_table(dataset, name), Encoder(self._lm.tokenizer)
+        return self._lm.tokenised(table, name, lambda: prepare(table, pair_formats(), encoder, truncation, pairs=True))
 
     def _training_objective(self) -> tuple[Objective, dict[str, Any]]:
         return self._current_objective(), layout_findings(self._objective.scorer)
@@ -115,14 +118,14 @@ class DPOTrainer(BaseTrainer):
         trained = {weight for weight in policy.parameters() if weight.requires_grad}
         if not trained.isdisjoint(model.parameters()):
             raise InputError("ref_model shares trained weights with model, so it would move. Leave it None for a copy.")
-        place(model, self._precision)
         if (model.dtype, policy.model.dtype) == (torch.float16, torch.float32):
             model.float()  # as the policy was, so that rewards start at 0
-        return probe(model, self._precision, self.args.layout, role="reference")
+        self._place(model)
+        return self._lm.probed(model, self._precision, role="reference")
 
 
-def _frozen_copy(policy: Scorer) -> Scorer:
+def _frozen_copy(policy: Any) -> Any:
     # An adapter's base never changes, so the copy shares it. Other frozen weights might be unfrozen later.
-    has_adapter = hasattr(policy.model, "peft_config")
+    has_adapter = isinstance(policy, Scorer) and hasattr(policy.model, "peft_config")
     shared = {id(weight): weight for weight in policy.parameters() if has_adapter and not weight.requires_grad}
     return copy.deepcopy(policy, memo=shared).requires_grad_(False)

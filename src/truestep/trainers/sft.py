@@ -9,19 +9,20 @@ from typing import Any
 from truestep.config.sft import SFTConfig
 from truestep.data import blocks
 from truestep.data.encoding import Encoder
+from truestep.data.examples import Example
 from truestep.data.formats import sft_formats
 from truestep.data.order import permutation
 from truestep.data.padding import labelled_rows, pad_rows
 from truestep.data.preparation import Truncation, prepare
 from truestep.data.rows import Row, Table, read_table
-from truestep.data.sets import ExampleSet, Prepared
+from truestep.data.sets import ExampleSet
 from truestep.engine.comparison import Way
 from truestep.errors import InputError
 from truestep.objectives.balancing import balancing_of
 from truestep.objectives.base import Objective
 from truestep.objectives.collation import Collation
 from truestep.objectives.sft import SFTObjective, metrics_of_padded_rows
-from truestep.packing.probe import probe
+from truestep.processes.joining import on_all_processes
 from truestep.trainers import checks
 from truestep.trainers.base import Use
 from truestep.trainers.causal_lm import UNQUANTISED_ONLY, CausalLM, Rescorer, layout_findings, ways_of_scoring
@@ -40,6 +41,7 @@ class SFTTrainer(CollatingTrainer):
     args: SFTConfig
     _describe = staticmethod(metrics_of_padded_rows)
 
+    @on_all_processes
     def __init__(
         self,
         model: Any,
@@ -72,8 +74,9 @@ class SFTTrainer(CollatingTrainer):
 
         with self._display.tidy():
             model = self._lm.load(self._precision, peft_config)
+        self._place(model)
         self._balancing = balancing_of(model, args.router_aux_loss_coef, self._precision.device, by_default=True)
-        self._scorer = None if self._reasons_to_pad else probe(model, self._precision, args.layout)
+        self._scorer = None if self._reasons_to_pad else self._lm.probed(model, self._precision)
         if self._reasons_to_pad:
             log.info(f"Layout of the model: padded rows with whole logits, for {' and '.join(self._reasons_to_pad)}.")
         elif self._wants_predictions:
@@ -109,7 +112,7 @@ class SFTTrainer(CollatingTrainer):
         if self._reasons_to_pad:
             return None
         if self._scorer is None or self._scorer.model is not self.model:
-            self._scorer = probe(self.model, self._precision, self.args.layout)
+            self._scorer = self._lm.probed(self.model, self._precision)
         block_length = self.args.max_length if self.args.packing else None
         return SFTObjective(self._scorer, self.args.max_tokens_per_micro_batch, block_length, self._balancing)
 
@@ -139,8 +142,11 @@ class SFTTrainer(CollatingTrainer):
         return Collation(collator, labelled_rows, self.args.label_names or ["labels"])
 
     def _examples(self, dataset: Any, name: str, use: Use) -> ExampleSet:
+        table = read_table(dataset, name)
+        return self._lm.tokenised(table, name, lambda: self._tokenise(self._formatted(table), use))
+
+    def _tokenise(self, table: Table, use: Use) -> list[Example]:
         args = self.args
-        table = self._formatted(read_table(dataset, name))
         eval_packs = args.packing if args.eval_packing is None else args.eval_packing
         # `bfd` only regroups rows, which an evaluation would show in nothing but the order of its predictions.
         packs = {"train": args.packing, "eval": eval_packs and args.packing_strategy != "bfd", "predict": False}[use]
@@ -157,8 +163,7 @@ class SFTTrainer(CollatingTrainer):
         if packs and args.max_length:
             examples = blocks.pack(examples, args.max_length, args.packing_strategy)
             log.info(f"{table.name}: packed into {len(examples):,} blocks of up to {args.max_length:,} tokens.")
-        self._lm.sources[0].check_fits(examples)
-        return Prepared(examples)
+        return examples
 
     def _formatted(self, table: Table) -> Table:
         if (format_row := self._formatting_func) is None:

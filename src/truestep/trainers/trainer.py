@@ -3,6 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -18,16 +19,22 @@ from transformers import (
 from truestep.config.training import TrainingArguments
 from truestep.data.sets import ExampleSet, Streamed, open_dataset
 from truestep.errors import InputError
-from truestep.models.precision import place, prepare_trained_weights
+from truestep.models.precision import prepare_trained_weights
+from truestep.models.randomness import seeded
 from truestep.objectives.balancing import balancing_of
 from truestep.objectives.base import Objective
 from truestep.objectives.collation import Collation, Columns
 from truestep.objectives.default_loss import Signature
+from truestep.parallel.shards import shards_of
+from truestep.processes.agreement import digest
+from truestep.processes.joining import on_all_processes
 from truestep.trainers import checks
 from truestep.trainers.base import Use
 from truestep.trainers.collating import CollatingTrainer
 
 log = logging.getLogger(__name__)
+
+_ROWS_COMPARED = 32  # between processes, of a dataset that reads or transforms its rows
 
 
 class Trainer(CollatingTrainer):
@@ -37,6 +44,7 @@ class Trainer(CollatingTrainer):
     transformers' `Trainer`.
     """
 
+    @on_all_processes
     def __init__(
         self,
         model: nn.Module | None = None,
@@ -71,15 +79,17 @@ class Trainer(CollatingTrainer):
         self._name_unused_columns()
 
     def _examples(self, dataset: Any, name: str, use: Use) -> ExampleSet:
-        examples = open_dataset(dataset, name)
+        examples = open_dataset(dataset, name, self.args._order_seed)
         if use == "train" and isinstance(examples, Streamed) and self.args.train_sampling_strategy == "random":
             log.info(f"{name} is a stream, so it is read in its own order.")
+        checks.data_is_shared(name, examples.count, partial(_digest_of_rows, examples, dataset), self._processes)
         return examples
 
     def _training_objective(self) -> tuple[Objective, dict[str, Any]]:
         if self._model_init is not None:
             self.model = self._prepared(self._new_model())
-        prepare_trained_weights(self.model, self._precision, self.args.learning_rate)
+        if not shards_of(self.model):
+            prepare_trained_weights(self.model, self._precision, self.args.learning_rate)
         return super()._training_objective()
 
     def _collation(self) -> Collation:
@@ -103,7 +113,9 @@ class Trainer(CollatingTrainer):
             raise InputError(
                 f"model must be a torch module, not {model!r:.80}. Load it with the AutoModel of its task."
             )
-        place(model, self._precision)
+        if self.args._shards and self._processes.size > 1 and not shards_of(model):  # shards cannot change their type
+            prepare_trained_weights(model, self._precision, self.args.learning_rate)
+        self._place(model)
         self._balancing = balancing_of(model, self.args.router_aux_loss_coef, self._precision.device, by_default=False)
         return model
 
@@ -115,3 +127,14 @@ class Trainer(CollatingTrainer):
                 unused := [name for name in row.fields if name not in columns.kept]
             ):
                 log.info(f"The model's `forward` does not name {unused}, so remove_unused_columns drops them.")
+
+
+def _digest_of_rows(examples: ExampleSet, dataset: Any) -> str | None:
+    """None for rows that differ at every reading, as under a transform with a random generator of its own."""
+    if isinstance(dataset, list | tuple):
+        return digest(dataset)
+    digests = set()
+    for _ in range(2):
+        with seeded(0):
+            digests.add(digest([row.fields for row in examples.sample(_ROWS_COMPARED)]))
+    return digests.pop() if len(digests) == 1 else None

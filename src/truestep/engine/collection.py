@@ -1,0 +1,44 @@
+"""Bringing the results of an evaluation together from all processes, in the order of the dataset."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from truestep.engine.feed import Work
+from truestep.objectives.prediction import BatchResult
+from truestep.processes.alone import Processes
+
+
+@dataclass
+class Collection:
+    processes: Processes
+    batch_size: int
+    stream_to: Callable[[BatchResult, bool], None] | None = None
+    """Is given each batch's result as soon as it can be had, and whether it is the last."""
+    keeps: bool = True
+
+    _own: dict[int, BatchResult] = field(default_factory=dict)
+    _gathered: list[BatchResult] = field(default_factory=list)
+    _latest: BatchResult | None = None
+
+    def add(self, work: Work, results: list[BatchResult]) -> None:
+        for index, result in zip(work.indices[:: self.batch_size], results, strict=True):
+            # Now, and not after an hour of evaluation.
+            self.processes.pickled(f"the results of the batch that opens with example {index + 1}", result)
+            self._own[index] = result
+        if self.stream_to:
+            self._gather()
+
+    def finish(self) -> list[BatchResult]:
+        self._gather()
+        if self.stream_to and self._latest:
+            self.stream_to(self._latest, True)
+        return self._gathered
+
+    def _gather(self) -> None:
+        parts, self._own = self.processes.gather("the results of an evaluation", self._own), {}
+        everything = {index: result for part in parts for index, result in part.items()}
+        for index in sorted(everything):
+            if self.stream_to and self._latest:
+                self.stream_to(self._latest, False)
+            self._latest = everything[index]
+            self._gathered += [self._latest] * self.keeps

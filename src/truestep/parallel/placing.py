@@ -1,0 +1,51 @@
+"""Putting a model where it is trained, and choosing how its gradient is made there."""
+
+from functools import partial
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from truestep.errors import InputError
+from truestep.parallel.base import Parallel
+from truestep.parallel.copying import start_alike
+from truestep.parallel.replicated import Replicated
+from truestep.parallel.sharded import Sharded
+from truestep.parallel.shards import Shards, shards_of
+from truestep.processes.alone import Processes
+
+
+def place(model: nn.Module, processes: Processes, device: torch.device, *, in_shards: bool) -> None:
+    """Every process ends with process 0's weights. A model in shards is never whole on the device."""
+    if shards := shards_of(model):
+        if not in_shards:
+            raise InputError("The model was sharded by an earlier trainer, so this one needs fsdp=True too.")
+        shards.rest()
+        return
+    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
+        raise InputError("The model is spread over several devices by device_map, but a process trains on one.")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise InputError("The model has lazy layers whose weights do not exist yet. Run one batch through it first.")
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        raise InputError(f"The model is wrapped in {type(model).__name__}. Pass its `module`: the trainer does that.")
+    if not in_shards:
+        model.to(device)
+    start_alike(model, processes, device)
+    if in_shards:
+        Shards(getattr(model, "_orig_mod", model), processes, device)
+
+
+def parallel_for(model: nn.Module, optimizer: Optimizer, processes: Processes, device: torch.device) -> Parallel:
+    if processes.size == 1:
+        return Parallel()
+    own = set(model.parameters())
+    outside = [weight for group in optimizer.param_groups for weight in group["params"] if weight not in own]
+    if shards := shards_of(model):
+        return Sharded(processes, shards, outside)
+    return Replicated(processes, model, outside, device, overlaps=not _checkpoints_reentrantly(model))
+
+
+def _checkpoints_reentrantly(model: nn.Module) -> bool:
+    """Then backward passes run inside the backward pass, and DDP takes their weights for unused."""
+    functions = (it for module in model.modules() for name, it in vars(module).items() if "checkpointing" in name)
+    return any(it.keywords.get("use_reentrant", True) for it in functions if isinstance(it, partial))

@@ -1,0 +1,68 @@
+"""The whole model on every process, under PyTorch's `DistributedDataParallel`."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from truestep.objectives.base import MicroBatch
+from truestep.parallel.base import Backward, Forward, Parallel, Root, Turn
+from truestep.parallel.copying import copy_from_main, stored_buffers
+from truestep.processes.alone import Processes
+
+
+class Replicated(Parallel):
+    """Processes make any number of passes, and sync in one backward pass each."""
+
+    def __init__(
+        self, processes: Processes, model: nn.Module, outside: Sequence[Tensor], device: torch.device, *, overlaps: bool
+    ) -> None:
+        """`outside` are trained weights that the model does not hold. `overlaps` syncs during the last real pass."""
+        super().__init__(processes)
+        embeddings = (it for it in model.modules() if isinstance(it, nn.Embedding | nn.EmbeddingBag))
+        self._sparse = [it.weight for it in embeddings if it.sparse]
+        self._device, self._overlaps = device, overlaps and not self._sparse
+        self._root = Root(model)
+        self._root.outside = nn.ParameterList(outside)
+        self._root.anchor = self._anchor = nn.Parameter(torch.zeros(1, device=device))
+        self._trained: list[bool] = []
+        self._has_synced = False
+        copy_from_main([*self._root.parameters(), *stored_buffers(model)], device)
+
+    def turns(self, batches: list[MicroBatch]) -> list[Turn]:
+        # DDP syncs only the weights that were trained when it was built, and a callback may unfreeze others.
+        if (trained := [weight.requires_grad for weight in self._root.parameters()]) != self._trained:
+            self._trained = trained
+            self._ddp = DistributedDataParallel(
+                self._root,
+                init_sync=False,
+                forward_sync_buffers=False,
+                find_unused_parameters=True,
+                gradient_as_bucket_view=True,
+            )
+        self._has_synced = False
+        return super().turns(batches)
+
+    def differentiate(self, forward: Forward, backward: Backward, *, is_last: bool) -> None:
+        self._pass(forward, backward, syncs=is_last and self._overlaps)
+
+    def finish(self, backward: Backward) -> None:
+        for weight in self._sparse:  # DDP cannot do without these
+            if weight.requires_grad and weight.grad is None:
+                weight.grad = torch.zeros_like(weight).to_sparse(1)
+        if not self._has_synced:
+            self._pass(lambda: None, backward, syncs=True)
+
+    def after_update(self) -> None:
+        copy_from_main(stored_buffers(self._root), self._device)
+
+    def _pass(self, forward: Forward, backward: Backward, *, syncs: bool) -> None:
+        def loss() -> Tensor:
+            # DDP averages over the processes. And it syncs only in a backward pass that reaches some weight.
+            return self._anchor.sum() * 0 if (own := forward()) is None else own * self.processes.size
+
+        with nullcontext() if syncs else self._ddp.no_sync():
+            backward(self._ddp(loss))
+        self._has_synced = syncs

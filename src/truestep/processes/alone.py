@@ -1,0 +1,61 @@
+"""What the rest of truestep asks of a job's processes, as a job of one process answers it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+from truestep.processes.launch import Launch
+
+T = TypeVar("T")
+Errand = Callable[[bool], None]
+"""Something that all processes must do at once when any needs it. It is told whether this process asked."""
+
+
+class Processes:
+    def __init__(self, launch: Launch) -> None:
+        self.rank, self.size, self.local_rank = launch.rank, launch.size, launch.local_rank
+        self.is_main = self.rank == 0
+        self.errands: WeakValueDictionary[int, Errand] = WeakValueDictionary()
+        self._errand_numbers = count()
+
+    def gather(self, topic: str, value: Any = None) -> list[Any]:
+        """Every process's value. `topic` is a phrase for error messages, and must be the same on all."""
+        return [value]
+
+    def from_main(self, topic: str, make: Callable[[], T]) -> T:
+        """What process 0 makes, while the others wait."""
+        return self.gather(topic, make() if self.is_main else None)[0]
+
+    def offer(self, errand: Errand) -> int:
+        """The errand's number. All processes must offer errands in the same order."""
+        self.errands[number := next(self._errand_numbers)] = errand
+        return number
+
+    def ask(self, errand: int) -> None:
+        """Have all processes run an errand: those that wait at a meeting, and those that ask for another."""
+        self.errands[errand](True)
+
+    def pickled(self, subject: str, value: Any) -> bytes:
+        """Raises if the value could not be gathered."""
+        return b""
+
+    def check(self) -> None:
+        """Raises if another process is known to have failed."""
+
+    def set_timeout(self, seconds: float) -> None:
+        """How long to wait for a process that is alive but does not come."""
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the processes can still meet."""
+        return True
+
+    @contextmanager
+    def calling(self, name: str) -> Iterator[None]:
+        """Around a call that all processes make. They leave it together, or it raises on all."""
+        yield
+
+
+ALONE = Processes(Launch())

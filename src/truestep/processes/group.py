@@ -1,0 +1,188 @@
+"""Several processes as one job. They meet to exchange Python objects, and a failure on one is raised on all.
+
+A meeting opens with one all-gather of a small note from each process: why it has come, and its object if that fits.
+Since every exchange opens alike, processes that are out of step find out and say so, instead of waiting for ever.
+"""
+
+import atexit
+import os
+import pickle
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+from torch import distributed
+
+from truestep.errors import InputError, NonFiniteError, TruestepError, one_line
+from truestep.processes.alone import Processes
+from truestep.processes.launch import Launch, rendezvous_variables
+from truestep.processes.lifeline import Lifeline
+
+_NOTE_BYTES, _INLINE_BYTES = 4096, 3584
+_SECONDS_TO_MEET_IN_FAILURE = 5  # after which the others are taken to be stuck
+_SECONDS_TO_STOP = 10  # for a process that has had bad news, before it is ended by force
+_RELAYED_AS_THEY_ARE = {kind.__name__: kind for kind in (InputError, NonFiniteError, TruestepError)}
+
+
+class _Note(NamedTuple):
+    topic: str = ""
+    size: int = 0
+    payload: bytes | None = None
+    """None if it is too large for the note."""
+    errand: int | None = None
+    failure: str | None = None
+    """The name of the error, with its message as the payload."""
+
+
+class Group(Processes):
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(launch)
+        if not distributed.is_initialized():
+            os.environ.update(rendezvous_variables(launch))
+            has_nccl = torch.cuda.is_available() and distributed.is_nccl_available()
+            distributed.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
+            atexit.register(self._leave_torchs_group)
+        # A group of their own keeps meetings off the GPU, and out of the order of DDP's and FSDP's collectives.
+        self._meetings: Any = distributed.new_group(backend="gloo")
+        self._timeout = distributed.constants.default_pg_timeout
+        self._is_in_a_call = False
+        self._relayed: TruestepError | None = None
+        self._lifeline: Lifeline | None = None
+        self._lifeline = Lifeline(self.rank, lambda value: self.gather("start-up", value), self._stop_if_stuck)
+        atexit.register(self._say_goodbye)
+
+    def set_timeout(self, seconds: float) -> None:
+        self._timeout = timedelta(seconds=seconds)
+        for group in (self._meetings, distributed.group.WORLD):
+            distributed.distributed_c10d._set_pg_timeout(self._timeout, group)
+
+    def gather(self, topic: str, value: Any = None) -> list[Any]:
+        payload = self.pickled(topic, value)
+        note = _Note(topic[:200], len(payload), payload if len(payload) <= _INLINE_BYTES else None)
+        while self._run_errands(notes := self._exchange(note)):
+            pass
+        if (other := next((rank for rank, it in enumerate(notes) if it.topic != notes[0].topic), None)) is not None:
+            raise TruestepError(
+                f"The processes are out of step: process 0 has come to {notes[0].topic}, but process {other} to "
+                f"{notes[other].topic}. Every process must make the same calls to the trainer, and under fsdp train "
+                "through the same layers."
+            )
+        payloads = (it.payload or self._broadcast(payload, it.size, rank) for rank, it in enumerate(notes))
+        return [value if rank == self.rank else pickle.loads(data) for rank, data in enumerate(payloads)]
+
+    def ask(self, errand: int) -> None:
+        self._run_errands(self._exchange(_Note(errand=errand)), own=errand)
+
+    def pickled(self, subject: str, value: Any) -> bytes:
+        try:
+            return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        except Exception as error:  # objects fail to pickle in many ways
+            raise TruestepError(
+                f"Process {self.rank} cannot pickle {subject} to send to the others: {one_line(error)}"
+            ) from error
+
+    def check(self) -> None:
+        if self._relayed:  # again, in case it was caught on its way out
+            raise self._relayed
+        if self._lifeline and self._lifeline.news:
+            raise TruestepError(self._lifeline.news)
+
+    @property
+    def is_whole(self) -> bool:
+        return not (self._lifeline and self._lifeline.news)
+
+    @contextmanager
+    def calling(self, name: str) -> Iterator[None]:
+        was_in_a_call, self._is_in_a_call = self._is_in_a_call, True
+        try:
+            self.gather(f"the start of {name}")
+            yield
+            self.gather(f"the end of {name}")
+        except BaseException as error:
+            if error is not self._relayed:
+                self._spread(error)
+            raise
+        finally:
+            self._is_in_a_call, self._relayed = was_in_a_call, None
+
+    def _exchange(self, note: _Note) -> list[_Note]:
+        self.check()
+        notes = self._all_gather(note)
+        for rank, it in enumerate(notes):
+            if it.failure:
+                kind = _RELAYED_AS_THEY_ARE.get(it.failure, TruestepError)
+                self._relayed = kind(_account(rank, it.failure, (it.payload or b"").decode(errors="replace")))
+                raise self._relayed
+        return notes
+
+    def _all_gather(self, note: _Note) -> list[_Note]:
+        own = torch.frombuffer(bytearray(pickle.dumps(tuple(note)).ljust(_NOTE_BYTES)), dtype=torch.uint8)
+        notes = [torch.empty_like(own) for _ in range(self.size)]
+        distributed.all_gather(notes, own, group=self._meetings)
+        return [_Note(*pickle.loads(it.numpy().data)) for it in notes]
+
+    def _broadcast(self, payload: bytes, size: int, sender: int) -> bytearray:
+        data = bytearray(payload if sender == self.rank else size)
+        distributed.broadcast(torch.frombuffer(data, dtype=torch.uint8), sender, group=self._meetings)
+        return data
+
+    def _run_errands(self, notes: list[_Note], own: int | None = None) -> bool:
+        errands = sorted({note.errand for note in notes if note.errand is not None})
+        for errand in errands:
+            self.errands[errand](errand == own)
+        return bool(errands)
+
+    def _spread(self, error: BaseException) -> None:
+        """Tell the others at their next meeting, which leaves the group usable; or else over the lifeline."""
+        assert self._lifeline
+        is_a_lost_connection = isinstance(error, distributed.DistError) or "gloo/transport" in str(error)
+        if is_a_lost_connection and (news := self._lifeline.wait(2)):
+            raise TruestepError(news) from None
+        if is_a_lost_connection and "Timed out" in str(error):
+            seconds = self._timeout.total_seconds()
+            self._lifeline.tell(news := f"Process {self.rank} waited for the others for ddp_timeout={seconds:g} s.")
+            raise TruestepError(news) from error
+        note = f"This is process {self.rank} of {self.size}."
+        if not isinstance(error, TruestepError) and note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+        kind, message = type(error).__name__, str(error).encode(errors="replace")[:_INLINE_BYTES]
+        if self.is_whole and not self._meets(_Note(payload=message, failure=kind)):
+            self._lifeline.tell(_account(self.rank, kind, message.decode(errors="replace")))
+
+    def _meets(self, note: _Note) -> bool:
+        self._meetings.set_timeout(timedelta(seconds=_SECONDS_TO_MEET_IN_FAILURE))
+        try:
+            return bool(self._all_gather(note))
+        except RuntimeError:
+            return False
+        finally:
+            self._meetings.set_timeout(self._timeout)
+
+    def _stop_if_stuck(self, news: str) -> None:
+        """Nothing interrupts a collective on a GPU, or the user's own long computation."""
+        time.sleep(_SECONDS_TO_STOP)
+        if self._is_in_a_call:
+            print(f"truestep: error: process {self.rank} stops. {ascii(news)[1:-1]}", file=sys.stderr, flush=True)
+            os._exit(1)
+
+    def _say_goodbye(self) -> None:
+        assert self._lifeline
+        if error := getattr(sys, "last_value", None):
+            self._lifeline.tell(_account(self.rank, type(error).__name__, str(error)[:_INLINE_BYTES]))
+        self._lifeline.tell(f"Process {self.rank} has ended, but every process must make this call to the trainer.")
+
+    def _leave_torchs_group(self) -> None:
+        if distributed.is_initialized():
+            distributed.destroy_process_group()
+
+
+def _account(rank: int, kind: str, message: str) -> str:
+    if re.match(r"Process \d", message):  # it is being passed on
+        return message
+    cause = message if kind in _RELAYED_AS_THEY_ARE else f"{kind}: {message}".removesuffix(": ")
+    return f"Process {rank} failed: {cause}"

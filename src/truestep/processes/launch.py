@@ -1,0 +1,74 @@
+"""What a launcher says about this process. It imports no torch, so that settings can ask."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from truestep.errors import InputError
+
+_USE_FSDP = "Launch without it, and set fsdp=True to shard the model"
+
+
+@dataclass(frozen=True)
+class Launch:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+
+
+def current_launch() -> Launch:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        rank = distributed.get_rank()
+        return Launch(rank, distributed.get_world_size(), _number("LOCAL_RANK", _number("SLURM_LOCALID", rank)))
+    if "WORLD_SIZE" in os.environ:
+        rank = _number("RANK", _number("SLURM_PROCID"))
+        return Launch(rank, _number("WORLD_SIZE"), _number("LOCAL_RANK", _number("SLURM_LOCALID", rank)))
+    # Not SLURM_NTASKS, which a batch script has too, although only `srun` starts that many.
+    if "SLURM_STEP_NUM_TASKS" in os.environ:
+        return Launch(_number("SLURM_PROCID"), _number("SLURM_STEP_NUM_TASKS"), _number("SLURM_LOCALID"))
+    if _number("OMPI_COMM_WORLD_SIZE", 1) > 1:
+        raise InputError("mpirun does not say where the processes meet. Use torchrun or srun, or set their variables.")
+    return Launch()
+
+
+def rendezvous_variables(launch: Launch) -> dict[str, str]:
+    """The variables that torchrun would have set."""
+    variables = {"RANK": str(launch.rank), "WORLD_SIZE": str(launch.size), "LOCAL_RANK": str(launch.local_rank)}
+    if hosts := os.environ.get("SLURM_STEP_NODELIST"):
+        port = 15_000 + (_number("SLURM_JOB_ID") * 16 + _number("SLURM_STEP_ID")) % 15_000
+        variables |= {"MASTER_ADDR": _first_host(hosts), "MASTER_PORT": str(port)}
+    elif missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+        raise InputError(f"WORLD_SIZE is {launch.size}, but {', '.join(missing)} must be set too, as torchrun does.")
+    return {name: os.environ.get(name, value) for name, value in variables.items()}
+
+
+def is_asked_by_accelerate(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes")
+
+
+def launch_refusals() -> Iterator[str]:
+    """What `accelerate launch` asks for that would otherwise run as something else."""
+    for name, variable in {
+        "DeepSpeed": "ACCELERATE_USE_DEEPSPEED",
+        "Megatron-LM": "ACCELERATE_USE_MEGATRON_LM",
+        "tensor or context parallelism": "ACCELERATE_USE_PARALLELISM_CONFIG",
+    }.items():
+        if is_asked_by_accelerate(variable):
+            yield f"The launcher asks for {name} ({variable}), which truestep does not run. {_USE_FSDP}."
+    if is_asked_by_accelerate("ACCELERATE_USE_FSDP") and is_asked_by_accelerate("FSDP_OFFLOAD_PARAMS"):
+        yield "The launcher asks to offload weights to the CPU (FSDP_OFFLOAD_PARAMS), which truestep does not do."
+
+
+def _first_host(hosts: str) -> str:
+    """Of a SLURM list such as `gpu[07-09,12],login1`."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", hosts).split(",")[0]
+
+
+def _number(variable: str, default: int = 0) -> int:
+    try:
+        return int(os.environ.get(variable, default))
+    except ValueError:
+        raise InputError(f"The variable {variable} must be a whole number, not {os.environ[variable]!r}.") from None

@@ -1,0 +1,63 @@
+"""The form in which results reach `compute_metrics`, as the settings choose it."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import EvalPrediction
+
+from truestep.config.training import TrainingArguments
+from truestep.data.formats import IGNORED_LABEL
+from truestep.engine.predictions import NotArrays, as_arrays, as_batches, as_objects
+from truestep.objectives.nested import map_tensors
+from truestep.objectives.prediction import BatchResult, Generation
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Judge:
+    compute_metrics: Any
+    args: TrainingArguments
+    device: torch.device
+    generation: Generation | None
+    said: set[str]
+    """Kept by the trainer, so that later evaluations do not repeat a remark."""
+    streamed: dict[str, Any] = field(default_factory=dict)
+
+    def arranged(self, results: Sequence[BatchResult]) -> dict[str, Any]:
+        """The arguments of an `EvalPrediction`."""
+        if not self.args.eval_use_gather_object:
+            if not self.args.eval_do_concat_batches:
+                return as_batches(results)
+            padding = {"predictions": self.generation.pad_token_id} if self.generation else {}
+            try:
+                return as_arrays(results, defaultdict(lambda: IGNORED_LABEL, padding))
+            except NotArrays as found:
+                self._say(
+                    logging.INFO,
+                    f"The results hold {found}, so they come as lists with an object for each example, as with "
+                    "eval_use_gather_object=True.",
+                )
+        return as_objects(results, self._name_undivided)
+
+    def stream(self, result: BatchResult, is_last: bool) -> None:
+        if result.fields["label_ids"] is None and not result.has_loss:
+            return
+        if self.args.eval_use_gather_object:
+            fields = as_objects([result], self._name_undivided)
+        else:  # as transformers gives them
+            fields = map_tensors(lambda tensor: tensor.to(self.device), result.fields)
+        metrics = self.compute_metrics(EvalPrediction(**fields), compute_result=is_last)
+        self.streamed = metrics if is_last else {}
+
+    def _name_undivided(self, path: str) -> None:
+        self._say(logging.WARNING, f"{path} has no row for each example, so every example gets its whole batch's.")
+
+    def _say(self, level: int, remark: str) -> None:
+        if remark not in self.said:
+            self.said.add(remark)
+            log.log(level, remark)
