@@ -59,6 +59,7 @@ def train_here(library_name, data, micro_batch):
             save_strategy="no",
             report_to="none",
         )
+        os.environ["XDG_CACHE_HOME"] = folder  # a cold cache of reference scores
         started = time.perf_counter()
         trainer = trainer_class(model=MODEL, args=args, train_dataset=pairs)
         trainer.train()

@@ -9,6 +9,7 @@ from truestep.config.training import TrainingArguments
 from truestep.errors import InputError, NonFiniteError, TruestepError
 
 if TYPE_CHECKING:
+    from truestep.objectives.preference_losses import Answers
     from truestep.objectives.report import LossReport
     from truestep.trainers.dpo import DPOTrainer
     from truestep.trainers.sft import SFTTrainer
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Answers",
     "DPOConfig",
     "DPOTrainer",
     "InputError",
@@ -30,6 +32,7 @@ __all__ = [
 
 # These import torch, which takes seconds that `truestep --help` should not.
 _LAZY_MODULES = {
+    "Answers": "truestep.objectives.preference_losses",
     "DPOTrainer": "truestep.trainers.dpo",
     "SFTTrainer": "truestep.trainers.sft",
     "LossReport": "truestep.objectives.report",

@@ -62,11 +62,11 @@ def test_sft_as_a_module_draws_a_bar_on_a_terminal(model_folder):
 
 @pytest.mark.parametrize(("command", "config_class"), [("sft", SFTConfig), ("dpo", DPOConfig)])
 def test_every_field_is_a_flag(command, config_class, capsys):
-    lists = {"label_names": "labels", "include_for_metrics": "loss"}
+    lists = {"label_names": "labels", "include_for_metrics": "loss", "loss_weights": "1"}
     flags = [
         part for f in dataclasses.fields(config_class) for part in (f"--{f.name}", str(lists.get(f.name, f.default)))
     ]
-    expected = config_class(**{name: [value] for name, value in lists.items() if command == "sft"})
+    expected = config_class(**{name: [value] for name, value in lists.items() if hasattr(config_class, name)})
     assert parse([command, *REQUIRED, *flags]).settings == expected
     with pytest.raises(SystemExit):
         parse([command, "--help"])
@@ -104,7 +104,7 @@ def test_flags_take_either_spelling_and_override_the_recipe():
         (["sft", *REQUIRED, "--data", "more.jsonl"], None, "--data takes one file, but is given twice"),
         (["sft", "--config", "run.yaml"], "run_name: 2024-13-45", "run.yaml is not valid YAML"),
         (["dpo", *REQUIRED, "--beta", "0"], None, "beta must be above 0"),
-        (["dpo", *REQUIRED, "--loss_type", "ipo"], None, "loss_type is not supported"),
+        (["dpo", *REQUIRED, "--loss_type", "kto"], None, "loss_type must be a list, each item one of"),
         (["sft", *REQUIRED, "--eval_fraction", "1"], None, "eval_fraction must be below 1"),
         (
             ["sft", "--model", "name", "--data", "row.jsonl"],

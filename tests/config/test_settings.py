@@ -14,7 +14,13 @@ from support.runs import trainer
 from support.text import rows
 from truestep import DPOConfig, InputError, SFTConfig, SFTTrainer
 
-DIFFERENT_DEFAULTS = {"output_dir", "assistant_only_loss", "include_for_metrics"}
+DIFFERENT_DEFAULTS = {
+    "loss_type",
+    "precompute_ref_log_probs",
+    "output_dir",
+    "assistant_only_loss",
+    "include_for_metrics",
+}
 
 
 def default_of(field):
@@ -34,7 +40,7 @@ def test_every_field_of_the_peers_is_known_and_has_its_default(peer, name):
 @pytest.mark.parametrize(("peer", "name"), [(trl, "SFTTrainer"), (trl, "DPOTrainer"), (transformers, "Trainer")])
 def test_the_constructors_take_the_peers_arguments_in_their_order(peer, name):
     ours, theirs = (list(inspect.signature(getattr(library, name)).parameters) for library in (truestep, peer))
-    assert ours == theirs
+    assert ours == theirs + ["peft_config"] * (name == "Trainer")
 
 
 @pytest.mark.parametrize(

@@ -70,9 +70,9 @@ def test_fp16_weights_get_fp32_masters_and_bf16_weights_refuse_fp16(said):
 @pytest.mark.parametrize(("settings", "passes"), [({}, 1), ({"gradient_checkpointing": True}, 2)])
 def test_checkpointing_runs_the_layers_twice_and_is_off_again_afterwards(objective, settings, passes):
     run, calls = trainer(objective, token_rows(objective, 2), **settings), []
-    run.model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
+    run.model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(torch.is_grad_enabled()))
     run.train()
-    assert len(calls) == passes
+    assert sum(calls) == passes
     assert not run.model.is_activation_checkpointing
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from support.models import tiny_model
-from support.runs import ForwardWatcher, first_step, trainer
+from support.runs import first_step, trainer
 from support.text import token_rows
 
 PROMPT = list(range(10, 40))
@@ -43,12 +43,3 @@ def test_the_default_budget_stays_within_the_padded_batch_of_the_users_batch_siz
         objective, rows, tiny_model(), per_device_train_batch_size=batch_size, global_batch_size=24, layout=layout
     )
     assert batch_size * padded_example / 2 < max(forwards.sizes) <= batch_size * padded_example
-
-
-def test_the_reference_scores_each_pair_once_however_many_epochs():
-    rows, reference = token_rows("dpo", 6), tiny_model(seed=1)
-    run = trainer("dpo", rows, ref_model=reference, per_device_train_batch_size=3, num_train_epochs=3)
-    forwards = ForwardWatcher(reference)
-    run.train()
-    run.evaluate(rows)
-    assert len(forwards.calls) == 2

@@ -5,6 +5,7 @@ import threading
 import weakref
 from dataclasses import dataclass
 
+import accelerate
 import numpy as np
 import pytest
 import torch
@@ -15,9 +16,9 @@ from support.models import tiny_model
 from support.oracle import loss_and_gradient
 from support.processes import outcomes, values
 from support.runs import trainer
-from support.tasks import pad, task
+from support.tasks import pad, task, token_loss
 from support.text import token_rows
-from truestep import InputError, TruestepError
+from truestep import InputError, Trainer, TruestepError
 
 ddp_and_fsdp = pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp"])
 
@@ -146,6 +147,9 @@ def test_yolos_shows_the_metric_what_it_shows_on_one_process(settings, fsdp):
 
     def seen(_, **more):
         calls = []
+        if more:  # as scripts do, and which makes transformers' loss reduce across processes
+            torch.distributed.init_process_group("gloo")
+            accelerate.PartialState(cpu=True)
         run = predictor(
             model, data_collator=collate, compute_metrics=lambda it: calls.append(tuple(it)) or {}, **settings, **more
         )
@@ -248,3 +252,44 @@ def test_logits_are_not_kept(options):
     it.model.register_forward_hook(count_live_logits)
     predictor(it.model, data_collator=pad, **options).evaluate(it.rows[:2] * 80)
     assert 0 < max(most) <= 12
+
+
+@pytest.mark.parametrize("settings", [{}, {"eval_use_gather_object": True}], ids=str)
+def test_a_list_of_two_outputs_is_not_taken_for_a_batch_of_two_examples(settings):
+    it = task("sequence classification")
+    both = {"preprocess_logits_for_metrics": lambda logits, _: [logits.argmax(-1), logits], "data_collator": pad}
+    found = predictor(it.model, **both, **settings).predict(it.rows[:4]).predictions
+    shapes = [[part.shape for part in entry] for entry in found] if settings else [part.shape for part in found]
+    assert shapes == ([[(), (3,)]] * 4 if settings else [(4,), (4, 3)])
+
+
+def test_streamed_entries_have_one_form():
+    seen = []
+
+    def compute_metrics(batch, compute_result):
+        seen.extend(len(entry["all_boxes"].shape) for entry in batch.predictions)
+        return {}
+
+    options = {"compute_metrics": compute_metrics, "batch_eval_metrics": True, "eval_use_gather_object": True}
+    predictor(Detector(("all_boxes", "scores")), **options).evaluate(detection_rows([3, 1, 1, 1]))
+    assert seen == [2] * 4
+
+
+def test_a_random_collator_draws_the_same_on_any_number_of_processes():
+    def masking(rows):
+        batch = pad(rows)
+        return batch | {"input_ids": batch["input_ids"] * (torch.rand(batch["input_ids"].shape) < 0.7)}
+
+    it = task("plain module")
+    evaluate = lambda _: predictor(it.model, data_collator=masking).evaluate(it.rows)["eval_loss"]  # noqa: E731
+    assert values(2, evaluate) == pytest.approx([evaluate(0)] * 2, rel=1e-6)
+
+
+def test_a_loss_that_calls_the_parts_of_a_sharded_model():
+    class ByParts(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return token_loss({"logits": model.head(model.embedding(inputs["input_ids"]))}, inputs["labels"])
+
+    it = task("plain module")
+    evaluate = lambda _: predictor(it.model, subclass=ByParts, data_collator=pad, fsdp=True).evaluate(it.rows)  # noqa: E731
+    assert values(2, evaluate)[0]["eval_loss"] == pytest.approx(evaluate(0)["eval_loss"], rel=1e-6)

@@ -185,3 +185,34 @@ def test_shards_that_train_through_different_layers_are_an_error_not_a_hang():
         run.train()
 
     assert all("out of step" in str(it.error) for it in outcomes(2, train))
+
+
+@pytest.mark.parametrize(
+    ("leave", "message"), [(fail, "Process 1 failed: ValueError: the disk"), (int, "Process 1 has ended")]
+)
+def test_a_process_that_leaves_between_calls(leave, message):
+    def main(rank):
+        run = trainer("sft", rows("text", 4))
+        leave() if rank else run.train()
+
+    assert message in str(outcomes(2, main)[0].error)
+
+
+def test_a_process_that_never_starts():
+    first, _ = outcomes(2, lambda rank: rank or trainer("sft", None, ddp_timeout=1))
+    assert "The 2 processes did not meet" in str(first.error)
+
+
+def test_a_fault_early_in_a_long_evaluation_still_leaves_a_checkpoint():
+    class Slow(TrainerCallback):
+        def on_prediction_step(self, args, state, control, **_):
+            time.sleep(2 * state.is_world_process_zero)
+
+    def train(_):
+        it = task("regression")
+        broken = [it.rows[0], it.rows[1] | {"labels": float("nan")}, *it.rows * 3]
+        options = {"eval_dataset": broken, "eval_strategy": "epoch", "save_strategy": "epoch", "callbacks": [Slow()]}
+        trainer("any", it.rows, it.model, data_collator=pad, per_device_eval_batch_size=1, **options).train()
+
+    assert [type(it.error) for it in outcomes(2, train)] == [NonFiniteError] * 2
+    assert Path("out/checkpoint-1/model.safetensors").exists()

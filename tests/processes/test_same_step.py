@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig
@@ -283,3 +284,37 @@ def test_fsdp_never_holds_a_whole_gradient_between_micro_batches():
         return it.share, distributed.get_backend()
 
     assert values(2, train) == [(0.5, "gloo")] * 2
+
+
+def test_rows_that_a_dataset_crops_at_random_are_each_trained_once():
+    class Cropping:
+        def __len__(self):
+            return 16
+
+        def __getitem__(self, index):
+            ids = [10 + index] + [5] * np.random.default_rng().integers(1, 20)
+            return {"input_ids": ids, "labels": ids}
+
+    def train(_):
+        run = trainer("any", Cropping(), data_collator=pad, callbacks=[Watching()])
+        run.train()
+        return [row for call in run.model.forwards.calls for row in call["input_ids"][:, 0].tolist()]
+
+    class Watching(TrainerCallback):
+        def on_train_begin(self, args, state, control, model, **_):
+            model.forwards = ForwardWatcher(model)
+
+    first, second = values(2, train)
+    assert sorted(first + second) == list(range(10, 26))
+
+
+def test_a_models_own_reentrant_checkpointing():
+    class Checkpointed(Tagger):
+        def forward(self, input_ids, attention_mask, labels):
+            logits = torch.utils.checkpoint.checkpoint(self.head, self.embedding(input_ids), use_reentrant=True)
+            return {"loss": token_loss({"logits": logits}, labels)}
+
+    def make(**more):
+        return trainer("any", task("plain module").rows, Checkpointed(), data_collator=pad, global_batch_size=2, **more)
+
+    assert_same_run(make, 2, False)

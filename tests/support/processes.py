@@ -1,5 +1,6 @@
 """Running a function on several real processes, which meet on loopback as if torchrun had started them."""
 
+import atexit
 import contextlib
 import logging
 import multiprocessing
@@ -13,7 +14,7 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
-_SECONDS_UNTIL_HUNG = 60
+_SECONDS_UNTIL_HUNG = 30  # the time within which a fault must end all processes
 
 
 @dataclass
@@ -69,12 +70,14 @@ def _run(function, rank, variables, path):
     os.environ.update({name: str(value) for name, value in variables.items()})
     with path.with_suffix(".err").open("w", buffering=1) as sys.stderr:
         _forget_the_parents_logging()
+        atexit._clear()
         try:
             result = function(rank), None
         except BaseException as error:
             traceback.print_exc()
-            result = None, error
+            result, sys.last_value = (None, error), error
         path.write_bytes(pickle.dumps(result))
+        atexit._run_exitfuncs()
         os._exit(0)
 
 

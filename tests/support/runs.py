@@ -4,6 +4,7 @@ import copy
 import inspect
 from pathlib import Path
 
+import torch
 from transformers import TrainerCallback
 
 from support.models import tiny_model
@@ -52,11 +53,15 @@ class GradientWatcher(TrainerCallback):
 
 
 class ForwardWatcher:
-    """Records the inputs of every forward pass of a model."""
+    """Records the inputs of a model's forward passes with gradients, which leaves out those as its own reference."""
 
     def __init__(self, model):
         self.calls = []
-        model.register_forward_pre_hook(lambda _, __, inputs: self.calls.append(inputs), with_kwargs=True)
+        model.register_forward_pre_hook(self._see, with_kwargs=True)
+
+    def _see(self, _, __, inputs):
+        if torch.is_grad_enabled():
+            self.calls.append(inputs)
 
     @property
     def sizes(self):

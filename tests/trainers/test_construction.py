@@ -67,7 +67,7 @@ def test_a_sequence_longer_than_a_table_of_positions_is_refused():
 def test_what_a_trainer_cannot_honour_is_refused_by_name(monkeypatch):
     model = tiny_model()
     for arguments, message in [
-        ({"quantization_config": {}}, "quantization_config is not supported"),
+        ({"quantization_config": {}}, "the model is loaded already|only an adapter"),
         ({"args": trl.SFTConfig("out", bf16=False)}, "args must be a truestep.SFTConfig, not a trl"),
         ({"args": SFTConfig(model_init_kwargs={"dtype": "auto"})}, "model_init_kwargs is set, but the model is loaded"),
         ({"train_dataset": rows("text", 1)}, "Pass one as processing_class"),
@@ -163,7 +163,7 @@ def test_a_reference_with_another_tokenizer_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("objective", "names"), [("sft", SFTObjective.METRIC_NAMES), ("dpo", DPOObjective.METRIC_NAMES)]
+    ("objective", "names"), [("sft", SFTObjective.METRIC_NAMES), ("dpo", DPOObjective.metric_names(DPOConfig()))]
 )
 def test_the_metric_names_that_are_checked_beforehand_are_those_of_an_evaluation(objective, names):
     metrics = trainer(objective, None, tiny_model("mixtral")).evaluate(token_rows(objective, 2))

@@ -11,6 +11,8 @@ from itertools import count
 from pathlib import Path
 
 from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
 
 from truestep.errors import InputError, TruestepError, first_few, one_line
 
@@ -84,6 +86,12 @@ class Saver:
 
     def _foreign_model_files(self, folder: Path) -> list[Path]:
         return [] if folder.resolve() in self._own_folders else _entries(folder, _MODEL_FILE)
+
+
+def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    with _staged(path.parent, lambda staged: save_file(contiguous, staged / path.name)) as staged:
+        (staged / path.name).replace(path)
 
 
 def _superseded(folder: Path, staged: Path) -> list[Path]:

@@ -1,7 +1,7 @@
 """A model's weights to a folder and back: a transformers model, an adapter, or any other module."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,15 @@ from truestep.errors import one_line
 log = logging.getLogger(__name__)
 
 _PLAIN_FILE = "model.safetensors"
+
+
+def model_writer(model: Any, tokenizer: Any, state: dict[str, Any] | None = None) -> Callable[[Path], None]:
+    def write(folder: Path) -> None:
+        write_weights(model, folder, state)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+
+    return write
 
 
 def write_weights(model: Any, folder: Path, state: dict[str, Any] | None = None) -> None:

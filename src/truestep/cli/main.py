@@ -1,5 +1,6 @@
-"""`truestep sft`, `truestep dpo` and `truestep verify`."""
+"""The `truestep` command."""
 
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -16,8 +17,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     processes = None
     try:
         job = parse(sys.argv[1:] if arguments is None else arguments)
-        with (processes := join()).calling("the command"):
-            return _run(job)
+        with (processes := join(job.settings.ddp_timeout) if isinstance(job, Job) else join()).calling("the command"):
+            return _run(job) if isinstance(job, Job) else job.run()
     except TruestepError as error:
         from truestep.tracking.console import printable
 
@@ -42,8 +43,8 @@ def _run(job: Job) -> int:
 
     job.settings.overwrite_output_dir |= job.verifies  # which writes nothing
     trainer_class = truestep.SFTTrainer if job.command == "sft" else truestep.DPOTrainer
-    reference: dict[str, Any] = {"ref_model": job.ref_model} if job.ref_model else {}
-    trainer = trainer_class(job.model, args=job.settings, train_dataset=train_rows, eval_dataset=eval_rows, **reference)
+    models: dict[str, Any] = _adapter_arguments(job) | ({"ref_model": job.ref_model} if job.ref_model else {})
+    trainer = trainer_class(job.model, args=job.settings, train_dataset=train_rows, eval_dataset=eval_rows, **models)
     if job.verifies:
         return 0 if all(row["same"] for row in trainer.verify()) else _EXIT_FAILED
     trainer.train()
@@ -52,3 +53,25 @@ def _run(job: Job) -> int:
     if eval_rows and (trainer.state.global_step not in evaluated_steps or job.settings.load_best_model_at_end):
         trainer.evaluate()
     return 0
+
+
+def _adapter_arguments(job: Job) -> dict[str, Any]:
+    import torch
+    from transformers import BitsAndBytesConfig
+
+    from truestep.models.adapters import peft, stored_adapter
+
+    lora, arguments = job.lora, {}
+    if lora.use_peft:
+        is_continued = stored_adapter(os.path.expanduser(job.model), {}) is not None
+        options = lora._lora_options(changed_only=is_continued)
+        arguments["peft_config"] = peft().LoraConfig(task_type="CAUSAL_LM", **options)
+    if lora.load_in_4bit or lora.load_in_8bit:
+        arguments["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=lora.load_in_4bit,
+            load_in_8bit=lora.load_in_8bit,
+            bnb_4bit_quant_type=lora.bnb_4bit_quant_type,
+            bnb_4bit_use_double_quant=lora.use_bnb_nested_quant,
+            bnb_4bit_compute_dtype=torch.bfloat16 if job.settings.bf16 else torch.float32,
+        )
+    return arguments

@@ -3,13 +3,15 @@
 import argparse
 import dataclasses
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
 
 import truestep
+from truestep.cli.merge import Merge
+from truestep.config.lora import LoraSettings
 from truestep.config.training import LanguageModelArguments
 from truestep.config.values import checked, kinds_of, setting
 from truestep.errors import InputError, one_line, suggestion
@@ -19,6 +21,7 @@ _COMMANDS: dict[str, tuple[type[LanguageModelArguments], str]] = {
     "dpo": (truestep.DPOConfig, "Train on pairs of a chosen and a rejected answer."),
 }
 _VERIFY = "Compute one step whole and split, fast and plain, and print the differences. Trains and writes nothing."
+_MERGE = "Write an adapter and its base model as one plain model."
 _ALIASES = {"model_name_or_path": "model", "dataset_name": "data"}
 _SHOWN_FIRST = ("output_dir", "learning_rate", "num_train_epochs", "per_device_train_batch_size", "max_length")
 
@@ -27,6 +30,7 @@ _SHOWN_FIRST = ("output_dir", "learning_rate", "num_train_epochs", "per_device_t
 class Job:
     command: str
     settings: Any
+    lora: LoraSettings
     verifies: bool
     model: str = setting("", "Hub name or folder of the model. Required.")
     data: str = setting("", "JSON or JSONL file to train on. Required.")
@@ -35,29 +39,53 @@ class Job:
     ref_model: str | None = setting(None, "Hub name or folder of the reference. Unset: the model as it starts.")
 
 
-def parse(arguments: Sequence[str]) -> Job:
+def parse(arguments: Sequence[str]) -> Job | Merge:
     flags, unknown = _parser().parse_known_args([_with_underscores(argument) for argument in arguments])
     given = dict(vars(flags))
+    if flags.command == "merge":
+        return _plain_command(Merge, given, unknown, required=("model", "output_dir"))
     verifies = given.pop("command") == "verify"
     command = given.pop("method") if verifies else flags.command
     config_class, job_fields = _COMMANDS[command][0], _job_fields(command)
-    names = [*job_fields, *(field.name for field in dataclasses.fields(config_class)), *config_class.peer_settings]
+    lora_names = [field.name for field in dataclasses.fields(LoraSettings)]
+    names = [
+        *job_fields,
+        *lora_names,
+        *(it.name for it in dataclasses.fields(config_class)),
+        *config_class.peer_settings,
+    ]
+    _refuse_unknown(unknown, command, names)
+
+    recipe = _read_recipe(Path(given.pop("config")), names) if "config" in given else {}
+    values = recipe | given
+    job_values = _taken(values, job_fields.values(), required=("model", "data"))
+    lora = LoraSettings(**{name: values.pop(name) for name in lora_names if name in values})
+    job = Job(command, config_class(**values), lora, verifies, **job_values)
+    if job.eval_data and job.eval_fraction:
+        raise InputError("Give either --eval_data or --eval_fraction, not both.")
+    return job
+
+
+def _plain_command(kind: Any, given: dict[str, Any], unknown: list[str], required: Sequence[str]) -> Any:
+    _refuse_unknown(unknown, given.pop("command"), [field.name for field in dataclasses.fields(kind)])
+    return kind(**_taken(given, dataclasses.fields(kind), required))
+
+
+def _refuse_unknown(unknown: list[str], command: str, names: Sequence[str]) -> None:
     if unknown:
         flag = unknown[0].partition("=")[0]
         raise InputError(f"{flag} is not a flag of `truestep {command}`.{suggestion(flag, [f'--{n}' for n in names])}")
 
-    recipe = _read_recipe(Path(given.pop("config")), names) if "config" in given else {}
-    values = recipe | given
+
+def _taken(values: dict[str, Any], fields: Iterable[dataclasses.Field[Any]], required: Sequence[str]) -> dict[str, Any]:
+    """Those of the fields, converted, and removed from `values`."""
     try:
-        job_values = {name: checked(field, values.pop(name)) for name, field in job_fields.items() if name in values}
+        taken = {field.name: checked(field, values.pop(field.name)) for field in fields if field.name in values}
     except ValueError as problem:
         raise InputError(str(problem)) from None
-    job = Job(command, config_class(**values), verifies, **job_values)
-    if missing := [f"--{name}" for name in ("model", "data") if not getattr(job, name)]:
+    if missing := [f"--{name}" for name in required if not taken.get(name)]:
         raise InputError(f"{' and '.join(missing)} must be given.")
-    if job.eval_data and job.eval_fraction:
-        raise InputError("Give either --eval_data or --eval_fraction, not both.")
-    return job
+    return taken
 
 
 def _job_fields(command: str) -> dict[str, dataclasses.Field[Any]]:
@@ -93,6 +121,11 @@ def _parser() -> argparse.ArgumentParser:
     _add_training_commands(commands, "truestep")
     verify = commands.add_parser("verify", help=_VERIFY, description=_VERIFY, allow_abbrev=False)
     _add_training_commands(verify.add_subparsers(dest="method", required=True), "truestep verify")
+    merge = commands.add_parser(
+        "merge", help=_MERGE, description=_MERGE, allow_abbrev=False, argument_default=argparse.SUPPRESS
+    )
+    for field in dataclasses.fields(Merge):
+        _add_flag(merge, field)
     return parser
 
 
@@ -107,7 +140,9 @@ def _add_training_commands(commands: Any, parent: str) -> None:
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
         )
-        first, further = (command.add_argument_group(title) for title in ("main settings", "further settings"))
+        first, lora, further = map(command.add_argument_group, ("main settings", "LoRA", "further settings"))
+        for field in dataclasses.fields(LoraSettings):
+            _add_flag(lora, field)
         for field in _job_fields(name).values():
             _add_flag(first, field)
         first.add_argument("--config", metavar="FILE", help="YAML file with any of these settings.")
@@ -122,13 +157,14 @@ def _add_flag(group: Any, field: dataclasses.Field[Any]) -> None:
     spellings = [f"--{name}" for name in (field.name, *(a for a, name in _ALIASES.items() if name == field.name))]
     kind = kinds_of(field.type)[0]
     default = "" if field.default in (None, "") else f" Default: {field.default}."
-    choices = f" One of: {', '.join(typing.get_args(kind))}." if typing.get_origin(kind) is typing.Literal else ""
+    item = kinds_of(typing.get_args(kind)[0])[0] if typing.get_origin(kind) is list else kind
+    choices = f" One of: {', '.join(typing.get_args(item))}." if typing.get_origin(item) is typing.Literal else ""
     help = f"{field.metadata['help']}{choices}{default}".replace("%", "%%")
     if kind is bool:
         group.add_argument(*spellings, nargs="?", const=True, metavar="true|false", help=help)
         group.add_argument(f"--no_{field.name}", dest=field.name, action="store_false", help=argparse.SUPPRESS)
     elif typing.get_origin(kind) is list:
-        group.add_argument(*spellings, nargs="+", metavar="NAME", help=help)
+        group.add_argument(*spellings, nargs="+", metavar="X" if item is float else "NAME", help=help)
     else:
         metavar = {int: "N", float: "X", dict: "JSON"}.get(typing.get_origin(kind) or kind, "NAME")
         action = _Once if field.name in ("data", "eval_data") else "store"

@@ -143,22 +143,5 @@ DPO = {
         "prediction_loss_only",
     ),
     **_only("the token tree is not compiled", torch_compile=False, torch_compile_backend=(), torch_compile_mode=()),
-    **_only(
-        "the loss is the sigmoid loss of the DPO paper, unmodified",
-        discopop_tau=0.05,
-        f_alpha_divergence_coef=0.5,
-        f_divergence_type="reverse_kl",
-        label_smoothing=0,
-        label_smoothing_factor=0,
-        ld_alpha=(),
-        loss_type=("sigmoid", ["sigmoid"]),
-        loss_weights=[1],
-        use_weighting=False,
-    ),
-    **_only("the reference is fixed", ref_model_mixup_alpha=0.6, ref_model_sync_steps=512, sync_ref_model=False),
-    **_only(
-        "the reference scores each pair once, when a step first needs it",
-        precompute_ref_batch_size=(),
-        precompute_ref_log_probs=False,
-    ),
+    **_only("set `label_smoothing`, with a loss that reads it", label_smoothing_factor=0),
 }

@@ -8,13 +8,15 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
 
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_KIND_NAMES = {
+_KIND_NAMES: dict[Any, str] = {
+    Callable: "a function",
     bool: "true or false",
     int: "a whole number",
     float: "a finite number",
@@ -46,14 +48,19 @@ def kinds_of(annotation: Any) -> tuple[Any, ...]:
 def checked(field: dataclasses.Field[Any], value: Any) -> Any:
     """The value as the field's type. Text is parsed, since flags and YAML (`1e-5`) bring numbers as text."""
     kinds = kinds_of(field.type)
+    try:
+        converted = _convert_to_any(value, kinds)
+    except TypeError:
+        raise ValueError(f"{field.name} must be {' or '.join(map(_describe, kinds))}, not {value!r}.") from None
+    _check_bounds(field, converted)
+    return converted
+
+
+def _convert_to_any(value: Any, kinds: tuple[Any, ...]) -> Any:
     for kind in sorted(kinds, key=lambda kind: kind is not types.NoneType):
-        try:
-            converted = _convert(value.value if isinstance(value, enum.Enum) else value, kind)
-        except (TypeError, ValueError):
-            continue
-        _check_bounds(field, converted)
-        return converted
-    raise ValueError(f"{field.name} must be {' or '.join(map(_describe, kinds))}, not {value!r}.")
+        with suppress(TypeError, ValueError):
+            return _convert(value.value if isinstance(value, enum.Enum) else value, kind)
+    raise TypeError
 
 
 def _convert(value: Any, kind: Any) -> Any:
@@ -64,6 +71,9 @@ def _convert(value: Any, kind: Any) -> Any:
         # YAML reads the bare word `no` as false.
         value = "no" if value is False else value
         if value in typing.get_args(kind):
+            return value
+    elif origin is Callable:
+        if callable(value):
             return value
     elif isinstance(value, str):
         return _parse(value, origin)
@@ -76,7 +86,7 @@ def _convert(value: Any, kind: Any) -> Any:
     elif origin is dict and isinstance(value, Mapping):
         return dict(value)
     elif origin is list and isinstance(value, list | tuple):
-        return [_convert(item, typing.get_args(kind)[0]) for item in value]
+        return [_convert_to_any(item, kinds_of(typing.get_args(kind)[0])) for item in value]
     elif origin is types.NoneType and value is None:
         return None
     raise TypeError
@@ -112,5 +122,5 @@ def _describe(kind: Any) -> str:
     if typing.get_origin(kind) is Literal:
         return "one of " + ", ".join(map(repr, typing.get_args(kind)))
     if typing.get_origin(kind) is list:
-        return f"a list, each item {_describe(typing.get_args(kind)[0])}"
+        return f"a list, each item {' or '.join(map(_describe, kinds_of(typing.get_args(kind)[0])))}"
     return _KIND_NAMES[typing.get_origin(kind) or kind]

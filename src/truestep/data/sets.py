@@ -19,6 +19,8 @@ class Prepared:
     def __init__(self, items: Any) -> None:
         self._items = items
         self.count: int | None = len(items)
+        self.is_fixed = True
+        """Whether every reading gives the same rows, which a transform need not."""
 
     def selections(self, order: StepOrder, epoch: int) -> Iterator[list[Any]]:
         """For each step of the epoch, what `fetch` needs to get its examples."""
@@ -39,6 +41,8 @@ class Indexed(Prepared):
     def __init__(self, dataset: Any, name: str) -> None:
         super().__init__(dataset)
         self._name = name
+        is_plain_table = getattr(dataset, "_format_type", "custom") != "custom"  # a datasets.Dataset
+        self.is_fixed = isinstance(dataset, list | tuple) or is_plain_table
         if not self.count:
             raise InputError(f"{name} is empty: it has no rows.")
 
@@ -53,6 +57,7 @@ class Streamed:
     def __init__(self, dataset: Iterable[Any], name: str, seed: int) -> None:
         self._dataset, self._name, self._seed = dataset, name, seed
         self.count = len(dataset) if isinstance(dataset, Sized) else None
+        self.is_fixed = False
         self._sampled: tuple[list[Row], Callable[[int], list[Row]]] | None = None
 
     def selections(self, order: StepOrder, epoch: int) -> Iterator[list[Any]]:

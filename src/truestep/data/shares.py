@@ -18,6 +18,8 @@ class Step:
     size: int
     part: int
     parts: int
+    is_fixed: bool
+    """Whether all processes would read the same examples, and so may share them out by content."""
     fetch: Callable[[Sequence[int]], list[Any]]
     drawing_alike: Callable[[], AbstractContextManager[None]]
     """In this context every process draws the same random numbers. Outside it, each has its own."""

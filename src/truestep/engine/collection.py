@@ -18,6 +18,7 @@ class Collection:
 
     _own: dict[int, BatchResult] = field(default_factory=dict)
     _gathered: list[BatchResult] = field(default_factory=list)
+    _parts: int = 0
     _latest: BatchResult | None = None
 
     def add(self, work: Work, results: list[BatchResult]) -> None:
@@ -25,7 +26,8 @@ class Collection:
             # Now, and not after an hour of evaluation.
             self.processes.pickled(f"the results of the batch that opens with example {index + 1}", result)
             self._own[index] = result
-        if self.stream_to:
+        self._parts += 1
+        if self.stream_to and self._parts % self.processes.size == 0:  # by which each has had a turn
             self._gather()
 
     def finish(self) -> list[BatchResult]:

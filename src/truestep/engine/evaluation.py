@@ -12,7 +12,8 @@ from truestep.engine.tally import Tally
 from truestep.errors import NonFiniteError, first_few
 from truestep.models.modes import in_mode
 from truestep.objectives.base import MicroBatch, Objective, Sums
-from truestep.processes.alone import Processes
+from truestep.parallel.shards import shards_of
+from truestep.processes.alone import ALONE, Processes
 
 
 class Search(NamedTuple):
@@ -40,7 +41,7 @@ def evaluate(
         on_batch()
 
     for work in parts:
-        if not _stays_finite(tally, model, objective, work.batches, keep):
+        if not _stays_finite(tally, model, objective, objective.prepare(work.batches, processes), keep):
             subject = f"The eval loss on process {processes.rank}" if processes.size > 1 else "The eval loss"
             raise non_finite_error(subject, [search(model, objective, work.examples())])
         on_part(work, predictions)
@@ -48,12 +49,21 @@ def evaluate(
     return Tally.total(tally.pooled(processes, "the end of an evaluation"))
 
 
+def predictions_for(model: nn.Module, objective: Objective, examples: Sequence[Any]) -> Any:
+    """Of one batch, outside any evaluation."""
+    seen: list[Sums] = []
+    _stays_finite(Tally(), model, objective, objective.split(examples, len(examples)), seen.append)
+    return seen[0].predictions
+
+
 def search(model: nn.Module, objective: Objective, examples: Sequence[Any]) -> Search:
     """Tries each example alone, since in a micro-batch one NaN spreads to its neighbours."""
     culprits = [
         example.origin
         for example in examples
-        if not _stays_finite(Tally(), model, objective, objective.split([example], 1), lambda _: None)
+        if not _stays_finite(
+            Tally(), model, objective, objective.prepare(objective.split([example], 1), ALONE), lambda _: None
+        )
     ]
     return Search([example.origin for example in examples], culprits)
 
@@ -71,6 +81,8 @@ def non_finite_error(subject: str, searches: Sequence[Search]) -> NonFiniteError
 def _stays_finite(
     tally: Tally, model: nn.Module, objective: Objective, batches: list[MicroBatch], on_batch: Callable[[Sums], None]
 ) -> bool:
+    if batches and (shards := shards_of(model)):  # a user's loss may call the model's parts
+        shards.open()
     with torch.no_grad(), in_mode(model, training=False):
         for batch in batches:
             tally.count(batch)

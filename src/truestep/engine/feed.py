@@ -47,7 +47,7 @@ class Feed:
             for position, selection in enumerate(self.examples.selections(self.order, epoch))
         )
         loader = DataLoader(
-            _Preparation(self.examples.fetch, self.split, self.batch_size, self.processes.size),
+            _Preparation(self.examples.fetch, self.split, self.batch_size, self.processes.size, self.examples.is_fixed),
             batch_size=None,
             sampler=requests,
             collate_fn=_unchanged,
@@ -75,10 +75,18 @@ class _Preparation(Dataset[Any]):
     split: Splitter
     batch_size: int
     parts: int
+    is_fixed: bool
 
     def __getitem__(self, request: Any) -> tuple[list[Any], Share]:
         seeds, selection, part = request
-        step = Step(len(selection), part, self.parts, partial(_fetch, self.fetch, selection), partial(seeded, *seeds))
+        step = Step(
+            len(selection),
+            part,
+            self.parts,
+            self.is_fixed,
+            partial(_fetch, self.fetch, selection),
+            partial(seeded, *seeds),
+        )
         # Random transforms and collators draw the same numbers in a worker as here, and others for each part.
         with seeded(*seeds, *[part] * (part > 0)):
             return selection, self.split.share(step, self.batch_size)

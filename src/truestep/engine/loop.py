@@ -31,6 +31,7 @@ class Loop:
     log: Callable[[dict[str, float]], None]
     evaluate: Callable[[], dict[str, float]]
     save: Callable[[], None]
+    after_step: Callable[[], None]
 
     _since_log: Means = field(default_factory=Means)
     _whole_run: Means = field(default_factory=Means)
@@ -83,6 +84,7 @@ class Loop:
         if not self._schedule_follows_a_metric:
             self.schedule.step()
         state.global_step += 1
+        self.after_step()
         state.num_input_tokens_seen += result.tally.tokens
         self._examples_seen += work.example_count
         if (loss := result.tally.loss) is not None:
@@ -104,7 +106,7 @@ class Loop:
                 self._evaluate_and_judge()
                 self._agree()
         except Exception:
-            if args.save_strategy != "no" and self.feed.processes.is_whole:  # a broken metric must not cost the run
+            if args.save_strategy != "no":  # a broken metric must not cost the run
                 self._save()
             raise
         if self._take_flag("should_save"):

@@ -2,9 +2,10 @@
 
 Each function sees one part of the results across all batches. A list or a first axis counts as one entry an example
 only if it has that length in every batch, so two boxes in a batch of two images are not taken for one box each.
+Witnesses are further batches, of another size, which count for that judgement and for nothing else.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -21,13 +22,22 @@ class NotArrays(Exception):
     """Says what the results hold instead."""
 
 
-def as_arrays(results: Sequence[BatchResult], padding: Mapping[str, int]) -> dict[str, Any]:
+def as_arrays(
+    results: Sequence[BatchResult], padding: Mapping[str, int], witnesses_for: Callable[[Any], list[BatchResult]]
+) -> dict[str, Any]:
     """Padded and concatenated; containers of arrays are joined part by part."""
-    counts = [result.rows for result in results]
-    return {
-        name: _joined(batches, counts, padding[name], are_outputs=name in results[0].names)
-        for name, batches in _by_field(results).items()
-    }
+
+    def joined(judged: Sequence[BatchResult]) -> dict[str, Any]:
+        counts = [result.rows for result in judged]
+        return {
+            name: _joined(batches, counts, len(results), padding[name], are_outputs=name in results[0].names)
+            for name, batches in _by_field(judged).items()
+        }
+
+    try:
+        return joined(results)
+    except NotArrays:
+        return joined([*results, *witnesses_for(results)])
 
 
 def as_batches(results: Sequence[BatchResult]) -> dict[str, Any]:
@@ -37,8 +47,11 @@ def as_batches(results: Sequence[BatchResult]) -> dict[str, Any]:
     }
 
 
-def as_objects(results: Sequence[BatchResult], on_undivided: Any = lambda _: None) -> dict[str, Any]:
+def as_objects(
+    results: Sequence[BatchResult], witnesses: Sequence[BatchResult], on_undivided: Callable[[str], None]
+) -> dict[str, Any]:
     """`on_undivided` is told of an array that has no entry for each example, and is given whole to all of a batch."""
+    total, results = sum(result.rows for result in results), [*results, *witnesses]
     counts, objects = [result.rows for result in results], {}
     for name, batches in _by_field(results).items():
         named = [
@@ -46,7 +59,9 @@ def as_objects(results: Sequence[BatchResult], on_undivided: Any = lambda _: Non
             for result, batch in zip(results, batches, strict=True)
         ]
         is_absent = all(batch is None for batch in batches)
-        objects[name] = None if is_absent else _entries(named, counts, lambda path, at=name: on_undivided(at + path))
+        objects[name] = (
+            None if is_absent else _entries(named, counts, lambda path, at=name: on_undivided(at + path))[:total]
+        )
     return objects
 
 
@@ -54,11 +69,12 @@ def _by_field(results: Sequence[BatchResult]) -> dict[str, list[Any]]:
     return {name: [result.fields.get(name) for result in results] for name in results[0].fields}
 
 
-def _joined(batches: Sequence[Any], counts: Counts, padding: int, are_outputs: bool = False) -> Any:
+def _joined(batches: Sequence[Any], counts: Counts, kept: int, padding: int, are_outputs: bool = False) -> Any:
+    """The batches after the first `kept` are witnesses."""
     if all(batch is None for batch in batches):
         return None
     if all(map(_is_numeric, batches)):
-        arrays = _unsqueezed([np.atleast_1d(_to_numpy(batch)) for batch in batches], counts)
+        arrays = _unsqueezed([np.atleast_1d(_to_numpy(batch)) for batch in batches], counts)[:kept]
         if len({array.ndim for array in arrays}) > 1:
             raise NotArrays("tensors with differing numbers of axes")
         shape = np.max([array.shape for array in arrays], axis=0)
@@ -67,7 +83,7 @@ def _joined(batches: Sequence[Any], counts: Counts, padding: int, are_outputs: b
         raise NotArrays("a list with an entry for each example")
     if (columns := _columns(batches)) is None or not isinstance(batches[0], Mapping | list | tuple):
         raise NotArrays(f"a {type(batches[0]).__name__}")
-    joined = {key: _joined(column, counts, padding) for key, column in columns.items()}
+    joined = {key: _joined(column, counts, kept, padding) for key, column in columns.items()}
     return joined if isinstance(batches[0], Mapping) else rebuilt(batches[0], joined)
 
 
@@ -86,7 +102,7 @@ def _entries(batches: Sequence[Any], counts: Counts, on_undivided: Any) -> list[
             for key, column in columns.items()
         }
         return [rebuilt(batches[0], dict(zip(split, row, strict=True))) for row in zip(*split.values(), strict=True)]
-    elif len(batches) > 1:  # they differ in form
+    elif len(batches) > 1 and not all(isinstance(batch, list | tuple) for batch in batches):  # as if one has no labels
         pairs = zip(batches, counts, strict=True)
         return [entry for batch, count in pairs for entry in _entries([batch], [count], on_undivided)]
     return [batch for batch, count in zip(batches, counts, strict=True) for _ in range(count)]

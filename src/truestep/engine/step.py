@@ -27,7 +27,7 @@ def accumulate(
     between: Callable[[], None] = lambda: None,
 ) -> Tally:
     """Add to the weights' gradients that of the loss over all processes' micro-batches. The tally is of this one's."""
-    tally = Tally()
+    tally, batches = Tally(), objective.prepare(batches, parallel.processes)
     for batch in batches:
         tally.count(batch)
     step = Tally.total(tally.pooled(parallel.processes, "the start of a step"))

@@ -39,6 +39,15 @@ class Timetable:
             return self.args.max_steps
         return math.ceil(self.args.num_train_epochs * self.steps_per_epoch)
 
+    def reached(self) -> list[int]:
+        """The indices of the examples that some step holds."""
+        indices: set[int] = set()
+        for step in range(self.total_steps):
+            indices.update(self.order.indices(*divmod(step, self.steps_per_epoch)))
+            if len(indices) == self.order.example_count:
+                break
+        return sorted(indices)
+
     def first_state(self) -> TrainerState:
         args, total = self.args, self.total_steps
         return TrainerState(

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import has_file
 
 from truestep.data.examples import Example
 from truestep.errors import InputError, one_line
+from truestep.models.adapters import peft, stored_adapter
 
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
 
@@ -21,31 +23,34 @@ class ModelSource:
         self._argument = argument
         self._options = {"trust_remote_code": trust_remote_code, **(options or {})}
         self._options.setdefault("dtype", self._options.pop("torch_dtype", torch.float32))
-        self._object = None
+        self._object, self.is_loaded = None, False
+        self.adapter: dict[str, Any] | None = None
+        """Its config, where the name is an adapter's."""
         if isinstance(given, str | os.PathLike):
             self.name = os.path.expanduser(given)
+            self._base = self.name
             self.config = self._read_config()
         elif isinstance(given, torch.nn.Module) and hasattr(given, "get_output_embeddings"):
-            self._object, self.config = given, given.config
-            self.name = self.config.name_or_path
+            self._object, self.config, self.is_loaded = given, given.config, True
+            self.name = self._base = self.config.name_or_path
             self._check_object(given)
         else:
             raise InputError(f"{argument} must be a hub name, a folder or a transformers model, not {given!r:.80}.")
 
-    @property
-    def is_loaded(self) -> bool:
-        return self._object is not None
+    def let_go(self) -> None:
+        self._object = None
 
     def tokenizer(self) -> Any:
         """The model's own tokenizer, or None where there is none; tokenised rows need none."""
-        if not self.name:
+        is_bare = self.adapter and not has_file(self.name, "tokenizer_config.json", **self._file_options)
+        if not (name := self._base if is_bare else self.name):
             return None
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self.name, **self._hub_options)
+            tokenizer = AutoTokenizer.from_pretrained(name, **(self._base_options if is_bare else self._hub_options))
         except (OSError, ValueError) as error:
-            if Path(self.name).is_dir() and not any(Path(self.name).glob("tokenizer*")):
+            if Path(name).is_dir() and not any(Path(name).glob("tokenizer*")):
                 return None
-            raise InputError(f"The tokenizer of {self.name!r} cannot be loaded: {one_line(error)}") from error
+            raise InputError(f"The tokenizer of {name!r} cannot be loaded: {one_line(error)}") from error
         # For a folder without tokenizer files, transformers makes up one that knows only its special tokens.
         return tokenizer if len(tokenizer) > len(tokenizer.get_added_vocab()) + 1 else None
 
@@ -73,22 +78,43 @@ class ModelSource:
         if self._object is not None:
             return self._object
         with self._explaining_failure("cannot be loaded"):
-            return AutoModelForCausalLM.from_pretrained(self.name, **self._options)
+            if self.adapter is None:
+                return AutoModelForCausalLM.from_pretrained(self.name, **self._options)
+            options = {name: it for name, it in self._options.items() if name not in _HUB_OPTIONS} | self._base_options
+            base = AutoModelForCausalLM.from_pretrained(self._base, **options)
+            return peft().PeftModel.from_pretrained(base, self.name, is_trainable=True, **self._file_options)
 
     @property
     def _hub_options(self) -> dict[str, Any]:
         return {name: self._options[name] for name in _HUB_OPTIONS if name in self._options}
 
+    @property
+    def _file_options(self) -> dict[str, Any]:
+        return {name: it for name, it in self._hub_options.items() if name != "trust_remote_code"}
+
+    @property
+    def _base_options(self) -> dict[str, Any]:
+        """A revision and a subfolder are those of the adapter's repository."""
+        options = {name: it for name, it in self._hub_options.items() if name not in ("revision", "subfolder")}
+        return options | {"revision": (self.adapter or {}).get("revision") or "main"}
+
     def _read_config(self) -> Any:
         folder = Path(self.name, self._options.get("subfolder", ""))
-        if folder.is_dir() and not (folder / "config.json").exists():
-            is_adapter = (folder / "adapter_config.json").exists()
-            hint = " It holds an adapter: load it with PEFT and pass the object." if is_adapter else ""
-            raise InputError(f"{self._argument}: the folder {folder} has no config.json.{hint}")
         if not folder.is_dir() and (folder.exists() or os.path.isabs(self.name) or self.name.startswith(".")):
             raise InputError(f"{self._argument}: there is no folder {folder}.")
-        with self._explaining_failure("cannot be read, as a folder or from the Hugging Face Hub"):
-            config = AutoConfig.from_pretrained(self.name, **self._hub_options)
+        if not (folder / "config.json").exists():
+            self.adapter = stored_adapter(str(folder) if folder.is_dir() else self.name, self._file_options)
+        if self.adapter is not None:
+            if self.adapter.get("task_type") not in (None, "CAUSAL_LM"):
+                raise InputError(f"{self._argument} {self.name!r} is an adapter for {self.adapter['task_type']}.")
+            self._base = self.adapter.get("base_model_name_or_path") or ""
+            with self._explaining_failure(f"is an adapter whose base model, {self._base!r}, cannot be read"):
+                config = AutoConfig.from_pretrained(self._base, **self._base_options)
+        elif folder.is_dir() and not (folder / "config.json").exists():
+            raise InputError(f"{self._argument}: the folder {folder} has no config.json.")
+        else:
+            with self._explaining_failure("cannot be read, as a folder or from the Hugging Face Hub"):
+                config = AutoConfig.from_pretrained(self.name, **self._hub_options)
         has_own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
         if config.is_encoder_decoder or not (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or has_own_code):
             raise InputError(f"{self._argument} {self.name!r} is a {config.model_type}, not a causal language model.")
@@ -104,16 +130,3 @@ class ModelSource:
             yield
         except Exception as error:  # the hub client, the file formats and the configs each have errors of their own
             raise InputError(f"{self._argument} {self.name!r} {failure}: {one_line(error)}") from error
-
-
-def with_adapter(model: Any, peft_config: Any) -> Any:
-    """The model with a new adapter, if one is asked for."""
-    if peft_config is not None:
-        if hasattr(model, "peft_config"):
-            raise InputError("peft_config is given, but the model has an adapter already. Merge it, or train it as is.")
-        from peft import get_peft_model
-
-        model = get_peft_model(model, peft_config)
-    if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
-        raise InputError("peft_config: adapters that add virtual tokens are not supported. Use LoRA or the like.")
-    return model

@@ -1,6 +1,7 @@
 """States that a model is put in for a while, and taken out of again."""
 
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -42,6 +43,20 @@ def without_cache(model: nn.Module) -> Iterator[None]:
     finally:
         for config in caching:
             config.use_cache = True
+
+
+@contextmanager
+def as_if_alone() -> Iterator[None]:
+    """Where accelerate has been set up, transformers' detection losses reduce across processes in every pass."""
+    state: Any = getattr(sys.modules.get("accelerate.state"), "PartialState", None)
+    if state is None or (shared := state._shared_state).get("num_processes", 1) == 1:
+        yield
+        return
+    state._shared_state = {}
+    try:
+        yield
+    finally:
+        state._shared_state = shared
 
 
 @contextmanager

@@ -60,6 +60,7 @@ def is_coarse(model: nn.Module) -> bool:
     is_half = any(weight.is_floating_point() and weight.element_size() < 4 for weight in model.parameters())
     # cuDNN uses TF32 by default.
     uses_cudnn = any(isinstance(m, _CUDNN_LAYERS) and next(m.parameters()).is_cuda for m in model.modules())
+    is_half |= getattr(model, "is_quantized", False)
     return is_half or uses_cudnn or torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from truestep.data.shares import Step
+from truestep.processes.alone import Processes
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,9 @@ class Splitter(Protocol):
 class Objective(Protocol):
     @property
     def split(self) -> Splitter: ...
+
+    def prepare(self, batches: list[MicroBatch], processes: Processes) -> list[MicroBatch]:
+        """Adds what `forward` needs from outside a micro-batch. Each process calls it on its share of a step."""
 
     def forward(self, batch: MicroBatch) -> AbstractContextManager[Sums]:
         """A context, so that the backward pass finds the model in the state that the forward pass ran in."""

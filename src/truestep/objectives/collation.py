@@ -43,7 +43,7 @@ class Collation:
                 size = min(batch_size, -(-step.size // step.parts)) if self.is_separable else batch_size
                 spans = _spans(range(size, step.size, size), step.size)[step.part :: step.parts]
                 return Share(dealt(step.size, size, step.parts)[step.part], self._cut(whole, spans))
-        if self.is_separable and self._length(step.fetch([0])[0]):
+        if self.is_separable and step.is_fixed and self._length(step.fetch([0])[0]):
             examples = step.fetch_all()
             places = by_cost([self._length(example) or 1 for example in examples], step.parts)[step.part]
             examples = [examples[place] for place in places]
@@ -81,9 +81,8 @@ class Collation:
         return next((inputs[name] for name in names if inputs.get(name) is not None), None)
 
     def _length(self, example: Any) -> int | None:
-        """Of a text. Images and sound are too costly to read on every process just to be weighed."""
         rows = self.rows_of(example)
-        if all(isinstance(row, Mapping) and "input_ids" in row and not any(map(_is_media, row)) for row in rows):
+        if all(isinstance(row, Mapping) and "input_ids" in row for row in rows):
             return sum(len(row["input_ids"]) for row in rows)
         return None
 
@@ -125,10 +124,6 @@ class Columns:
                 "dataset, or set remove_unused_columns=False if the data_collator does that."
             )
         return [fields]
-
-
-def _is_media(column: Any) -> bool:
-    return str(column).endswith(("_values", "_features"))
 
 
 def _spans(cuts: Sequence[int], count: int) -> list[tuple[int, int]]:

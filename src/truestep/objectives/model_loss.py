@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from truestep.errors import InputError
-from truestep.models.modes import without_cache
+from truestep.models.modes import as_if_alone, without_cache
 from truestep.models.precision import Precision
 from truestep.objectives.balancing import Balancing
 from truestep.objectives.base import MicroBatch, Sums, Term, summed
@@ -21,6 +21,7 @@ from truestep.objectives.collation import Collation
 from truestep.objectives.default_loss import Signature
 from truestep.objectives.nested import map_tensors
 from truestep.objectives.report import LossReport
+from truestep.processes.alone import Processes
 
 _LOGGED_ALREADY = ("loss", "grad_norm", "learning_rate", "num_tokens", "epoch", "step")
 
@@ -44,12 +45,15 @@ class ModelLoss:
     predict: Callable[[Mapping[str, Any], Any, Tensor | None, int], Any] | None = None
     """What to keep of a batch, given the model's output, the loss and the number of rows."""
 
+    def prepare(self, batches: list[MicroBatch], processes: Processes) -> list[MicroBatch]:
+        return batches
+
     @contextmanager
     def forward(self, batch: MicroBatch) -> Iterator[Sums]:
         inputs = map_tensors(lambda tensor: tensor.to(self.precision.device), batch.inputs)
         sums = Sums({}, {})
         with self.precision.autocast():
-            with without_cache(self.model), self._watching(sums) as model_outputs:
+            with without_cache(self.model), as_if_alone(), self._watching(sums) as model_outputs:
                 report, outputs = self._run(inputs, batch)
             if report is not None:
                 self._add_report(sums, report, batch)

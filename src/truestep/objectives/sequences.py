@@ -37,5 +37,6 @@ class SequenceSplitter:
     def _counted(self, batch: SequenceBatch) -> MicroBatch:
         sequences = batch.sequences
         counts = {"sequences": len(sequences), "label_tokens": sum(it.trained_count for it in sequences)}
-        counts |= {"pairs": len(sequences) // 2} if self.in_pairs else {}
+        if self.in_pairs:
+            counts |= {"pairs": len(sequences) // 2, "chosen_tokens": sum(it.trained_count for it in sequences[::2])}
         return MicroBatch(batch, counts, tokens=sum(map(len, sequences)), route=len(batch.passes))

@@ -14,6 +14,7 @@ from truestep.objectives.base import MicroBatch, Sums, Term, summed
 from truestep.objectives.sequences import SequenceSplitter
 from truestep.packing.head import Head, LogitTransform, TokenScores
 from truestep.packing.scorer import Scorer
+from truestep.processes.alone import Processes
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,9 @@ class SFTObjective:
         return SequenceSplitter(
             scorer.planner, scorer.precision.device, self.token_budget, routed, block_length=self.block_length
         )
+
+    def prepare(self, batches: list[MicroBatch], processes: Processes) -> list[MicroBatch]:
+        return batches
 
     @contextmanager
     def forward(self, batch: MicroBatch) -> Iterator[Sums]:

@@ -1,6 +1,7 @@
 """The vocabulary head, run only where a token is trained and on a few rows at a time."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,14 @@ class LogitTransform:
         return self.scale if self.cap is None else logits.square().mul_(-self.scale / self.cap**2).add_(self.scale)
 
 
+class Detail(IntEnum):
+    """How many of the `TokenScores` are computed. The others are 0."""
+
+    LOG_PROBS = 1
+    METRICS = 2
+    COLLISIONS = 3
+
+
 class TokenScores(NamedTuple):
     """One entry for each trained token. Only `log_probs` carries a gradient."""
 
@@ -39,6 +48,8 @@ class TokenScores(NamedTuple):
     entropies: Tensor
     mean_logits: Tensor
     is_top: Tensor
+    log_collisions: Tensor
+    """The log of the chance that two draws give the same token."""
 
     @staticmethod
     def joined(parts: "list[TokenScores]") -> "TokenScores":
@@ -50,6 +61,7 @@ class _Chunk(NamedTuple):
     target_rows: Tensor
     """Counted from the chunk's first row. A row where sequences fork has several targets."""
     target_tokens: Tensor
+    detail: Detail
 
 
 @dataclass(frozen=True)
@@ -58,7 +70,9 @@ class Head:
     transform: LogitTransform
     vocabulary_size: int
 
-    def score(self, states: Tensor, places: NDArray[np.int64], tokens: NDArray[np.int32]) -> TokenScores:
+    def score(
+        self, states: Tensor, places: NDArray[np.int64], tokens: NDArray[np.int32], detail: Detail = Detail.METRICS
+    ) -> TokenScores:
         """How the model, in `states[places[i]]`, rates `tokens[i]` as the next token."""
 
         def on_device(array: NDArray[Any]) -> Tensor:
@@ -69,7 +83,9 @@ class Head:
         chunk_size = max(1, LOGITS_PER_CHUNK // self.vocabulary_size)
         starts = range(0, len(needed), chunk_size)
         chunks = [
-            _Chunk(slice(start, start + chunk_size), on_device(rows[targets] - start), on_device(tokens[targets]))
+            _Chunk(
+                slice(start, start + chunk_size), on_device(rows[targets] - start), on_device(tokens[targets]), detail
+            )
             for start, targets in zip(starts, np.split(by_row, np.searchsorted(rows[by_row], starts[1:])), strict=True)
         ]
         states = states.index_select(0, on_device(needed))
@@ -97,12 +113,17 @@ def _is_plain_linear(module: nn.Module) -> bool:
 def _score(logits: Tensor, chunk: _Chunk) -> TokenScores:
     rows, tokens = chunk.target_rows, chunk.target_tokens
     log_probs = logits.log_softmax(dim=-1)
+    scores = TokenScores(log_probs[rows, tokens], *logits.new_zeros(4, len(rows)))
     with torch.no_grad():
-        # A token that the model rules out gives 0 * -inf.
-        entropies = -log_probs.exp().mul_(log_probs).nansum(dim=-1)
-        mean_logits = logits.mean(dim=-1)
-        is_top = logits[rows, tokens] == logits.amax(dim=-1)[rows]
-    return TokenScores(log_probs[rows, tokens], entropies[rows], mean_logits[rows], is_top)
+        if chunk.detail >= Detail.METRICS:
+            scores = scores._replace(
+                entropies=-log_probs.exp().mul_(log_probs).nansum(dim=-1)[rows],  # a ruled-out token gives 0 * -inf
+                mean_logits=logits.mean(dim=-1)[rows],
+                is_top=logits[rows, tokens] == logits.amax(dim=-1)[rows],
+            )
+        if chunk.detail >= Detail.COLLISIONS:
+            scores = scores._replace(log_collisions=(2 * log_probs).logsumexp(dim=-1)[rows])
+    return scores
 
 
 class _LinearHead(torch.autograd.Function):

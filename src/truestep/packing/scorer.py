@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from truestep.data.examples import TokenSequence
 from truestep.models.precision import Precision
 from truestep.packing.attention import attending_over_trees
-from truestep.packing.head import Head, TokenScores
+from truestep.packing.head import Detail, Head, TokenScores
 from truestep.packing.layouts import Layout, lay_out
 from truestep.packing.planner import Planner, SequenceBatch
 
@@ -36,13 +36,15 @@ class Scorer(nn.Module):
         """Must span the backward pass too, in which activation checkpointing runs the layers again."""
         return attention_for(self.model, batch.layout)
 
-    def forward(self, batch: SequenceBatch) -> tuple[TokenScores, list[Routing]]:
+    def forward(self, batch: SequenceBatch, detail: Detail = Detail.METRICS) -> tuple[TokenScores, list[Routing]]:
         """The scores of the first sequence's trained tokens, then the second's, and so on; and any routing."""
         with self.precision.autocast():
-            scores, routings = zip(*(self._score(sequences, batch) for sequences in batch.passes), strict=True)
+            scores, routings = zip(*(self._score(sequences, batch, detail) for sequences in batch.passes), strict=True)
         return TokenScores.joined(list(scores)), list(routings)
 
-    def _score(self, sequences: list[TokenSequence], batch: SequenceBatch) -> tuple[TokenScores, Routing]:
+    def _score(
+        self, sequences: list[TokenSequence], batch: SequenceBatch, detail: Detail
+    ) -> tuple[TokenScores, Routing]:
         device, layout = self.precision.device, batch.layout
         if layout == "alone" and self.planner.rope_limit:
             # Dynamic RoPE keeps the frequencies of the longest sequence so far, until it sees a short one.
@@ -53,7 +55,7 @@ class Scorer(nn.Module):
         states, output = head_input(self.model, self.head.module, inputs)
         places = [at[sequence.targets - 1] for sequence, at in zip(sequences, laid_out.places, strict=True)]
         tokens = [sequence.ids[sequence.targets] for sequence in sequences]
-        scores = self.head.score(states, np.concatenate(places), np.concatenate(tokens))
+        scores = self.head.score(states, np.concatenate(places), np.concatenate(tokens), detail)
         return scores, Routing(output.get("router_logits", ()), laid_out.places)
 
 

@@ -1,7 +1,5 @@
 """Putting a model where it is trained, and choosing how its gradient is made there."""
 
-from functools import partial
-
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -28,7 +26,12 @@ def place(model: nn.Module, processes: Processes, device: torch.device, *, in_sh
         raise InputError("The model has lazy layers whose weights do not exist yet. Run one batch through it first.")
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise InputError(f"The model is wrapped in {type(model).__name__}. Pass its `module`: the trainer does that.")
-    if not in_shards:
+    if processes.size > 1 and any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
+        raise InputError("SyncBatchNorm needs all processes to make the same passes, which they do not. Use BatchNorm.")
+    is_quantised = getattr(model, "is_quantized", False)
+    if is_quantised and in_shards:
+        raise InputError("fsdp cannot shard quantised weights. Train without it, under DDP.")
+    if not in_shards and not (is_quantised and model.device == device):
         model.to(device)
     start_alike(model, processes, device)
     if in_shards:
@@ -42,10 +45,4 @@ def parallel_for(model: nn.Module, optimizer: Optimizer, processes: Processes, d
     outside = [weight for group in optimizer.param_groups for weight in group["params"] if weight not in own]
     if shards := shards_of(model):
         return Sharded(processes, shards, outside)
-    return Replicated(processes, model, outside, device, overlaps=not _checkpoints_reentrantly(model))
-
-
-def _checkpoints_reentrantly(model: nn.Module) -> bool:
-    """Then backward passes run inside the backward pass, and DDP takes their weights for unused."""
-    functions = (it for module in model.modules() for name, it in vars(module).items() if "checkpointing" in name)
-    return any(it.keywords.get("use_reentrant", True) for it in functions if isinstance(it, partial))
+    return Replicated(processes, model, outside, device)

@@ -16,14 +16,14 @@ from truestep.processes.alone import Processes
 class Replicated(Parallel):
     """Processes make any number of passes, and sync in one backward pass each."""
 
-    def __init__(
-        self, processes: Processes, model: nn.Module, outside: Sequence[Tensor], device: torch.device, *, overlaps: bool
-    ) -> None:
-        """`outside` are trained weights that the model does not hold. `overlaps` syncs during the last real pass."""
+    def __init__(self, processes: Processes, model: nn.Module, outside: Sequence[Tensor], device: torch.device) -> None:
+        """`outside` are trained weights that the model does not hold."""
         super().__init__(processes)
         embeddings = (it for it in model.modules() if isinstance(it, nn.Embedding | nn.EmbeddingBag))
         self._sparse = [it.weight for it in embeddings if it.sparse]
-        self._device, self._overlaps = device, overlaps and not self._sparse
+        self._device = device
+        self._overlaps: bool | None = False if self._sparse else None
+        """Whether the last real pass can sync as it runs. Unknown until a pass has been seen."""
         self._root = Root(model)
         self._root.outside = nn.ParameterList(outside)
         self._root.anchor = self._anchor = nn.Parameter(torch.zeros(1, device=device))
@@ -46,7 +46,7 @@ class Replicated(Parallel):
         return super().turns(batches)
 
     def differentiate(self, forward: Forward, backward: Backward, *, is_last: bool) -> None:
-        self._pass(forward, backward, syncs=is_last and self._overlaps)
+        self._pass(forward, backward, syncs=is_last and bool(self._overlaps))
 
     def finish(self, backward: Backward) -> None:
         for weight in self._sparse:  # DDP cannot do without these
@@ -60,9 +60,22 @@ class Replicated(Parallel):
 
     def _pass(self, forward: Forward, backward: Backward, *, syncs: bool) -> None:
         def loss() -> Tensor:
-            # DDP averages over the processes. And it syncs only in a backward pass that reaches some weight.
-            return self._anchor.sum() * 0 if (own := forward()) is None else own * self.processes.size
+            if (own := forward()) is None:  # DDP syncs only in a backward pass that reaches some weight
+                return self._anchor.sum() * 0
+            if self._overlaps is None:
+                self._overlaps = not _is_reentrant(own)
+            return own * self.processes.size  # DDP averages over them
 
         with nullcontext() if syncs else self._ddp.no_sync():
             backward(self._ddp(loss))
         self._has_synced = syncs
+
+
+def _is_reentrant(loss: Tensor) -> bool:
+    """Then backward passes run inside the backward pass, and DDP would take their weights for unused."""
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return any("Checkpoint" in node.name() for node in seen)

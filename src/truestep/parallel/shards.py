@@ -61,6 +61,12 @@ class Shards:
         """Leave only shards in the model, even after a pass that raised."""
         self.root.reset_iter_state()
 
+    def open(self, *_: Any) -> None:
+        """Gather the root's weights for passes without gradients, until the next `rest`."""
+        sample = next((name for name in self._in_root if self.weights[name].ndim), None)
+        if sample and is_sharded(self.root.model.get_parameter(sample)):
+            self.processes.ask(self._root_errand)
+
     def run(self, forward: Callable[[], Any]) -> Any:
         """A forward pass that all processes make, and that may be followed by a backward pass."""
 
@@ -97,13 +103,15 @@ class Shards:
     def _add_hooks(self, model: nn.Module, blocks: dict[str, nn.Module]) -> None:
         for name, block in blocks.items():
             errand = self._offer(partial(_gather_block, block))
-            block.register_forward_pre_hook(partial(self._before_block, name, errand), prepend=True)
-            block.register_forward_pre_hook(partial(self._watch_block, name))
-        errand = self._offer(self._gather_root)
+            block.register_forward_pre_hook(
+                torch.compiler.disable(partial(self._before_block, name, errand)), prepend=True
+            )
+            block.register_forward_pre_hook(torch.compiler.disable(partial(self._watch_block, name)))
+        self._root_errand = self._offer(self._gather_root)
         # Besides the model, those of its parts that `generate` or an adapter calls directly.
         for module in model.modules():
             if module is model or hasattr(module, "can_generate"):
-                module.register_forward_pre_hook(partial(self._before_model, errand), prepend=True)
+                module.register_forward_pre_hook(torch.compiler.disable(self.open), prepend=True)
                 if hasattr(module, "generate"):  # or transformers evens out the lengths in a way of its own
                     vars(module)["_is_fsdp_managed_module"] = False
         model.register_load_state_dict_pre_hook(self._take_own_shards)
@@ -118,11 +126,6 @@ class Shards:
         if torch.is_grad_enabled():
             self.processes.gather(f"the layer {name}")
         else:
-            self.processes.ask(errand)
-
-    def _before_model(self, errand: int, *_: Any) -> None:
-        sample = next((name for name in self._in_root if self.weights[name].ndim), None)
-        if sample and is_sharded(self.root.model.get_parameter(sample)):
             self.processes.ask(errand)
 
     def _gather_root(self, _: bool) -> None:
@@ -143,8 +146,8 @@ class Shards:
         """Lets `load_state_dict` take whole tensors."""
         self.rest()
         for name, weight in model.named_parameters(prefix=prefix.removesuffix("."), remove_duplicate=False):
-            if name in state and is_sharded(sharded := weight) and not is_sharded(state[name]):
-                state[name] = _shard_like(state[name], sharded)
+            if name in state and is_sharded(weight) and not is_sharded(state[name]):
+                state[name] = shard_like(state[name], weight)
 
 
 def shards_of(model: nn.Module) -> Shards | None:
@@ -157,8 +160,11 @@ def rest(model: nn.Module) -> None:
         shards.rest()
 
 
-def _shard_like(tensor: Tensor, sharded: Any) -> Tensor:
-    return distribute_tensor(tensor, sharded.device_mesh, sharded.placements, src_data_rank=None)
+def shard_like(tensor: Tensor, like: Any) -> Tensor:
+    """A whole tensor in the type, place and sharding of `like`."""
+    if not is_sharded(like):
+        return tensor.to(like)
+    return distribute_tensor(tensor.to(like.dtype), like.device_mesh, like.placements, src_data_rank=None)
 
 
 def _gather_block(block: Any, is_needed_here: bool) -> None:

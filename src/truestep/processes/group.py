@@ -40,16 +40,19 @@ class _Note(NamedTuple):
 
 
 class Group(Processes):
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, seconds: float) -> None:
         super().__init__(launch)
+        self._timeout = timedelta(seconds=seconds)
         if not distributed.is_initialized():
             os.environ.update(rendezvous_variables(launch))
             has_nccl = torch.cuda.is_available() and distributed.is_nccl_available()
-            distributed.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
+            try:
+                distributed.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=self._timeout)
+            except distributed.DistError as error:
+                raise TruestepError(f"The {self.size} processes did not meet: {one_line(error)}") from error
             atexit.register(self._leave_torchs_group)
         # A group of their own keeps meetings off the GPU, and out of the order of DDP's and FSDP's collectives.
-        self._meetings: Any = distributed.new_group(backend="gloo")
-        self._timeout = distributed.constants.default_pg_timeout
+        self._meetings: Any = distributed.new_group(backend="gloo", timeout=self._timeout)
         self._is_in_a_call = False
         self._relayed: TruestepError | None = None
         self._lifeline: Lifeline | None = None
@@ -90,7 +93,7 @@ class Group(Processes):
         if self._relayed:  # again, in case it was caught on its way out
             raise self._relayed
         if self._lifeline and self._lifeline.news:
-            raise TruestepError(self._lifeline.news)
+            raise _error_of(self._lifeline.news)
 
     @property
     def is_whole(self) -> bool:
@@ -115,8 +118,7 @@ class Group(Processes):
         notes = self._all_gather(note)
         for rank, it in enumerate(notes):
             if it.failure:
-                kind = _RELAYED_AS_THEY_ARE.get(it.failure, TruestepError)
-                self._relayed = kind(_account(rank, it.failure, (it.payload or b"").decode(errors="replace")))
+                self._relayed = _error_of(_account(rank, it.failure, (it.payload or b"").decode(errors="replace")))
                 raise self._relayed
         return notes
 
@@ -142,7 +144,7 @@ class Group(Processes):
         assert self._lifeline
         is_a_lost_connection = isinstance(error, distributed.DistError) or "gloo/transport" in str(error)
         if is_a_lost_connection and (news := self._lifeline.wait(2)):
-            raise TruestepError(news) from None
+            raise _error_of(news) from None
         if is_a_lost_connection and "Timed out" in str(error):
             seconds = self._timeout.total_seconds()
             self._lifeline.tell(news := f"Process {self.rank} waited for the others for ddp_timeout={seconds:g} s.")
@@ -167,7 +169,11 @@ class Group(Processes):
         """Nothing interrupts a collective on a GPU, or the user's own long computation."""
         time.sleep(_SECONDS_TO_STOP)
         if self._is_in_a_call:
-            print(f"truestep: error: process {self.rank} stops. {ascii(news)[1:-1]}", file=sys.stderr, flush=True)
+            print(
+                f"truestep: error: process {self.rank} stops. {ascii(str(_error_of(news)))[1:-1]}",
+                file=sys.stderr,
+                flush=True,
+            )
             os._exit(1)
 
     def _say_goodbye(self) -> None:
@@ -182,7 +188,13 @@ class Group(Processes):
 
 
 def _account(rank: int, kind: str, message: str) -> str:
-    if re.match(r"Process \d", message):  # it is being passed on
-        return message
-    cause = message if kind in _RELAYED_AS_THEY_ARE else f"{kind}: {message}".removesuffix(": ")
-    return f"Process {rank} failed: {cause}"
+    """The kind of an error, a NUL, and what to say of it."""
+    if not re.match(r"Process \d", message):  # or else it is being passed on
+        cause = message if kind in _RELAYED_AS_THEY_ARE else f"{kind}: {message}".removesuffix(": ")
+        message = f"Process {rank} failed: {cause}"
+    return f"{kind}\0{message}"
+
+
+def _error_of(news: str) -> TruestepError:
+    kind, _, message = news.partition("\0")
+    return _RELAYED_AS_THEY_ARE.get(kind, TruestepError)(message or news)

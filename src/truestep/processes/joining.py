@@ -1,8 +1,8 @@
 """The job that this process belongs to, joined on first use."""
 
 from collections.abc import Callable
-from functools import cache, wraps
-from typing import ParamSpec, TypeVar
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar, cast
 
 from truestep.processes.alone import ALONE, Processes
 from truestep.processes.launch import Launch, current_launch
@@ -11,9 +11,15 @@ Arguments = ParamSpec("Arguments")
 T = TypeVar("T")
 
 
-def join() -> Processes:
-    launch = current_launch()
-    return ALONE if launch.size == 1 else _group(launch)
+_joined: dict[Launch, Processes] = {}
+
+
+def join(timeout: float = 1800) -> Processes:
+    if (launch := current_launch()).size > 1 and launch not in _joined:
+        from truestep.processes.group import Group  # late, since it imports torch
+
+        _joined[launch] = Group(launch, timeout)
+    return _joined.get(launch, ALONE)
 
 
 def on_all_processes(method: Callable[Arguments, T]) -> Callable[Arguments, T]:
@@ -21,14 +27,8 @@ def on_all_processes(method: Callable[Arguments, T]) -> Callable[Arguments, T]:
 
     @wraps(method)
     def called(*positional: Arguments.args, **named: Arguments.kwargs) -> T:
-        with join().calling(f"`{method.__name__}`"):
+        settings = [it for it in (*positional, *named.values()) if hasattr(type(it), "ddp_timeout")]
+        with join(*(cast(Any, it).ddp_timeout for it in settings[:1])).calling(f"`{method.__name__}`"):
             return method(*positional, **named)
 
     return called
-
-
-@cache
-def _group(launch: Launch) -> Processes:
-    from truestep.processes.group import Group  # late, since it imports torch
-
-    return Group(launch)

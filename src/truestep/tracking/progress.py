@@ -48,6 +48,22 @@ class Display:
                 self._bars.stop()
 
     @contextmanager
+    def counter(self, description: str, total: int) -> Iterator[Callable[[int], None]]:
+        """A bar, or where there is none a line now and then."""
+        done, last_line = 0, time.perf_counter()
+
+        def advance(amount: int) -> None:
+            nonlocal done, last_line
+            advance_bar(amount)
+            done += amount
+            if not self.has_bars and time.perf_counter() - last_line >= _SECONDS_BETWEEN_LINES:
+                log.info(f"{description} {done}/{total}")
+                last_line = time.perf_counter()
+
+        with self.bar(description, total) as advance_bar:
+            yield advance
+
+    @contextmanager
     def tidy(self) -> Iterator[None]:
         """Hides transformers' own bars where they would garble a log file or our bar."""
         hides = transformers_logging.is_progress_bar_enabled() and (not self.has_bars or self._bars.tasks)

@@ -65,4 +65,6 @@ def as_json(value: Any) -> Any:
         return [as_json(part) for part in value]
     if isinstance(value, float) and not math.isfinite(value):
         return None
+    if callable(value):  # its `str` has an address in it
+        return getattr(value, "__qualname__", type(value).__name__)
     return value if isinstance(value, str | int | float | None) else str(value)

@@ -106,6 +106,12 @@ class BaseTrainer(ABC):
         """Those of an evaluation, where they are known beforehand."""
         return None
 
+    def _before_steps(self, timetable: Timetable) -> None:  # noqa: B027
+        """Work that a run needs done first."""
+
+    def _after_step(self) -> None:  # noqa: B027
+        """Called once the weights and `state.global_step` have moved on."""
+
     def _loader_options(self, objective: Objective) -> dict[str, Any]:
         return {}
 
@@ -175,6 +181,7 @@ class BaseTrainer(ABC):
                 log=self.log,
                 evaluate=self.evaluate,
                 save=self._write_checkpoint,
+                after_step=self._after_step,
             ).run()
         if args.load_best_model_at_end and (best := self.state.best_model_checkpoint):
             read_weights(self.model, Path(best))
@@ -312,6 +319,8 @@ class BaseTrainer(ABC):
         self.lr_scheduler = schedule or build_schedule(self.optimizer, args, timetable.total_steps)
         self._built_here = [it for it in (self.optimizer, self.lr_scheduler) if it not in (optimizer, schedule)]
         self._output.files.begin(own_values(args), findings | {"processes": self._processes.size})
+        self._before_steps(timetable)
+        rest(self.model)
         set_seed(args.seed)
         draw_apart(self._precision.device, args.seed, self._processes.rank)
         if args.eval_steps and args.eval_strategy != "steps":

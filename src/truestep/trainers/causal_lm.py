@@ -12,7 +12,8 @@ from truestep.data.rows import Table
 from truestep.data.sets import Prepared
 from truestep.engine.comparison import Way
 from truestep.errors import InputError
-from truestep.models.loading import ModelSource, with_adapter
+from truestep.models.adapters import check_continues, with_adapter
+from truestep.models.loading import ModelSource
 from truestep.models.precision import Precision, prepare_trained_weights
 from truestep.objectives.base import Objective
 from truestep.packing.head import Head, LogitTransform
@@ -24,19 +25,33 @@ from truestep.processes.agreement import digest
 from truestep.processes.joining import join
 from truestep.trainers import checks
 
-UNQUANTISED_ONLY = "truestep does not train on quantised weights"
 _UNBOUNDED = 2**62
 
 
 class CausalLM:
     """Reads the config and the tokenizer at once, and the weights only in `load`."""
 
-    def __init__(self, model: Any, processing_class: Any, args: LanguageModelArguments, ref_model: Any = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        processing_class: Any,
+        args: LanguageModelArguments,
+        precision: Precision,
+        peft_config: Any,
+        quantization_config: Any,
+        ref_model: Any = None,
+    ) -> None:
         given = {"model": model} | ({} if ref_model is None else {"ref_model": ref_model})
-        self._args = args
-        self.sources = [
-            ModelSource(it, name, args.model_init_kwargs, args.trust_remote_code) for name, it in given.items()
-        ]
+        self._args, self._precision, self._peft_config = args, precision, peft_config
+        options = dict(args.model_init_kwargs or {})
+        if quantization_config is not None:
+            options = {"device_map": {"": precision.device}, **options, "quantization_config": quantization_config}
+        self.sources = [ModelSource(it, name, options, args.trust_remote_code) for name, it in given.items()]
+        policy = self.sources[0]
+        if quantization_config is not None:
+            checks.can_be_quantised(policy, args, has_adapter=peft_config is not None or policy.adapter is not None)
+        if policy.adapter is not None and peft_config is not None:
+            check_continues(policy.adapter, peft_config, policy.name)
         if args.model_init_kwargs and all(source.is_loaded for source in self.sources):
             raise InputError("model_init_kwargs is set, but the model is loaded already. Pass its name, or unset it.")
         self.processing_class = self.sources[0].tokenizer() if processing_class is None else processing_class
@@ -59,17 +74,20 @@ class CausalLM:
             source.check_fits(examples)
         return Prepared(examples)
 
-    def probed(self, model: Any, precision: Precision, role: str = "model") -> Scorer:
-        scorer = probe(model, precision, self._args.layout, role)
+    def probed(self, model: Any, role: str = "model") -> Scorer:
+        scorer = probe(model, self._precision, self._args.layout, role)
         # Each process works out its own share of a step, which needs all to have one layout.
         scorer.planner = join().from_main("the choice of a layout", lambda: scorer.planner)
         rest(model)
         return scorer
 
-    def load(self, precision: Precision, peft_config: Any) -> Any:
-        model = with_adapter(self.sources[0].load(), peft_config)
+    def load(self) -> Any:
+        source = self.sources[0]
+        model = with_adapter(source.load(), None if source.adapter else self._peft_config)
+        if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
+            raise InputError("peft_config: adapters that add virtual tokens are not supported. Use LoRA or the like.")
         if not shards_of(model):
-            prepare_trained_weights(model, precision, self._args.learning_rate)
+            prepare_trained_weights(model, self._precision, self._args.learning_rate)
         if (eos := getattr(self.tokenizer, "eos_token_id", None)) is not None:
             _stop_generating_at(model, eos)
         return model

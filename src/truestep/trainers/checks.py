@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from truestep.config.base import own_values
-from truestep.config.training import RunArguments
+from truestep.config.training import LanguageModelArguments, RunArguments
 from truestep.errors import InputError, suggestion
+from truestep.models.loading import ModelSource
 from truestep.processes.agreement import require_same
 from truestep.processes.alone import Processes
 from truestep.processes.launch import current_launch, launch_refusals
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 Config = TypeVar("Config", bound=RunArguments)
 
+_ONLY_AN_ADAPTER = "Quantised weights cannot be trained, only an adapter on them. Pass a peft_config, or --use_peft."
 _USE_A_COLLATOR = "pass a data_collator, or a dataset in the order that you want"
 _NEVER_CALLED = {
     "training_step": "override compute_loss, or use a callback",
@@ -102,9 +104,20 @@ def optimizers_are_whole(optimizers: tuple[Any, Any], optimizer_cls_and_kwargs: 
 def something_is_trained(model: Any, optimizer: Any) -> None:
     if not any(weight.requires_grad for weight in model.parameters()):
         raise InputError("The model has no weight to train: none has requires_grad=True.")
+    if getattr(model, "is_quantized", False) and not hasattr(model, "peft_config"):
+        raise InputError(_ONLY_AN_ADAPTER)
     own = set(model.parameters())
     if optimizer is not None and all(own.isdisjoint(group["params"]) for group in optimizer.param_groups):
         raise InputError("optimizers: the optimizer holds none of the model's weights.")
+
+
+def can_be_quantised(source: ModelSource, args: LanguageModelArguments, *, has_adapter: bool) -> None:
+    if source.is_loaded:
+        raise InputError("quantization_config is given, but the model is loaded already. Pass its name.")
+    if "quantization_config" in (args.model_init_kwargs or {}):
+        raise InputError("quantization_config is given twice: to the trainer, and in model_init_kwargs.")
+    if not has_adapter:
+        raise InputError(_ONLY_AN_ADAPTER)
 
 
 def takes_compute_result(compute_metrics: Any) -> None:

@@ -14,14 +14,16 @@ from truestep.config.training import TrainingArguments
 from truestep.data.sets import ExampleSet
 from truestep.engine.collection import Collection
 from truestep.engine.comparison import Way
+from truestep.engine.evaluation import predictions_for
 from truestep.errors import InputError
 from truestep.models.precision import Precision
+from truestep.models.randomness import isolated, seeded
 from truestep.objectives.balancing import Balancing
 from truestep.objectives.base import Objective
 from truestep.objectives.collation import Collation
 from truestep.objectives.default_loss import DefaultLoss, Signature
 from truestep.objectives.model_loss import ModelLoss
-from truestep.objectives.prediction import Generation, Prediction
+from truestep.objectives.prediction import BatchResult, Generation, Prediction
 from truestep.parallel.shards import rest
 from truestep.processes.joining import on_all_processes
 from truestep.trainers import checks
@@ -124,8 +126,10 @@ class CollatingTrainer(BaseTrainer):
         return {n: getattr(self.args, f"dataloader_{n}") for n in names} if isinstance(objective, ModelLoss) else {}
 
     def _eval_group_size(self, objective: Objective) -> int:
-        is_padded_together = isinstance(objective, ModelLoss) and objective.split.together
-        return _EVAL_ROWS_PADDED_TOGETHER if is_padded_together else super()._eval_group_size(objective)
+        if not isinstance(objective, ModelLoss):
+            return super()._eval_group_size(objective)
+        # A batch at a time, so that a random collator draws the same for it on any process.
+        return _EVAL_ROWS_PADDED_TOGETHER if objective.split.together else self.args.per_device_eval_batch_size
 
     def _model_loss(self, examples: ExampleSet, needs_labels: bool = False) -> ModelLoss:
         """Measured on first use, not in `__init__`, after which a subclass may still set what its loss needs."""
@@ -178,7 +182,18 @@ class CollatingTrainer(BaseTrainer):
             self.preprocess_logits_for_metrics,
             generate,
         )
-        judge = Judge(self.compute_metrics, self.args, self._precision.device, generate, self._said_once)
+        objective = replace(objective, predict=prediction)
+        with seeded(0):
+            some = examples.sample(3)
+
+        def result_of(rows: int) -> BatchResult:
+            try:
+                with isolated(self._precision.device):
+                    return predictions_for(self.model, objective, (some * rows)[:rows])
+            finally:
+                rest(self.model)
+
+        judge = Judge(self.compute_metrics, self.args, self._precision.device, generate, result_of, self._said_once)
         streams = self.args.batch_eval_metrics and self.compute_metrics is not None
         collection = Collection(
             self._processes,
@@ -186,7 +201,7 @@ class CollatingTrainer(BaseTrainer):
             judge.stream if streams else None,
             keeps or not streams,
         )
-        figures: dict[str, Any] = self._pass_over(examples, replace(objective, predict=prediction), collection.add)
+        figures: dict[str, Any] = self._pass_over(examples, objective, collection.add)
         results = judge.arranged(batches) if (batches := collection.finish()) else {}
         if self.compute_metrics and not streams and (results["label_ids"] is not None or "loss" in figures):
             figures |= self.compute_metrics(EvalPrediction(**results))

@@ -1,37 +1,42 @@
 """Direct preference optimisation."""
 
-import copy
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from truestep.config.dpo import DPOConfig
+from truestep.config.losses import SORTING
 from truestep.data.encoding import Encoder
 from truestep.data.formats import pair_formats
 from truestep.data.preparation import Truncation, prepare
 from truestep.data.rows import read_table
 from truestep.data.sets import ExampleSet
 from truestep.engine.comparison import Way
+from truestep.engine.timetable import Timetable
 from truestep.errors import InputError
 from truestep.models.modes import DropoutSwitch
 from truestep.objectives.balancing import balancing_of
 from truestep.objectives.base import Objective
 from truestep.objectives.dpo import DPOObjective
-from truestep.objectives.reference import Reference
+from truestep.packing.planner import Group
 from truestep.packing.scorer import Scorer
 from truestep.processes.joining import on_all_processes
+from truestep.reference.models import EarlierPolicy, OtherModel, ReferenceModel
+from truestep.reference.scores import Reference
 from truestep.trainers import checks
 from truestep.trainers.base import BaseTrainer, Use
-from truestep.trainers.causal_lm import UNQUANTISED_ONLY, CausalLM, Rescorer, layout_findings, ways_of_scoring
+from truestep.trainers.causal_lm import CausalLM, Rescorer, layout_findings, ways_of_scoring
 
 
 class DPOTrainer(BaseTrainer):
     """Trains a causal language model to prefer each pair's chosen answer to its rejected one.
 
-    The reference is `ref_model`, or else a frozen copy of `model` as it is now. Models and datasets are given as to
-    `SFTTrainer`. The arguments are those of TRL's `DPOTrainer`.
+    The reference is `ref_model`, or else `model` as it is now, with any adapter that it has. Models and datasets are
+    given as to `SFTTrainer`. The arguments are those of TRL's `DPOTrainer`.
     """
 
     args: DPOConfig
@@ -52,7 +57,6 @@ class DPOTrainer(BaseTrainer):
         quantization_config: Any = None,
         peft_config: Any = None,
     ) -> None:
-        checks.unsupported(UNQUANTISED_ONLY, quantization_config=quantization_config)
         checks.unsupported(
             "DPO lays out its own batches, and never makes whole logits",
             data_collator=data_collator,
@@ -61,29 +65,28 @@ class DPOTrainer(BaseTrainer):
         )
         args = checks.config_or_default(args, DPOConfig)
         super().__init__(args, train_dataset, optimizers, None)
-        self._lm = CausalLM(model, processing_class, args, ref_model)
+        if not args._needs_reference:
+            checks.unsupported("this loss_type needs no reference", ref_model=ref_model)
+        self._lm = CausalLM(model, processing_class, args, self._precision, peft_config, quantization_config, ref_model)
         self.processing_class = self._lm.processing_class
         self._take_data(train_dataset, eval_dataset)
 
         with self._display.tidy():
-            model = self._lm.load(self._precision, peft_config)
-            frozen = _frozen_copy(model) if ref_model is None and args._shards else None
-            self._place(model)
-            policy = self._lm.probed(model, self._precision)
-            if frozen is not None:
-                self._place(frozen)
-                reference = self._lm.probed(frozen, self._precision, role="reference")
-            else:
-                reference = _frozen_copy(policy) if ref_model is None else self._load_reference(policy)
+            self._place(model := self._lm.load())
+            policy = self._lm.probed(model)
+            self._reference = (
+                Reference(self._reference_model(policy), args, self._processes) if args._needs_reference else None
+            )
         self._objective = DPOObjective(
             policy,
-            Reference(reference),
-            args.beta,
+            self._reference,
+            args,
             args.max_tokens_per_micro_batch,
-            DropoutSwitch(policy.model) if args.disable_dropout else None,
-            balancing_of(policy.model, args.router_aux_loss_coef, self._precision.device, by_default=True),
+            DropoutSwitch(model) if args.disable_dropout else None,
+            balancing_of(model, args.router_aux_loss_coef, self._precision.device, by_default=True),
         )
-        self._take_model(policy.model, callbacks)
+        self._take_model(model, callbacks)
+        self._current_objective()
 
     def _examples(self, dataset: Any, name: str, use: Use) -> ExampleSet:
         truncation = Truncation(self.args.max_length, keep_end=self.args.truncation_mode == "keep_end")
@@ -91,41 +94,100 @@ class DPOTrainer(BaseTrainer):
         return self._lm.tokenised(table, name, lambda: prepare(table, pair_formats(), encoder, truncation, pairs=True))
 
     def _training_objective(self) -> tuple[Objective, dict[str, Any]]:
-        return self._current_objective(), layout_findings(self._objective.scorer)
+        objective = self._current_objective()
+        identity = {"reference": self._reference.model.fingerprint} if objective.reference and self._reference else {}
+        return objective, layout_findings(objective.scorer) | identity
+
+    def _before_steps(self, timetable: Timetable) -> None:
+        if not (self._reference and self.args._needs_reference):
+            return
+        reference, model, args = self._reference, self._reference.model, self.args
+        if args.sync_ref_model:
+            reference.forget()
+            model.move_towards(self.model, 0)  # which checks that it can
+            return
+        folder = self._folder / "reference" / model.fingerprint
+        reference.keep_in(folder)
+        with self._display.tidy():
+            if args._precomputes:
+                reached = timetable.reached() if args.precompute_ref_log_probs is None else None
+                pairs = _pairs(self._training_examples, reached)
+                reference.precompute(
+                    pairs + [it for part in self._eval_sets.values() for it in _pairs(part)], self._display.counter
+                )
+            is_replaced = Path(self._lm.sources[-1].name).resolve() == self._folder.resolve()
+            model.store(folder / "weights.safetensors", even_if_loadable=is_replaced)
+            model.release() if args._precomputes else model.hold()
+
+    def _after_step(self) -> None:
+        if self._reference and self.args.sync_ref_model:
+            self._reference.forget()  # at every step, so that a resumed run scores exactly as an unbroken one
+            if self.state.global_step % self.args.ref_model_sync_steps == 0:
+                self._reference.model.move_towards(self.model, self.args.ref_model_mixup_alpha)
 
     def _assess(self, examples: ExampleSet, ignore_keys: Any, generation: dict[str, Any]) -> dict[str, Any]:
         checks.unsupported("DPO's evaluation makes no predictions", **generation)
-        return self._pass_over(examples, self._current_objective())
+        objective = self._current_objective()
+        if objective.reference and self._reference and self.args._precomputes:
+            with self._display.tidy():
+                self._reference.precompute(_pairs(examples), self._display.counter)
+        figures = self._pass_over(examples, objective)
+        if self._reference and self.args.sync_ref_model:
+            self._reference.forget()
+        return figures
+
+    def _eval_group_size(self, objective: Objective) -> int:
+        sorts = any(isinstance(loss, str) and loss in SORTING for loss in self.args.loss_type)
+        return 2**31 if sorts else super()._eval_group_size(objective)
 
     def _metric_names(self) -> Sequence[str]:
-        return DPOObjective.METRIC_NAMES
+        return DPOObjective.metric_names(self.args)
 
     def _ways(self, examples: list[Any]) -> Iterator[Way]:
         objective = self._current_objective()
 
         def objective_with(change: Rescorer, budget: int | None) -> Objective:
-            reference = Reference(change(objective.reference.scorer))
+            shared = self._reference if objective.reference else None
+            reference = Reference(shared.model, self.args, self._processes, change) if shared else None
             return replace(objective, scorer=change(objective.scorer), reference=reference, token_budget=budget)
 
         return ways_of_scoring(objective_with, examples, self.args, objective.scorer.planner.layout)
 
     def _current_objective(self) -> DPOObjective:
+        (args := self.args).validate()
         checks.model_is_unchanged(self.model, self._objective.scorer.model)
-        return replace(self._objective, beta=self.args.beta, token_budget=self.args.max_tokens_per_micro_batch)
+        if args.sync_ref_model and hasattr(self.model, "peft_config"):
+            raise InputError(
+                "sync_ref_model cannot be used with an adapter: a mix of two adapters is no mix of models."
+            )
+        if self._reference:
+            self._reference.args = args
+        elif args._needs_reference:
+            raise InputError(
+                "This loss_type needs a reference, but the trainer was built without one. Build a new one."
+            )
+        reference = self._reference if args._needs_reference else None
+        return replace(self._objective, args=args, reference=reference, token_budget=args.max_tokens_per_micro_batch)
 
-    def _load_reference(self, policy: Scorer) -> Scorer:
-        model = self._lm.sources[1].load()
+    def _reference_model(self, policy: Scorer) -> ReferenceModel:
+        source = self._lm.sources[-1]
+        if len(self._lm.sources) == 1:
+            return EarlierPolicy(policy, self._processes, None if source.is_loaded else source.load)
+
+        def load() -> Any:
+            model = source.load()
+            # As the policy was, so that rewards start at 0.
+            return model.float() if (model.dtype, policy.model.dtype) == (torch.float16, torch.float32) else model
+
         trained = {weight for weight in policy.parameters() if weight.requires_grad}
-        if not trained.isdisjoint(model.parameters()):
+        if not trained.isdisjoint((model := load()).parameters()):
             raise InputError("ref_model shares trained weights with model, so it would move. Leave it None for a copy.")
-        if (model.dtype, policy.model.dtype) == (torch.float16, torch.float32):
-            model.float()  # as the policy was, so that rewards start at 0
-        self._place(model)
-        return self._lm.probed(model, self._precision, role="reference")
+        source.let_go()
+        probe = partial(self._lm.probed, role="reference")
+        return OtherModel(
+            model, self._processes, self._precision, None if source.is_loaded else load, self._place, probe
+        )
 
 
-def _frozen_copy(policy: Any) -> Any:
-    # An adapter's base never changes, so the copy shares it. Other frozen weights might be unfrozen later.
-    has_adapter = isinstance(policy, Scorer) and hasattr(policy.model, "peft_config")
-    shared = {id(weight): weight for weight in policy.parameters() if has_adapter and not weight.requires_grad}
-    return copy.deepcopy(policy, memo=shared).requires_grad_(False)
+def _pairs(examples: ExampleSet, indices: list[int] | None = None) -> list[Group]:
+    return [it.sequences for it in examples.fetch(list(range(examples.count or 0)) if indices is None else indices)]

@@ -2,7 +2,8 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,9 +25,12 @@ class Judge:
     args: TrainingArguments
     device: torch.device
     generation: Generation | None
+    result_of: Callable[[int], BatchResult]
+    """Of a further batch with so many rows."""
     said: set[str]
     """Kept by the trainer, so that later evaluations do not repeat a remark."""
     streamed: dict[str, Any] = field(default_factory=dict)
+    _witnesses: list[BatchResult] | None = None
 
     def arranged(self, results: Sequence[BatchResult]) -> dict[str, Any]:
         """The arguments of an `EvalPrediction`."""
@@ -35,24 +39,34 @@ class Judge:
                 return as_batches(results)
             padding = {"predictions": self.generation.pad_token_id} if self.generation else {}
             try:
-                return as_arrays(results, defaultdict(lambda: IGNORED_LABEL, padding))
+                return as_arrays(results, defaultdict(lambda: IGNORED_LABEL, padding), self._witnesses_for)
             except NotArrays as found:
                 self._say(
                     logging.INFO,
                     f"The results hold {found}, so they come as lists with an object for each example, as with "
                     "eval_use_gather_object=True.",
                 )
-        return as_objects(results, self._name_undivided)
+        return as_objects(results, self._witnesses_for(results), self._name_undivided)
 
     def stream(self, result: BatchResult, is_last: bool) -> None:
         if result.fields["label_ids"] is None and not result.has_loss:
             return
         if self.args.eval_use_gather_object:
-            fields = as_objects([result], self._name_undivided)
+            fields = as_objects([result], self._witnesses_for([result]), self._name_undivided)
         else:  # as transformers gives them
             fields = map_tensors(lambda tensor: tensor.to(self.device), result.fields)
         metrics = self.compute_metrics(EvalPrediction(**fields), compute_result=is_last)
         self.streamed = metrics if is_last else {}
+
+    def _witnesses_for(self, results: Sequence[BatchResult]) -> list[BatchResult]:
+        """Where all batches are of one size, one of another shows which lengths follow the size."""
+        if len({result.rows for result in results}) > 1:
+            return []
+        if self._witnesses is None:
+            self._witnesses = []
+            with suppress(Exception):  # the user's code, at a batch size that the user did not ask for
+                self._witnesses = [self.result_of(min(results[0].rows - 1, 3) or 2)]
+        return self._witnesses
 
     def _name_undivided(self, path: str) -> None:
         self._say(logging.WARNING, f"{path} has no row for each example, so every example gets its whole batch's.")

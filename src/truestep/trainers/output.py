@@ -1,6 +1,7 @@
 """A run's folder, which process 0 writes for all."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from transformers import TrainerState
 
 from truestep.checkpoint.saving import Saver, Writer
-from truestep.checkpoint.weights import write_weights
+from truestep.checkpoint.weights import model_writer
 from truestep.parallel.shards import shards_of
 from truestep.processes.alone import Processes
 from truestep.tracking.run_files import RunFiles, as_json
@@ -28,7 +29,7 @@ class Output:
         if shards_of(model):
             self._together("`save_model`", model, tokenizer, lambda write: self.saver.save_model(folder, write))
         elif self._processes.is_main:
-            self.saver.save_model(folder, _writer(model, None, tokenizer))
+            self.saver.save_model(folder, model_writer(model, tokenizer))
 
     def save_checkpoint(self, state: TrainerState, total_limit: int | None, model: Any, tokenizer: Any) -> None:
         if state.best_global_step == state.global_step:
@@ -44,16 +45,8 @@ class Output:
         self._together("a checkpoint", model, tokenizer, save)
 
     def _together(self, name: str, model: Any, tokenizer: Any, save: Callable[[Writer], None]) -> None:
-        with self._processes.calling(name):
+        is_alone = not (self._processes.is_whole or shards_of(model))  # the others have failed, and are not needed
+        with nullcontext() if is_alone else self._processes.calling(name):
             weights = shards.whole_state() if (shards := shards_of(model)) else None
             if self._processes.is_main:
-                save(_writer(model, weights, tokenizer))
-
-
-def _writer(model: Any, weights: dict[str, Any] | None, tokenizer: Any) -> Writer:
-    def write(folder: Path) -> None:
-        write_weights(model, folder, weights)
-        if tokenizer is not None:
-            tokenizer.save_pretrained(folder)
-
-    return write
+                save(model_writer(model, tokenizer, weights))

@@ -25,7 +25,7 @@ from truestep.objectives.sft import SFTObjective, metrics_of_padded_rows
 from truestep.processes.joining import on_all_processes
 from truestep.trainers import checks
 from truestep.trainers.base import Use
-from truestep.trainers.causal_lm import UNQUANTISED_ONLY, CausalLM, Rescorer, layout_findings, ways_of_scoring
+from truestep.trainers.causal_lm import CausalLM, Rescorer, layout_findings, ways_of_scoring
 from truestep.trainers.collating import CollatingTrainer
 
 log = logging.getLogger(__name__)
@@ -60,23 +60,22 @@ class SFTTrainer(CollatingTrainer):
         peft_config: Any = None,
         formatting_func: Callable[[dict[str, Any]], str] | None = None,
     ) -> None:
-        checks.unsupported(UNQUANTISED_ONLY, quantization_config=quantization_config)
         args = checks.config_or_default(args, SFTConfig)
         super().__init__(args, train_dataset, optimizers, optimizer_cls_and_kwargs)
         self._take_functions(data_collator, compute_loss_func, compute_metrics, preprocess_logits_for_metrics)
         self._check_layout()
         self._formatting_func = formatting_func
-        self._lm = CausalLM(model, processing_class, args)
+        self._lm = CausalLM(model, processing_class, args, self._precision, peft_config, quantization_config)
         self.processing_class = self._lm.processing_class
         if args.eos_token is not None:
             self._set_eos_token(args.eos_token)
         self._take_data(train_dataset, eval_dataset)
 
         with self._display.tidy():
-            model = self._lm.load(self._precision, peft_config)
+            model = self._lm.load()
         self._place(model)
         self._balancing = balancing_of(model, args.router_aux_loss_coef, self._precision.device, by_default=True)
-        self._scorer = None if self._reasons_to_pad else self._lm.probed(model, self._precision)
+        self._scorer = None if self._reasons_to_pad else self._lm.probed(model)
         if self._reasons_to_pad:
             log.info(f"Layout of the model: padded rows with whole logits, for {' and '.join(self._reasons_to_pad)}.")
         elif self._wants_predictions:
@@ -112,7 +111,7 @@ class SFTTrainer(CollatingTrainer):
         if self._reasons_to_pad:
             return None
         if self._scorer is None or self._scorer.model is not self.model:
-            self._scorer = self._lm.probed(self.model, self._precision)
+            self._scorer = self._lm.probed(self.model)
         block_length = self.args.max_length if self.args.packing else None
         return SFTObjective(self._scorer, self.args.max_tokens_per_micro_batch, block_length, self._balancing)
 

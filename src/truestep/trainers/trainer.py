@@ -19,6 +19,7 @@ from transformers import (
 from truestep.config.training import TrainingArguments
 from truestep.data.sets import ExampleSet, Streamed, open_dataset
 from truestep.errors import InputError
+from truestep.models.adapters import with_adapter
 from truestep.models.precision import prepare_trained_weights
 from truestep.models.randomness import seeded
 from truestep.objectives.balancing import balancing_of
@@ -41,7 +42,7 @@ class Trainer(CollatingTrainer):
     """Trains any `nn.Module` on collated batches, with the same step however they are split.
 
     The loss is the model's own, a `compute_loss_func`, or an overridden `compute_loss`. The arguments are those of
-    transformers' `Trainer`.
+    transformers' `Trainer`, and a `peft_config` to train an adapter.
     """
 
     @on_all_processes
@@ -60,6 +61,7 @@ class Trainer(CollatingTrainer):
         optimizers: tuple[Any, Any] = (None, None),
         optimizer_cls_and_kwargs: tuple[Any, dict[str, Any]] | None = None,
         preprocess_logits_for_metrics: Callable[[Any, Any], Any] | None = None,
+        peft_config: Any = None,
     ) -> None:
         if (model is None) == (model_init is None):
             raise InputError("Pass either a model or a model_init.")
@@ -68,7 +70,7 @@ class Trainer(CollatingTrainer):
         args = checks.config_or_default(args, TrainingArguments)
         super().__init__(args, train_dataset, optimizers, optimizer_cls_and_kwargs)
         self.processing_class = processing_class
-        self._model_init = model_init
+        self._model_init, self._peft_config = model_init, peft_config
         can_pad = isinstance(processing_class, PreTrainedTokenizerBase | SequenceFeatureExtractor)
         if data_collator is None:
             data_collator = DataCollatorWithPadding(processing_class) if can_pad else default_data_collator
@@ -113,6 +115,7 @@ class Trainer(CollatingTrainer):
             raise InputError(
                 f"model must be a torch module, not {model!r:.80}. Load it with the AutoModel of its task."
             )
+        model = with_adapter(model, self._peft_config)
         if self.args._shards and self._processes.size > 1 and not shards_of(model):  # shards cannot change their type
             prepare_trained_weights(model, self._precision, self.args.learning_rate)
         self._place(model)

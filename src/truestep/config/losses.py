@@ -1,0 +1,39 @@
+"""The preference losses by name, and which settings each one reads."""
+
+from typing import Literal
+
+LossName = Literal[
+    "sigmoid",
+    "sigmoid_norm",
+    "hinge",
+    "ipo",
+    "exo_pair",
+    "robust",
+    "udpo",
+    "discopop",
+    "nca_pair",
+    "bco_pair",
+    "sppo_hard",
+    "apo_zero",
+    "apo_down",
+    "aot",
+    "aot_unpaired",
+    "sft",
+    "simpo",
+    "orpo",
+    "cpo",
+]
+
+SORTING = frozenset({"aot", "aot_unpaired"})
+REFERENCE_FREE = frozenset({"simpo", "orpo", "cpo"})
+WITH_SFT = frozenset({"orpo", "cpo"})
+PER_TOKEN = frozenset({"simpo", "orpo"})
+"""Reference-free losses whose reward is a mean over tokens."""
+OF_ANY_DIVERGENCE = frozenset({"sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "robust", "udpo", "discopop"})
+
+READERS_OF = {
+    "label_smoothing": frozenset({"exo_pair", "robust", "udpo", *SORTING}),
+    "f_divergence_type": OF_ANY_DIVERGENCE,
+    "discopop_tau": frozenset({"discopop"}),
+    "simpo_gamma": frozenset({"simpo"}),
+}

@@ -1,0 +1,283 @@
+"""The model that is the reference. It can be let go once it has scored, and had again when new pairs come."""
+
+import copy
+import gc
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from truestep.checkpoint.saving import write_tensors
+from truestep.errors import InputError, one_line
+from truestep.models.precision import Precision
+from truestep.packing.scorer import Scorer
+from truestep.parallel.base import is_sharded, local, whole
+from truestep.parallel.shards import rest, shard_like, shards_of
+from truestep.processes.alone import Processes
+from truestep.reference.identity import checksums, fingerprint, tensors_of
+
+Weights = dict[str, Tensor]
+
+
+class ReferenceModel(ABC):
+    """Every method is for all processes to call."""
+
+    def __init__(self, processes: Processes, precision: Precision, load_again: Callable[[], Any] | None) -> None:
+        self._processes, self._precision, self._load_again = processes, precision, load_again
+        self._file: Path | None = None
+        self._fingerprint: str | None = None
+        self._checksums: list[int] | None = None
+
+    @abstractmethod
+    def present(self) -> AbstractContextManager[nn.Module]:
+        """The model with the reference's weights."""
+
+    @abstractmethod
+    def scorer(self) -> Scorer:
+        """For use while the model is `present`."""
+
+    @abstractmethod
+    def hold(self) -> None:
+        """Keep the weights in memory."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Free the weights, if they can be had again."""
+
+    @abstractmethod
+    def _held_weights(self) -> Weights:
+        """Those that set the reference apart."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raises if the user has changed the weights, whose scores would then be cached under the wrong name."""
+
+    @property
+    def fingerprint(self) -> str:
+        if self._fingerprint is None:
+            with self.present() as model:
+                self._fingerprint = self._processes.gather("the reference", fingerprint(model, self._precision))[0]
+        return self._fingerprint
+
+    def store(self, path: Path, *, even_if_loadable: bool = False) -> None:
+        """Write the weights, unless they can be loaded again or are there already."""
+        if self._load_again and not even_if_loadable:
+            return
+        if not self._processes.from_main("the reference's file", path.exists):
+            self.write(path)
+        self._file, self._load_again = path.absolute(), None
+
+    def write(self, path: Path) -> None:
+        self.hold()
+        gathered = ((name, whole(weight.detach())) for name, weight in self._held_weights().items())
+        weights = {name: weight.cpu() for name, weight in gathered if self._processes.is_main}
+        self._processes.from_main("the reference's file", lambda: write_tensors(weights, path))
+
+    def take_weights(self, path: Path) -> None:
+        """Become the reference that a run has stored."""
+        self.hold()
+        stored, own = self._read(path), self._held_weights()
+        if {name: it.shape for name, it in stored.items()} != {name: it.shape for name, it in own.items()}:
+            raise InputError(f"The run's reference, in {path}, has other weights than the reference given now.")
+        for name, weight in own.items():
+            local(weight).data.copy_(local(shard_like(stored[name], weight)))
+        self._has_moved()
+
+    def move_towards(self, policy: nn.Module, share: float) -> None:
+        self.hold()
+        rest(policy)
+        own, targets = self._held_weights(), dict(policy.named_parameters())
+        if any(name not in own or own[name].shape != target.shape for name, target in targets.items()):
+            raise InputError("sync_ref_model needs a reference with the same layers as the model.")
+        if share:
+            for name, target in targets.items():
+                local(own[name]).data.lerp_(local(target).data.to(own[name].dtype), share)
+            self._has_moved()
+
+    def _has_moved(self) -> None:
+        self._file = self._load_again = self._fingerprint = self._checksums = None
+
+    def _is_as_it_was(self, weights: Weights) -> bool:
+        found = checksums(weights.values())
+        self._checksums = self._checksums or found
+        return all(self._processes.gather("a check of the reference", found == self._checksums))
+
+    def _require_as_it_was(self, weights: Weights) -> None:
+        if not self._is_as_it_was(weights):
+            raise InputError(
+                "The reference's weights are no longer those that this trainer began with, so it cannot score new "
+                "pairs. Build a new trainer, with the true reference as ref_model."
+            )
+
+    def _read(self, path: Path) -> Weights:
+        try:
+            return load_file(path)
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"The reference cannot be read back from {path}: {one_line(error)}") from error
+
+
+class EarlierPolicy(ReferenceModel):
+    """The policy itself, with its first weights put back for a while. Under an adapter, only the adapter's are kept."""
+
+    def __init__(self, policy: Scorer, processes: Processes, load_again: Callable[[], Any] | None) -> None:
+        self._has_adapter = hasattr(policy.model, "peft_config")
+        super().__init__(processes, policy.precision, None if self._has_adapter else load_again)
+        self._policy = policy
+        tensors = tensors_of(policy.model)
+        is_fixed = {id(it) for it in policy.model.parameters() if self._has_adapter and not it.requires_grad}
+        self._names = [name for name, tensor in tensors.items() if id(tensor) not in is_fixed]
+        self._weights: Weights | None = None
+        self._is_as_it_was(self._policys_weights())
+        if not self._load_again:
+            self.hold()
+
+    @contextmanager
+    def present(self) -> Iterator[nn.Module]:
+        model, current = self._policy.model, self._policys_weights()
+        if any(weight.requires_grad for name, weight in model.named_parameters() if name not in current):
+            raise InputError("Weights under the adapter were unfrozen, so the reference would move. Pass a ref_model.")
+        if self._weights is None and self._is_as_it_was(current):
+            yield model
+            return
+        first = self._weights or self._fetched()
+        _exchange(current, first)
+        try:
+            self._processes.gather("the reference's turn")  # a shard is lent only when all have changed theirs
+            yield model
+        finally:
+            _exchange(self._policys_weights(), first)
+
+    def scorer(self) -> Scorer:
+        return self._policy
+
+    def hold(self) -> None:
+        if self._weights is None:
+            current = self._policys_weights()
+            is_untrained = self._is_as_it_was(current)
+            self._weights = (
+                {name: it.detach().clone() for name, it in current.items()} if is_untrained else self._fetched()
+            )
+
+    def release(self) -> None:
+        if (self._load_again or self._file) and not self._has_adapter:
+            self._weights = None
+
+    def _held_weights(self) -> Weights:
+        assert self._weights is not None
+        return self._weights
+
+    def _has_moved(self) -> None:
+        super()._has_moved()
+        self._is_as_it_was(self._held_weights())
+
+    def _policys_weights(self) -> Weights:
+        rest(self._policy.model)
+        tensors = tensors_of(self._policy.model)
+        return {name: tensors[name] for name in self._names}
+
+    def _fetched(self) -> Weights:
+        assert self._load_again or self._file
+        stored = self._read(self._file) if self._file else tensors_of(self._load_again())  # type: ignore[misc]
+        weights = {
+            name: shard_like(stored[name].detach(), like)
+            for name, like in self._policys_weights().items()
+            if name in stored and stored[name].shape == like.shape
+        }
+        self._require_as_it_was(weights)
+        return weights
+
+
+class OtherModel(ReferenceModel):
+    """A `ref_model`. It goes to the device, and is probed, only if it has something to score."""
+
+    def __init__(
+        self,
+        model: Any,
+        processes: Processes,
+        precision: Precision,
+        load_again: Callable[[], Any] | None,
+        place: Callable[[Any], None],
+        probe: Callable[[Any], Scorer],
+    ) -> None:
+        super().__init__(processes, precision, load_again)
+        self._model, self._place, self._probe = model, place, probe
+        self._home, self._is_placed = model.device, False
+        self._scorer: Scorer | None = None
+        can_be_rebuilt = not (getattr(model, "is_quantized", False) or shards_of(model))
+        self._skeleton = _without_weights(model) if can_be_rebuilt else None
+
+    @contextmanager
+    def present(self) -> Iterator[nn.Module]:
+        was_held = self._model is not None
+        self.hold()
+        try:
+            yield self._model
+        finally:
+            rest(self._model)
+            if not was_held:
+                self.release()
+
+    def scorer(self) -> Scorer:
+        self._scorer = self._scorer or self._probe(self._model)
+        return self._scorer
+
+    def hold(self) -> None:
+        if not self._is_placed:
+            model = self._model or self._rebuilt()
+            self._place(model)
+            self._require_as_it_was(tensors_of(model))
+            self._model, self._is_placed = model, True
+
+    def check(self) -> None:
+        if self._is_placed:
+            self._require_as_it_was(self._held_weights())
+
+    def store(self, path: Path, *, even_if_loadable: bool = False) -> None:
+        if self._skeleton is not None:
+            super().store(path, even_if_loadable=even_if_loadable)
+
+    def release(self) -> None:
+        if self._model is not None and (self._load_again or self._file):
+            if self._skeleton is not None and not shards_of(self._model):
+                self._model.to(self._home)  # in case the user still holds it
+            self._model, self._scorer, self._is_placed = None, None, False
+            gc.collect()
+
+    def _held_weights(self) -> Weights:
+        rest(self._model)
+        return tensors_of(self._model)
+
+    def _rebuilt(self) -> Any:
+        if self._load_again:
+            return self._load_again()
+        assert self._file
+        stored, skeleton = self._read(self._file), self._skeleton
+        assert skeleton is not None
+        filled = {
+            id(tensor): nn.Parameter(stored[name], tensor.requires_grad)
+            if isinstance(tensor, nn.Parameter)
+            else stored[name]
+            for name, tensor in tensors_of(skeleton).items()
+        }
+        return copy.deepcopy(skeleton, filled)
+
+
+def _without_weights(model: nn.Module) -> nn.Module:
+    empty = {id(it): nn.Parameter(torch.empty_like(it, device="meta"), it.requires_grad) for it in model.parameters()}
+    return copy.deepcopy(model, empty)
+
+
+def _exchange(own: Weights, others: Weights) -> None:
+    for name, weight in own.items():
+        if is_sharded(weight):  # FSDP keeps a view of the shard
+            first, second = local(weight).data, local(others[name]).data
+            kept = first.clone()
+            first.copy_(second)
+            second.copy_(kept)
+        else:
+            weight.data, others[name].data = others[name].data, weight.data
