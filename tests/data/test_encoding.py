@@ -17,7 +17,7 @@ def marked(row, tok=None, max_length=None, **options):
     tok = tok or tokenizer()
     pairs = "chosen" in row or "chosen_ids" in row
     formats = pair_formats() if pairs else sft_formats("text")
-    [example] = prepare(
+    [example], _ = prepare(
         read_table([row], "rows"), formats, Encoder(tok, **options), Truncation(max_length), pairs=pairs
     )
     return [

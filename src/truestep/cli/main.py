@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import truestep
+from truestep.cli.inputs import read_inputs
 from truestep.cli.options import Job, parse
 from truestep.errors import InputError, TruestepError
 from truestep.processes.joining import join
@@ -32,15 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(job: Job) -> int:
-    # Imported late, so that help and mistakes in flags or files do not wait for NumPy or torch.
-    from truestep.data.holdout import hold_out
-    from truestep.data.rows import read_table
-
-    train_rows = read_table(job.data, "--data")
-    eval_rows = read_table(job.eval_data, "--eval_data") if job.eval_data else None
-    if job.eval_fraction:
-        train_rows, eval_rows = hold_out(train_rows, job.eval_fraction, job.settings._order_seed)
-
+    train_rows, eval_rows = read_inputs(job)
     job.settings.overwrite_output_dir |= job.verifies  # which writes nothing
     trainer_class = truestep.SFTTrainer if job.command == "sft" else truestep.DPOTrainer
     models: dict[str, Any] = _adapter_arguments(job) | ({"ref_model": job.ref_model} if job.ref_model else {})

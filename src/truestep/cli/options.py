@@ -11,8 +11,9 @@ import yaml
 
 import truestep
 from truestep.cli.merge import Merge
+from truestep.cli.report import Report
+from truestep.config.language_model import LanguageModelArguments
 from truestep.config.lora import LoraSettings
-from truestep.config.training import LanguageModelArguments
 from truestep.config.values import checked, kinds_of, setting
 from truestep.errors import InputError, one_line, suggestion
 
@@ -22,6 +23,7 @@ _COMMANDS: dict[str, tuple[type[LanguageModelArguments], str]] = {
 }
 _VERIFY = "Compute one step whole and split, fast and plain, and print the differences. Trains and writes nothing."
 _MERGE = "Write an adapter and its base model as one plain model."
+_REPORT = "Write one page that overlays runs, and shows which of their settings differ."
 _ALIASES = {"model_name_or_path": "model", "dataset_name": "data"}
 _SHOWN_FIRST = ("output_dir", "learning_rate", "num_train_epochs", "per_device_train_batch_size", "max_length")
 
@@ -39,11 +41,13 @@ class Job:
     ref_model: str | None = setting(None, "Hub name or folder of the reference. Unset: the model as it starts.")
 
 
-def parse(arguments: Sequence[str]) -> Job | Merge:
+def parse(arguments: Sequence[str]) -> Job | Merge | Report:
     flags, unknown = _parser().parse_known_args([_with_underscores(argument) for argument in arguments])
     given = dict(vars(flags))
     if flags.command == "merge":
         return _plain_command(Merge, given, unknown, required=("model", "output_dir"))
+    if flags.command == "report":
+        return _plain_command(Report, given, unknown, required=(), folders=given.pop("folders"))
     verifies = given.pop("command") == "verify"
     command = given.pop("method") if verifies else flags.command
     config_class, job_fields = _COMMANDS[command][0], _job_fields(command)
@@ -66,9 +70,11 @@ def parse(arguments: Sequence[str]) -> Job | Merge:
     return job
 
 
-def _plain_command(kind: Any, given: dict[str, Any], unknown: list[str], required: Sequence[str]) -> Any:
+def _plain_command(
+    kind: Any, given: dict[str, Any], unknown: list[str], required: Sequence[str], **positional: Any
+) -> Any:
     _refuse_unknown(unknown, given.pop("command"), [field.name for field in dataclasses.fields(kind)])
-    return kind(**_taken(given, dataclasses.fields(kind), required))
+    return kind(**positional, **_taken(given, dataclasses.fields(kind), required))
 
 
 def _refuse_unknown(unknown: list[str], command: str, names: Sequence[str]) -> None:
@@ -126,6 +132,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     for field in dataclasses.fields(Merge):
         _add_flag(merge, field)
+    report = commands.add_parser(
+        "report", help=_REPORT, description=_REPORT, allow_abbrev=False, argument_default=argparse.SUPPRESS
+    )
+    report.add_argument("folders", nargs="+", metavar="DIR", help="The output_dir of a run.")
+    _add_flag(report, dataclasses.fields(Report)[-1])
     return parser
 
 

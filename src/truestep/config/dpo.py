@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, cast
 
 from truestep.config import peers
+from truestep.config.language_model import LanguageModelArguments
 from truestep.config.losses import OF_ANY_DIVERGENCE, READERS_OF, REFERENCE_FREE, SORTING, WITH_SFT, LossName
-from truestep.config.training import LanguageModelArguments
 from truestep.config.values import setting
 
 _OF_THE_REFERENCE = ("precompute_ref_log_probs", "precompute_ref_batch_size", "ref_cache_dir", "sync_ref_model")
@@ -16,7 +16,7 @@ _OF_THE_REFERENCE = ("precompute_ref_log_probs", "precompute_ref_batch_size", "r
 class DPOConfig(LanguageModelArguments):
     """Settings of `DPOTrainer`, under TRL's names."""
 
-    peer_settings = peers.RUN | peers.LANGUAGE_MODEL | peers.DPO
+    peer_settings = LanguageModelArguments.peer_settings | peers.DPO
 
     learning_rate: float = setting(1e-6, "Peak learning rate.", least=0)
     beta: float = setting(0.1, "How strongly the policy is held to the reference.", above=0)

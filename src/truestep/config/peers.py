@@ -17,11 +17,11 @@ class PeerSetting:
         return f"{name} is not supported: {self.reason}."
 
 
-def _without_effect(reason: str, *names: str) -> dict[str, PeerSetting]:
+def without_effect(reason: str, *names: str) -> dict[str, PeerSetting]:
     return dict.fromkeys(names, PeerSetting(reason, None))
 
 
-def _only(reason: str, **accepted: Any) -> dict[str, PeerSetting]:
+def only(reason: str, **accepted: Any) -> dict[str, PeerSetting]:
     return {
         name: PeerSetting(reason, (None, *values) if isinstance(values, tuple) else (None, values))
         for name, values in accepted.items()
@@ -29,18 +29,18 @@ def _only(reason: str, **accepted: Any) -> dict[str, PeerSetting]:
 
 
 RUN = {
-    **_without_effect(
+    **without_effect(
         "steps are prepared in order, in ordinary memory, by workers that last an epoch",
         "dataloader_in_order",
         "dataloader_persistent_workers",
         "dataloader_pin_memory",
         "length_column_name",
     ),
-    **_without_effect("predictions leave the device after every batch", "eval_accumulation_steps"),
-    **_without_effect(
+    **without_effect("predictions leave the device after every batch", "eval_accumulation_steps"),
+    **without_effect(
         "a loss is always averaged over the whole step, on all processes", "average_tokens_across_devices"
     ),
-    **_without_effect(
+    **without_effect(
         "DDP runs on NCCL or gloo, as the device needs, and always copes with unused weights",
         "ddp_backend",
         "ddp_broadcast_buffers",
@@ -48,31 +48,29 @@ RUN = {
         "ddp_find_unused_parameters",
         "ddp_static_graph",
     ),
-    **_without_effect("the launcher's variables say which process this is", "local_rank"),
-    **_without_effect("only process 0 prints", "log_level_replica", "log_on_each_node"),
-    **_only("only process 0 writes, to a folder that all hosts share", save_on_each_node=False),
-    **_without_effect("a non-finite loss stops the run", "logging_nan_inf_filter"),
-    **_without_effect("tokens are always counted, as `num_tokens`", "include_num_input_tokens_seen"),
-    **_without_effect("metrics go to the console and to metrics.jsonl", "project", "run_name"),
-    **_only(
+    **without_effect("the launcher's variables say which process this is", "local_rank"),
+    **without_effect("only process 0 prints", "log_level_replica", "log_on_each_node"),
+    **only("only process 0 writes, to a folder that all hosts share", save_on_each_node=False),
+    **without_effect("a non-finite loss stops the run", "logging_nan_inf_filter"),
+    **without_effect("tokens are always counted, as `num_tokens`", "include_num_input_tokens_seen"),
+    **without_effect("metrics go to the console and to metrics.jsonl", "project", "run_name"),
+    **only(
         "metrics go to the console and to metrics.jsonl; a callback can send them on",
         report_to=("none", [], ["none"]),
         trackio_bucket_id=(),
         trackio_space_id=(),
         trackio_static_space_id=(),
     ),
-    **_without_effect(
-        "it is for a script to read; the command line always trains", "do_eval", "do_predict", "do_train"
-    ),
-    **_only("set the level of the `truestep` logger", log_level="passive", debug=("", [])),
-    **_only(
+    **without_effect("it is for a script to read; the command line always trains", "do_eval", "do_predict", "do_train"),
+    **only("set the level of the `truestep` logger", log_level="passive", debug=("", [])),
+    **only(
         "several processes train under DDP, or with fsdp=True under FSDP2, which shards each layer fully",
         accelerator_config=(),
         deepspeed=(),
         fsdp_config={},
         parallelism_config=(),
     ),
-    **_only(
+    **only(
         "checkpoints hold the model alone, so a run cannot be resumed",
         enable_jit_checkpoint=False,
         ignore_data_skip=False,
@@ -80,7 +78,7 @@ RUN = {
         resume_from_checkpoint=False,
         save_only_model=True,
     ),
-    **_only(
+    **only(
         "upload the saved folder with `huggingface_hub`",
         hub_always_push=False,
         hub_model_id=(),
@@ -90,43 +88,31 @@ RUN = {
         hub_token=(),
         push_to_hub=False,
     ),
-    **_only("pass your own optimizer as `optimizers`", optim_args=(), optim_target_modules=()),
-    **_only("evaluation runs in the precision of training", bf16_full_eval=False, fp16_full_eval=False),
-    **_only("call `torch.set_float32_matmul_precision`", tf32=False),
-    **_only("call `torch.use_deterministic_algorithms`", full_determinism=False),
-    **_only(
+    **only("pass your own optimizer as `optimizers`", optim_args=(), optim_target_modules=()),
+    **only("evaluation runs in the precision of training", bf16_full_eval=False, fp16_full_eval=False),
+    **only("call `torch.set_float32_matmul_precision`", tf32=False),
+    **only("call `torch.use_deterministic_algorithms`", full_determinism=False),
+    **only(
         "lower `max_tokens_per_micro_batch` or set `gradient_checkpointing` to save memory",
         activation_offloading=False,
         auto_find_batch_size=False,
         torch_empty_cache_steps=(),
     ),
-    **_only(
+    **only(
         "the model's own layers run, without a cache", liger_kernel_config=(), use_cache=False, use_liger_kernel=False
     ),
-    **_only("no noise is added to embeddings", neftune_noise_alpha=()),
-    **_only("memory is not measured", skip_memory_metrics=True),
-    **_only("it is now `eval_strategy`", evaluation_strategy=()),
-    **_only("give the ratio as `warmup_steps`, which reads a value below 1 as a share", warmup_ratio=0),
+    **only("no noise is added to embeddings", neftune_noise_alpha=()),
+    **only("memory is not measured", skip_memory_metrics=True),
+    **only("it is now `eval_strategy`", evaluation_strategy=()),
+    **only("give the ratio as `warmup_steps`, which reads a value below 1 as a share", warmup_ratio=0),
 }
 
 TRAINER = {
-    **_only("set `generation_config` on the model, or pass options to `evaluate`", generation_config=()),
-}
-
-LANGUAGE_MODEL = {
-    **_without_effect("rows are tokenised in this process", "dataset_num_proc"),
-    **_without_effect("`layout` decides how sequences are batched", "pad_to_multiple_of", "pad_token", "padding_free"),
-    **_only("`max_length` bounds the whole sequence", max_seq_length=(), max_prompt_length=()),
-}
-
-SFT = {
-    **_only("the loss is the mean negative log-likelihood of the trained tokens", loss_type=("nll", "chunked_nll")),
-    **_only("set `chat_template` on the tokenizer", chat_template_path=()),
-    **_only("rows that have `input_ids` are used as they are", dataset_kwargs={}),
+    **only("set `generation_config` on the model, or pass options to `evaluate`", generation_config=()),
 }
 
 DPO = {
-    **_without_effect(
+    **without_effect(
         "tokenised pairs are held in memory, and need no collator",
         "dataloader_multiprocessing_context",
         "dataloader_num_workers",
@@ -134,7 +120,7 @@ DPO = {
         "label_names",
         "remove_unused_columns",
     ),
-    **_without_effect(
+    **without_effect(
         "evaluation keeps sums, not predictions",
         "batch_eval_metrics",
         "eval_do_concat_batches",
@@ -142,6 +128,6 @@ DPO = {
         "include_for_metrics",
         "prediction_loss_only",
     ),
-    **_only("the token tree is not compiled", torch_compile=False, torch_compile_backend=(), torch_compile_mode=()),
-    **_only("set `label_smoothing`, with a loss that reads it", label_smoothing_factor=0),
+    **only("the token tree is not compiled", torch_compile=False, torch_compile_backend=(), torch_compile_mode=()),
+    **only("set `label_smoothing`, with a loss that reads it", label_smoothing_factor=0),
 }

@@ -5,15 +5,24 @@ from dataclasses import dataclass
 from typing import Literal
 
 from truestep.config import peers
-from truestep.config.training import LanguageModelArguments, TrainingArguments
+from truestep.config.language_model import LanguageModelArguments
+from truestep.config.training import TrainingArguments
 from truestep.config.values import setting
+
+_PEERS = {
+    **peers.only(
+        "the loss is the mean negative log-likelihood of the trained tokens", loss_type=("nll", "chunked_nll")
+    ),
+    **peers.only("set `chat_template` on the tokenizer", chat_template_path=()),
+    **peers.only("rows that have `input_ids` are used as they are", dataset_kwargs={}),
+}
 
 
 @dataclass(kw_only=True)
 class SFTConfig(LanguageModelArguments, TrainingArguments):
     """Settings of `SFTTrainer`, under TRL's names."""
 
-    peer_settings = peers.RUN | peers.TRAINER | peers.LANGUAGE_MODEL | peers.SFT
+    peer_settings = peers.RUN | peers.TRAINER | LanguageModelArguments.peer_settings | _PEERS
 
     learning_rate: float = setting(2e-5, "Peak learning rate.", least=0)
     dataset_text_field: str = setting("text", "The field that holds plain text.")

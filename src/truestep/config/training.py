@@ -206,21 +206,3 @@ class TrainingArguments(RunArguments):
         for name in ("dataloader_prefetch_factor", "dataloader_multiprocessing_context"):
             if getattr(self, name) and not self.dataloader_num_workers:
                 yield f"{name} needs dataloader_num_workers above 0."
-
-
-@dataclass(kw_only=True)
-class LanguageModelArguments(RunArguments):
-    """What SFT and DPO add alike."""
-
-    bf16: bool | None = setting(None, "Compute in bfloat16. Unset: where the device is fast at it.")
-    logging_steps: float = setting(10, "Steps between logs; below 1, a share of all steps.", above=0)
-    model_init_kwargs: dict[str, Any] | None = setting(None, "Passed to `from_pretrained`, for a model given by name.")
-    trust_remote_code: bool = setting(False, "Allow the model's repository to run its own code.")
-    max_length: int | None = setting(1024, "Cut sequences to this many tokens; None cuts nothing.", least=2)
-    truncation_mode: Literal["keep_start", "keep_end"] = setting("keep_start", "Which end of a long sequence stays.")
-    layout: Literal["auto", "tree", "packed", "padded"] = setting(
-        "auto", "How sequences are batched; never changes the step. `auto` takes the fastest that suits the model."
-    )
-    max_tokens_per_micro_batch: int | None = setting(
-        None, "Tokens in one forward pass; never changes the step. Unset: at most what the batch size implies.", least=1
-    )

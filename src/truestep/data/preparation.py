@@ -34,8 +34,8 @@ def prepare(
     *,
     pairs: bool = False,
     keep_columns: bool = False,
-) -> list[Example]:
-    """A row is dropped when nothing in it is trained; with `pairs`, when that is true of either side."""
+) -> tuple[list[Example], dict[str, int]]:
+    """The examples, and counts of rows. A row is dropped when nothing in it, or in a side of a pair, is trained."""
     row_format = recognise(table, formats)
     examples, cut, dropped, tied = [], [], [], []
     for whole in _encode(table, row_format, encoder):
@@ -67,7 +67,7 @@ def prepare(
         log.warning(f"Cut {_rows(cut)} to max_length={truncate.max_length}: {first_few(cut, shown=3)}.")
     if dropped:
         log.warning(f"Dropped {_rows(dropped)} with no token to train{within}: {first_few(dropped, shown=3)}.")
-    return examples
+    return examples, {"rows": len(table.rows), "cut_rows": len(cut), "dropped_rows": len(dropped)}
 
 
 def _encode(table: Table, row_format: Format, encoder: Encoder) -> list[Example]:

@@ -16,8 +16,8 @@ from truestep.models.randomness import Draws
 class Prepared:
     """Examples that are in memory and know their origin."""
 
-    def __init__(self, items: Any) -> None:
-        self._items = items
+    def __init__(self, items: Any, summary: dict[str, Any] | None = None) -> None:
+        self._items, self.summary = items, summary
         self.count: int | None = len(items)
         self.is_fixed = True
         """Whether every reading gives the same rows, which a transform need not."""
@@ -58,6 +58,7 @@ class Streamed:
         self._dataset, self._name, self._seed = dataset, name, seed
         self.count = len(dataset) if isinstance(dataset, Sized) else None
         self.is_fixed = False
+        self.summary: dict[str, Any] | None = None
         self._sampled: tuple[list[Row], Callable[[int], list[Row]]] | None = None
 
     def selections(self, order: StepOrder, epoch: int) -> Iterator[list[Any]]:

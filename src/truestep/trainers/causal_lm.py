@@ -6,10 +6,14 @@ from typing import Any
 
 from torch import nn
 
-from truestep.config.training import LanguageModelArguments
+from truestep.config.language_model import LanguageModelArguments
+from truestep.data.encoding import Encoder
 from truestep.data.examples import Example
-from truestep.data.rows import Table
-from truestep.data.sets import Prepared
+from truestep.data.formats import pair_formats
+from truestep.data.preparation import Truncation, prepare
+from truestep.data.rows import Table, read_table
+from truestep.data.sets import ExampleSet, Prepared
+from truestep.data.summary import summarise
 from truestep.engine.comparison import Way
 from truestep.errors import InputError
 from truestep.models.adapters import check_continues, with_adapter
@@ -61,7 +65,9 @@ class CausalLM:
         for reference in self.sources[1:]:
             self._check_same_tokens(reference)
 
-    def tokenised(self, table: Table, name: str, tokenise: Callable[[], list[Example]]) -> Prepared:
+    def tokenised(
+        self, table: Table, name: str, tokenise: Callable[[], tuple[list[Example], dict[str, int]]]
+    ) -> Prepared:
         """Process 0 tokenises for all."""
 
         def contents() -> str:
@@ -69,10 +75,19 @@ class CausalLM:
             return digest([vocabulary, [row.fields for row in table.rows]])
 
         checks.data_is_shared(name, len(table.rows), contents, join())
-        examples = join().from_main(f"the tokens of {name}", tokenise)
+        examples, counts = join().from_main(f"the tokens of {name}", tokenise)
         for source in self.sources:
             source.check_fits(examples)
-        return Prepared(examples)
+        return Prepared(examples, summarise(examples, counts))
+
+    def pairs(self, dataset: Any, name: str, use: str) -> ExampleSet:
+        truncation = Truncation(self._args.max_length, keep_end=self._args.truncation_mode == "keep_end")
+        table, encoder = read_table(dataset, name), Encoder(self.tokenizer)
+        return self.tokenised(table, name, lambda: prepare(table, pair_formats(), encoder, truncation, pairs=True))
+
+    def findings(self, scorer: Scorer) -> dict[str, Any]:
+        """For `run.json`."""
+        return {"layout": asdict(scorer.planner)}
 
     def probed(self, model: Any, role: str = "model") -> Scorer:
         scorer = probe(model, self._precision, self._args.layout, role)
@@ -106,10 +121,6 @@ def _stop_generating_at(model: Any, token_id: int) -> None:
     stops = [stops] if isinstance(stops, int) else list(stops or ())
     if token_id not in stops:
         model.generation_config.eos_token_id = [token_id, *stops]
-
-
-def layout_findings(scorer: Scorer) -> dict[str, Any]:
-    return {"layout": asdict(scorer.planner)}
 
 
 Rescorer = Callable[[Scorer], Scorer]

@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from truestep.config.base import own_values
-from truestep.config.training import LanguageModelArguments, RunArguments
+from truestep.config.language_model import LanguageModelArguments
+from truestep.config.training import RunArguments
 from truestep.errors import InputError, suggestion
 from truestep.models.loading import ModelSource
 from truestep.processes.agreement import require_same

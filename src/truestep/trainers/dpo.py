@@ -10,10 +10,6 @@ import torch
 
 from truestep.config.dpo import DPOConfig
 from truestep.config.losses import SORTING
-from truestep.data.encoding import Encoder
-from truestep.data.formats import pair_formats
-from truestep.data.preparation import Truncation, prepare
-from truestep.data.rows import read_table
 from truestep.data.sets import ExampleSet
 from truestep.engine.comparison import Way
 from truestep.engine.timetable import Timetable
@@ -29,7 +25,7 @@ from truestep.reference.models import EarlierPolicy, OtherModel, ReferenceModel
 from truestep.reference.scores import Reference
 from truestep.trainers import checks
 from truestep.trainers.base import BaseTrainer, Use
-from truestep.trainers.causal_lm import CausalLM, Rescorer, layout_findings, ways_of_scoring
+from truestep.trainers.causal_lm import CausalLM, Rescorer, ways_of_scoring
 
 
 class DPOTrainer(BaseTrainer):
@@ -89,14 +85,12 @@ class DPOTrainer(BaseTrainer):
         self._current_objective()
 
     def _examples(self, dataset: Any, name: str, use: Use) -> ExampleSet:
-        truncation = Truncation(self.args.max_length, keep_end=self.args.truncation_mode == "keep_end")
-        table, encoder = read_table(dataset, name), Encoder(self._lm.tokenizer)
-        return self._lm.tokenised(table, name, lambda: prepare(table, pair_formats(), encoder, truncation, pairs=True))
+        return self._lm.pairs(dataset, name, use)
 
     def _training_objective(self) -> tuple[Objective, dict[str, Any]]:
         objective = self._current_objective()
         identity = {"reference": self._reference.model.fingerprint} if objective.reference and self._reference else {}
-        return objective, layout_findings(objective.scorer) | identity
+        return objective, self._lm.findings(objective.scorer) | identity
 
     def _before_steps(self, timetable: Timetable) -> None:
         if not (self._reference and self.args._needs_reference):

@@ -25,7 +25,7 @@ from truestep.objectives.sft import SFTObjective, metrics_of_padded_rows
 from truestep.processes.joining import on_all_processes
 from truestep.trainers import checks
 from truestep.trainers.base import Use
-from truestep.trainers.causal_lm import CausalLM, Rescorer, layout_findings, ways_of_scoring
+from truestep.trainers.causal_lm import CausalLM, Rescorer, ways_of_scoring
 from truestep.trainers.collating import CollatingTrainer
 
 log = logging.getLogger(__name__)
@@ -117,7 +117,7 @@ class SFTTrainer(CollatingTrainer):
 
     def _training_objective(self) -> tuple[Objective, dict[str, Any]]:
         fast = self._fast_objective()
-        return (fast, layout_findings(fast.scorer)) if fast else super()._training_objective()
+        return (fast, self._lm.findings(fast.scorer)) if fast else super()._training_objective()
 
     def _assess(self, examples: ExampleSet, ignore_keys: Any, generation: dict[str, Any]) -> dict[str, Any]:
         if not (self._wants_predictions or generation) and (fast := self._fast_objective()):
@@ -144,13 +144,13 @@ class SFTTrainer(CollatingTrainer):
         table = read_table(dataset, name)
         return self._lm.tokenised(table, name, lambda: self._tokenise(self._formatted(table), use))
 
-    def _tokenise(self, table: Table, use: Use) -> list[Example]:
+    def _tokenise(self, table: Table, use: Use) -> tuple[list[Example], dict[str, int]]:
         args = self.args
         eval_packs = args.packing if args.eval_packing is None else args.eval_packing
         # `bfd` only regroups rows, which an evaluation would show in nothing but the order of its predictions.
         packs = {"train": args.packing, "eval": eval_packs and args.packing_strategy != "bfd", "predict": False}[use]
         keeps_whole_rows = packs and args.packing_strategy != "bfd"
-        examples = prepare(
+        examples, counts = prepare(
             table,
             sft_formats(args.dataset_text_field),
             Encoder(self._lm.tokenizer, args.completion_only_loss, args.assistant_only_loss),
@@ -162,7 +162,7 @@ class SFTTrainer(CollatingTrainer):
         if packs and args.max_length:
             examples = blocks.pack(examples, args.max_length, args.packing_strategy)
             log.info(f"{table.name}: packed into {len(examples):,} blocks of up to {args.max_length:,} tokens.")
-        return examples
+        return examples, counts
 
     def _formatted(self, table: Table) -> Table:
         if (format_row := self._formatting_func) is None:
