@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PAIRS ?= ../shared/data/rasbt_instruction-data-with-preference.json
 
-.PHONY: setup demo test test-real lint bench constraints
+.PHONY: setup demo test test-real lint bench soak constraints
 
 setup: $(INSTALLED)
 
@@ -28,6 +28,9 @@ lint: setup
 
 bench: setup
 	$(BIN)/python benchmarks/against_trl.py $(PAIRS)
+
+soak: setup
+	$(BIN)/python benchmarks/soak.py
 
 constraints:
 	{ head -n 1 constraints.txt; $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.new

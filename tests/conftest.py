@@ -2,6 +2,7 @@ import logging
 import os
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports every trainer that is built
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false", "WANDB_MODE": "offline"}
 os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # page faults would take most of the time of the memory tests
 
 import pytest

@@ -53,8 +53,7 @@ def test_checkpoints_follow_the_strategy_and_include_the_last_step(settings, kep
     run.train()
     assert sorted(path.name for path in Path("out").iterdir()) == [
         *(f"checkpoint-{n}" for n in kept),
-        "metrics.jsonl",
-        "run.json",
+        *("metrics.jsonl", "notes.jsonl", "report.html", "run.json", "train.log"),
     ]
     assert holds("out/checkpoint-5", run.model)
 
@@ -67,7 +66,7 @@ def test_an_earlier_run_is_not_overwritten_unasked(earlier):
         finished_run(peft_config=LoraConfig(target_modules=["q_proj"]) if earlier == "adapter" else None)
     before = contents()
     with pytest.raises(InputError, match=r"output_dir out holds an earlier run .*overwrite_output_dir"):
-        trainer("dpo", rows("pair", 2))
+        trainer("dpo", rows("pair", 2)).train()
     trainer("sft", None).evaluate(DATA)
     assert contents() == before
 

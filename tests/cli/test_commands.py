@@ -63,6 +63,7 @@ def test_sft_as_a_module_draws_a_bar_on_a_terminal(model_folder):
 @pytest.mark.parametrize(("command", "config_class"), [("sft", SFTConfig), ("dpo", DPOConfig)])
 def test_every_field_is_a_flag(command, config_class, capsys):
     lists = {"label_names": "labels", "include_for_metrics": "loss", "loss_weights": "1"}
+    lists |= {"report_to": "none", "sample_prompts": "why", "allow_changed": "data"}
     flags = [
         part for f in dataclasses.fields(config_class) for part in (f"--{f.name}", str(lists.get(f.name, f.default)))
     ]
@@ -86,6 +87,7 @@ def test_flags_take_either_spelling_and_override_the_recipe():
         learning_rate=1e-4,
         max_length=64,
         save_strategy="no",
+        report_to="none",
         seed=2,
         use_cpu=True,
         bf16=False,
@@ -133,7 +135,7 @@ def test_a_diverging_run_ends_with_status_1_and_saves_no_model(model_folder, cap
     flags = ["--learning_rate", "1e30", "--output_dir", "out"]
     assert main(["sft", "--model", model_folder, "--data", "rows.jsonl", *flags]) == 1
     assert "is not finite" in capsys.readouterr().err.splitlines()[-1]
-    assert sorted(path.name for path in Path("out").iterdir()) == ["metrics.jsonl", "run.json"]
+    assert not any(Path("out").glob("*.safetensors"))
 
 
 def test_flags_are_read_without_importing_torch():

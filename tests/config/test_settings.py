@@ -15,6 +15,7 @@ from support.text import rows
 from truestep import DPOConfig, InputError, SFTConfig, SFTTrainer
 
 DIFFERENT_DEFAULTS = {
+    "report_to",
     "loss_type",
     "precompute_ref_log_probs",
     "output_dir",
@@ -32,7 +33,7 @@ def default_of(field):
 )
 def test_every_field_of_the_peers_is_known_and_has_its_default(peer, name):
     theirs = {field.name: default_of(field) for field in dataclasses.fields(getattr(peer, name)) if field.init}
-    getattr(truestep, name)(**{key: value for key, value in theirs.items() if key != "save_only_model"})
+    getattr(truestep, name)(**{key: value for key, value in theirs.items()})
     ours = {field.name: field.default for field in dataclasses.fields(getattr(truestep, name))}
     assert {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]} == DIFFERENT_DEFAULTS & ours.keys()
 
@@ -63,7 +64,7 @@ def test_the_constructors_take_the_peers_arguments_in_their_order(peer, name):
         ({"packing": True, "max_length": None}, "packing needs a max_length"),
         ({"lr_scheduler_type": "constant", "warmup_steps": 5}, "has no warm-up"),
         ({"gradient_checkpointing": True, "activation_checkpointing": False}, "are one setting"),
-        ({"report_to": "wandb"}, "report_to is not supported"),
+        ({"report_to": "comet_ml"}, "report_to takes wandb, .* not 'comet_ml'"),
         ({"push_to_hub": True, "seed": -1}, "(?s)seed must be at least 0.*push_to_hub is not supported"),
     ],
 )
@@ -73,8 +74,8 @@ def test_a_bad_setting_is_refused_by_name(settings, message):
 
 
 def test_a_refusal_does_not_quote_a_secret():
-    with pytest.raises(InputError, match="hub_token") as refusal:
-        DPOConfig(hub_token="hf_secret")
+    with pytest.raises(InputError, match="hub_model_id") as refusal:
+        DPOConfig(hub_model_id="hf_secret")
     assert "hf_secret" not in str(refusal.value)
 
 

@@ -68,7 +68,11 @@ def values(size, function, **options):
 
 def _run(function, rank, variables, path):
     os.environ.update({name: str(value) for name, value in variables.items()})
-    with path.with_suffix(".err").open("w", buffering=1) as sys.stderr:
+    with path.with_suffix(".err").open("w", buffering=1) as errors:
+        try:  # keeping the object where possible, since wandb has hooked into it
+            os.dup2(errors.fileno(), sys.stderr.fileno())
+        except OSError:
+            sys.stderr = errors
         _forget_the_parents_logging()
         atexit._clear()
         try:

@@ -83,3 +83,11 @@ def first_step(objective, rows, model, **options):
     forwards = ForwardWatcher(run.model)
     run.train()
     return history(run)[0], watcher.gradients[0], forwards
+
+
+class StopAt(TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop |= state.global_step == self.step

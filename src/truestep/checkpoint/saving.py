@@ -3,10 +3,10 @@
 import json
 import os
 import re
+import secrets
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from pathlib import Path
 
@@ -14,13 +14,15 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from truestep.checkpoint.finding import REPLACED, checkpoints_in, run_of
+from truestep.checkpoint.manifest import sync
 from truestep.errors import InputError, TruestepError, first_few, one_line
 
 _MODEL_FILE = re.compile(
     r"((pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?)|adapter_config\.json"
 )
 _TOKENIZER_EXTRA = re.compile(r"chat_template\.jinja|(added_tokens|special_tokens_map)\.json")
-_CHECKPOINT = re.compile(r"checkpoint-\d+")
+_STAGING = ".staging-"
 
 Writer = Callable[[Path], None]
 
@@ -33,18 +35,42 @@ class Saver:
         self.may_overwrite = may_overwrite
         self._own_folders: set[Path] = set()
         self._own_checkpoints: list[Path] = []
+        self._replaceable: list[Path] = []
 
-    def check_folder(self) -> None:
-        """Raise now what would otherwise be raised after training."""
+    def check_writable(self) -> None:
         nearest = next(path for path in (self.folder, *self.folder.absolute().parents) if os.path.lexists(path))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise InputError(f"output_dir: {nearest} is not a folder that can be written to.")
-        earlier = [*_entries(self.folder, _CHECKPOINT), *self._foreign_model_files(self.folder)]
+
+    def check_folder(self) -> None:
+        """Raise now what would otherwise be raised after training."""
+        self.check_writable()
+        earlier = [*checkpoints_in(self.folder), *self._foreign_model_files(self.folder)]
         if earlier and not self.may_overwrite:
             raise InputError(
                 f"output_dir {self.folder} holds an earlier run ({first_few([path.name for path in earlier], ', ')}). "
-                "Choose another output_dir, or set overwrite_output_dir=True."
+                "Choose another output_dir, or set resume_from_checkpoint=True or overwrite_output_dir=True."
             )
+
+    def holds_run(self, run_id: str) -> bool:
+        return run_id in map(run_of, checkpoints_in(self.folder))
+
+    def adopt(self, run_id: str) -> None:
+        """Take over what a run wrote before it was stopped, including checkpoints that are damaged."""
+        self._own_folders.add(self.folder.resolve())
+        self._own_checkpoints = [path for path in checkpoints_in(self.folder) if run_of(path) == run_id]
+        self._replaceable = [path for path in checkpoints_in(self.folder) if run_of(path) is None]
+
+    def clear_leftovers(self) -> None:
+        """Of saves that were killed. Only for the job that has locked the folder."""
+        for path in (
+            *self.folder.glob(f"{_STAGING}*"),
+            *self.folder.glob(f"reference/*/{_STAGING}*"),
+            *self.folder.glob(f"{REPLACED}*"),
+        ):
+            is_last_copy = path.name.startswith(REPLACED) and not path.with_name(path.name[len(REPLACED) :]).exists()
+            if not is_last_copy:
+                shutil.rmtree(path, ignore_errors=True)
 
     def save_model(self, folder: Path, write: Writer) -> None:
         if self._foreign_model_files(folder) and not self.may_overwrite:
@@ -65,24 +91,35 @@ class Saver:
                 path.unlink()
         self._own_folders.add(folder.resolve())
 
-    def save_checkpoint(self, step: int, write: Writer, total_limit: int | None, best: str | None) -> None:
+    def staging(self) -> AbstractContextManager[Path]:
+        return _staging(self.folder)
+
+    def commit_checkpoint(self, staged: Path, step: int, total_limit: int | None, best: str | None) -> None:
         """Then prunes the oldest, but never this one or the best."""
         checkpoint = self.checkpoint_at(step)
-        with _staged(self.folder, write) as staged:
-            if checkpoint.exists() and (self.may_overwrite or checkpoint in self._own_checkpoints):
-                checkpoint.rename(staged.with_name("replaced"))
-            staged.rename(checkpoint)
+        replaced = checkpoint.with_name(REPLACED + checkpoint.name)
+        sync(*staged.rglob("*"), staged)
+        if checkpoint.exists():
+            if not (self.may_overwrite or checkpoint in (*self._own_checkpoints, *self._replaceable)):
+                raise InputError(f"{checkpoint} is another run's. Move it away, or set overwrite_output_dir=True.")
+            checkpoint.rename(replaced)
+        staged.rename(checkpoint)
+        sync(self.folder)
         self._own_checkpoints = [*(path for path in self._own_checkpoints if path != checkpoint), checkpoint]
         surplus = max(0, len(self._own_checkpoints) - total_limit) if total_limit else 0
-        for path in [path for path in self._own_checkpoints[:-1] if str(path) != best][:surplus]:
-            shutil.rmtree(path, ignore_errors=True)
-            self._own_checkpoints.remove(path)
+        pruned = [path for path in self._own_checkpoints[:-1] if path.resolve() != Path(best or "").resolve()][:surplus]
+        self._own_checkpoints = [path for path in self._own_checkpoints if path not in pruned]
+        for path in filter(Path.exists, [replaced, *pruned]):
+            with _staging(self.folder) as bin:  # so that a kill leaves no half of a checkpoint under its name
+                path.rename(bin / path.name)
 
     def checkpoint_at(self, step: int) -> Path:
         return self.folder / f"checkpoint-{step}"
 
     def earlier_checkpoints(self) -> list[str]:
-        return [path.name for path in _entries(self.folder, _CHECKPOINT) if path not in self._own_checkpoints]
+        return [
+            path.name for path in checkpoints_in(self.folder) if path not in self._own_checkpoints + self._replaceable
+        ]
 
     def _foreign_model_files(self, folder: Path) -> list[Path]:
         return [] if folder.resolve() in self._own_folders else _entries(folder, _MODEL_FILE)
@@ -111,14 +148,32 @@ def _entries(folder: Path, name: re.Pattern[str]) -> list[Path]:
 
 
 @contextmanager
-def _staged(folder: Path, write: Writer) -> Iterator[Path]:
-    """A folder that `write` has filled, on the same file system as `folder`, so that moving out of it is atomic."""
+def explaining_failure(folder: Path) -> Iterator[None]:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".staging-", dir=folder) as scratch:
-            staged = Path(scratch, "new")
-            staged.mkdir()
-            write(staged)
-            yield staged
-    except (OSError, SafetensorError) as error:
-        raise TruestepError(f"The model could not be saved in {folder}: {one_line(error)}") from error
+        yield
+    except Exception as error:
+        # The writers of safetensors and tokenizers are in Rust, which words an OSError so.
+        if not (isinstance(error, OSError | SafetensorError) or "(os error" in str(error)):
+            raise
+        raise TruestepError(
+            f"The model could not be saved in {folder}: {one_line(error)}. What was saved there before is whole."
+        ) from error
+
+
+@contextmanager
+def _staging(folder: Path) -> Iterator[Path]:
+    """An empty folder on the same file system as `folder`, so that moving out of it is atomic."""
+    (staged := folder / f"{_STAGING}{secrets.token_hex(6)}").mkdir(parents=True)
+    try:
+        yield staged
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+
+
+@contextmanager
+def _staged(folder: Path, write: Writer) -> Iterator[Path]:
+    with explaining_failure(folder), _staging(folder) as staged:
+        write(staged)
+        sync(*staged.rglob("*"))
+        yield staged
+        sync(folder)

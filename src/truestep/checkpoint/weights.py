@@ -71,16 +71,18 @@ def read_weights(model: Any, folder: Path) -> None:
         from peft import load_peft_weights, set_peft_model_state_dict
 
         set_peft_model_state_dict(model, load_peft_weights(str(folder), device="cpu"))
-    elif _stored_names(shards := sorted(folder.glob("model*.safetensors"))) <= model.state_dict().keys():
+    elif _holds_just(shards := sorted(folder.glob("model*.safetensors")), model):
         for shard in shards:  # what the files lack is tied to what they hold
             model.load_state_dict(load_file(shard), strict=False)
     else:  # the family stores its weights in another form than it holds them
         model.load_state_dict(type(model).from_pretrained(folder, dtype=model.dtype).state_dict())
 
 
-def _stored_names(shards: list[Path]) -> set[str]:
+def _holds_just(shards: list[Path], model: Any) -> bool:
+    """Whether the files have the model's weights under its own names, and no others."""
     names: set[str] = set()
     for shard in shards:
         with safe_open(shard, framework="pt") as file:
             names.update(file.keys())
-    return names
+    state = model.state_dict(keep_vars=True)
+    return names <= state.keys() and {id(state[name]) for name in names} >= set(map(id, model.parameters()))

@@ -3,6 +3,8 @@
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import truestep
@@ -11,7 +13,7 @@ from truestep.cli.options import Job, parse
 from truestep.errors import InputError, TruestepError
 from truestep.processes.joining import join
 
-_EXIT_FAILED, _EXIT_MISTAKE, _EXIT_INTERRUPTED = 1, 2, 130
+_EXIT_FAILED, _EXIT_MISTAKE, _EXIT_INTERRUPTED, _EXIT_TERMINATED = 1, 2, 130, 143
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -19,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         job = parse(sys.argv[1:] if arguments is None else arguments)
         with (processes := join(job.settings.ddp_timeout) if isinstance(job, Job) else join()).calling("the command"):
-            return _run(job) if isinstance(job, Job) else job.run()
+            return _tracked(job) if isinstance(job, Job) else job.run()
     except TruestepError as error:
         from truestep.tracking.console import printable
 
@@ -27,14 +29,46 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not (processes and processes.is_whole and processes.local_rank):
             print(f"truestep: error: {printable(str(error))}", file=sys.stderr)
         return _EXIT_MISTAKE if isinstance(error, InputError) else _EXIT_FAILED
+    except SystemExit as stop:
+        if stop.code == _EXIT_TERMINATED:
+            return _EXIT_TERMINATED
+        raise
     except KeyboardInterrupt:
         print("truestep: interrupted", file=sys.stderr)
         return _EXIT_INTERRUPTED
 
 
+def _tracked(job: Job) -> int:
+    """The run is opened before data and model are loaded, so that an early crash is on its record."""
+    from truestep.checkpoint.finding import tracker_ids
+    from truestep.checkpoint.lock import locked
+    from truestep.checkpoint.saving import Saver
+    from truestep.tracking.console import show_messages
+    from truestep.tracking.session import Session
+    from truestep.trainers.record import record_of
+
+    show_messages()
+    args, processes = job.settings, join()
+    if job.verifies:  # which writes nothing
+        args.use_wandb, args.report_to, args.wandb_init_kwargs = False, None, None
+        return _run(job)
+    folder, session = Path(args.output_dir or "trainer_output").expanduser(), Session(args, processes)
+    with ExitStack() as stack:
+        if processes.is_main:
+            saver = Saver(folder, may_overwrite=args.overwrite_output_dir)
+            saver.check_writable() if args.resume_from_checkpoint else saver.check_folder()
+            stack.enter_context(locked(folder))
+            session.log_file.open_in(folder)
+        session.open(tracker_ids(folder, args.resume_from_checkpoint) if processes.is_main else None)
+        session.send(lambda tracker: tracker.start(record_of(args, lora=vars(job.lora))))
+        with session.failing_on_error():
+            status = _run(job)
+    session.close()
+    return status
+
+
 def _run(job: Job) -> int:
     train_rows, eval_rows = read_inputs(job)
-    job.settings.overwrite_output_dir |= job.verifies  # which writes nothing
     trainer_class = truestep.SFTTrainer if job.command == "sft" else truestep.DPOTrainer
     models: dict[str, Any] = _adapter_arguments(job) | ({"ref_model": job.ref_model} if job.ref_model else {})
     trainer = trainer_class(job.model, args=job.settings, train_dataset=train_rows, eval_dataset=eval_rows, **models)

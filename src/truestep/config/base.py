@@ -45,6 +45,8 @@ class Settings(metaclass=_TakesPeerSettings):
     def _convert_fields(self) -> Iterator[str]:
         for field in dataclasses.fields(self):
             if is_declared(field):  # fields that a user's subclass adds are the user's business
+                if field.type == list[Any] | None:  # it may hold the user's objects
+                    continue
                 try:
                     setattr(self, field.name, checked(field, getattr(self, field.name)))
                 except ValueError as problem:
@@ -78,6 +80,16 @@ def own_values(settings: Settings) -> dict[str, Any]:
         name: {key: part for key, part in value.items() if key != "token"} if isinstance(value, dict) else value
         for name, value in values.items()
     }
+
+
+def changed_names(settings: Settings) -> list[str]:
+    """Of the settings that are not as they would be by default."""
+    values = own_values(settings)
+    return [
+        it.name
+        for it in dataclasses.fields(settings)
+        if it.name in values and values[it.name] not in (it.default, [it.default])
+    ]
 
 
 def _raise_all(problems: Iterable[str]) -> None:

@@ -51,12 +51,13 @@ RUN = {
     **without_effect("the launcher's variables say which process this is", "local_rank"),
     **without_effect("only process 0 prints", "log_level_replica", "log_on_each_node"),
     **only("only process 0 writes, to a folder that all hosts share", save_on_each_node=False),
-    **without_effect("a non-finite loss stops the run", "logging_nan_inf_filter"),
+    **without_effect(
+        "a non-finite loss stops the run, or with skip_non_finite_steps is left out", "logging_nan_inf_filter"
+    ),
     **without_effect("tokens are always counted, as `num_tokens`", "include_num_input_tokens_seen"),
-    **without_effect("metrics go to the console and to metrics.jsonl", "project", "run_name"),
+    **without_effect("it is trackio's; set WANDB_PROJECT or wandb_init_kwargs", "project"),
     **only(
-        "metrics go to the console and to metrics.jsonl; a callback can send them on",
-        report_to=("none", [], ["none"]),
+        "report_to takes wandb, tensorboard, mlflow and objects of your own",
         trackio_bucket_id=(),
         trackio_space_id=(),
         trackio_static_space_id=(),
@@ -70,14 +71,11 @@ RUN = {
         fsdp_config={},
         parallelism_config=(),
     ),
-    **only(
-        "checkpoints hold the model alone, so a run cannot be resumed",
-        enable_jit_checkpoint=False,
-        ignore_data_skip=False,
-        restore_callback_states_from_checkpoint=False,
-        resume_from_checkpoint=False,
-        save_only_model=True,
-    ),
+    **without_effect("SIGTERM always finishes the step and saves", "enable_jit_checkpoint"),
+    **without_effect("callbacks always get their state back", "restore_callback_states_from_checkpoint"),
+    **without_effect("a step that runs out of memory is always split further", "auto_find_batch_size"),
+    **only("a resumed run goes on at its place in the data; see allow_changed", ignore_data_skip=False),
+    **without_effect("nothing is uploaded; a private model is read with HF_TOKEN", "hub_token"),
     **only(
         "upload the saved folder with `huggingface_hub`",
         hub_always_push=False,
@@ -85,7 +83,6 @@ RUN = {
         hub_private_repo=(),
         hub_revision=(),
         hub_strategy="every_save",
-        hub_token=(),
         push_to_hub=False,
     ),
     **only("pass your own optimizer as `optimizers`", optim_args=(), optim_target_modules=()),
@@ -95,7 +92,6 @@ RUN = {
     **only(
         "lower `max_tokens_per_micro_batch` or set `gradient_checkpointing` to save memory",
         activation_offloading=False,
-        auto_find_batch_size=False,
         torch_empty_cache_steps=(),
     ),
     **only(

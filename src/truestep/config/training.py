@@ -79,16 +79,32 @@ class RunArguments(Settings):
     logging_steps: float = setting(500, "Steps between logs; below 1, a share of all steps.", above=0)
     logging_first_step: bool = setting(False, "Log step 1 too.")
     disable_tqdm: bool | None = setting(None, "Print plain lines in place of the progress bar.")
+    report_to: list[Any] | None = setting(
+        None, "Trackers: wandb, tensorboard, mlflow, all or none. Unset: W&B, if you have a run open."
+    )
+    use_wandb: bool | None = setting(None, "Turn W&B on or off, whatever `report_to` and WANDB_DISABLED say.")
+    run_name: str | None = setting(None, "The run's name in trackers and in the report.")
+    wandb_init_kwargs: dict[str, Any] | None = setting(None, "Passed to `wandb.init`.")
+    sample_prompts: list[str] | None = setting(
+        None, "Prompts that the model answers at each evaluation, for the report."
+    )
+    sample_max_new_tokens: int = setting(64, "Limits each of those answers.", least=1)
     eval_strategy: Interval = setting("no", "When to evaluate during training.")
     eval_steps: float | None = setting(None, "Steps between evaluations. Unset: `logging_steps`.", above=0)
     eval_delay: float = setting(0.0, "Steps or epochs, by `eval_strategy`, before the first evaluation.", least=0)
     eval_on_start: bool = setting(False, "Evaluate before step 1.")
     per_device_eval_batch_size: int = setting(8, "Examples evaluated at a time. Bounds memory.", least=1)
-    save_strategy: Literal["no", "steps", "epoch", "best"] = setting(
-        "steps", "When to write the model to `checkpoint-N/`."
-    )
+    save_strategy: Literal["no", "steps", "epoch", "best"] = setting("steps", "When to write a `checkpoint-N/`.")
     save_steps: float = setting(500, "Steps between checkpoints; below 1, a share of all steps.", above=0)
     save_total_limit: int | None = setting(None, "Keep only this many of the run's newest checkpoints.", least=1)
+    save_only_model: bool = setting(False, "Leave out of checkpoints what only resuming needs.")
+    resume_from_checkpoint: bool | str | None = setting(
+        None, "Go on from the newest checkpoint, if any, or from this one."
+    )
+    allow_changed: list[Literal["data", "batch", "reference"]] | None = setting(
+        None, "What may differ from the checkpoint that is resumed."
+    )
+    skip_non_finite_steps: bool = setting(False, "Skip and count a step whose loss or gradient is not finite.")
     metric_for_best_model: str | None = setting(None, "The eval metric that says which checkpoint is best.")
     greater_is_better: bool | None = setting(None, "Of that metric. Unset: yes, unless its name ends in `loss`.")
     load_best_model_at_end: bool = setting(False, "Save each new best, and end training with the best weights.")
@@ -116,6 +132,9 @@ class RunArguments(Settings):
 
     def validate(self) -> None:
         self.fsdp = _spelt_plainly(self.fsdp)
+        for name in ("report_to", "sample_prompts", "allow_changed"):
+            if not isinstance(value := getattr(self, name), list | tuple | None):
+                setattr(self, name, [value])
         super().validate()
 
     @property
@@ -131,6 +150,9 @@ class RunArguments(Settings):
                 f"global_batch_size is {self.global_batch_size}, but per_device_train_batch_size times "
                 f"gradient_accumulation_steps{processes} is {product}. Leave gradient_accumulation_steps unset."
             )
+        known = ("wandb", "tensorboard", "mlflow", "all", "none")
+        if unknown := [it for it in self.report_to or () if isinstance(it, str) and it not in known]:
+            yield f"report_to takes {', '.join(known)} and objects with a `log` method, not {unknown[0]!r}."
         if self.bf16 and self.fp16:
             yield "bf16 and fp16 cannot both be set."
         for old in ("gradient_checkpointing", "gradient_checkpointing_kwargs"):

@@ -22,10 +22,6 @@ class Prepared:
         self.is_fixed = True
         """Whether every reading gives the same rows, which a transform need not."""
 
-    def selections(self, order: StepOrder, epoch: int) -> Iterator[list[Any]]:
-        """For each step of the epoch, what `fetch` needs to get its examples."""
-        return (order.indices(epoch, position) for position in range(order.steps_per_epoch or 0))
-
     def fetch(self, selection: list[Any]) -> list[Any]:
         return [self._items[index] for index in selection]
 
@@ -62,6 +58,7 @@ class Streamed:
         self._sampled: tuple[list[Row], Callable[[int], list[Row]]] | None = None
 
     def selections(self, order: StepOrder, epoch: int) -> Iterator[list[Any]]:
+        """The rows of each step of the epoch."""
         head, read = self._sampled if self._sampled and epoch == 0 else ([], self._reader(epoch))
         self._sampled, size = None, order.step_size
         for position in count():

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from transformers import TrainerControl, TrainerState
+from transformers.trainer_callback import ExportableState
 
 from truestep.config.training import RunArguments
 from truestep.processes.alone import Processes
@@ -19,12 +20,30 @@ class Callbacks:
         self.state = TrainerState()
         self.control = TrainerControl()
 
-    def agree(self, processes: Processes) -> None:
-        """What a callback asks for on one process, as when its clock runs out, all of them do."""
-        flags = [name for name in vars(self.control) if name.startswith("should_")]
-        asked = processes.gather("the callbacks' requests", {name for name in flags if getattr(self.control, name)})
-        for name in set.union(*asked):
+    def agree(self, processes: Processes, signal: int | None) -> int | None:
+        """What a callback asks for on one process, as when its clock runs out, all of them do. Gives any's signal."""
+        own = [name for name, is_set in vars(self.control).items() if name.startswith("should_") and is_set]
+        requests = processes.gather("the callbacks' requests", (own, signal))
+        for name in (name for flags, _ in requests for name in flags):
             setattr(self.control, name, True)
+        return next((number for _, number in requests if number), None)
+
+    def states(self) -> dict[str, Any]:
+        """As transformers stores them: by class, and in a list where there are several of one."""
+        states: dict[str, list[Any]] = {}
+        for callback in self._stateful:
+            states.setdefault(type(callback).__name__, []).append(callback.state())
+        return {name: each[0] if len(each) == 1 else each for name, each in states.items()}
+
+    def restore(self, states: dict[str, Any]) -> None:
+        waiting = {name: iter(each if isinstance(each, list) else [each]) for name, each in states.items()}
+        for callback in self._stateful:
+            stored: dict[str, Any] = next(waiting.get(type(callback).__name__, iter(())), {})
+            vars(callback).update(stored.get("attributes", {}))
+
+    @property
+    def _stateful(self) -> list[Any]:
+        return [callback for callback in self._callbacks if isinstance(callback, ExportableState)]
 
     def emit(self, event: str, **details: Any) -> None:
         details |= self._context() | {"train_dataloader": None, "eval_dataloader": None}

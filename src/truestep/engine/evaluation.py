@@ -46,7 +46,7 @@ def evaluate(
             raise non_finite_error(subject, [search(model, objective, work.examples())])
         on_part(work, predictions)
         predictions = []
-    return Tally.total(tally.pooled(processes, "the end of an evaluation"))
+    return Tally.total(processes.gather("the end of an evaluation", tally))
 
 
 def predictions_for(model: nn.Module, objective: Objective, examples: Sequence[Any]) -> Any:

@@ -1,16 +1,18 @@
 """From a dataset to the micro-batches of one step after another, in this process or in loader workers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from truestep.data.order import StepOrder
-from truestep.data.sets import ExampleSet
+from truestep.data.sets import ExampleSet, Prepared
 from truestep.data.shares import Step
+from truestep.engine.stopping import outlast_signals
 from truestep.models.randomness import seeded
 from truestep.objectives.base import MicroBatch, Share, Splitter
 from truestep.processes.alone import Processes
@@ -40,11 +42,11 @@ class Feed:
     rotates: bool = False
     """Each step's micro-batches are dealt from where the last one's stopped, for passes in which nobody waits."""
 
-    def epoch(self, epoch: int) -> Iterator[Work]:
+    def epoch(self, epoch: int, start: int = 0) -> Generator[Work]:
         # This process decides what is in each step and workers only prepare it, so their number changes nothing.
         requests = (
             _Request((self.order.seed, epoch, position), selection, self._part(position))
-            for position, selection in enumerate(self.examples.selections(self.order, epoch))
+            for position, selection in enumerate(self._selections(epoch, start), start)
         )
         loader = DataLoader(
             _Preparation(self.examples.fetch, self.split, self.batch_size, self.processes.size, self.examples.is_fixed),
@@ -52,11 +54,17 @@ class Feed:
             sampler=requests,
             collate_fn=_unchanged,
             generator=torch.Generator(),  # or else the loader draws from the global one
+            worker_init_fn=outlast_signals,
             **self.loader_options,
         )
-        for position, (selection, (places, batches)) in enumerate(loader):
+        for position, (selection, (places, batches)) in enumerate(loader, start):
             indices = [position * self.order.step_size + place for place in places]
             yield Work(batches, indices, partial(_fetch, self.examples.fetch, selection, places), len(selection))
+
+    def _selections(self, epoch: int, start: int) -> Iterator[list[Any]]:
+        if isinstance(self.examples, Prepared):
+            return (self.order.indices(epoch, position) for position in range(start, self.order.steps_per_epoch or 0))
+        return islice(self.examples.selections(self.order, epoch), start, None)  # a stream must be read up to there
 
     def _part(self, position: int) -> int:
         dealt_before = position * -(-self.order.step_size // self.batch_size) if self.rotates else 0

@@ -2,7 +2,9 @@
 
 import logging
 import time
+import warnings
 from collections.abc import Callable
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +14,9 @@ from transformers.optimization import GreedyLR
 from truestep.engine import best
 from truestep.engine.callbacks import Callbacks
 from truestep.engine.feed import Feed, Work
-from truestep.engine.step import Stepper, StepResult
+from truestep.engine.place import Place
+from truestep.engine.step import Stepper
+from truestep.engine.stopping import StopRequest
 from truestep.engine.tally import Means
 from truestep.engine.timetable import Timetable
 from truestep.tracking.progress import TrainingProgress
@@ -28,97 +32,127 @@ class Loop:
     schedule: Any
     callbacks: Callbacks
     progress: TrainingProgress
+    place: Place
     log: Callable[[dict[str, float]], None]
     evaluate: Callable[[], dict[str, float]]
     save: Callable[[], None]
     after_step: Callable[[], None]
 
-    _since_log: Means = field(default_factory=Means)
-    _whole_run: Means = field(default_factory=Means)
-    _latest: StepResult | None = None
-    _examples_seen: int = 0
+    _request: StopRequest = field(default_factory=StopRequest)
+    _is_saved: bool = False
+    _started: float = 0.0
 
     def run(self) -> dict[str, float]:
-        """Train, and return the run's summary."""
-        callbacks, state, started = self.callbacks, self.callbacks.state, time.perf_counter()
-        callbacks.emit("on_train_begin")
-        if self.timetable.args.eval_on_start:
-            self.evaluate()
-        for epoch in range(state.num_train_epochs):
+        """Train from `place`, and return the whole run's summary."""
+        state, place = self.callbacks.state, self.place
+        self._started = time.perf_counter() - place.seconds
+        with self._request.listening():
+            if self.timetable.args.eval_on_start and not state.global_step:
+                self.evaluate()
+            self.callbacks.control.should_training_stop |= state.global_step >= state.max_steps
             self._agree()
-            if callbacks.control.should_training_stop:
-                break
-            self._run_epoch(epoch)
+            if place.is_in_epoch:  # a resumed run finishes what it was at, even if it has no step left
+                self._run_epoch()
+            else:
+                self._do_what_is_owed()
+            while place.epoch < state.num_train_epochs and not self.callbacks.control.should_training_stop:
+                self._run_epoch()
 
-        seconds = time.perf_counter() - started
-        if unlabelled := state.global_step - int(self._whole_run.weights["loss"]):
+        seconds = time.perf_counter() - self._started
+        if unlabelled := state.global_step - int(place.whole_run.weights["loss"]) - place.skipped_steps:
             log.warning(f"{unlabelled:,} of {state.global_step:,} steps had no labels, and changed nothing.")
         return {
             "train_runtime": seconds,
-            "train_samples_per_second": self._examples_seen / seconds,
+            "train_samples_per_second": place.examples_seen / seconds,
             "train_steps_per_second": state.global_step / seconds,
             "train_tokens_per_second": state.num_input_tokens_seen / seconds,
-            "train_loss": self._whole_run.values().get("loss", 0.0),
-        }
+            "train_loss": place.whole_run.values().get("loss", 0.0),
+        } | self._skips
 
-    def _run_epoch(self, epoch: int) -> None:
-        callbacks, state = self.callbacks, self.callbacks.state
+    def _run_epoch(self) -> None:
+        callbacks, state, place = self.callbacks, self.callbacks.state, self.place
         callbacks.control.should_epoch_stop = False
         callbacks.emit("on_epoch_begin")
-        for steps_done, work in enumerate(self.feed.epoch(epoch), 1):
-            callbacks.emit("on_step_begin")
-            self._take_step(work)
-            state.epoch = epoch + steps_done / self.timetable.steps_per_epoch
-            self.timetable.after_step(state, callbacks.control)
-            callbacks.emit("on_step_end")
-            self._do_what_is_due()
-            if callbacks.control.should_epoch_stop or callbacks.control.should_training_stop:
-                break
+        place.is_in_epoch = True
+        self._do_what_is_owed()
+        with closing(self.feed.epoch(place.epoch, place.steps_in_epoch)) as steps:
+            while not (callbacks.control.should_epoch_stop or callbacks.control.should_training_stop):
+                if (work := next(steps, None)) is None:
+                    break
+                callbacks.emit("on_step_begin")
+                self._take_step(work)
+                self.timetable.after_step(state, callbacks.control)
+                callbacks.emit("on_step_end")
+                self._do_what_is_due()
+        is_cut_short = (
+            callbacks.control.should_training_stop and place.steps_in_epoch != self.feed.order.steps_per_epoch
+        )
+        if not is_cut_short:  # or else a longer run goes on from here
+            place.epoch, place.steps_in_epoch = place.epoch + 1, 0
+        place.is_in_epoch = False
         self.timetable.after_epoch(state, callbacks.control)
         callbacks.emit("on_epoch_end")
         self._do_what_is_due()
 
     def _take_step(self, work: Work) -> None:
-        state = self.callbacks.state
-        self._latest = result = self.stepper.take(work, state.global_step + 1)
+        state, place = self.callbacks.state, self.place
+        self._is_saved = False
+        result = self.stepper.take(work, state.global_step + 1)
         if not self._schedule_follows_a_metric:
-            self.schedule.step()
+            with warnings.catch_warnings(action="ignore") if result.tally.loss is None else nullcontext():
+                self.schedule.step()  # which complains if the optimizer has not stepped yet
         state.global_step += 1
-        self.after_step()
         state.num_input_tokens_seen += result.tally.tokens
-        self._examples_seen += work.example_count
-        if (loss := result.tally.loss) is not None:
-            self._since_log.add("loss", loss, 1)
-            self._whole_run.add("loss", loss, 1)
-        self._since_log.merge(result.tally.metrics)
-        self.progress.step(loss, result.tally.tokens, work.example_count)
+        place.count(result, work.example_count)
+        state.epoch = place.epoch + place.steps_in_epoch / self.timetable.steps_per_epoch
+        self.after_step()
+        self.progress.step(result.tally.loss, result.tally.tokens, work.example_count)
+
+    def _do_what_is_owed(self) -> None:
+        """What was still due when the checkpoint was written."""
+        if owed := self.place.owed:
+            self.place.owed = []
+            for name in owed:
+                setattr(self.callbacks.control, name, True)
+            self._do_what_is_due()
 
     def _do_what_is_due(self) -> None:
-        args, state = self.timetable.args, self.callbacks.state
+        args, state, place = self.timetable.args, self.callbacks.state, self.place
         self._agree()
-        if self._take_flag("should_log") and self._latest and (means := self._since_log.values()):
-            self._since_log = Means()
-            latest = {"grad_norm": self._latest.grad_norm, "learning_rate": self._latest.learning_rate}
-            self.log(means | latest | {"num_tokens": state.num_input_tokens_seen})
+        if self._take_flag("should_log") and (means := place.since_log.values()):
+            place.since_log = Means()
+            self.log(means | place.latest | {"num_tokens": state.num_input_tokens_seen} | self._skips)
             self._agree()
-        try:
-            if self._take_flag("should_evaluate"):
+        if self.callbacks.control.should_evaluate:
+            try:
                 self._evaluate_and_judge()
-                self._agree()
-        except Exception:
-            if args.save_strategy != "no":  # a broken metric must not cost the run
-                self._save()
-            raise
+            except Exception:
+                if args.save_strategy != "no":  # a broken metric must not cost the run
+                    self._save()
+                raise
+            self.callbacks.control.should_evaluate = self._is_saved = False
+            self._agree()
         if self._take_flag("should_save"):
             self._save()
             self._agree()
 
     def _save(self) -> None:
+        control = self.callbacks.control
+        self.place.owed = [it for it in ("should_log", "should_evaluate", "should_save") if getattr(control, it)]
+        self.place.seconds = time.perf_counter() - self._started
         self.save()
+        self.place.owed, self._is_saved = [], True
         self.callbacks.emit("on_save")
 
     def _agree(self) -> None:
-        self.callbacks.agree(self.feed.processes)
+        """And if any process has been told to stop, all do so here."""
+        if number := self.callbacks.agree(self.feed.processes, self._request.number):
+            self._request.number = number
+            if step := self.callbacks.state.global_step:
+                if not self._is_saved:
+                    self._save()
+                log.info(f"Stopped after step {step}, which is saved. resume_from_checkpoint goes on from there.")
+            self._request.stop()
 
     def _evaluate_and_judge(self) -> None:
         args, metrics = self.timetable.args, self.evaluate()
@@ -133,6 +167,10 @@ class Loop:
         is_set = getattr(self.callbacks.control, name)
         setattr(self.callbacks.control, name, False)
         return is_set
+
+    @property
+    def _skips(self) -> dict[str, float]:
+        return {"skipped_steps": self.place.skipped_steps} if self.stepper.skips_non_finite else {}
 
     @property
     def _schedule_follows_a_metric(self) -> bool:

@@ -2,7 +2,6 @@
 
 import math
 import re
-from itertools import product
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from transformers import get_scheduler
 
 from truestep.config.training import SCHEDULES_ON_A_METRIC, RunArguments
 from truestep.errors import InputError, one_line
-from truestep.parallel.base import is_sharded
 
 _NORM_CLASS = re.compile(r"Norm(?![a-z])")
 
@@ -30,11 +28,8 @@ def build_optimizer(
     optimizer_class, options = class_and_options or _named_optimizer(args)
     decay = options.get("weight_decay", args.weight_decay)
     groups = [
-        {
-            "params": [weight for weight in trained if (weight in spared, is_sharded(weight)) == (is_spared, sharded)],
-            "weight_decay": 0.0 if is_spared else decay,
-        }
-        for is_spared, sharded in product((False, True), repeat=2)  # fused kernels take no mix of shards and wholes
+        {"params": [weight for weight in trained if weight not in spared], "weight_decay": decay},
+        {"params": [weight for weight in trained if weight in spared], "weight_decay": 0.0},
     ]
     return optimizer_class([group for group in groups if group["params"]], **{"lr": args.learning_rate, **options})
 

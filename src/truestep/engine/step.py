@@ -1,5 +1,6 @@
 """The one step: from a set of examples to one update of the weights."""
 
+import logging
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,10 +14,14 @@ from torch.optim import Optimizer
 from truestep.engine.callbacks import Callbacks
 from truestep.engine.evaluation import non_finite_error, search
 from truestep.engine.feed import Work
+from truestep.engine.memory import Memory, OutOfRoom, Shortage, fatal, is_out_of_memory
 from truestep.engine.tally import Tally
 from truestep.errors import NonFiniteError
+from truestep.models.randomness import random_state, set_random_state
 from truestep.objectives.base import MicroBatch, Objective
 from truestep.parallel.base import Backward, Parallel, Turn, local
+
+log = logging.getLogger(__name__)
 
 
 def accumulate(
@@ -30,7 +35,7 @@ def accumulate(
     tally, batches = Tally(), objective.prepare(batches, parallel.processes)
     for batch in batches:
         tally.count(batch)
-    step = Tally.total(tally.pooled(parallel.processes, "the start of a step"))
+    step = Tally.total(parallel.processes.gather("the start of a step", tally))
 
     def loss_of(turn: Turn, stack: ExitStack) -> Tensor | None:
         sums = stack.enter_context(objective.forward(turn.batch))
@@ -41,8 +46,13 @@ def accumulate(
 
     turns = parallel.turns(batches)
     for number, turn in enumerate(turns, 1):
-        with ExitStack() as stack:
-            parallel.differentiate(partial(loss_of, turn, stack), backward, is_last=number == len(turns))
+        try:
+            with ExitStack() as stack:
+                parallel.differentiate(partial(loss_of, turn, stack), backward, is_last=number == len(turns))
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                raise OutOfRoom(turn.batch) from error
+            raise
         if number < len(turns):
             between()
     parallel.finish(backward)
@@ -54,6 +64,7 @@ class StepResult:
     tally: Tally
     grad_norm: float
     learning_rate: float
+    is_skipped: bool = False
 
 
 @dataclass
@@ -64,51 +75,79 @@ class Stepper:
     optimizer: Optimizer
     loss_scaler: torch.amp.GradScaler
     callbacks: Callbacks
+    memory: Memory
+    device: torch.device
     max_grad_norm: float | None
+    skips_non_finite: bool
 
     def take(self, work: Work, number: int) -> StepResult:
-        learning_rate = float(self.optimizer.param_groups[0]["lr"])
+        learning_rate, draws = float(self.optimizer.param_groups[0]["lr"]), random_state(self.device)
         try:
             while True:
-                tallies = self._accumulate(work.batches).pooled(self.parallel.processes, "the end of a step")
-                if (tally := Tally.total(tallies)).loss is None:
+                outcomes = self.parallel.processes.gather("the end of a step", self._attempt(work, number))
+                if shortages := [it for it in outcomes if isinstance(it, Shortage)]:
+                    self.memory.make_room(number, shortages)
+                    self.parallel.leave_room_to_give_up()
+                elif (tally := Tally.total(outcomes)).loss is None:
                     return StepResult(tally, 0.0, learning_rate)
-                self.loss_scaler.unscale_(self.optimizer)
-                grad_norm = self.parallel.norm(self._gradients)
-                if math.isfinite(tally.loss) and grad_norm.isfinite():
-                    self._update(grad_norm)
-                    return StepResult(tally, grad_norm.item(), learning_rate)
-                if not (math.isfinite(tally.loss) and self._lower_loss_scale()):
-                    raise self._non_finite_error(work, number, tallies)
+                else:
+                    self.loss_scaler.unscale_(self.optimizer)
+                    grad_norm = self.parallel.norm(self._gradients)
+                    if math.isfinite(tally.loss) and grad_norm.isfinite():
+                        self._update(grad_norm, number)
+                        return StepResult(tally, grad_norm.item(), learning_rate)
+                    if not (math.isfinite(tally.loss) and self._lower_loss_scale()):
+                        self._refuse(self._non_finite_error(work, number, outcomes))
+                        return StepResult(Tally(), 0.0, learning_rate, is_skipped=True)
+                set_random_state(draws, self.device)
         finally:
             self._drop_gradients()
 
-    def _accumulate(self, batches: list[MicroBatch]) -> Tally:
+    def _attempt(self, work: Work, number: int) -> Tally | Shortage:
         self._drop_gradients()
-        return accumulate(
-            self.objective,
-            batches,
-            self.parallel,
-            backward=lambda loss: self.loss_scaler.scale(loss).backward(),
-            between=lambda: self.callbacks.emit("on_substep_end"),
-        )
+        batches, between = self.memory.fitted(work.batches), partial(self.callbacks.emit, "on_substep_end")
+        try:
+            return accumulate(self.objective, batches, self.parallel, self._backward, between)
+        except OutOfRoom as failure:
+            if not self.parallel.can_give_up:
+                where = f"Process {self.parallel.processes.rank}, in step {number},"
+                raise fatal(where, failure.origins, "the others were waiting for it") from failure.__cause__
+            shortage = self.memory.shortage(failure, batches)
+        self.parallel.finish(self._backward)  # out here, where the failed pass's activations are gone
+        return shortage
 
-    def _update(self, grad_norm: Tensor) -> None:
+    def _backward(self, loss: Tensor) -> None:
+        self.loss_scaler.scale(loss).backward()
+
+    def _update(self, grad_norm: Tensor, number: int) -> None:
         if self.max_grad_norm and grad_norm > self.max_grad_norm:
             factor = self.max_grad_norm / (grad_norm + 1e-6)
             for gradient in self._gradients:
                 local(gradient).mul_(factor.to(gradient.device))
         self.callbacks.emit("on_pre_optimizer_step")
-        self.loss_scaler.step(self.optimizer)
+        try:
+            self.loss_scaler.step(self.optimizer)
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                raise fatal(f"The optimizer, in step {number},", (), "no micro-batch is to blame") from error
+            raise
         self.loss_scaler.update()
         self.parallel.after_update()
         self.callbacks.emit("on_optimizer_step")
+
+    def _refuse(self, error: NonFiniteError) -> None:
+        if not self.skips_non_finite:
+            raise error
+        if self.loss_scaler.is_enabled():
+            self.loss_scaler.update(new_scale=self.loss_scaler.get_scale())  # ends its step
+        log.warning(f"Skipping a step. {error}")
 
     def _non_finite_error(self, work: Work, number: int, tallies: list[Tally]) -> NonFiniteError:
         processes = self.parallel.processes
         at_fault = [rank for rank, tally in enumerate(tallies) if not math.isfinite(tally.loss or 0)]
         examples = work.examples() if processes.rank in at_fault or not at_fault else []
         reports = processes.gather("a search for non-finite rows", search(self.model, self.objective, examples))
+        self.parallel.after_update()
         subject = f"The {'loss' if at_fault else 'gradient'} of step {number}"
         if at_fault and processes.size > 1:
             subject += f", on process {' and '.join(map(str, at_fault))},"

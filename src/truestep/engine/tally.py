@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from truestep.objectives.base import MicroBatch, Sums
-from truestep.processes.alone import Processes
 
 
 @dataclass
@@ -22,6 +21,16 @@ class Means:
     def merge(self, other: "Means") -> None:
         for name, total in other.sums.items():
             self.add(name, total, other.weights[name])
+
+    def as_plain(self) -> dict[str, list[float]]:
+        return {name: [total, self.weights[name]] for name, total in self.sums.items()}
+
+    @staticmethod
+    def of(plain: dict[str, list[float]]) -> "Means":
+        means = Means()
+        for name, (total, weight) in plain.items():
+            means.add(name, total, weight)
+        return means
 
     def values(self) -> dict[str, float]:
         return {name: total / self.weights[name] for name, total in self.sums.items() if self.weights[name]}
@@ -44,10 +53,10 @@ class Tally:
         for unit, count in batch.counts.items():
             self._counts[unit] += count
 
-    def pooled(self, processes: Processes, topic: str) -> "list[Tally]":
-        """Every process's tally, in one collective however many metrics there are."""
+    def __getstate__(self) -> dict[str, Any]:
+        """So that a tally crosses to other processes as numbers, in one collective however many metrics it has."""
         self._read()
-        return processes.gather(topic, self)
+        return vars(self)
 
     @staticmethod
     def total(tallies: "list[Tally]") -> "Tally":

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,14 +14,14 @@ class Draws:
 
     def __init__(self, *seeds: int) -> None:
         self._seeds = seeds
-        self._states: tuple[Any, ...] | None = None
+        self._states: dict[str, Any] | None = None
 
     @contextmanager
     def resumed(self) -> Iterator[None]:
         """Goes on from where the last use stopped."""
-        outer = _states()
+        outer = random_state()
         if self._states:
-            _restore(*self._states)
+            set_random_state(self._states)
         else:
             np.random.seed(self._seeds)
             random.seed(int(np.random.randint(2**31)))
@@ -29,8 +29,8 @@ class Draws:
         try:
             yield
         finally:
-            self._states = _states()
-            _restore(*outer)
+            self._states = random_state()
+            set_random_state(outer)
 
 
 def seeded(*seeds: int) -> AbstractContextManager[None]:
@@ -51,11 +51,18 @@ def draw_apart(device: torch.device, seed: int, rank: int) -> None:
         generator.manual_seed(int(np.random.SeedSequence((seed, rank)).generate_state(1)[0]))
 
 
-def _states() -> tuple[Any, ...]:
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+def random_state(device: torch.device | None = None) -> dict[str, Any]:
+    """Of tensors and plain values alone, so that it can be stored."""
+    kind, keys, *more = cast(tuple[Any, ...], np.random.get_state())
+    state = {"python": random.getstate(), "numpy": (kind, keys.tolist(), *more), "cpu": torch.get_rng_state()}
+    if device and device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
 
 
-def _restore(of_python: Any, of_numpy: Any, of_torch: Any) -> None:
-    random.setstate(of_python)
-    np.random.set_state(of_numpy)
-    torch.set_rng_state(of_torch)
+def set_random_state(state: dict[str, Any], device: torch.device | None = None) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"])
+    if device and device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)

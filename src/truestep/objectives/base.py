@@ -21,6 +21,9 @@ class MicroBatch:
     """The length of its sequences, before any sharing or padding."""
     route: Hashable = None
     """Equal for micro-batches that run the same layers equally often."""
+    size: int = 0
+    """What its memory grows with, in the splitter's `size_unit`."""
+    origins: Sequence[str] = ()
 
 
 class Term(NamedTuple):
@@ -48,8 +51,14 @@ class Share(NamedTuple):
 class Splitter(Protocol):
     """Holds no model, so that it is cheap to send to a loader worker."""
 
+    @property
+    def size_unit(self) -> str: ...
+
     def __call__(self, examples: Sequence[Any], batch_size: int) -> list[MicroBatch]:
         """Micro-batches that hold each example once, and each need no more memory than a batch of the given size."""
+
+    def halves(self, batch: MicroBatch) -> list[MicroBatch]:
+        """Nothing, if it cannot be halved without changing the step."""
 
     def share(self, step: Step, batch_size: int) -> Share:
         """One of the parts that together hold each of the step's examples once."""

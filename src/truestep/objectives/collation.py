@@ -17,6 +17,8 @@ from truestep.objectives.base import MicroBatch, Share
 
 @dataclass(frozen=True)
 class Collation:
+    size_unit = "rows"
+
     collator: Callable[[list[Any]], Any]
     rows_of: Callable[[Any], list[Any]]
     """What the collator is given for one example."""
@@ -52,15 +54,20 @@ class Collation:
             examples = step.fetch(places)
         return Share(places, self(examples, batch_size) if examples else [])
 
+    def halves(self, batch: MicroBatch) -> list[MicroBatch]:
+        if not (self.is_separable and batch.size > 1 and _can_be_cut(batch, batch.size)):
+            return []
+        return self._cut(batch, _spans([(batch.size + 1) // 2], batch.size))
+
     def collate(self, examples: Sequence[Any]) -> MicroBatch:
-        rows = [row for example in examples for row in self.rows_of(example)]
-        inputs = self.collator(rows)
+        rows = [(row, example.origin) for example in examples for row in self.rows_of(example)]
+        inputs = self.collator([row for row, _ in rows])
         if not isinstance(inputs, Mapping) or not inputs:
             raise InputError(
                 f"{examples[0].origin}: the data_collator must make a dict of the model's arguments, but made "
                 f"{inputs!r:.80}. If it needs columns that `forward` does not name, set remove_unused_columns=False."
             )
-        return self._counted(dict(inputs), len(rows))
+        return self._counted(dict(inputs), [origin for _, origin in rows])
 
     def cut_alike(self, examples: Sequence[Any], cuttings: Sequence[Sequence[int]]) -> list[list[MicroBatch]]:
         """The same data cut at each list of places. A random collator draws once, and its batch is cut by rows."""
@@ -90,12 +97,14 @@ class Collation:
         count = whole.counts["examples"]
         by_row = [name for name, value in whole.inputs.items() if _has_rows(value, count)]
         return [
-            self._counted(whole.inputs | {name: whole.inputs[name][start:stop] for name in by_row}, stop - start)
+            self._counted(
+                whole.inputs | {name: whole.inputs[name][start:stop] for name in by_row}, whole.origins[start:stop]
+            )
             for start, stop in spans
         ]
 
-    def _counted(self, inputs: dict[str, Any], row_count: int) -> MicroBatch:
-        counts = {"examples": row_count}
+    def _counted(self, inputs: dict[str, Any], origins: Sequence[str]) -> MicroBatch:
+        counts = {"examples": len(origins)}
         if isinstance(labels := self.labels_of(inputs), Tensor):
             counts["label_tokens"] = int((labels != IGNORED_LABEL).sum())
             if labels.ndim > 1:
@@ -103,10 +112,10 @@ class Collation:
                 counts["shifted_label_tokens"] = int((shifted != IGNORED_LABEL).sum())
         ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
         route = frozenset(name for name, value in inputs.items() if value is not None)
-        if not isinstance(ids, Tensor):
-            return MicroBatch(inputs, counts, 0, route)
-        is_masked = isinstance(mask, Tensor) and mask.shape == ids.shape
-        return MicroBatch(inputs, counts, int(inputs["attention_mask"].sum()) if is_masked else ids.numel(), route)
+        tokens = ids.numel() if isinstance(ids, Tensor) else 0
+        if isinstance(ids, Tensor) and isinstance(mask, Tensor) and mask.shape == ids.shape:
+            tokens = int(mask.sum())
+        return MicroBatch(inputs, counts, tokens, route, size=len(origins), origins=origins)
 
 
 @dataclass(frozen=True)

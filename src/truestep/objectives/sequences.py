@@ -1,7 +1,7 @@
 """Examples of token sequences to the micro-batches that a `Scorer` takes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -13,6 +13,8 @@ from truestep.packing.planner import Planner, SequenceBatch, default_budget
 
 @dataclass(frozen=True)
 class SequenceSplitter:
+    size_unit = "tokens"
+
     planner: Planner
     device: torch.device
     token_budget: int | None
@@ -27,16 +29,25 @@ class SequenceSplitter:
         implied = batch_size * (2 * longest if self.in_pairs else self.block_length or longest)
         budget = self.token_budget or default_budget(implied, longest, self.device)
         groups = [example.sequences for example in examples] if self.in_pairs else [(it,) for it in sequences]
-        return [self._counted(batch) for batch in self.planner.plan(groups, budget, routed=self.routed)]
+        origins = {id(sequence): example.origin for example in examples for sequence in example.sequences}
+        batches = self.planner.plan(groups, budget, routed=self.routed)
+        return [self._counted(batch, [origins[id(it)] for it in batch.sequences]) for batch in batches]
+
+    def halves(self, batch: MicroBatch) -> list[MicroBatch]:
+        sequences, group = batch.inputs.sequences, 2 if self.in_pairs else 1
+        middle = len(sequences) // group // 2 * group
+        parts = (slice(middle), slice(middle, None)) if middle else ()
+        return [self._counted(replace(batch.inputs, sequences=sequences[part]), batch.origins[part]) for part in parts]
 
     def share(self, step: Step, batch_size: int) -> Share:
         examples = step.fetch_all()
         places = self.planner.divide([example.sequences for example in examples], step.parts)[step.part]
         return Share(places, self([examples[place] for place in places], batch_size))
 
-    def _counted(self, batch: SequenceBatch) -> MicroBatch:
+    def _counted(self, batch: SequenceBatch, origins: Sequence[str]) -> MicroBatch:
         sequences = batch.sequences
         counts = {"sequences": len(sequences), "label_tokens": sum(it.trained_count for it in sequences)}
         if self.in_pairs:
             counts |= {"pairs": len(sequences) // 2, "chosen_tokens": sum(it.trained_count for it in sequences[::2])}
-        return MicroBatch(batch, counts, tokens=sum(map(len, sequences)), route=len(batch.passes))
+        tokens = sum(map(len, sequences))
+        return MicroBatch(batch, counts, tokens, route=len(batch.passes), size=tokens, origins=origins)

@@ -36,6 +36,14 @@ class Parallel:
     def finish(self, backward: Backward) -> None:
         """Afterwards the gradients are the sum over all processes' passes."""
 
+    @property
+    def can_give_up(self) -> bool:
+        """Whether, after a pass has failed, `finish` still ends the step in time with the other processes."""
+        return True
+
+    def leave_room_to_give_up(self) -> None:
+        """Called once memory has proved to be short."""
+
     def norm(self, gradients: Sequence[Tensor]) -> Tensor:
         return nn.utils.get_total_norm([it.coalesce().values() if it.is_sparse else it for it in gradients])
 

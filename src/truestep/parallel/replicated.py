@@ -55,6 +55,13 @@ class Replicated(Parallel):
         if not self._has_synced:
             self._pass(lambda: None, backward, syncs=True)
 
+    @property
+    def can_give_up(self) -> bool:
+        return not self._has_synced
+
+    def leave_room_to_give_up(self) -> None:
+        self._overlaps = False
+
     def after_update(self) -> None:
         copy_from_main(stored_buffers(self._root), self._device)
 
@@ -67,8 +74,9 @@ class Replicated(Parallel):
             return own * self.processes.size  # DDP averages over them
 
         with nullcontext() if syncs else self._ddp.no_sync():
-            backward(self._ddp(loss))
-        self._has_synced = syncs
+            scaled = self._ddp(loss)
+            self._has_synced = syncs
+            backward(scaled)
 
 
 def _is_reentrant(loss: Tensor) -> bool:

@@ -66,6 +66,10 @@ class Sharded(Parallel):
                 weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
                 distributed.all_reduce(weight.grad.div_(self._shards.processes.size))
 
+    @property
+    def can_give_up(self) -> bool:
+        return False
+
     def norm(self, gradients: Sequence[Tensor]) -> Tensor:
         counted_here = [local(it) for it in gradients if is_sharded(it) or self._shards.processes.is_main]
         square = nn.utils.get_total_norm(counted_here).to(self._shards.device, torch.float32).square()
@@ -84,7 +88,7 @@ def for_trials(model: nn.Module) -> Parallel:
 
 
 def point_at_shards(optimizer: Optimizer, model: nn.Module) -> None:
-    """For a user's optimizer, which was built on the whole weights."""
+    """A user's optimizer was built on the whole weights."""
     if (shards := shards_of(model)) is None:
         return
     for group in optimizer.param_groups:

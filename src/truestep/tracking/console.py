@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from truestep.processes.launch import current_launch
+from truestep.tracking.secrets import hidden
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -14,8 +15,8 @@ console = Console(stderr=True, force_jupyter=False, highlight=False, markup=Fals
 
 
 def printable(text: str) -> str:
-    """Escape sequences in a file name or a row are shown, not obeyed."""
-    return _CONTROL_CHARACTER.sub(lambda found: repr(found.group())[1:-1], text)
+    """Escape sequences in a file name or a row are shown, not obeyed. Secrets are hidden."""
+    return _CONTROL_CHARACTER.sub(lambda found: repr(found.group())[1:-1], hidden(text))
 
 
 class _ConsoleHandler(logging.Handler):

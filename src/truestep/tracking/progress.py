@@ -77,26 +77,35 @@ class Display:
 
 
 class TrainingProgress:
-    def __init__(self, advance_bar: Callable[..., None], total_steps: int, *, in_lines: bool) -> None:
-        self._advance_bar, self._total_steps, self._in_lines = advance_bar, total_steps, in_lines
+    def __init__(self, advance_bar: Callable[..., None], total_steps: int, done: int, *, in_lines: bool) -> None:
+        """`done` steps were taken before the run was resumed."""
+        self._advance_bar, self._total_steps, self._done, self._in_lines = advance_bar, total_steps, done, in_lines
         self._steps = self._tokens = self._examples = 0
         self._started = self._last_line = time.perf_counter()
+        self._at_last_speed = self._started, 0
+        advance_bar(done)
 
     def step(self, loss: float | None, tokens: int, examples: int) -> None:
         self._steps += 1
         self._tokens += tokens
         self._examples += examples
-        now = time.perf_counter()
+        now, step = time.perf_counter(), self._done + self._steps
         elapsed = now - self._started
-        left = timedelta(seconds=round(elapsed / self._steps * (self._total_steps - self._steps)))
+        left = timedelta(seconds=round(elapsed / self._steps * (self._total_steps - step)))
         rate = (
             f"{self._tokens / elapsed:,.0f} tokens/s" if self._tokens else f"{self._examples / elapsed:,.1f} examples/s"
         )
-        status = f"{'no labels' if loss is None else f'loss {loss:.4f}'}  {rate}  {left} left"
+        status = f"{'no loss' if loss is None else f'loss {loss:.4f}'}  {rate}  {left} left"
         self._advance_bar(1, status)
         if self._in_lines and (self._steps == 1 or now - self._last_line >= _SECONDS_BETWEEN_LINES):
-            log.info(f"training {self._steps}/{self._total_steps}  {status}")
+            log.info(f"training {step}/{self._total_steps}  {status}")
             self._last_line = now
+
+    def speed(self) -> dict[str, float]:
+        """Since it was last asked, with any evaluation and saving in that time."""
+        (then, before), now, amount = self._at_last_speed, time.perf_counter(), self._tokens or self._examples
+        self._at_last_speed = now, amount
+        return {f"{'tokens' if self._tokens else 'examples'}_per_second": (amount - before) / (now - then)}
 
 
 def show_row(row: Mapping[str, Any]) -> None:

@@ -1,18 +1,24 @@
-"""A run's record: `metrics.jsonl`, each row on disk as soon as it is logged, and `run.json`."""
+"""A run's record: `run.json`, `metrics.jsonl` with each row on disk as soon as it is logged, and the report."""
 
 import json
 import logging
 import math
 import os
 import platform
-from collections.abc import Mapping
-from importlib.metadata import version
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
+
+from truestep.errors import InputError
+from truestep.tracking.report import read_lines, write_report
 
 log = logging.getLogger(__name__)
 
 _FORMAT_VERSION = 1
+_SECONDS_BETWEEN_REPORTS = 10
 
 
 class RunFiles:
@@ -20,34 +26,66 @@ class RunFiles:
         self._folder, self._writes = folder, writes
         # Merely evaluating a model must not add to the record of the run that trained it.
         self._is_ours = not os.path.exists(folder / "metrics.jsonl")
-        self._has_failed = False
+        self._has_begun = self._has_failed = False
+        self._next_report = 0.0
 
-    def begin(self, settings: Mapping[str, Any], findings: Mapping[str, Any]) -> None:
-        self._is_ours = True
-        versions = {"python": platform.python_version()} | {
-            n: version(n) for n in ("truestep", "torch", "transformers")
-        }
-        record = {"format_version": _FORMAT_VERSION, "versions": versions, "settings": settings, **findings}
-        self._write("run.json", "w", json.dumps(as_json(record), indent=2) + "\n")
-        self._write("metrics.jsonl", "w", "")
+    def begin(self, record: Mapping[str, Any], history: Sequence[Mapping[str, Any]], step: int) -> None:
+        """A resumed run has a `history` up to its `step`. What was logged after that is taken back."""
+        self._is_ours = self._has_begun = True
+        notes = [note for note in read_lines(self._folder / "notes.jsonl") if step and note.get("step", 0) <= step]
+        self._replace("run.json", json.dumps({"format_version": _FORMAT_VERSION, **record}, indent=2) + "\n")
+        self._replace("metrics.jsonl", "".join(map(_line, history)))
+        self._replace("notes.jsonl", "".join(map(_line, notes)))
+        self.refresh_report(now=True)
 
     def append(self, row: Mapping[str, Any]) -> None:
         if self._is_ours:
-            self._write("metrics.jsonl", "a", json.dumps(as_json(row)) + "\n")
+            self._append("metrics.jsonl", row)
+            self.refresh_report(now="loss" not in row)
 
-    def _write(self, name: str, mode: str, text: str) -> None:
-        if not self._writes:
-            return
-        try:
+    def note(self, row: Mapping[str, Any]) -> None:
+        """For the report: what differs from run to run, as speed does, or is no metric, as samples are not."""
+        if self._has_begun:
+            self._append("notes.jsonl", row)
+
+    def refresh_report(self, *, now: bool) -> None:
+        if self._writes and self._has_begun and (now or time.monotonic() > self._next_report):
+            started = time.monotonic()
+            with suppress(InputError):  # the files that it reads or writes have failed, which has been said
+                write_report([self._folder], self._folder / "report.html")
+            self._next_report = time.monotonic() + max(_SECONDS_BETWEEN_REPORTS, 200 * (time.monotonic() - started))
+
+    def _append(self, name: str, row: Mapping[str, Any]) -> None:
+        if self._writes:
+            with self._writing(name) as path, path.open("a", encoding="utf-8") as file:
+                file.write(_line(row))
+
+    def _replace(self, name: str, text: str) -> None:
+        if self._writes:
+            with self._writing(name) as path:
+                (new := path.with_name(f".{name}.new")).write_text(text, encoding="utf-8")
+                new.replace(path)
+
+    @contextmanager
+    def _writing(self, name: str) -> Iterator[Path]:
+        with suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
-            with open(self._folder / name, mode, encoding="utf-8") as file:
-                file.write(text)
+        try:
+            yield self._folder / name
         except OSError as error:  # a log is not worth a run
             if not self._has_failed:
                 log.warning(
                     f"{self._folder / name} cannot be written ({error.strerror}); state.log_history has every row."
                 )
             self._has_failed = True
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in ("truestep", "torch", "transformers", "tokenizers", "peft", "datasets", "bitsandbytes"):
+        with suppress(PackageNotFoundError):
+            found[name] = version(name)
+    return found
 
 
 def plain(value: Any) -> Any:
@@ -61,10 +99,15 @@ def as_json(value: Any) -> Any:
     """JSON has no NaN, and users' metrics and options can be any object."""
     if isinstance(value := plain(value), Mapping):
         return {str(name): as_json(part) for name, part in value.items()}
-    if isinstance(value, list | tuple):
-        return [as_json(part) for part in value]
+    if isinstance(value, list | tuple | set):
+        return [as_json(part) for part in (sorted(value, key=str) if isinstance(value, set) else value)]
     if isinstance(value, float) and not math.isfinite(value):
         return None
-    if callable(value):  # its `str` has an address in it
-        return getattr(value, "__qualname__", type(value).__name__)
-    return value if isinstance(value, str | int | float | None) else str(value)
+    if isinstance(value, str | int | float | None):
+        return value
+    # Some objects have an address in their `str`, which would make equal settings look different.
+    return getattr(value, "__qualname__", type(value).__name__) if " at 0x" in str(value) else str(value)
+
+
+def _line(row: Mapping[str, Any]) -> str:
+    return json.dumps(as_json(row)) + "\n"

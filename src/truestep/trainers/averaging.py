@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from truestep.data.sets import ExampleSet
 from truestep.engine.comparison import Way, compare
+from truestep.engine.memory import OutOfRoom
 from truestep.errors import InputError
 from truestep.models.precision import Precision, split_tolerance
 from truestep.models.randomness import seeded
@@ -138,6 +139,7 @@ def _gaps(objective: ModelLoss, examples: list[Any]) -> dict[str, float]:
     if len(examples) < 2:
         raise _Unmeasurable("there is only one row")
     cuts = {len(examples) // 2, max(len(examples) - 2, len(examples) // 2)}  # BatchNorm needs two rows in a part
+    first = None
     try:
         [whole], *cuttings = objective.split.cut_alike(examples, [[], *([cut] for cut in cuts)])
         units = [*whole.counts, "nothing"]
@@ -146,8 +148,14 @@ def _gaps(objective: ModelLoss, examples: list[Any]) -> dict[str, float]:
         (first, *outcomes), is_random = compare(objective.model, ways, _last_weights(objective.model))
     except InputError:
         raise
+    except OutOfRoom:
+        pass
     except Exception as error:  # the user's code, on a batch size that the user did not ask for
         raise _Unmeasurable(f"a batch of {len(examples)} rows or its parts raised {error!r:.200}") from None
+    if first is None:  # out here, where the failed pass's activations are gone
+        if len(examples) == 2:
+            raise _Unmeasurable("two rows do not fit in memory")
+        return _gaps(objective, [examples[0], examples[-1]])
     if not math.isfinite(first.loss):
         raise _Unmeasurable("on the rows tried, it has no labels or is not finite")
     if is_random:  # the parts of a sum still add up to about the whole, and those of a mean to about twice that

@@ -1,370 +1,260 @@
-"""What every trainer does once it has a model, examples and an objective."""
+"""Training: what every trainer does with its model, its examples and its objective."""
 
 import logging
 import math
 import os
-import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import secrets
+import tempfile
+from abc import abstractmethod
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from transformers import TrainerControl, TrainerState, set_seed
+from transformers import set_seed
 from transformers.trainer_utils import TrainOutput
 
+from truestep.checkpoint.finding import Checkpoint
+from truestep.checkpoint.manifest import Damaged, verified
 from truestep.checkpoint.weights import read_weights
-from truestep.config.base import notes_on_unused, own_values
-from truestep.config.training import RunArguments
-from truestep.data.order import StepOrder
 from truestep.data.sets import ExampleSet
-from truestep.engine import evaluation
-from truestep.engine.best import settle_metric
-from truestep.engine.callbacks import Callbacks
-from truestep.engine.comparison import Way, compare
-from truestep.engine.feed import Feed, Work
 from truestep.engine.loop import Loop
-from truestep.engine.optimizers import build_optimizer, build_schedule, check_schedule
+from truestep.engine.memory import Memory
+from truestep.engine.optimizers import build_optimizer, build_schedule
+from truestep.engine.place import Place
 from truestep.engine.step import Stepper
 from truestep.engine.timetable import Timetable
-from truestep.errors import InputError, first_few
+from truestep.errors import first_few
 from truestep.models.modes import checkpointing_activations, in_mode
-from truestep.models.precision import choose_precision, split_tolerance
-from truestep.models.randomness import draw_apart, isolated, seeded
+from truestep.models.randomness import draw_apart
 from truestep.objectives.base import Objective
-from truestep.parallel.placing import parallel_for, place
+from truestep.parallel.placing import parallel_for
 from truestep.parallel.sharded import point_at_shards
 from truestep.parallel.shards import rest
 from truestep.processes.agreement import require_shared_folder
-from truestep.processes.joining import join, on_all_processes
-from truestep.tracking.console import show_messages
-from truestep.tracking.progress import Display, TrainingProgress, show_row
-from truestep.tracking.run_files import plain
-from truestep.tracking.tables import show_comparison
-from truestep.trainers import checks
-from truestep.trainers.output import Output
+from truestep.processes.alone import Processes
+from truestep.processes.joining import on_all_processes
+from truestep.tracking.progress import TrainingProgress
+from truestep.trainers import checks, resuming
+from truestep.trainers.evaluator import Evaluator, Use
+from truestep.trainers.snapshot import Snapshot, write_trainer_state, write_training_state
+
+__all__ = ["BaseTrainer", "Use"]
 
 log = logging.getLogger(__name__)
 
-Use = Literal["train", "eval", "predict"]
 
-
-class BaseTrainer(ABC):
-    """A subclass calls `__init__`, `_take_data` and `_take_model` in turn, so mistakes show before weights load."""
-
-    processing_class: Any
-
-    def __init__(
-        self,
-        args: RunArguments,
-        train_dataset: Any,
-        optimizers: tuple[Any, Any],
-        optimizer_cls_and_kwargs: tuple[Any, dict[str, Any]] | None,
-    ) -> None:
-        show_messages()
-        args.validate()
-        checks.launch_is_honoured(args)
-        checks.overrides_are_called(self)
-        checks.optimizers_are_whole(optimizers, optimizer_cls_and_kwargs)
-        for note in notes_on_unused(args):
-            log.info(note)
-        self.args = args
-        self._processes = join()
-        self._processes.set_timeout(args.ddp_timeout)
-        checks.settings_are_shared(args, self._processes)
-        self.optimizer, self.lr_scheduler = optimizers
-        self._built_here: list[Any] = []
-        self._first_settings = own_values(args)
-        self._optimizer_class = optimizer_cls_and_kwargs
-        self._precision = choose_precision(args)
-        self._display = Display(plain=bool(args.disable_tqdm) or not self._processes.is_main)
-        self._open_folder()
-        if train_dataset is not None:
-            self._output.check()
-        set_seed(args.seed)
-
-    @abstractmethod
-    def _examples(self, dataset: Any, name: str, use: Use) -> ExampleSet:
-        """The dataset, checked and made into what the objective takes."""
-
+class BaseTrainer(Evaluator):
     @abstractmethod
     def _training_objective(self) -> tuple[Objective, dict[str, Any]]:
         """The objective, and what was found out in choosing it, for `run.json`."""
 
-    @abstractmethod
-    def _assess(self, examples: ExampleSet, ignore_keys: Any, generation: dict[str, Any]) -> dict[str, Any]:
-        """The figures of one evaluation."""
+    def _identity(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
+        """What decides the steps, and so must be the same when a run is resumed."""
+        return resuming.identity(self.args, self._fingerprint(self._training_examples))
 
-    @abstractmethod
-    def _ways(self, examples: list[Any]) -> Iterator[Way]:
-        """Ways to compute one step, the plainest first."""
+    def _fingerprint(self, examples: ExampleSet) -> dict[str, Any]:
+        return resuming.fingerprint(examples)
 
-    def _metric_names(self) -> Sequence[str] | None:
-        """Those of an evaluation, where they are known beforehand."""
-        return None
+    def _before_steps(self, timetable: Timetable, checkpoint: Checkpoint | None) -> None:
+        """Work that a run needs done first, while the model still has its first weights."""
 
-    def _before_steps(self, timetable: Timetable) -> None:  # noqa: B027
-        """Work that a run needs done first."""
-
-    def _after_step(self) -> None:  # noqa: B027
+    def _after_step(self) -> None:
         """Called once the weights and `state.global_step` have moved on."""
 
-    def _loader_options(self, objective: Objective) -> dict[str, Any]:
-        return {}
-
-    def _eval_group_size(self, objective: Objective) -> int:
-        """How many examples are split at a time: several batches, so that more prefixes are shared."""
-        return 8 * self.args.per_device_eval_batch_size * self._processes.size
-
-    def _take_data(self, train_dataset: Any, eval_dataset: Any) -> None:
-        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
-        if train_dataset is not None:
-            self._timetable()
-
-    def _take_model(self, model: Any, callbacks: Iterable[Any] | None) -> None:
-        self.model = model
-        self._callbacks = Callbacks(callbacks or (), self.args, self._what_callbacks_see)
-        self._begin_state(self.state)
-        rest(model)
-        self._callbacks.emit("on_init_end")
-
-    @property
-    def state(self) -> TrainerState:
-        return self._callbacks.state
-
-    @property
-    def train_dataset(self) -> Any:
-        return self._train_dataset
-
-    @train_dataset.setter
-    @on_all_processes
-    def train_dataset(self, dataset: Any) -> None:
-        self._train_set = None if dataset is None else self._examples(dataset, "train_dataset", "train")
-        self._train_dataset = dataset
-
-    @property
-    def eval_dataset(self) -> Any:
-        return self._eval_dataset
-
-    @eval_dataset.setter
-    @on_all_processes
-    def eval_dataset(self, dataset: Any) -> None:
-        self._eval_sets = {} if dataset is None else self._named_sets(dataset)
-        self._eval_dataset = dataset
+    def _save_more(self, folder: Path) -> None:
+        """All processes may add to a checkpoint."""
 
     @on_all_processes
-    def train(self, resume_from_checkpoint: Any = None) -> TrainOutput:
-        """Train from the model's present weights. The model is left in the mode in which it came."""
-        if resume_from_checkpoint:
-            raise InputError("resume_from_checkpoint is not supported: checkpoints hold the model alone.")
-        args, timetable = self.args, self._timetable()
-        objective = self._begin_run(timetable)
-        with ExitStack() as stack:
-            stack.enter_context(in_mode(self.model, training=True))
-            options = args.gradient_checkpointing_kwargs or args.activation_checkpointing_kwargs or {}
-            if args._checkpoints_activations:
-                stack.enter_context(checkpointing_activations(self.model, options))
-            parallel = parallel_for(self.model, self.optimizer, self._processes, self._precision.device)
-            advance_bar = stack.enter_context(self._display.bar("training", timetable.total_steps))
-            scales_loss = self._precision.autocast_dtype == torch.float16
-            scaler = torch.amp.GradScaler(self._precision.device.type, enabled=scales_loss)
-            summary = Loop(
-                self._feed(self._training_examples, timetable.order, objective, args.per_device_train_batch_size),
-                timetable,
-                Stepper(self.model, objective, parallel, self.optimizer, scaler, self._callbacks, args.max_grad_norm),
-                self.lr_scheduler,
-                self._callbacks,
-                TrainingProgress(advance_bar, timetable.total_steps, in_lines=not self._display.has_bars),
-                log=self.log,
-                evaluate=self.evaluate,
-                save=self._write_checkpoint,
-                after_step=self._after_step,
-            ).run()
-        if args.load_best_model_at_end and (best := self.state.best_model_checkpoint):
-            read_weights(self.model, Path(best))
-            log.info(f"Loaded the best model, {best} ({args.metric_for_best_model} {self.state.best_metric:.4g}).")
-        elif args.load_best_model_at_end:
-            log.warning("load_best_model_at_end: no evaluation gave a best model, so the last weights are kept.")
-        self.log(summary)
-        self._callbacks.emit("on_train_end")
-        return TrainOutput(self.state.global_step, summary["train_loss"], summary | {"epoch": self.state.epoch})
+    def train(self, resume_from_checkpoint: bool | str | os.PathLike[str] | None = None) -> TrainOutput:
+        """Train from the model's present weights, or from a checkpoint. The model is left in the mode in which it came.
 
-    @on_all_processes
-    def evaluate(
-        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval", **generation: Any
-    ) -> dict[str, Any]:
-        """The loss and metrics of a dataset, of each in a dict of datasets, or by default of `eval_dataset`."""
-        if eval_dataset is None and not self._eval_sets:
-            raise InputError("There is nothing to evaluate: pass an eval_dataset, here or to the trainer.")
-        if isinstance(eval_dataset, str) and eval_dataset in self._eval_sets:
-            eval_sets = {"": self._eval_sets[eval_dataset]}
-        else:
-            eval_sets = self._eval_sets if eval_dataset is None else self._named_sets(eval_dataset)
-        everything: dict[str, Any] = {}
-        for name, examples in eval_sets.items():
-            prefix = f"{metric_key_prefix}_{name}" if name else metric_key_prefix
-            metrics = self._published(self._assess(examples, ignore_keys, generation), prefix)
-            metrics["epoch"] = self.state.epoch
-            self.log(metrics)
-            self._callbacks.emit("on_evaluate", metrics=metrics)
-            everything |= metrics
-        return everything
-
-    @on_all_processes
-    def verify(self) -> list[dict[str, Any]]:
-        """Compute a step whole and split, fast and plain; print the differences, and return the table's rows.
-
-        Dropout and autocast are off, and nothing in the model changes.
+        `True` takes the newest whole checkpoint in `output_dir`, and starts afresh if there is none at all.
         """
-        rest(self.model)
-        with seeded(0):
-            examples = self._training_examples.sample(self.args._step_size)
-        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
-        tolerance = split_tolerance(self.model)
-        outcomes, is_random = compare(self.model, list(self._ways(examples)), weights)
-        if is_random:
-            log.warning("The loss is random even in eval mode, so the gaps are mostly its noise.")
-        rows = [asdict(it) | {"same": max(it.loss_gap, it.gradient_gap) <= tolerance} for it in outcomes]
-        if self._processes.is_main:
-            show_comparison(rows)
-        return rows
-
-    def log(self, logs: Mapping[str, Any], start_time: float | None = None) -> None:
-        """Add a row to `state.log_history` and `metrics.jsonl`."""
-        figures = plain(logs) | {"epoch": self.state.epoch}
-        row = figures | {"step": self.state.global_step}
-        self.state.log_history.append(row)
-        self._output.files.append(row)
-        show_row(row)
-        self._callbacks.emit("on_log", logs=figures)
-
-    def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
-        """Write the model and its tokenizer for `from_pretrained`, by default to `args.output_dir`."""
-        folder = Path(output_dir).expanduser() if output_dir else self._folder
-        self._output.saver.may_overwrite = self.args.overwrite_output_dir
-        with self._display.tidy():
-            self._output.save_model(folder, self.model, self._tokenizer_to_save)
-        log.info(f"Saved the model to {folder}.")
-
-    @property
-    def _folder(self) -> Path:
-        return Path(self.args.output_dir or "trainer_output").expanduser()
-
-    @property
-    def _training_examples(self) -> ExampleSet:
-        if self._train_set is None:
-            raise InputError("There is nothing to train on: the trainer was given no train_dataset.")
-        return self._train_set
-
-    def _open_folder(self) -> None:
-        self._output = Output(self._folder, self._processes, may_overwrite=self.args.overwrite_output_dir)
-
-    def _place(self, model: Any) -> None:
-        in_shards = self.args._shards and self._processes.size > 1
-        place(model, self._processes, self._precision.device, in_shards=in_shards)
-
-    def _begin_state(self, state: TrainerState) -> None:
-        state.is_world_process_zero = self._processes.is_main
-        state.is_local_process_zero = self._processes.local_rank == 0
-        self._callbacks.state, self._callbacks.control = state, TrainerControl()
-
-    def _published(self, figures: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-        """Process 0's, so that all decide alike on the best model, the schedule and stopping."""
-        named = {name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": it for name, it in figures.items()}
-        return self._processes.from_main("the metrics", lambda: plain(named))
-
-    def _what_callbacks_see(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("model", "processing_class", "optimizer", "lr_scheduler")}
-
-    def _named_sets(self, dataset: Any) -> dict[str, ExampleSet]:
-        if not isinstance(dataset, Mapping):
-            return {"": self._examples(dataset, "eval_dataset", "eval")}
-        return {name: self._examples(part, f"eval_dataset[{name!r}]", "eval") for name, part in dataset.items()}
-
-    def _timetable(self) -> Timetable:
-        self.args.validate()
-        settle_metric(self.args)
-        checks.settled_settings_are_unchanged(self._first_settings, own_values(self.args))
-        checks.evaluation_has_data(self.args, list(self._eval_sets))
-        checks.metric_exists(self.args, list(self._eval_sets), self._metric_names())
-        timetable = Timetable.of(self.args, self._training_examples.count)
-        check_schedule(self.args, timetable.total_steps)
-        return timetable
-
-    def _begin_run(self, timetable: Timetable) -> Objective:
-        args = self.args
+        args, timetable = self.args, self._timetable()
+        wanted = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         checks.settings_are_shared(args, self._processes)
         if self.state.global_step or self._output.folder != self._folder:
             self._open_folder()  # a new run, to which the last one's files are another's
         self._output.saver.may_overwrite = args.overwrite_output_dir
-        self._output.check()
-        require_shared_folder(self._processes, self._folder)
-        if earlier := self._output.saver.earlier_checkpoints():
-            log.warning(f"An earlier run's {first_few(earlier, ', ')} stay until this run saves at the same step.")
+        with ExitStack() as stack:
+            checkpoint = stack.enter_context(
+                self._output.taken(os.fspath(wanted) if isinstance(wanted, os.PathLike) else wanted or False)
+            )
+            require_shared_folder(self._processes, self._folder)
+            self._session.log_file.open_in(self._folder)
+            self._session.open(checkpoint.manifest["trackers"] if checkpoint else None)
+            stack.enter_context(self._session.failing_on_error())
+            with ExitStack() as training:
+                summary = self._ready_loop(timetable, checkpoint, training).run()
+            self._end_with_the_best()
+            self._answer_sample_prompts()
+            self.log(summary)
+            self._callbacks.emit("on_train_end")
+            self._send_final_model()
+        return TrainOutput(self.state.global_step, summary["train_loss"], summary | {"epoch": self.state.epoch})
+
+    def _ready_loop(self, timetable: Timetable, checkpoint: Checkpoint | None, stack: ExitStack) -> Loop:
+        args, device = self.args, self._precision.device
         self._begin_state(timetable.first_state())
         rest(self.model)
         objective, findings = self._training_objective()
         self.state.log_history.clear()  # of what a user's loss logged while it was measured
-        rest(self.model)
+        is_built_from_settings = self._build_optimizer(timetable)
 
-        # What the last run built is spent; what the user passed or assigned is theirs to manage.
+        identity, snapshot, place = self._identity(checkpoint), checkpoint and Snapshot(checkpoint.path), Place()
+        if checkpoint and snapshot:
+            snapshot.check(self.model, self.optimizer, self.lr_scheduler)
+            place = resuming.place_in(checkpoint, snapshot.place, identity, args)
+            snapshot.restore_state(self.state)
+            if identity != checkpoint.manifest["identity"]:
+                left = self.state.max_steps - self.state.global_step + place.steps_in_epoch
+                self.state.num_train_epochs = place.epoch + math.ceil(left / (timetable.order.steps_per_epoch or 1))
+        run_id = (
+            checkpoint.manifest["run_id"]
+            if checkpoint
+            else self._processes.gather("the run's id", secrets.token_hex(8))[0]
+        )
+        record = self._record(run_id=run_id, total_steps=timetable.total_steps, **findings)
+        record["data"]["train"] |= identity["data"]
+        self._output.files.begin(record, self.state.log_history, self.state.global_step)
+        self._describe_to_trackers(record)
+        self._before_steps(timetable, checkpoint)
+        rest(self.model)
+        if snapshot:
+            with self._display.tidy():
+                snapshot.restore_weights(self.model, self.optimizer)
+        self._announce(timetable, checkpoint)
+
+        stack.enter_context(in_mode(self.model, training=True))
+        start_checkpointing = self._checkpointing_switch(stack)
+        parallel = parallel_for(self.model, self.optimizer, self._processes, device)
+        scaler = torch.amp.GradScaler(device.type, enabled=self._precision.autocast_dtype == torch.float16)
+        memory = Memory(objective.split, start_checkpointing)
+        limits = args.max_grad_norm, args.skip_non_finite_steps
+        advance_bar = stack.enter_context(self._display.bar("training", timetable.total_steps))
+        self._progress = TrainingProgress(
+            advance_bar, timetable.total_steps, self.state.global_step, in_lines=not self._display.has_bars
+        )
+        loop = Loop(
+            self._feed(self._training_examples, timetable.order, objective, args.per_device_train_batch_size),
+            timetable,
+            Stepper(self.model, objective, parallel, self.optimizer, scaler, self._callbacks, memory, device, *limits),
+            self.lr_scheduler,
+            self._callbacks,
+            self._progress,
+            place,
+            log=self._log_training,
+            evaluate=self.evaluate,
+            save=lambda: self._write_checkpoint(loop, {"run_id": run_id, "identity": identity}),
+            after_step=self._after_step,
+        )
+        set_seed(args.seed)
+        draw_apart(device, args.seed + self.state.global_step, self._processes.rank)
+        self._session.send(lambda tracker: tracker.watch(self.model, self.state.logging_steps))
+        if snapshot:
+            snapshot.restore_loop(loop, is_built_from_settings=is_built_from_settings)
+        self._callbacks.emit("on_train_begin")
+        if snapshot:
+            snapshot.restore_random_state(self._processes.rank, device)
+        return loop
+
+    def _build_optimizer(self, timetable: Timetable) -> bool:
+        """What the last run built is spent; what the user passed or assigned is theirs to manage, and gives False."""
+        rest(self.model)
         optimizer, schedule = (None if it in self._built_here else it for it in (self.optimizer, self.lr_scheduler))
         if optimizer:
             point_at_shards(optimizer, self.model)
         checks.something_is_trained(self.model, optimizer)
-        self.optimizer = optimizer or build_optimizer(self.model, args, self._optimizer_class)
-        self.lr_scheduler = schedule or build_schedule(self.optimizer, args, timetable.total_steps)
+        self.optimizer = optimizer or build_optimizer(self.model, self.args, self._optimizer_class)
+        point_at_shards(self.optimizer, self.model)
+        self.lr_scheduler = schedule or build_schedule(self.optimizer, self.args, timetable.total_steps)
         self._built_here = [it for it in (self.optimizer, self.lr_scheduler) if it not in (optimizer, schedule)]
-        self._output.files.begin(own_values(args), findings | {"processes": self._processes.size})
-        self._before_steps(timetable)
-        rest(self.model)
-        set_seed(args.seed)
-        draw_apart(self._precision.device, args.seed, self._processes.rank)
+        return optimizer is None and self._optimizer_class is None
+
+    def _checkpointing_switch(self, stack: ExitStack) -> Callable[[], bool]:
+        """Turns activation checkpointing on if it is asked for, and gives a way to turn it on later."""
+        args, model = self.args, self.model
+        options = args.gradient_checkpointing_kwargs or args.activation_checkpointing_kwargs
+        if args._checkpoints_activations:
+            stack.enter_context(checkpointing_activations(model, options))
+
+        def start() -> bool:
+            if (
+                can := getattr(model, "supports_gradient_checkpointing", False)
+                and not model.is_activation_checkpointing
+            ):
+                stack.enter_context(checkpointing_activations(model, options))
+            return can
+
+        return start
+
+    def _announce(self, timetable: Timetable, checkpoint: Checkpoint | None) -> None:
+        args, size = self.args, self._processes.size
+        if self._processes.is_main and (earlier := self._output.saver.earlier_checkpoints()):
+            log.warning(f"An earlier run's {first_few(earlier, ', ')} stay until this run saves at the same step.")
         if args.eval_steps and args.eval_strategy != "steps":
             log.warning(f"eval_steps has no effect with eval_strategy={args.eval_strategy!r}.")
-        size = self._processes.size
         spread = f", over {size} processes ({'FSDP2' if args._shards else 'DDP'})" if size > 1 else ""
         log.info(f"Steps: {timetable.total_steps:,}; examples in a step: {timetable.order.step_size:,}{spread}.")
-        return objective
+        if checkpoint:
+            log.info(f"Resuming from {checkpoint.path}.")
 
-    def _feed(self, examples: ExampleSet, order: StepOrder, objective: Objective, batch_size: int) -> Feed:
-        return Feed(examples, order, objective.split, batch_size, self._processes, self._loader_options(objective))
+    def _log_training(self, row: dict[str, float]) -> None:
+        self._output.files.note({"step": self.state.global_step} | self._progress.speed())
+        self.log(row)
 
-    def _pass_over(
-        self, examples: ExampleSet, objective: Objective, collect: Callable[[Work, list[Any]], None] = lambda *_: None
-    ) -> dict[str, float]:
-        """The objective's figures over a dataset. It leaves the random numbers of training as they were."""
-        batch_size, started, seen = self.args.per_device_eval_batch_size, time.perf_counter(), 0
-        order = StepOrder(examples.count, self._eval_group_size(objective), self.args.seed, shuffled=False)
+    def _write_checkpoint(self, loop: Loop, facts: dict[str, Any]) -> None:
+        args, state = self.args, self.state
+        path = self._output.saver.checkpoint_at(state.global_step)
+        if state.best_global_step == state.global_step:
+            state.best_model_checkpoint = str(path)
 
-        def parts(advance_bar: Callable[[int], None]) -> Iterator[Work]:
-            nonlocal seen
-            for work in replace(self._feed(examples, order, objective, batch_size), rotates=True).epoch(0):
-                yield work
-                seen += work.example_count
-                advance_bar(work.example_count)
+        def write_rest(folder: Path, processes: Processes) -> None:
+            if processes.is_main:
+                write_trainer_state(loop, folder)
+            if not args.save_only_model:
+                write_training_state(loop, folder, processes)
+                self._save_more(folder)
 
-        on_batch = partial(self._callbacks.emit, "on_prediction_step")
-        with self._display.bar("evaluating", examples.count) as advance_bar, isolated(self._precision.device):
-            tally = evaluation.evaluate(self.model, objective, parts(advance_bar), self._processes, on_batch, collect)
-        rest(self.model)
-        seconds = time.perf_counter() - started
-        return ({} if tally.loss is None else {"loss": tally.loss}) | {
-            **tally.metrics.values(),
-            "num_tokens": self.state.num_input_tokens_seen,
-            "runtime": seconds,
-            "samples_per_second": seen / seconds,
-            "steps_per_second": math.ceil(seen / batch_size) / seconds,
-        }
-
-    @property
-    def _tokenizer_to_save(self) -> Any:
-        collators_own = getattr(getattr(self, "data_collator", None), "tokenizer", None)
-        return collators_own if self.processing_class is None else self.processing_class
-
-    def _write_checkpoint(self) -> None:
+        facts = {"step": state.global_step, **facts, "trackers": self._session.run_ids}
         with self._display.tidy():
-            self._output.save_checkpoint(self.state, self.args.save_total_limit, self.model, self._tokenizer_to_save)
+            tokenizer, best = self._tokenizer_to_save, state.best_model_checkpoint
+            self._output.save_checkpoint(facts, self.model, tokenizer, write_rest, args.save_total_limit, best)
+        self._session.send(lambda tracker: tracker.saved(path, is_checkpoint=True), is_slow=_logs_models())
+
+    def _end_with_the_best(self) -> None:
+        args, best = self.args, self.state.best_model_checkpoint
+        if not args.load_best_model_at_end:
+            return
+        if fault := self._processes.from_main("a check of the best model", partial(_fault_of, best)):
+            log.warning(f"load_best_model_at_end: {fault}, so the last weights are kept.")
+            return
+        with self._display.tidy():
+            read_weights(self.model, Path(best))
+        log.info(f"Loaded the best model, {best} ({args.metric_for_best_model} {self.state.best_metric:.4g}).")
+
+    def _send_final_model(self) -> None:
+        wanted = self._processes.from_main(
+            "the trackers' wishes", lambda: _logs_models() and "wandb" in self._session.run_ids
+        )
+        if wanted:
+            with self._display.tidy(), tempfile.TemporaryDirectory(prefix=".staging-", dir=self._folder) as folder:
+                self._output.save_model(Path(folder), self.model, self._tokenizer_to_save)
+                self._session.send(lambda tracker: tracker.saved(Path(folder), is_checkpoint=False), is_slow=True)
+
+
+def _logs_models() -> bool:
+    return os.environ.get("WANDB_LOG_MODEL", "").lower() in ("end", "checkpoint")
+
+
+def _fault_of(best: str | None) -> str | None:
+    if best is None:
+        return "no evaluation gave a best model"
+    try:
+        verified(Path(best))
+    except Damaged as fault:
+        return f"{best} cannot be used ({fault})"
+    return None

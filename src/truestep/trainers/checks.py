@@ -41,7 +41,10 @@ _SETTLED = (
     *("assistant_only_loss", "shuffle_dataset", "packing", "packing_strategy", "eval_packing"),
 )
 # Between processes. `device_map` names each one's GPU, and the check of output_dir is by what it holds.
-_MAY_DIFFER = ("disable_tqdm", "model_init_kwargs", "output_dir")
+_MAY_DIFFER = (
+    *("disable_tqdm", "model_init_kwargs", "output_dir"),
+    *("report_to", "run_name", "use_wandb", "wandb_init_kwargs"),
+)
 
 
 def config_or_default(args: Any, config_class: type[Config]) -> Config:

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from truestep.checkpoint.finding import Checkpoint
 from truestep.config.dpo import DPOConfig
 from truestep.config.losses import SORTING
-from truestep.data.sets import ExampleSet
+from truestep.data.sets import ExampleSet, Prepared
 from truestep.engine.comparison import Way
 from truestep.engine.timetable import Timetable
 from truestep.errors import InputError
@@ -26,6 +27,8 @@ from truestep.reference.scores import Reference
 from truestep.trainers import checks
 from truestep.trainers.base import BaseTrainer, Use
 from truestep.trainers.causal_lm import CausalLM, Rescorer, ways_of_scoring
+
+_SYNCED = "reference.safetensors"
 
 
 class DPOTrainer(BaseTrainer):
@@ -92,18 +95,43 @@ class DPOTrainer(BaseTrainer):
         identity = {"reference": self._reference.model.fingerprint} if objective.reference and self._reference else {}
         return objective, self._lm.findings(objective.scorer) | identity
 
-    def _before_steps(self, timetable: Timetable) -> None:
+    def _identity(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
+        if not (self._reference and self.args._needs_reference):
+            return super()._identity(checkpoint)
+        model, own = self._reference.model, super()._identity(checkpoint)
+        then = checkpoint.manifest["identity"].get("reference", {}).get("fingerprint") if checkpoint else None
+        if checkpoint and then and len(self._lm.sources) == 1 and model.fingerprint != then:
+            # The model that was given has been trained since, but the run may have kept the true reference.
+            if self._takes_synced_reference(checkpoint):
+                return own | {"reference": {"fingerprint": then}}
+            if (stored := checkpoint.path.parent / "reference" / then / "weights.safetensors").exists():
+                model.take_weights(stored)
+        return own | {"reference": {"fingerprint": model.fingerprint}}
+
+    def _takes_synced_reference(self, checkpoint: Checkpoint) -> bool:
+        return self.args.sync_ref_model and _SYNCED in checkpoint.manifest["files"]
+
+    def _save_more(self, folder: Path) -> None:
+        if self._reference and self.args.sync_ref_model:
+            self._reference.model.write(folder / _SYNCED)
+
+    def _before_steps(self, timetable: Timetable, checkpoint: Checkpoint | None) -> None:
         if not (self._reference and self.args._needs_reference):
             return
         reference, model, args = self._reference, self._reference.model, self.args
         if args.sync_ref_model:
             reference.forget()
             model.move_towards(self.model, 0)  # which checks that it can
+            if checkpoint and self._takes_synced_reference(checkpoint):
+                model.take_weights(checkpoint.path / _SYNCED)
             return
         folder = self._folder / "reference" / model.fingerprint
+        if checkpoint:  # which may be in another folder
+            reference.keep_in(checkpoint.path.parent / "reference" / model.fingerprint)
         reference.keep_in(folder)
+        precomputes = args._precomputes and isinstance(self._training_examples, Prepared)
         with self._display.tidy():
-            if args._precomputes:
+            if precomputes:
                 reached = timetable.reached() if args.precompute_ref_log_probs is None else None
                 pairs = _pairs(self._training_examples, reached)
                 reference.precompute(
@@ -111,7 +139,7 @@ class DPOTrainer(BaseTrainer):
                 )
             is_replaced = Path(self._lm.sources[-1].name).resolve() == self._folder.resolve()
             model.store(folder / "weights.safetensors", even_if_loadable=is_replaced)
-            model.release() if args._precomputes else model.hold()
+            model.release() if precomputes else model.hold()
 
     def _after_step(self) -> None:
         if self._reference and self.args.sync_ref_model:
@@ -184,4 +212,6 @@ class DPOTrainer(BaseTrainer):
 
 
 def _pairs(examples: ExampleSet, indices: list[int] | None = None) -> list[Group]:
+    if not isinstance(examples, Prepared):  # a stream's pairs are scored as they come
+        return []
     return [it.sequences for it in examples.fetch(list(range(examples.count or 0)) if indices is None else indices)]

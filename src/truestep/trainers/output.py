@@ -1,18 +1,18 @@
 """A run's folder, which process 0 writes for all."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerState
-
-from truestep.checkpoint.saving import Saver, Writer
+from truestep.checkpoint.finding import Checkpoint, find
+from truestep.checkpoint.lock import locked
+from truestep.checkpoint.manifest import write_manifest
+from truestep.checkpoint.saving import Saver, Writer, explaining_failure
 from truestep.checkpoint.weights import model_writer
 from truestep.parallel.shards import shards_of
-from truestep.processes.alone import Processes
-from truestep.tracking.run_files import RunFiles, as_json
+from truestep.processes.alone import ALONE, Processes
+from truestep.tracking.run_files import RunFiles
 
 
 class Output:
@@ -21,32 +21,60 @@ class Output:
         self.saver = Saver(folder, may_overwrite=may_overwrite)
         self.files = RunFiles(folder, writes=processes.is_main)
 
-    def check(self) -> None:
-        self._processes.from_main("a check of output_dir", self.saver.check_folder)
+    def check_writable(self) -> None:
+        self._processes.from_main("a check of output_dir", self.saver.check_writable)
+
+    @contextmanager
+    def taken(self, resume: bool | str) -> Iterator[Checkpoint | None]:
+        """Locks the folder for a run, and yields the checkpoint that it resumes."""
+
+        def take() -> Checkpoint | None:
+            self.saver.check_writable()
+            stack.enter_context(locked(self.folder))
+            checkpoint = find(self.folder, resume) if resume else None
+            if checkpoint and self.saver.holds_run(checkpoint.manifest["run_id"]):
+                self.saver.adopt(checkpoint.manifest["run_id"])
+            else:
+                self.saver.check_folder()
+            self.saver.clear_leftovers()
+            return checkpoint
+
+        with ExitStack() as stack:
+            yield self._processes.from_main("the taking of output_dir", take)
 
     def save_model(self, folder: Path, model: Any, tokenizer: Any) -> None:
         """Only a model in shards needs the other processes, so otherwise a script may save on process 0 alone."""
-        if shards_of(model):
-            self._together("`save_model`", model, tokenizer, lambda write: self.saver.save_model(folder, write))
-        elif self._processes.is_main:
-            self.saver.save_model(folder, model_writer(model, tokenizer))
-
-    def save_checkpoint(self, state: TrainerState, total_limit: int | None, model: Any, tokenizer: Any) -> None:
-        if state.best_global_step == state.global_step:
-            state.best_model_checkpoint = str(self.saver.checkpoint_at(state.global_step))
-
-        def save(write_model: Writer) -> None:
-            def write(folder: Path) -> None:
-                write_model(folder)
-                replace(state, log_history=as_json(state.log_history)).save_to_json(str(folder / "trainer_state.json"))
-
-            self.saver.save_checkpoint(state.global_step, write, total_limit, state.best_model_checkpoint)
-
-        self._together("a checkpoint", model, tokenizer, save)
-
-    def _together(self, name: str, model: Any, tokenizer: Any, save: Callable[[Writer], None]) -> None:
-        is_alone = not (self._processes.is_whole or shards_of(model))  # the others have failed, and are not needed
-        with nullcontext() if is_alone else self._processes.calling(name):
-            weights = shards.whole_state() if (shards := shards_of(model)) else None
+        with self._processes.calling("`save_model`") if shards_of(model) else nullcontext():
+            write = _writer(model, tokenizer)
             if self._processes.is_main:
-                save(model_writer(model, tokenizer, weights))
+                self.saver.save_model(folder, write)
+
+    def save_checkpoint(
+        self,
+        facts: dict[str, Any],
+        model: Any,
+        tokenizer: Any,
+        write_rest: Callable[[Path, Processes], None],
+        total_limit: int | None,
+        best: str | None,
+    ) -> None:
+        """All processes call `write_rest`. `facts` are for the manifest."""
+        # Where the others have failed, process 0 can still save a model that it has whole.
+        processes = self._processes if self._processes.is_whole or shards_of(model) else ALONE
+        if processes is ALONE and not self._processes.is_main:
+            return
+        with ExitStack() as staging, processes.calling("a checkpoint"), explaining_failure(self.folder):
+            name = processes.from_main(
+                "a checkpoint's folder", lambda: staging.enter_context(self.saver.staging()).name
+            )
+            write_model = _writer(model, tokenizer)
+            write_rest(staged := self.folder / name, processes)
+            processes.gather("the end of a checkpoint's shards")
+            if processes.is_main:
+                write_model(staged)
+                write_manifest(staged, facts)
+                self.saver.commit_checkpoint(staged, facts["step"], total_limit, best)
+
+
+def _writer(model: Any, tokenizer: Any) -> Writer:
+    return model_writer(model, tokenizer, shards.whole_state() if (shards := shards_of(model)) else None)

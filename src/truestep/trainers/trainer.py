@@ -3,7 +3,6 @@
 import inspect
 import logging
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -21,21 +20,17 @@ from truestep.data.sets import ExampleSet, Streamed, open_dataset
 from truestep.errors import InputError
 from truestep.models.adapters import with_adapter
 from truestep.models.precision import prepare_trained_weights
-from truestep.models.randomness import seeded
 from truestep.objectives.balancing import balancing_of
 from truestep.objectives.base import Objective
 from truestep.objectives.collation import Collation, Columns
 from truestep.objectives.default_loss import Signature
 from truestep.parallel.shards import shards_of
-from truestep.processes.agreement import digest
 from truestep.processes.joining import on_all_processes
-from truestep.trainers import checks
+from truestep.trainers import checks, resuming
 from truestep.trainers.base import Use
 from truestep.trainers.collating import CollatingTrainer
 
 log = logging.getLogger(__name__)
-
-_ROWS_COMPARED = 32  # between processes, of a dataset that reads or transforms its rows
 
 
 class Trainer(CollatingTrainer):
@@ -84,7 +79,9 @@ class Trainer(CollatingTrainer):
         examples = open_dataset(dataset, name, self.args._order_seed)
         if use == "train" and isinstance(examples, Streamed) and self.args.train_sampling_strategy == "random":
             log.info(f"{name} is a stream, so it is read in its own order.")
-        checks.data_is_shared(name, examples.count, partial(_digest_of_rows, examples, dataset), self._processes)
+        checks.data_is_shared(
+            name, examples.count, lambda: resuming.fingerprint(examples, dataset)["fingerprint"], self._processes
+        )
         return examples
 
     def _training_objective(self) -> tuple[Objective, dict[str, Any]]:
@@ -93,6 +90,9 @@ class Trainer(CollatingTrainer):
         if not shards_of(self.model):
             prepare_trained_weights(self.model, self._precision, self.args.learning_rate)
         return super()._training_objective()
+
+    def _fingerprint(self, examples: ExampleSet) -> dict[str, Any]:
+        return resuming.fingerprint(examples, self.train_dataset)
 
     def _collation(self) -> Collation:
         signature = Signature(self.model)
@@ -130,14 +130,3 @@ class Trainer(CollatingTrainer):
                 unused := [name for name in row.fields if name not in columns.kept]
             ):
                 log.info(f"The model's `forward` does not name {unused}, so remove_unused_columns drops them.")
-
-
-def _digest_of_rows(examples: ExampleSet, dataset: Any) -> str | None:
-    """None for rows that differ at every reading, as under a transform with a random generator of its own."""
-    if isinstance(dataset, list | tuple):
-        return digest(dataset)
-    digests = set()
-    for _ in range(2):
-        with seeded(0):
-            digests.add(digest([row.fields for row in examples.sample(_ROWS_COMPARED)]))
-    return digests.pop() if len(digests) == 1 else None

@@ -1,0 +1,128 @@
+"""A trainer's trackers and its `train.log`, from when they are opened until they are finished."""
+
+import atexit
+import dataclasses
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+from truestep.config.training import RunArguments
+from truestep.processes.alone import Processes
+from truestep.tracking import secrets
+from truestep.tracking.console import printable
+from truestep.tracking.log_file import LogFile
+from truestep.tracking.trackers.base import Tracker
+from truestep.tracking.trackers.choice import chosen
+from truestep.tracking.trackers.guard import Guard
+from truestep.tracking.trackers.wandb import WandB
+
+log = logging.getLogger(__name__)
+
+_SECONDS_FOR_FILES = 3660
+
+
+class Session:
+    """One is open at a time in a process. Only process 0 has trackers."""
+
+    _open: ClassVar["Session | None"] = None
+    _listening: ClassVar[LogFile | None] = None
+
+    def __init__(self, args: RunArguments, processes: Processes) -> None:
+        secrets.learn(vars(args))
+        self.args, self._is_main, self._pid = args, processes.is_main, os.getpid()
+        self.log_file = LogFile()
+        self.run_ids: dict[str, str] = {}
+        self.is_claimed = False
+        self._guards: list[Guard] = []
+        self._listen()
+        swept = processes.from_main("the trackers", self._check_and_sweep)
+        for name, value in swept.items():
+            setattr(args, name, value)
+        if swept:
+            log.info(f"The sweep sets {', '.join(f'{name}={value}' for name, value in swept.items())}.")
+            args.validate()
+
+    @staticmethod
+    def claim(args: RunArguments, processes: Processes) -> "Session":
+        """The one that the command line has opened for these settings, or else a new one."""
+        early = Session._open
+        session = early if early and early.args is args and not early.is_claimed else Session(args, processes)
+        session.is_claimed = True
+        return session
+
+    @property
+    def is_open(self) -> bool:
+        return Session._open is self
+
+    def open(self, run_ids: Mapping[str, str] | None = None) -> None:
+        """`run_ids` are those of a run that is being resumed."""
+        is_another_run = any(self.run_ids.get(name, it) != it for name, it in (run_ids or {}).items())
+        if self.is_open and not is_another_run:
+            return
+        if Session._open:
+            Session._open.close()
+        Session._open = self
+        self._listen()
+        self.run_ids |= run_ids or {}
+        for tracker in chosen(self.args) if self._is_main else ():
+            if run_id := tracker.open(self.run_ids.get(tracker.name)):
+                self.run_ids[tracker.name] = run_id
+            self._guards.append(Guard(tracker))
+        atexit.register(self._close_at_exit)  # after the trackers' own handlers, so that it runs before them
+
+    def send(self, act: Callable[[Tracker], object], *, is_slow: bool = False) -> None:
+        for guard in self._guards:
+            guard.call(act, _SECONDS_FOR_FILES if is_slow else None)
+
+    def close(self, *, failed: bool = False) -> None:
+        if self.is_open:
+            Session._open = None
+            atexit.unregister(self._close_at_exit)
+            for guard in self._guards:
+                guard.call(
+                    lambda tracker: tracker.finish(failed), _SECONDS_FOR_FILES if guard.tracker.name == "wandb" else 60
+                )
+                guard.stop()
+            self._guards = []
+
+    @contextmanager
+    def failing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.log_file.write_error(error)
+            if self.is_open and "wandb" in self.run_ids:  # W&B keeps the console's text only until its run ends
+                print(printable("".join(traceback.format_exception(error))), file=sys.stderr, flush=True)
+            self.close(failed=True)
+            raise
+
+    def _listen(self) -> None:
+        if Session._listening:
+            Session._listening.stop()
+        if self._is_main:
+            Session._listening = self.log_file
+            self.log_file.listen()
+
+    def _check_and_sweep(self) -> dict[str, Any]:
+        wandb = next((it for it in chosen(self.args) if isinstance(it, WandB)), None)
+        if wandb is None and self.args.wandb_init_kwargs:
+            log.warning("wandb_init_kwargs has no effect: W&B is off.")
+        if wandb is None or not wandb.is_in_a_sweep:
+            return {}
+        self.open()
+        values = next(it.tracker for it in self._guards if isinstance(it.tracker, WandB)).swept_values
+        names = {field.name for field in dataclasses.fields(self.args)}
+        swept = {name.rpartition(".")[2]: value for name, value in values.items()}
+        if others := sorted(swept.keys() - names):
+            log.info(
+                f"These of the sweep's values are no settings, so your script must apply them: {', '.join(others)}."
+            )
+        return {name: value for name, value in swept.items() if name in names}
+
+    def _close_at_exit(self) -> None:
+        if os.getpid() == self._pid:
+            self.close(failed=getattr(sys, "last_value", None) is not None)

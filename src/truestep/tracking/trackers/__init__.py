@@ -1,0 +1,1 @@
+"""Where metrics are sent. A tracker is one file."""

@@ -1,0 +1,68 @@
+"""What a tracker does, and the names that it gives to metrics."""
+
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from truestep.errors import InputError
+
+
+class Tracker:
+    name = "the tracker"
+
+    def open(self, run_id: str | None) -> str | None:
+        """Begin a run, or go on with the one that has this id. Gives the id."""
+        return None
+
+    def start(self, config: Mapping[str, Any]) -> None:
+        """All that describes the run. It is given again when training begins, with what was found out by then."""
+
+    def log(self, row: Mapping[str, Any]) -> None:
+        """A row of `log_history`."""
+
+    def watch(self, model: Any, logging_steps: int) -> None: ...
+
+    def samples(self, answers: Sequence[tuple[str, str]], step: int) -> None: ...
+
+    def saved(self, folder: Path, *, is_checkpoint: bool) -> None: ...
+
+    def finish(self, failed: bool) -> None: ...
+
+
+class UsersTracker(Tracker):
+    """An object with `log(row)`, and with `start(config)` and `finish(failed)` if it wants them."""
+
+    def __init__(self, given: Any) -> None:
+        if not callable(getattr(given, "log", None)):
+            raise InputError(f"report_to takes names, a W&B run, and objects with a `log` method, not {given!r:.80}.")
+        self._given, self.name = given, type(given).__name__
+
+    def start(self, config: Mapping[str, Any]) -> None:
+        getattr(self._given, "start", lambda _: None)(config)
+
+    def log(self, row: Mapping[str, Any]) -> None:
+        self._given.log(dict(row))
+
+    def finish(self, failed: bool) -> None:
+        getattr(self._given, "finish", lambda _: None)(failed)
+
+
+def library(module: str, extra: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError:
+        raise InputError(f"{extra} is asked for, but is not installed: pip install 'truestep[{extra}]'.") from None
+
+
+def by_section(row: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers' keys: `eval_loss` is `eval/loss`, and `loss` is `train/loss`."""
+    return {
+        name.replace("_", "/", 1) if name.startswith(("eval_", "test_")) else f"train/{name}": value
+        for name, value in row.items()
+        if name != "step"
+    }
+
+
+def numbers_in(row: Mapping[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in row.items() if isinstance(value, int | float)}

@@ -1,0 +1,321 @@
+"""What every trainer is apart from training: its settings, data and model, evaluation, logging and saving."""
+
+import logging
+import math
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from transformers import TrainerControl, TrainerState, set_seed
+
+from truestep.config.base import notes_on_unused, own_values
+from truestep.config.training import RunArguments
+from truestep.data.order import StepOrder
+from truestep.data.sets import ExampleSet
+from truestep.engine import evaluation
+from truestep.engine.best import settle_metric
+from truestep.engine.callbacks import Callbacks
+from truestep.engine.comparison import Way, compare
+from truestep.engine.feed import Feed, Work
+from truestep.engine.optimizers import check_schedule
+from truestep.engine.timetable import Timetable
+from truestep.errors import InputError, one_line
+from truestep.models.precision import choose_precision, split_tolerance
+from truestep.models.randomness import isolated, seeded
+from truestep.objectives.base import Objective
+from truestep.parallel.placing import place
+from truestep.parallel.shards import rest
+from truestep.processes.joining import join, on_all_processes
+from truestep.tracking.console import show_messages
+from truestep.tracking.progress import Display, show_row
+from truestep.tracking.run_files import plain
+from truestep.tracking.session import Session
+from truestep.tracking.tables import show_comparison
+from truestep.trainers import checks
+from truestep.trainers.output import Output
+from truestep.trainers.record import about_data, about_model, record_of
+from truestep.trainers.sampling import answers, check_can_answer
+
+log = logging.getLogger(__name__)
+
+Use = Literal["train", "eval", "predict"]
+
+
+class Evaluator(ABC):
+    """A subclass calls `__init__`, `_take_data` and `_take_model` in turn, so mistakes show before weights load."""
+
+    processing_class: Any
+
+    def __init__(
+        self,
+        args: RunArguments,
+        train_dataset: Any,
+        optimizers: tuple[Any, Any],
+        optimizer_cls_and_kwargs: tuple[Any, dict[str, Any]] | None,
+    ) -> None:
+        show_messages()
+        args.validate()
+        self._processes = join()
+        self._session = Session.claim(args, self._processes)  # first, since a sweep changes the settings
+        checks.launch_is_honoured(args)
+        checks.overrides_are_called(self)
+        checks.optimizers_are_whole(optimizers, optimizer_cls_and_kwargs)
+        for note in notes_on_unused(args):
+            log.info(note)
+        self.args = args
+        self._processes.set_timeout(args.ddp_timeout)
+        checks.settings_are_shared(args, self._processes)
+        self.optimizer, self.lr_scheduler = optimizers
+        self._built_here: list[Any] = []
+        self._answered_for: tuple[int, int] | None = None
+        self._first_settings = own_values(args)
+        self._optimizer_class = optimizer_cls_and_kwargs
+        self._precision = choose_precision(args)
+        self._display = Display(plain=bool(args.disable_tqdm) or not self._processes.is_main)
+        self._open_folder()
+        if train_dataset is not None:
+            self._output.check_writable()
+        set_seed(args.seed)
+
+    @abstractmethod
+    def _examples(self, dataset: Any, name: str, use: Use) -> ExampleSet:
+        """The dataset, checked and made into what the objective takes."""
+
+    @abstractmethod
+    def _assess(self, examples: ExampleSet, ignore_keys: Any, generation: dict[str, Any]) -> dict[str, Any]:
+        """The figures of one evaluation."""
+
+    @abstractmethod
+    def _ways(self, examples: list[Any]) -> Iterator[Way]:
+        """Ways to compute one step, the plainest first."""
+
+    def _metric_names(self) -> Sequence[str] | None:
+        """Those of an evaluation, where they are known beforehand."""
+        return None
+
+    def _loader_options(self, objective: Objective) -> dict[str, Any]:
+        return {}
+
+    def _eval_group_size(self, objective: Objective) -> int:
+        """How many examples are split at a time: several batches, so that more prefixes are shared."""
+        return 8 * self.args.per_device_eval_batch_size * self._processes.size
+
+    def _take_data(self, train_dataset: Any, eval_dataset: Any) -> None:
+        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        if train_dataset is not None:
+            self._timetable()
+
+    def _take_model(self, model: Any, callbacks: Iterable[Any] | None) -> None:
+        self.model = model
+        if self.args.sample_prompts:
+            check_can_answer(model, self.processing_class)
+        self._callbacks = Callbacks(callbacks or (), self.args, self._what_callbacks_see)
+        self._begin_state(self.state)
+        rest(model)
+        self._callbacks.emit("on_init_end")
+
+    @property
+    def state(self) -> TrainerState:
+        return self._callbacks.state
+
+    @property
+    def train_dataset(self) -> Any:
+        return self._train_dataset
+
+    @train_dataset.setter
+    @on_all_processes
+    def train_dataset(self, dataset: Any) -> None:
+        self._train_set = None if dataset is None else self._examples(dataset, "train_dataset", "train")
+        self._train_dataset = dataset
+
+    @property
+    def eval_dataset(self) -> Any:
+        return self._eval_dataset
+
+    @eval_dataset.setter
+    @on_all_processes
+    def eval_dataset(self, dataset: Any) -> None:
+        self._eval_sets = {} if dataset is None else self._named_sets(dataset)
+        self._eval_dataset = dataset
+
+    @on_all_processes
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval", **generation: Any
+    ) -> dict[str, Any]:
+        """The loss and metrics of a dataset, of each in a dict of datasets, or by default of `eval_dataset`."""
+        if eval_dataset is None and not self._eval_sets:
+            raise InputError("There is nothing to evaluate: pass an eval_dataset, here or to the trainer.")
+        if isinstance(eval_dataset, str) and eval_dataset in self._eval_sets:
+            eval_sets = {"": self._eval_sets[eval_dataset]}
+        else:
+            eval_sets = self._eval_sets if eval_dataset is None else self._named_sets(eval_dataset)
+        self._open_trackers()
+        self._answer_sample_prompts()
+        everything: dict[str, Any] = {}
+        for name, examples in eval_sets.items():
+            prefix = f"{metric_key_prefix}_{name}" if name else metric_key_prefix
+            metrics = self._published(self._assess(examples, ignore_keys, generation), prefix)
+            metrics["epoch"] = self.state.epoch
+            self.log(metrics)
+            self._callbacks.emit("on_evaluate", metrics=metrics)
+            everything |= metrics
+        return everything
+
+    @on_all_processes
+    def verify(self) -> list[dict[str, Any]]:
+        """Compute a step whole and split, fast and plain; print the differences, and return the table's rows.
+
+        Dropout and autocast are off, and nothing in the model changes.
+        """
+        rest(self.model)
+        with seeded(0):
+            examples = self._training_examples.sample(self.args._step_size)
+        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        tolerance = split_tolerance(self.model)
+        outcomes, is_random = compare(self.model, list(self._ways(examples)), weights)
+        if is_random:
+            log.warning("The loss is random even in eval mode, so the gaps are mostly its noise.")
+        rows = [asdict(it) | {"same": max(it.loss_gap, it.gradient_gap) <= tolerance} for it in outcomes]
+        if self._processes.is_main:
+            show_comparison(rows)
+        return rows
+
+    def log(self, logs: Mapping[str, Any], start_time: float | None = None) -> None:
+        """Add a row to `state.log_history`, `metrics.jsonl` and the trackers."""
+        figures = plain(logs) | {"epoch": self.state.epoch}
+        row = figures | {"step": self.state.global_step}
+        self.state.log_history.append(row)
+        self._output.files.append(row)
+        show_row(row)
+        self._open_trackers()
+        self._session.send(lambda tracker: tracker.log(row))
+        self._callbacks.emit("on_log", logs=figures)
+
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
+        """Write the model and its tokenizer for `from_pretrained`, by default to `args.output_dir`."""
+        folder = Path(output_dir).expanduser() if output_dir else self._folder
+        self._output.saver.may_overwrite = self.args.overwrite_output_dir
+        with self._display.tidy():
+            self._output.save_model(folder, self.model, self._tokenizer_to_save)
+        log.info(f"Saved the model to {folder}.")
+
+    def close(self) -> None:
+        """Finish the tracker runs that this trainer opened. Exit, and the next trainer's start, do so too."""
+        self._session.close()
+
+    @property
+    def _folder(self) -> Path:
+        return Path(self.args.output_dir or "trainer_output").expanduser()
+
+    @property
+    def _training_examples(self) -> ExampleSet:
+        if self._train_set is None:
+            raise InputError("There is nothing to train on: the trainer was given no train_dataset.")
+        return self._train_set
+
+    def _open_folder(self) -> None:
+        self._output = Output(self._folder, self._processes, may_overwrite=self.args.overwrite_output_dir)
+
+    def _place(self, model: Any) -> None:
+        in_shards = self.args._shards and self._processes.size > 1
+        place(model, self._processes, self._precision.device, in_shards=in_shards)
+
+    def _begin_state(self, state: TrainerState) -> None:
+        state.is_world_process_zero = self._processes.is_main
+        state.is_local_process_zero = self._processes.local_rank == 0
+        self._callbacks.state, self._callbacks.control = state, TrainerControl()
+
+    def _published(self, figures: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        """Process 0's, so that all decide alike on the best model, the schedule and stopping."""
+        named = {name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": it for name, it in figures.items()}
+        return self._processes.from_main("the metrics", lambda: plain(named))
+
+    def _what_callbacks_see(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("model", "processing_class", "optimizer", "lr_scheduler")}
+
+    def _named_sets(self, dataset: Any) -> dict[str, ExampleSet]:
+        if not isinstance(dataset, Mapping):
+            return {"": self._examples(dataset, "eval_dataset", "eval")}
+        return {name: self._examples(part, f"eval_dataset[{name!r}]", "eval") for name, part in dataset.items()}
+
+    def _timetable(self) -> Timetable:
+        self.args.validate()
+        settle_metric(self.args)
+        checks.settled_settings_are_unchanged(self._first_settings, own_values(self.args))
+        checks.evaluation_has_data(self.args, list(self._eval_sets))
+        checks.metric_exists(self.args, list(self._eval_sets), self._metric_names())
+        timetable = Timetable.of(self.args, self._training_examples.count)
+        check_schedule(self.args, timetable.total_steps)
+        return timetable
+
+    def _record(self, **facts: Any) -> dict[str, Any]:
+        sets = {"train": self._train_set} | {f"eval {name}".strip(): it for name, it in self._eval_sets.items()}
+        own = {"trainer": type(self).__name__, "processes": self._processes.size, "data": about_data(sets)}
+        return record_of(self.args, **own, **about_model(self.model), **facts)
+
+    def _describe_to_trackers(self, record: dict[str, Any]) -> None:
+        self._session.send(lambda tracker: tracker.start(record))
+
+    def _open_trackers(self) -> None:
+        if not self._session.is_open:
+            self._session.open()
+            self._describe_to_trackers(self._record())
+
+    def _answer_sample_prompts(self) -> None:
+        """Once for any one step."""
+        args, step = self.args, self.state.global_step
+        if not args.sample_prompts or self._answered_for == (id(self.state), step):
+            return
+        self._answered_for = id(self.state), step
+        if self._processes.is_main:
+            try:
+                found = answers(
+                    self.model, self.processing_class, args.sample_prompts, args.sample_max_new_tokens, self._precision
+                )
+            except Exception as error:  # the model's own generation; samples are not worth a run
+                log.warning(f"sample_prompts could not be answered: {one_line(error)}")
+            else:
+                self._output.files.note({"step": step, "samples": found})
+                self._session.send(lambda tracker: tracker.samples(found, step))
+        self._processes.gather("the end of the samples")
+        rest(self.model)
+
+    def _feed(self, examples: ExampleSet, order: StepOrder, objective: Objective, batch_size: int) -> Feed:
+        return Feed(examples, order, objective.split, batch_size, self._processes, self._loader_options(objective))
+
+    def _pass_over(
+        self, examples: ExampleSet, objective: Objective, collect: Callable[[Work, list[Any]], None] = lambda *_: None
+    ) -> dict[str, float]:
+        """The objective's figures over a dataset. It leaves the random numbers of training as they were."""
+        batch_size, started, seen = self.args.per_device_eval_batch_size, time.perf_counter(), 0
+        order = StepOrder(examples.count, self._eval_group_size(objective), self.args.seed, shuffled=False)
+
+        def parts(advance_bar: Callable[[int], None]) -> Iterator[Work]:
+            nonlocal seen
+            for work in replace(self._feed(examples, order, objective, batch_size), rotates=True).epoch(0):
+                yield work
+                seen += work.example_count
+                advance_bar(work.example_count)
+
+        on_batch = partial(self._callbacks.emit, "on_prediction_step")
+        with self._display.bar("evaluating", examples.count) as advance_bar, isolated(self._precision.device):
+            tally = evaluation.evaluate(self.model, objective, parts(advance_bar), self._processes, on_batch, collect)
+        rest(self.model)
+        seconds = time.perf_counter() - started
+        return ({} if tally.loss is None else {"loss": tally.loss}) | {
+            **tally.metrics.values(),
+            "num_tokens": self.state.num_input_tokens_seen,
+            "runtime": seconds,
+            "samples_per_second": seen / seconds,
+            "steps_per_second": math.ceil(seen / batch_size) / seconds,
+        }
+
+    @property
+    def _tokenizer_to_save(self) -> Any:
+        collators_own = getattr(getattr(self, "data_collator", None), "tokenizer", None)
+        return collators_own if self.processing_class is None else self.processing_class

@@ -1,0 +1,37 @@
+"""The description of a run, for `run.json` and for trackers."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from truestep.config.base import changed_names, own_values
+from truestep.config.training import RunArguments
+from truestep.data.sets import ExampleSet
+from truestep.tracking import secrets
+from truestep.tracking.run_files import as_json, versions
+
+
+def record_of(args: RunArguments, **facts: Any) -> dict[str, Any]:
+    record = {"versions": versions(), "settings": own_values(args), "changed": changed_names(args)}
+    return secrets.hidden(as_json(record | {"command": " ".join(map(_quoted, secrets.command_line()))} | facts))
+
+
+def about_model(model: Any) -> dict[str, Any]:
+    config = getattr(model, "config", None)
+    return {
+        "model": {
+            "name": getattr(config, "name_or_path", None) or type(model).__name__,
+            "weights": sum(weight.numel() for weight in model.parameters()),
+            "trained_weights": sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
+            "config": config.to_dict() if config is not None and hasattr(config, "to_dict") else None,
+        },
+        "adapters": {name: it.to_dict() for name, it in getattr(model, "peft_config", {}).items()},
+    }
+
+
+def about_data(sets: Mapping[str, ExampleSet | None]) -> dict[str, Any]:
+    return {name: examples.summary or {"rows": examples.count} for name, examples in sets.items() if examples}
+
+
+def _quoted(argument: str) -> str:
+    return argument if argument == secrets.HIDDEN else shlex.quote(argument)

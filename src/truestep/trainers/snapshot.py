@@ -1,0 +1,130 @@
+"""All that a run needs besides its model in order to go on: into a checkpoint, and out of one."""
+
+import io
+import json
+import logging
+import pickle
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import TrainerState
+
+from truestep.checkpoint.optimizer import check_optimizer, outside_weights, read_optimizer, write_optimizer
+from truestep.checkpoint.weights import read_weights
+from truestep.engine.loop import Loop
+from truestep.engine.place import Place
+from truestep.errors import InputError, TruestepError, one_line
+from truestep.models.randomness import random_state, set_random_state
+from truestep.processes.alone import Processes
+from truestep.tracking.run_files import as_json
+
+log = logging.getLogger(__name__)
+
+# The others follow from the settings, which a resumed run may change.
+_PROGRESS = ("epoch", "global_step", "num_input_tokens_seen", "log_history", "best_metric", "best_global_step")
+
+
+def write_trainer_state(loop: Loop, folder: Path) -> None:
+    state = loop.callbacks.state
+    best = state.best_model_checkpoint and Path(state.best_model_checkpoint).name
+    stored = replace(state, best_model_checkpoint=best, stateful_callbacks=loop.callbacks.states())
+    values = as_json({field.name: getattr(stored, field.name) for field in fields(stored)})
+    (folder / "trainer_state.json").write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+
+
+def write_training_state(loop: Loop, folder: Path, processes: Processes) -> None:
+    stepper = loop.stepper
+    content = {
+        "optimizer": write_optimizer(stepper.optimizer, stepper.model, folder, processes),
+        "outside_weights": {
+            name: it.detach() for name, it in outside_weights(stepper.optimizer, stepper.model).items()
+        },
+        "schedule": {"class": type(loop.schedule).__name__, "state": loop.schedule.state_dict()},
+        "loss_scaler": stepper.loss_scaler.state_dict(),
+        "place": loop.place.as_plain(),
+        "random": processes.gather("the random states", random_state(stepper.device)),
+        "memory": [_layout_of(loop), stepper.memory.limit, stepper.memory.has_started_checkpointing],
+    }
+    if processes.is_main:
+        buffer = io.BytesIO()
+        try:
+            torch.save(content, buffer)
+            torch.load(io.BytesIO(buffer.getvalue()), "cpu", weights_only=True)
+        except (pickle.PickleError, AttributeError, TypeError) as error:
+            raise TruestepError(
+                "The state of the optimizer or the schedule holds objects that cannot be loaded without running code. "
+                f"Make it of tensors and plain values, or set save_only_model=True. {one_line(error):.400}"
+            ) from error
+        (folder / "training.pt").write_bytes(buffer.getvalue())
+
+
+@dataclass
+class Snapshot:
+    folder: Path
+
+    def __post_init__(self) -> None:
+        self._trainer_state = json.loads((self.folder / "trainer_state.json").read_bytes())
+        try:
+            self._content = torch.load(self.folder / "training.pt", "cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise InputError(f"{self.folder / 'training.pt'} holds more than tensors and plain values.") from error
+        self.place = Place.of(self._content["place"])
+
+    def restore_state(self, state: TrainerState) -> None:
+        for name in _PROGRESS:
+            setattr(state, name, self._trainer_state[name])
+        best = self._trainer_state["best_model_checkpoint"]
+        state.best_model_checkpoint = best and str(self.folder.parent / best)
+
+    def check(self, model: Any, optimizer: Any, schedule: Any) -> None:
+        check_optimizer(optimizer, model, self._content["optimizer"])
+        if (stored := self._content["schedule"]["class"]) != type(schedule).__name__:
+            raise InputError(f"The checkpoint's schedule is a {stored}, but this run's is a {type(schedule).__name__}.")
+
+    @torch.no_grad()
+    def restore_weights(self, model: Any, optimizer: Any) -> None:
+        try:
+            read_weights(model, self.folder)
+        except RuntimeError as error:
+            raise InputError(f"{self.folder} does not fit the model: {one_line(error):.400}") from error
+        for name, weight in outside_weights(optimizer, model).items():
+            weight.copy_(self._content["outside_weights"][name])
+
+    def restore_loop(self, loop: Loop, *, is_built_from_settings: bool) -> None:
+        """An optimizer and a schedule that were built from the settings follow them as they are now."""
+        stepper, content = loop.stepper, self._content
+        read_optimizer(
+            stepper.optimizer, stepper.model, self.folder, content["optimizer"], keeps_settings=is_built_from_settings
+        )
+        if is_built_from_settings and isinstance(schedule := loop.schedule, LambdaLR):
+            step = schedule.last_epoch = content["schedule"]["state"]["last_epoch"]
+            schedule._last_lr = [
+                rate * factor(step) for rate, factor in zip(schedule.base_lrs, schedule.lr_lambdas, strict=True)
+            ]
+            for group, rate in zip(stepper.optimizer.param_groups, schedule._last_lr, strict=True):
+                group["lr"] = rate
+        else:
+            loop.schedule.load_state_dict(content["schedule"]["state"])
+            log.info("The learning rate and its schedule go on as the checkpoint has them, whatever is set now.")
+        if content["loss_scaler"]:
+            stepper.loss_scaler.load_state_dict(content["loss_scaler"])
+        layout, limit, has_started_checkpointing = content["memory"]
+        if layout == _layout_of(loop):
+            stepper.memory.limit = limit
+            stepper.memory.has_started_checkpointing = (
+                has_started_checkpointing and stepper.memory.start_checkpointing()
+            )
+        loop.callbacks.restore(self._trainer_state["stateful_callbacks"])
+
+    def restore_random_state(self, rank: int, device: torch.device) -> None:
+        if rank < len(states := self._content["random"]):  # a further process keeps the draws of its seed
+            set_random_state(states[rank], device)
+
+
+def _layout_of(loop: Loop) -> list[Any]:
+    """What running out of memory has taught holds only for these."""
+    budget = getattr(loop.timetable.args, "max_tokens_per_micro_batch", None)
+    return [loop.feed.processes.size, loop.feed.batch_size, budget, loop.stepper.memory.split.size_unit]

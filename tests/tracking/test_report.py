@@ -1,0 +1,129 @@
+"""What every run writes with no set-up, and its report in a real browser."""
+
+import json
+import os
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+from playwright.sync_api import sync_playwright
+from transformers import TrainerCallback
+
+from support.models import tiny_model
+from support.runs import trainer
+from support.tasks import task
+from support.text import rows, tokenizer, user
+from truestep import InputError
+from truestep.cli.main import main
+
+CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
+MARKUP = "</script><script>window.ran = 1</script><img src=x onerror='window.ran = 1'><!--"
+_PAINTED = """canvas => {
+    const pixels = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data;
+    return pixels.some((_, at) => at % 4 == 0 && pixels[at + 3] == 255 && Math.abs(pixels[at] - pixels[at + 2]) > 100);
+}"""
+
+
+@contextmanager
+def opened(path):
+    if not CHROMIUM:
+        pytest.skip("needs Chromium, on PATH or in CHROMIUM")
+    flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+    with sync_playwright() as playwright:
+        page, problems = playwright.chromium.launch(executable_path=CHROMIUM, args=flags).new_page(), []
+        page.on("pageerror", problems.append)
+        page.on("console", lambda message: problems.append(message.text))
+        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
+        page.goto(Path(path).absolute().as_uri())
+        page.wait_for_timeout(100)
+        yield page
+        assert (problems, page.evaluate("window.ran")) == ([], None)
+
+
+def dpo(**options):
+    options = {"eval_dataset": rows("chat pair", 4, seed=1), "eval_strategy": "steps", "eval_steps": 2, **options}
+    run = trainer("dpo", rows("chat pair", 8), global_batch_size=2, sample_max_new_tokens=4, **options)
+    run.train()
+    return run
+
+
+def test_a_runs_report_draws_its_charts_and_shows_text_as_text():
+    run = dpo(sample_prompts=[MARKUP], run_name=MARKUP)
+    with opened("out/report.html") as page:
+        cards = page.locator("main > .grid .card").filter(has=page.locator("canvas"))
+        titles = {
+            "Loss",
+            "Rewards",
+            "Reward margin",
+            "Learning rate",
+            "Gradient norm",
+            "Tokens a second",
+            "train: lengths",
+        }
+        assert titles < set(cards.locator("h3").all_text_contents())
+        assert all(canvas.evaluate(_PAINTED) for canvas in cards.locator("canvas").all())
+        assert page.locator("h1").text_content() == page.locator(".prompt").text_content() == MARKUP
+        assert page.locator(".card:has(.prompt) th").all_text_contents() == ["step 2", "step 4"]
+        assert "4 of 4" in page.locator(".figures").text_content()
+        assert "dropped rows" in page.locator("main").text_content()
+        answer = page.locator(".card:has(.prompt) td").last.text_content()
+    prompt = tokenizer().apply_chat_template([user(MARKUP)], add_generation_prompt=True, return_tensors="pt")
+    assert answer == tokenizer().decode(
+        run.model.generate(**prompt, max_new_tokens=4)[0, -4:], skip_special_tokens=True
+    )
+
+
+def test_two_runs_are_overlaid_with_the_settings_that_differ():
+    for name, beta in {"a": 0.1, "b": 0.4}.items():
+        dpo(beta=beta)
+        os.rename("out", name)
+    with open("b/metrics.jsonl", "a") as file:
+        file.write('{"loss": 0.')  # as a kill leaves it
+    assert main(["report", "a", "b"]) == 0
+    with opened("report.html") as page:
+        legend = page.locator(".card:has(canvas)").first.locator(".u-label").all_text_contents()
+        assert legend == ["step", "a: loss", "a: eval_loss", "b: loss", "b: eval_loss"]
+        assert page.locator(".chosen tr").all_text_contents() == ["ab", "beta0.10.4"]
+
+
+def test_the_report_is_refreshed_as_the_run_goes_and_the_log_has_what_was_said():
+    class Reading(TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            self.page = Path("out/report.html").read_text()
+
+    dpo(callbacks=[reading := Reading()])
+    assert '"eval_loss": [[2, ' in reading.page
+    assert "train_dataset: 8 rows" in (text := Path("out/train.log").read_text())
+    assert "step 4  loss" in text
+
+
+def test_a_crash_leaves_its_traceback_in_the_log():
+    class Crashing(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            raise ValueError("in \x1b[31mred")
+
+    with pytest.raises(ValueError, match="red"):
+        dpo(callbacks=[Crashing()])
+    assert "ValueError: in \\x1b[31mred" in Path("out/train.log").read_text()
+
+
+def test_sampling_leaves_the_run_as_it_was():
+    with_samples, without = (
+        dpo(model=tiny_model("gpt2", resid_pdrop=0.3), disable_dropout=False, sample_prompts=it) for it in (["a"], None)
+    )
+    assert torch.equal(with_samples.model.lm_head.weight, without.model.lm_head.weight)
+    with pytest.raises(InputError, match="sample_prompts needs a model that can generate"):
+        trainer("any", None, task("plain module").model, sample_prompts="why")
+
+
+def test_a_long_run_is_thinned_without_losing_a_spike_and_a_wrong_folder_is_named(capsys):
+    dpo()
+    losses = ({"step": step, "loss": 99 if step == 12_345 else 1} for step in range(50_000))
+    Path("out/metrics.jsonl").write_text("\n".join(map(json.dumps, losses)))
+    assert main(["report", "out"]) == 0
+    assert "[12345, 99]" in (page := Path("out/report.html").read_text())
+    assert len(page) < 150_000
+    assert main(["report", "nowhere"]) == 2
+    assert "nowhere holds no run" in capsys.readouterr().err
