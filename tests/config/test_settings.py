@@ -33,7 +33,7 @@ def default_of(field):
 )
 def test_every_field_of_the_peers_is_known_and_has_its_default(peer, name):
     theirs = {field.name: default_of(field) for field in dataclasses.fields(getattr(peer, name)) if field.init}
-    getattr(truestep, name)(**{key: value for key, value in theirs.items()})
+    getattr(truestep, name)(**theirs)
     ours = {field.name: field.default for field in dataclasses.fields(getattr(truestep, name))}
     assert {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]} == DIFFERENT_DEFAULTS & ours.keys()
 
