@@ -33,7 +33,9 @@ def train(objective, model, **options):
     if objective == "any":  # to one length, so that rows which are cut from a batch are those that it would collate
         filler = {"input_ids": [0] * 30, "labels": [0] * 30}
         options["data_collator"] = lambda rows: {name: it[1:] for name, it in pad([filler, *rows]).items()}
-    run = trainer(objective, token_rows("dpo" if objective == "dpo" else "sft", 16), model, **options)
+    rows = token_rows("dpo" if objective == "dpo" else "sft", 16)
+    rows.sort(key=lambda row: -len(row.get("input_ids", ())))  # as a step is sorted
+    run = trainer(objective, rows, model, **options)
     run.train()
     return run
 
@@ -78,7 +80,7 @@ def test_at_one_example_activations_are_checkpointed_and_then_it_is_named(said):
 
 def test_a_loss_that_couples_examples_is_never_halved(said):
     def coupled(outputs, labels, num_items_in_batch):
-        return outputs.logits[:, 0].mean(dim=0).square().sum()
+        return outputs.logits[:, 6].mean(dim=0).square().mean()
 
     with pytest.raises(TruestepError, match="ran out of memory"):
         train("any", with_room_for(60), compute_loss_func=coupled, loss_averages_over="examples")

@@ -4,6 +4,7 @@ import pytest
 
 from support.models import tiny_model
 from support.runs import first_step, trainer
+from support.tasks import pad
 from support.text import token_rows
 
 PROMPT = list(range(10, 40))
@@ -43,3 +44,17 @@ def test_the_default_budget_stays_within_the_padded_batch_of_the_users_batch_siz
         objective, rows, tiny_model(), per_device_train_batch_size=batch_size, global_batch_size=24, layout=layout
     )
     assert batch_size * padded_example / 2 < max(forwards.sizes) <= batch_size * padded_example
+
+
+def test_trainer_pads_less_by_sorting_a_step_only_where_the_loss_is_separable():
+    def coupled(outputs, labels, num_items_in_batch):
+        return outputs.logits[:, 1].mean(dim=0).square().mean()
+
+    def sizes(**options):
+        rows = [{"input_ids": [n] * n, "labels": [n] * n} for n in (2, 20, 3, 21)]
+        forwards = first_step(
+            "any", rows, tiny_model(), data_collator=pad, per_device_train_batch_size=2, global_batch_size=4, **options
+        )[2]
+        return forwards.sizes[-2:]
+
+    assert (sizes(), sizes(compute_loss_func=coupled)) == ([42, 6], [40, 42])

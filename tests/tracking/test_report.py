@@ -84,7 +84,7 @@ def test_two_runs_are_overlaid_with_the_settings_that_differ():
     assert main(["report", "a", "b"]) == 0
     with opened("report.html") as page:
         legend = page.locator(".card:has(canvas)").first.locator(".u-label").all_text_contents()
-        assert legend == ["step", "a: loss", "a: eval_loss", "b: loss", "b: eval_loss"]
+        assert legend == ["step", "a, train", "a, eval", "b, train", "b, eval"]
         assert page.locator(".chosen tr").all_text_contents() == ["ab", "beta0.10.4"]
 
 

@@ -29,10 +29,12 @@ class Collation:
     """Whether the loss was shown not to depend on which examples share a micro-batch."""
 
     def __call__(self, examples: Sequence[Any], batch_size: int) -> list[MicroBatch]:
-        """Exactly the user's micro-batches: nothing is sorted or balanced."""
+        """Exactly the user's micro-batches, unless the loss is separable: then texts of like length go together."""
         spans = _spans(range(batch_size, len(examples), batch_size), len(examples))
         if self.together and _can_be_cut(whole := self.collate(examples), len(examples)):
             return self._cut(whole, spans)
+        if self.is_separable and len(spans) > 1:
+            examples = sorted(examples, key=lambda example: self._length(example) or 0, reverse=True)
         return [self.collate(examples[start:stop]) for start, stop in spans]
 
     def share(self, step: Step, batch_size: int) -> Share:

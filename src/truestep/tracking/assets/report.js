@@ -56,6 +56,7 @@
     const wholeOnly = (_, ticks) => ticks.map((tick) => (Number.isInteger(tick) ? shown(tick) : ""));
     const chart = new uPlot(
       {
+        legend: { markers: { dash: (self, at) => (self.series[at].dash ? "dashed" : "solid") } },
         width: holder.clientWidth || 340,
         height: 200,
         scales: { x: { time: false, ...xScale }, y: xScale.range ? { range: (_, __, most) => [0, most * 1.05] } : {} },
@@ -77,8 +78,9 @@
     if (!lines.length) return;
     const series = lines.map(({ run, number, place, key, isEval }) => {
       const colour = COLOURS[(runs.length > 1 ? number : names.length > 1 ? place : Number(isEval)) % COLOURS.length];
+      const label = `${isEval ? "eval" : "train"}${names.length > 1 ? ` ${key.split("/").at(-1)}` : ""}`;
       return {
-        label: runs.length > 1 ? `${run.name}: ${key}` : key,
+        label: runs.length > 1 ? `${run.name}, ${label}` : label,
         stroke: colour,
         width: 1.6,
         dash: isEval ? [5, 4] : runs.length > 1 && place ? [1, 3] : undefined,
@@ -119,7 +121,7 @@
     const all = new Set(runs.flatMap((run) => Object.keys(run.lines)).map((name) => name.replace(/^eval_/, "")));
     const others = [...all].filter((name) => !NEVER_CHARTED.test(name) && !CHARTS.some(([, names]) => names.includes(name)));
     CHARTS.slice(0, 4).forEach(([title, names]) => chart(grid, title, names));
-    others.filter((name) => !FOLDED.test(name)).forEach((name) => chart(grid, name, [name]));
+    others.filter((name) => !FOLDED.test(name)).forEach((name) => chart(grid, name[0].toUpperCase() + name.slice(1).replaceAll("_", " "), [name]));
     CHARTS.slice(4).forEach(([title, names]) => chart(grid, title, names));
     if (!grid.children.length) grid.append(element("p", "faint", "Nothing has been logged yet."));
     const folded = others.filter((name) => FOLDED.test(name));
@@ -136,13 +138,13 @@
         for (const [prompt, answer] of samples)
           byPrompt.set(prompt, [...(byPrompt.get(prompt) ?? []), [`${runs.length > 1 ? `${run.name}, ` : ""}step ${step}`, answer]]);
     const cards = [...byPrompt].map(([prompt, answers]) => element("div", "card", element("h3", "prompt", prompt), table(answers)));
-    if (cards.length) section("Samples", element("div", "grid", ...cards));
+    if (cards.length) section("Samples", element("div", "grid wide", ...cards));
   }
 
   function data() {
     const sets = runs.flatMap((run) => Object.entries(run.record.data ?? {}).map(([name, facts]) => [runs.length > 1 ? `${run.name}: ${name}` : name, facts]));
     if (!sets.length) return;
-    const grid = section("Data", element("div", "grid"));
+    const grid = section("Data", element("div", "grid wide"));
     for (const [name, { lengths, tree_tokens: kept, ...facts }] of sets) {
       const rows = Object.entries(facts).map(([key, value]) => [key.replaceAll("_", " "), value]);
       if (kept) rows.push(["tokens saved by the tree", `${shown(facts.tokens - kept)} (${Math.round(100 - (100 * kept) / facts.tokens)}%)`]);
