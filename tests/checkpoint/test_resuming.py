@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from peft import LoraConfig
-from transformers import EarlyStoppingCallback, TrainerCallback
+from peft import LoraConfig, get_peft_model
+from transformers import Adafactor, EarlyStoppingCallback, TrainerCallback
 
 from support.models import tiny_model
 from support.oracle import flat_weights, gap
@@ -234,6 +234,7 @@ def test_early_stopping_and_the_best_model_go_on_in_a_folder_that_has_moved(tmp_
     ]
     assert_equal(outcome(make(), True), expected)
     assert sorted(path.name for path in Path("moved").glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-5"]
+    assert make().train(True).global_step == 5
 
 
 @pytest.mark.parametrize(
@@ -276,21 +277,76 @@ def test_dpo_resumes_against_the_true_reference_or_refuses():
         noisy("dpo", model="out/checkpoint-4").train("out/checkpoint-4")
 
 
-def test_a_checkpoint_of_format_version_1_resumes():
-    """The fixture is never rewritten. It is step 2 of this run, whose expected weights were stored beside it."""
-    fixture = Path(__file__).parent / "version-1"
-    shutil.copytree(fixture / "checkpoint-2", "out/checkpoint-2")
-    run = version_1_run()
-    run.train(resume_from_checkpoint=True)
-    expected = json.loads((fixture / "expected.json").read_text())
+def test_a_run_that_went_back_resumes_its_latest_work_not_the_highest_step():
+    noisy(max_steps=8).train()
+    noisy(max_steps=8, learning_rate=0.5, callbacks=[StopAt(4)]).train("out/checkpoint-2")
+    noisy(max_steps=8, learning_rate=0.5, save_total_limit=1, callbacks=[StopAt(5)]).train(True)
+    assert [path.name for path in Path("out").glob("checkpoint-*")] == ["checkpoint-5"]
+
+
+@pytest.mark.parametrize("name", ["default", "mine"])
+def test_an_adapter_with_weights_trained_beside_it_and_another_base(name, said):
+    def make(seed=0, alpha=8):
+        model = get_peft_model(tiny_model(seed=seed), LoraConfig(r=2, lora_alpha=alpha), adapter_name=name)
+        model.base_model.model.model.norm.requires_grad_()
+        return noisy(model=model)
+
+    assert_resumes_exactly(make, [3])
+    make().save_model("saved")
+    assert "norm.weight were trained outside the adapter" in said()
+    for change, message in [({"seed": 1}, "weights was"), ({"alpha": 64}, "lora_alpha")]:
+        with pytest.raises(InputError, match=f"base has changed.*{message}"):
+            make(**change).train(True)
+
+
+def test_the_best_checkpoint_follows_a_run_into_another_folder():
+    def make(folder, *callbacks):
+        options = {"eval_strategy": "steps", "eval_dataset": token_rows("sft", 10), "load_best_model_at_end": True}
+        run = noisy(callbacks=callbacks, greater_is_better=True, warmup_steps=0, **options)
+        run.args.output_dir = folder
+        return run
+
+    expected = outcome(make("first"))
+    make("second", StopAt(5)).train("first/checkpoint-3")
+    shutil.rmtree("first")
+    assert torch.equal(outcome(make("second"), True)[0], expected[0])
+
+
+def test_a_trainer_that_has_trained_cannot_start_afresh():
+    (run := noisy(save_strategy="no", callbacks=[StopAt(2)])).train()
+    with pytest.raises(InputError, match="has taken 2 steps"):
+        run.train(True)
+
+
+def test_every_step_is_taken_after_a_change_and_a_further_resume():
+    noisy(max_steps=16, global_batch_size=10, callbacks=[StopAt(8)]).train()
+    noisy(max_steps=16, allow_changed="batch", callbacks=[StopAt(9)]).train(True)
+    assert noisy(max_steps=16).train(True).global_step == 16
+
+
+def test_an_optimizers_fp32_state_for_bf16_weights():
+    adafactor = (Adafactor, {"relative_step": False, "scale_parameter": False})
+    assert_resumes_exactly(lambda: noisy(model=tiny_model().bfloat16(), optimizer_cls_and_kwargs=adafactor), [3])
+
+
+@pytest.mark.parametrize("kind", ["sft", "dpo"])
+def test_checkpoints_of_format_version_1_resume(kind):
+    """The fixtures are never rewritten. Each is step 2 of its run; DPO's has an adapter, and was written in shards."""
+    shutil.copytree(Path(__file__).parent / "version-1", ".", dirs_exist_ok=True)
+    (run := version_1_run(kind)).train(resume_from_checkpoint=True)
+    expected = json.loads(Path(kind, "expected.json").read_text())
     assert history(run) == pytest.approx(expected["losses"], rel=1e-5)
     assert gap(flat_weights(run.model), torch.tensor(expected["weights"])) < 1e-5
 
 
-def version_1_run():
-    sizes = {"vocab_size": 8, "hidden_size": 4, "intermediate_size": 2, "num_hidden_layers": 1, "head_dim": 2}
-    model = tiny_model(num_attention_heads=2, **sizes)
-    data = [{"input_ids": [(n * m) % 8 for m in range(1, 3 + n)]} for n in range(1, 8)]
-    return trainer(
-        "sft", data, model, processing_class=None, global_batch_size=3, **ADAM | SAVING | {"logging_steps": 3}
+def version_1_run(kind, **options):
+    texts = [[(n * m) % 8 for m in range(1, 3 + n)] for n in range(1, 8)]
+    data = [{"input_ids": ids} for ids in texts]
+    if kind == "dpo":
+        data = [{"prompt_ids": [1], "chosen_ids": ids, "rejected_ids": ids[::-1]} for ids in texts]
+        options["peft_config"] = LoraConfig(r=2, target_modules=["v_proj"])
+    run = trainer(
+        kind, data, "base", processing_class=None, global_batch_size=3, logging_steps=3, **ADAM | SAVING, **options
     )
+    run.args.output_dir = kind
+    return run

@@ -1,6 +1,7 @@
 """TensorBoard and MLflow, read back with their own libraries, and a user's own tracker."""
 
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -81,10 +82,10 @@ def test_a_tracker_that_fails_costs_one_warning(said):
 
 
 def test_a_tracker_that_stalls_costs_one_warning_and_no_row(said, monkeypatch):
-    monkeypatch.setattr(guard, "PATIENCE", 0.5)
+    monkeypatch.setattr(guard, "PATIENCE", 0.1)
     is_back = threading.Event()
-    (run := sft(report_to=[mine := Mine(is_back.wait)])).train()
-    assert (mine.calls, said().count("Mine does not answer")) == ([0.1], 1)
+    (run := sft(report_to=[mine := Mine(lambda: is_back.wait() and time.sleep(0.15))])).train()
+    assert said().count("Mine does not answer") == 1
     is_back.set()
     run.close()
     assert mine.calls == [0.1, *run.state.log_history, False]

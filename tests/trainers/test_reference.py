@@ -283,3 +283,25 @@ def test_a_synced_reference_gives_trls_losses_on_any_layout(own_reference, model
         assert losses == pytest.approx(history(theirs), abs=1e-4)
     with pytest.raises(InputError, match="sync_ref_model cannot be used with an adapter"):
         trainer("dpo", pairs, sync_ref_model=True, peft_config=LoraConfig())
+
+
+def test_a_model_that_was_cast_misses_the_cache_of_one_that_was_loaded_so(scored):
+    tiny_model().save_pretrained("saved")
+    trained(model=tiny_model().bfloat16())
+    trained(model="saved", model_init_kwargs={"dtype": "bfloat16"})
+    assert sum(scored) == 14
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda it: it.merge_adapter(),
+        lambda it: it.merge_and_unload(),
+        lambda it: it.get_input_embeddings().weight.mul_(2),
+    ],
+)
+def test_a_base_that_has_changed_under_the_adapter_is_refused(change):
+    run = trained(peft_config=LoraConfig(r=2))
+    change(run.model)
+    with pytest.raises(InputError, match="no longer those that this trainer began with"):
+        run.evaluate(UNSEEN)

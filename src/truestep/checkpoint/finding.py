@@ -1,6 +1,7 @@
 """Which checkpoint a run resumes from."""
 
 import logging
+import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ class Checkpoint:
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    """The oldest first."""
+    """By step."""
     found = (path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name))
     return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
 
@@ -33,6 +34,13 @@ def run_of(checkpoint: Path) -> str | None:
     with suppress(Damaged):
         return read_manifest(checkpoint)["run_id"]
     return None
+
+
+def serial_of(checkpoint: Path) -> int:
+    """The order of writing, which is not that of the steps once a run has gone back or been overwritten."""
+    with suppress(Damaged):
+        return read_manifest(checkpoint)["serial"]
+    return 0
 
 
 def tracker_ids(folder: Path, wanted: bool | str | None) -> dict[str, str]:
@@ -58,9 +66,14 @@ def find(folder: Path, wanted: bool | str) -> Checkpoint | None:
             replaced.rename(path)
     for path in (candidates := _newest_first(folder)):
         try:
-            return _resumable(path)
+            checkpoint = _resumable(path)
         except Damaged as fault:
             log.warning(f"Passing over {path}: {fault}.")
+            continue
+        with suppress(InputError):
+            if read_record(folder).get("run_id") != checkpoint.manifest["run_id"]:
+                log.warning(f"The last run in {folder} saved nothing. {path} is an earlier run's.")
+        return checkpoint
     if candidates:
         raise InputError(
             f"None of the checkpoints in {folder} can be resumed. To start afresh, choose another output_dir, or unset "
@@ -70,11 +83,7 @@ def find(folder: Path, wanted: bool | str) -> Checkpoint | None:
 
 
 def _newest_first(folder: Path) -> list[Path]:
-    """A run that overwrote another may not have come as far as that one's checkpoints."""
-    latest_run = None
-    with suppress(InputError):
-        latest_run = read_record(folder).get("run_id")
-    return sorted(checkpoints_in(folder), key=lambda path: run_of(path) in (latest_run, None))[::-1]
+    return sorted(checkpoints_in(folder), key=lambda path: serial_of(path) or math.inf)[::-1]
 
 
 def _resumable(path: Path) -> Checkpoint:

@@ -77,6 +77,14 @@ def read_optimizer(
         group |= {key: it for key, it in stored.items() if key == "lr" or not (keeps_settings or key == "params")}
     numbered = {number: states[name] for number, name in enumerate(names) if name in states}
     optimizer.load_state_dict({"state": numbered, "param_groups": current["param_groups"]})
+    for name, state in states.items():  # which has cast them all to their weight's type
+        for key, value in state.items():
+            if (
+                isinstance(value, Tensor)
+                and key != "step"
+                and isinstance(optimizer.state[weights[name]].get(key), Tensor)
+            ):
+                optimizer.state[weights[name]][key] = value.to(weights[name].device)
 
 
 def outside_weights(optimizer: Optimizer, model: nn.Module) -> dict[str, Tensor]:
@@ -121,7 +129,7 @@ def _assembled(key: str, pieces: list[Piece], weight: Any) -> Tensor:
         return torch.cat([file.get_tensor(key) for _, file in pieces])
     start = weight.device_mesh.get_local_rank() * -(-len(weight) // weight.device_mesh.size())
     stop = start + len(local(weight))
-    shard = torch.zeros_like(weight)
+    shard = torch.zeros_like(weight, dtype=pieces[0][1].get_slice(key)[:0].dtype)
     for (first, file), shape in zip(pieces, shapes, strict=True):
         if (low := max(start, first)) < (high := min(stop, first + shape[0])):
             local(shard)[low - start : high - start] = file.get_slice(key)[low - first : high - first]

@@ -14,17 +14,18 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from truestep.checkpoint.finding import REPLACED, checkpoints_in, run_of
+from truestep.checkpoint.finding import REPLACED, checkpoints_in, run_of, serial_of
 from truestep.checkpoint.manifest import sync
 from truestep.errors import InputError, TruestepError, first_few, one_line
 
 _MODEL_FILE = re.compile(
     r"((pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?)|adapter_config\.json"
+    r"|beside_adapter\.safetensors"
 )
 _TOKENIZER_EXTRA = re.compile(r"chat_template\.jinja|(added_tokens|special_tokens_map)\.json")
 _STAGING = ".staging-"
 
-Writer = Callable[[Path], None]
+Writer = Callable[[Path], object]
 
 
 class Saver:
@@ -58,7 +59,9 @@ class Saver:
     def adopt(self, run_id: str) -> None:
         """Take over what a run wrote before it was stopped, including checkpoints that are damaged."""
         self._own_folders.add(self.folder.resolve())
-        self._own_checkpoints = [path for path in checkpoints_in(self.folder) if run_of(path) == run_id]
+        self._own_checkpoints = sorted(
+            (it for it in checkpoints_in(self.folder) if run_of(it) == run_id), key=serial_of
+        )
         self._replaceable = [path for path in checkpoints_in(self.folder) if run_of(path) is None]
 
     def clear_leftovers(self) -> None:
@@ -90,6 +93,18 @@ class Saver:
             for path in stale:  # `from_pretrained` could prefer them to the new files
                 path.unlink()
         self._own_folders.add(folder.resolve())
+
+    @property
+    def next_serial(self) -> int:
+        return 1 + max(map(serial_of, checkpoints_in(self.folder)), default=0)
+
+    def copy_in(self, checkpoint: Path) -> Path:
+        """One of this run's, from the folder that it was resumed from."""
+        if (own := self.folder / checkpoint.name).resolve() != checkpoint.resolve() and not own.exists():
+            with _staged(self.folder, lambda staged: shutil.copytree(checkpoint, staged, dirs_exist_ok=True)) as staged:
+                staged.rename(own)
+            self._own_checkpoints.insert(0, own)
+        return own
 
     def staging(self) -> AbstractContextManager[Path]:
         return _staging(self.folder)

@@ -16,6 +16,7 @@ from truestep.errors import one_line
 log = logging.getLogger(__name__)
 
 _PLAIN_FILE = "model.safetensors"
+_BESIDE_THE_ADAPTER = "beside_adapter.safetensors"
 
 
 def model_writer(model: Any, tokenizer: Any, state: dict[str, Any] | None = None) -> Callable[[Path], None]:
@@ -33,12 +34,31 @@ def write_weights(model: Any, folder: Path, state: dict[str, Any] | None = None)
     if hasattr(model, "save_pretrained"):
         with _whatever_its_generation_config(model, folder):
             model.save_pretrained(folder, **({"state_dict": state} if state else {}))
+        if beside := _beside_the_adapter(model, state or model.state_dict()):
+            save_file(beside, folder / _BESIDE_THE_ADAPTER)
     else:  # copies, since safetensors refuses tied weights and views
         copies = {
             name: it.to("cpu", copy=True, memory_format=torch.contiguous_format)
             for name, it in (state or model.state_dict()).items()
         }
         save_file(copies, folder / _PLAIN_FILE)
+
+
+def trained_beside_the_adapter(model: Any) -> list[str]:
+    """PEFT does not save these."""
+    adapters = getattr(model, "peft_config", {})
+    saves_biases = any(getattr(config, "bias", "none") != "none" for config in adapters.values())
+    return [
+        name
+        for name, weight in (model.named_parameters() if adapters else ())
+        if weight.requires_grad and adapters.keys().isdisjoint(name.split("."))
+        if not (saves_biases and name.endswith(".bias"))
+    ]
+
+
+def _beside_the_adapter(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    buffers = [name for name, _ in model.named_buffers() if name in state] if hasattr(model, "peft_config") else []
+    return {name: state[name].to("cpu", copy=True).contiguous() for name in trained_beside_the_adapter(model) + buffers}
 
 
 @contextmanager
@@ -67,10 +87,19 @@ def read_weights(model: Any, folder: Path) -> None:
     model = getattr(model, "_orig_mod", model)
     if not hasattr(model, "save_pretrained"):
         model.load_state_dict(load_file(folder / _PLAIN_FILE))
-    elif (folder / "adapter_config.json").exists():
+    elif hasattr(model, "peft_config"):
         from peft import load_peft_weights, set_peft_model_state_dict
 
-        set_peft_model_state_dict(model, load_peft_weights(str(folder), device="cpu"))
+        for name in model.peft_config:  # PEFT puts each adapter but `default` in a folder of its name
+            if (
+                ((place := folder / name) / "adapter_config.json").exists()
+                or name == "default"
+                or len(model.peft_config) == 1
+            ):
+                stored = load_peft_weights(str(place if place.is_dir() else folder), device="cpu")
+                set_peft_model_state_dict(model, stored, adapter_name=name)
+        if (folder / _BESIDE_THE_ADAPTER).exists():
+            model.load_state_dict(load_file(folder / _BESIDE_THE_ADAPTER), strict=False)
     elif _holds_just(shards := sorted(folder.glob("model*.safetensors")), model):
         for shard in shards:  # what the files lack is tied to what they hold
             model.load_state_dict(load_file(shard), strict=False)

@@ -101,7 +101,7 @@ class RunArguments(Settings):
     resume_from_checkpoint: bool | str | None = setting(
         None, "Go on from the newest checkpoint, if any, or from this one."
     )
-    allow_changed: list[Literal["data", "batch", "reference"]] | None = setting(
+    allow_changed: list[Literal["data", "batch", "reference", "base"]] | None = setting(
         None, "What may differ from the checkpoint that is resumed."
     )
     skip_non_finite_steps: bool = setting(False, "Skip and count a step whose loss or gradient is not finite.")

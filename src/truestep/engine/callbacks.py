@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from transformers import TrainerControl, TrainerState
+from transformers import EarlyStoppingCallback, TrainerControl, TrainerState
 from transformers.trainer_callback import ExportableState
 
 from truestep.config.training import RunArguments
@@ -40,6 +40,9 @@ class Callbacks:
         for callback in self._stateful:
             stored: dict[str, Any] = next(waiting.get(type(callback).__name__, iter(())), {})
             vars(callback).update(stored.get("attributes", {}))
+            if isinstance(callback, EarlyStoppingCallback):  # a run that it has ended stays ended
+                has_ended = callback.early_stopping_patience_counter >= callback.early_stopping_patience
+                self.control.should_training_stop |= has_ended
 
     @property
     def _stateful(self) -> list[Any]:

@@ -38,6 +38,7 @@ class Loop:
     save: Callable[[], None]
     after_step: Callable[[], None]
 
+    is_told_to_stop: bool = False
     _request: StopRequest = field(default_factory=StopRequest)
     _is_saved: bool = False
     _started: float = 0.0
@@ -147,9 +148,9 @@ class Loop:
     def _agree(self) -> None:
         """And if any process has been told to stop, all do so here."""
         if number := self.callbacks.agree(self.feed.processes, self._request.number):
-            self._request.number = number
+            self._request.number, self.is_told_to_stop = number, True
             if step := self.callbacks.state.global_step:
-                if not self._is_saved:
+                if self.timetable.args.save_only_model or not self._is_saved:
                     self._save()
                 log.info(f"Stopped after step {step}, which is saved. resume_from_checkpoint goes on from there.")
             self._request.stop()

@@ -15,6 +15,8 @@ class Place:
     """Whether the end of the epoch, with what is due then, is still to come."""
     owed: list[str] = field(default_factory=list)
     """Control flags that were set but not yet acted on."""
+    has_changed: bool = False
+    """Whether the run was ever resumed with other data or another batch."""
     examples_seen: int = 0
     skipped_steps: int = 0
     seconds: float = 0.0

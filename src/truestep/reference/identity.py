@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -16,20 +16,27 @@ from truestep.parallel.base import local, whole
 _INCIDENTAL = {
     *("_name_or_path", "architectures", "dtype", "output_router_logits", "transformers_version", "use_cache"),
     *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision", "runtime_config"),
+    *("init_lora_weights", "task_type"),
 }
 _TENSORS_AT_ONCE = 8
 
 
 def fingerprint(model: Any, precision: Precision) -> str:
     """Of all that decides a model's scores, whatever its name, device or sharding."""
-    adapters = {name: vars(config) for name, config in getattr(model, "peft_config", {}).items()}
+    adapters = _adapter_settings(model)
     facts = {
-        "config": model.config.to_dict(),
+        "config": [model.config.model_type, _unusual(model.config, type(model.config).to_dict)],
         "adapters": [adapters, getattr(model, "active_adapters", None) if adapters else None],
         "precision": [precision.autocast_dtype, torch.backends.cuda.matmul.fp32_precision == "tf32"],
     }
     hasher = hashlib.sha256(json.dumps(_essential(facts), sort_keys=True, default=str).encode())
-    tensors = list({id(it): (name, it) for name, it in model.state_dict(keep_vars=True).items()}.values())
+    # Unsaved buffers count too: casting a model rounds RoPE's. Dynamic RoPE changes one, but keeps the original.
+    saved, buffers = model.state_dict(keep_vars=True), dict(model.named_buffers(remove_duplicate=False))
+    buffers = {name: buffers.get(name.replace("inv_freq", "original_inv_freq"), it) for name, it in buffers.items()}
+    # And those are computed, so their last bits may depend on the machine.
+    buffers = {name: it.half() if it.is_floating_point() and name not in saved else it for name, it in buffers.items()}
+    state = {id(it): (name, it) for name, it in saved.items() if name not in buffers}
+    tensors = [*state.values(), *buffers.items()]
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         for start in range(0, len(tensors), _TENSORS_AT_ONCE):
             some = tensors[start : start + _TENSORS_AT_ONCE]
@@ -37,6 +44,16 @@ def fingerprint(model: Any, precision: Precision) -> str:
             contents = [_bytes_of(whole(it.data)).cpu().numpy() for _, it in some]
             hasher.update(b"".join(threads.map(lambda content: hashlib.sha256(content).digest(), contents)))
     return hasher.hexdigest()[:32]
+
+
+def under_the_adapter(model: Any) -> dict[str, Any]:
+    """What an adapter's checkpoint depends on but does not hold. The start of each weight tells bases apart."""
+    hasher = hashlib.sha256()
+    for name, weight in model.named_parameters():
+        if not weight.requires_grad and model.peft_config.keys().isdisjoint(name.split(".")):
+            hasher.update(_bytes_of(whole(weight.data))[:4096].cpu().numpy().tobytes())
+    adapters = json.dumps(_essential(_adapter_settings(model)), sort_keys=True, default=str)
+    return {"weights": hasher.hexdigest()[:32], "adapters": adapters}
 
 
 def checksums(tensors: Iterable[Tensor]) -> list[int]:
@@ -49,6 +66,20 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     """Its weights, each once, and the buffers that are saved."""
     saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
     return {name: it for name, it in (*model.named_parameters(), *model.named_buffers()) if id(it) in saved}
+
+
+def _adapter_settings(model: Any) -> dict[str, Any]:
+    adapters = getattr(model, "peft_config", {})
+    return {name: [type(config).__name__, _unusual(config, vars)] for name, config in adapters.items()}
+
+
+def _unusual(config: Any, as_dict: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+    """Without the defaults, so that a field which a library adds changes nothing."""
+    try:
+        usual = as_dict(type(config)())
+    except Exception:  # some configs need arguments
+        usual = {}
+    return {name: value for name, value in as_dict(config).items() if name not in usual or usual[name] != value}
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

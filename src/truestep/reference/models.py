@@ -23,6 +23,10 @@ from truestep.processes.alone import Processes
 from truestep.reference.identity import checksums, fingerprint, tensors_of
 
 Weights = dict[str, Tensor]
+_CHANGED = (
+    "The reference's weights are no longer those that this trainer began with, so it cannot score new pairs. "
+    "Build a new trainer, with the true reference as ref_model."
+)
 
 
 class ReferenceModel(ABC):
@@ -109,10 +113,7 @@ class ReferenceModel(ABC):
 
     def _require_as_it_was(self, weights: Weights) -> None:
         if not self._is_as_it_was(weights):
-            raise InputError(
-                "The reference's weights are no longer those that this trainer began with, so it cannot score new "
-                "pairs. Build a new trainer, with the true reference as ref_model."
-            )
+            raise InputError(_CHANGED)
 
     def _read(self, path: Path) -> Weights:
         try:
@@ -132,6 +133,7 @@ class EarlierPolicy(ReferenceModel):
         is_fixed = {id(it) for it in policy.model.parameters() if self._has_adapter and not it.requires_grad}
         self._names = [name for name, tensor in tensors.items() if id(tensor) not in is_fixed]
         self._weights: Weights | None = None
+        self._checksums_of_base = checksums(self._base_weights())
         self._is_as_it_was(self._policys_weights())
         if not self._load_again:
             self.hold()
@@ -139,6 +141,8 @@ class EarlierPolicy(ReferenceModel):
     @contextmanager
     def present(self) -> Iterator[nn.Module]:
         model, current = self._policy.model, self._policys_weights()
+        if any(getattr(module, "merged_adapters", None) for module in model.modules()):
+            raise InputError(_CHANGED)
         if any(weight.requires_grad for name, weight in model.named_parameters() if name not in current):
             raise InputError("Weights under the adapter were unfrozen, so the reference would move. Pass a ref_model.")
         if self._weights is None and self._is_as_it_was(current):
@@ -154,6 +158,11 @@ class EarlierPolicy(ReferenceModel):
 
     def scorer(self) -> Scorer:
         return self._policy
+
+    def check(self) -> None:
+        is_same = checksums(self._base_weights()) == self._checksums_of_base
+        if not all(self._processes.gather("a check of the reference", is_same)):
+            raise InputError(_CHANGED)
 
     def hold(self) -> None:
         if self._weights is None:
@@ -178,7 +187,13 @@ class EarlierPolicy(ReferenceModel):
     def _policys_weights(self) -> Weights:
         rest(self._policy.model)
         tensors = tensors_of(self._policy.model)
+        if not tensors.keys() >= set(self._names):
+            raise InputError(_CHANGED)
         return {name: tensors[name] for name in self._names}
+
+    def _base_weights(self) -> list[Tensor]:
+        changing = set(self._names)
+        return [tensor for name, tensor in tensors_of(self._policy.model).items() if name not in changing]
 
     def _fetched(self) -> Weights:
         assert self._load_again or self._file

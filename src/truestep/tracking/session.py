@@ -83,10 +83,7 @@ class Session:
             Session._open = None
             atexit.unregister(self._close_at_exit)
             for guard in self._guards:
-                guard.call(
-                    lambda tracker: tracker.finish(failed), _SECONDS_FOR_FILES if guard.tracker.name == "wandb" else 60
-                )
-                guard.stop()
+                guard.finish(failed, _SECONDS_FOR_FILES if guard.tracker.name == "wandb" else 60)
             self._guards = []
 
     @contextmanager

@@ -16,7 +16,7 @@ import torch
 from transformers import set_seed
 from transformers.trainer_utils import TrainOutput
 
-from truestep.checkpoint.finding import Checkpoint
+from truestep.checkpoint.finding import Checkpoint, run_of
 from truestep.checkpoint.manifest import Damaged, verified
 from truestep.checkpoint.weights import read_weights
 from truestep.data.sets import ExampleSet
@@ -26,7 +26,7 @@ from truestep.engine.optimizers import build_optimizer, build_schedule
 from truestep.engine.place import Place
 from truestep.engine.step import Stepper
 from truestep.engine.timetable import Timetable
-from truestep.errors import first_few
+from truestep.errors import InputError, first_few
 from truestep.models.modes import checkpointing_activations, in_mode
 from truestep.models.randomness import draw_apart
 from truestep.objectives.base import Objective
@@ -53,7 +53,7 @@ class BaseTrainer(Evaluator):
 
     def _identity(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
         """What decides the steps, and so must be the same when a run is resumed."""
-        return resuming.identity(self.args, self._fingerprint(self._training_examples))
+        return resuming.identity(self.args, self._fingerprint(self._training_examples), self.model)
 
     def _fingerprint(self, examples: ExampleSet) -> dict[str, Any]:
         return resuming.fingerprint(examples)
@@ -76,13 +76,19 @@ class BaseTrainer(Evaluator):
         args, timetable = self.args, self._timetable()
         wanted = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         checks.settings_are_shared(args, self._processes)
-        if self.state.global_step or self._output.folder != self._folder:
+        steps_before = self.state.global_step
+        if steps_before or self._output.folder != self._folder:
             self._open_folder()  # a new run, to which the last one's files are another's
         self._output.saver.may_overwrite = args.overwrite_output_dir
         with ExitStack() as stack:
             checkpoint = stack.enter_context(
                 self._output.taken(os.fspath(wanted) if isinstance(wanted, os.PathLike) else wanted or False)
             )
+            if wanted and steps_before and not checkpoint:
+                raise InputError(
+                    f"There is no checkpoint to resume, and this trainer's model has taken {steps_before} steps, so it "
+                    "cannot start afresh either. Build a new trainer on the first model."
+                )
             require_shared_folder(self._processes, self._folder)
             self._session.log_file.open_in(self._folder)
             self._session.open(checkpoint.manifest["trackers"] if checkpoint else None)
@@ -109,7 +115,10 @@ class BaseTrainer(Evaluator):
             snapshot.check(self.model, self.optimizer, self.lr_scheduler)
             place = resuming.place_in(checkpoint, snapshot.place, identity, args)
             snapshot.restore_state(self.state)
-            if identity != checkpoint.manifest["identity"]:
+            if (best := self.state.best_model_checkpoint) and run_of(Path(best)) == checkpoint.manifest["run_id"]:
+                copy_in = partial(self._output.saver.copy_in, Path(best))
+                self.state.best_model_checkpoint = str(self._processes.from_main("the best checkpoint", copy_in))
+            if place.has_changed:  # and so the epochs no longer add up to the steps
                 left = self.state.max_steps - self.state.global_step + place.steps_in_epoch
                 self.state.num_train_epochs = place.epoch + math.ceil(left / (timetable.order.steps_per_epoch or 1))
         run_id = (
@@ -117,6 +126,7 @@ class BaseTrainer(Evaluator):
             if checkpoint
             else self._processes.gather("the run's id", secrets.token_hex(8))[0]
         )
+        self._run_id = run_id
         record = self._record(run_id=run_id, total_steps=timetable.total_steps, **findings)
         record["data"]["train"] |= identity["data"]
         self._output.files.begin(record, self.state.log_history, self.state.global_step)
@@ -148,7 +158,7 @@ class BaseTrainer(Evaluator):
             place,
             log=self._log_training,
             evaluate=self.evaluate,
-            save=lambda: self._write_checkpoint(loop, {"run_id": run_id, "identity": identity}),
+            save=lambda: self._write_checkpoint(loop, identity),
             after_step=self._after_step,
         )
         set_seed(args.seed)
@@ -206,7 +216,7 @@ class BaseTrainer(Evaluator):
         self._output.files.note({"step": self.state.global_step} | self._progress.speed())
         self.log(row)
 
-    def _write_checkpoint(self, loop: Loop, facts: dict[str, Any]) -> None:
+    def _write_checkpoint(self, loop: Loop, identity: dict[str, Any]) -> None:
         args, state = self.args, self.state
         path = self._output.saver.checkpoint_at(state.global_step)
         if state.best_global_step == state.global_step:
@@ -215,11 +225,16 @@ class BaseTrainer(Evaluator):
         def write_rest(folder: Path, processes: Processes) -> None:
             if processes.is_main:
                 write_trainer_state(loop, folder)
-            if not args.save_only_model:
+            if loop.is_told_to_stop or not args.save_only_model:
                 write_training_state(loop, folder, processes)
                 self._save_more(folder)
 
-        facts = {"step": state.global_step, **facts, "trackers": self._session.run_ids}
+        facts = {
+            "step": state.global_step,
+            "run_id": self._run_id,
+            "identity": identity,
+            "trackers": self._session.run_ids,
+        }
         with self._display.tidy():
             tokenizer, best = self._tokenizer_to_save, state.best_model_checkpoint
             self._output.save_checkpoint(facts, self.model, tokenizer, write_rest, args.save_total_limit, best)
@@ -229,7 +244,7 @@ class BaseTrainer(Evaluator):
         args, best = self.args, self.state.best_model_checkpoint
         if not args.load_best_model_at_end:
             return
-        if fault := self._processes.from_main("a check of the best model", partial(_fault_of, best)):
+        if fault := self._processes.from_main("a check of the best model", partial(_fault_of, best, self._run_id)):
             log.warning(f"load_best_model_at_end: {fault}, so the last weights are kept.")
             return
         with self._display.tidy():
@@ -250,11 +265,11 @@ def _logs_models() -> bool:
     return os.environ.get("WANDB_LOG_MODEL", "").lower() in ("end", "checkpoint")
 
 
-def _fault_of(best: str | None) -> str | None:
+def _fault_of(best: str | None, run_id: str) -> str | None:
     if best is None:
         return "no evaluation gave a best model"
     try:
-        verified(Path(best))
+        is_own = verified(Path(best))["run_id"] == run_id
     except Damaged as fault:
         return f"{best} cannot be used ({fault})"
-    return None
+    return None if is_own else f"{best} is another run's"

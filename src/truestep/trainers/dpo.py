@@ -100,11 +100,12 @@ class DPOTrainer(BaseTrainer):
             return super()._identity(checkpoint)
         model, own = self._reference.model, super()._identity(checkpoint)
         then = checkpoint.manifest["identity"].get("reference", {}).get("fingerprint") if checkpoint else None
+        if checkpoint and then and self._takes_synced_reference(checkpoint):  # whatever it is now
+            return own | {"reference": {"fingerprint": then}}
         if checkpoint and then and len(self._lm.sources) == 1 and model.fingerprint != then:
             # The model that was given has been trained since, but the run may have kept the true reference.
-            if self._takes_synced_reference(checkpoint):
-                return own | {"reference": {"fingerprint": then}}
-            if (stored := checkpoint.path.parent / "reference" / then / "weights.safetensors").exists():
+            stored = checkpoint.path.parent / "reference" / then / "weights.safetensors"
+            if stored.exists():
                 model.take_weights(stored)
         return own | {"reference": {"fingerprint": model.fingerprint}}
 

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from transformers import TrainerControl, TrainerState, set_seed
 
+from truestep.checkpoint.weights import trained_beside_the_adapter
 from truestep.config.base import notes_on_unused, own_values
 from truestep.config.training import RunArguments
 from truestep.data.order import StepOrder
@@ -24,7 +25,7 @@ from truestep.engine.comparison import Way, compare
 from truestep.engine.feed import Feed, Work
 from truestep.engine.optimizers import check_schedule
 from truestep.engine.timetable import Timetable
-from truestep.errors import InputError, one_line
+from truestep.errors import InputError, first_few, one_line
 from truestep.models.precision import choose_precision, split_tolerance
 from truestep.models.randomness import isolated, seeded
 from truestep.objectives.base import Objective
@@ -202,6 +203,11 @@ class Evaluator(ABC):
         self._output.saver.may_overwrite = self.args.overwrite_output_dir
         with self._display.tidy():
             self._output.save_model(folder, self.model, self._tokenizer_to_save)
+        if beside := trained_beside_the_adapter(self.model):
+            log.warning(
+                f"{first_few(beside, ', ', shown=2)} were trained outside the adapter, so PEFT will not load them. They "
+                "are in beside_adapter.safetensors, for `load_state_dict(..., strict=False)`; or use modules_to_save."
+            )
         log.info(f"Saved the model to {folder}.")
 
     def close(self) -> None:

@@ -72,7 +72,7 @@ class Output:
             processes.gather("the end of a checkpoint's shards")
             if processes.is_main:
                 write_model(staged)
-                write_manifest(staged, facts)
+                write_manifest(staged, facts | {"serial": self.saver.next_serial})
                 self.saver.commit_checkpoint(staged, facts["step"], total_limit, best)
 
 

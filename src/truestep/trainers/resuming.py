@@ -11,6 +11,7 @@ from truestep.engine.place import Place
 from truestep.errors import InputError
 from truestep.models.randomness import seeded
 from truestep.processes.agreement import digest
+from truestep.reference.identity import under_the_adapter
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +32,10 @@ def fingerprint(examples: ExampleSet, rows: Any = None) -> dict[str, Any]:
     return {"examples": examples.count, "fingerprint": digests.pop() if len(digests) == 1 else None}
 
 
-def identity(args: RunArguments, data: dict[str, Any]) -> dict[str, Any]:
+def identity(args: RunArguments, data: dict[str, Any], model: Any) -> dict[str, Any]:
     order = {"seed": args._order_seed, "sampling": args.train_sampling_strategy, "drop_last": args.dataloader_drop_last}
-    return {"data": data, "order": order, "batch": {"global_batch_size": args._step_size}}
+    base = {"base": under_the_adapter(model)} if hasattr(model, "peft_config") else {}
+    return {"data": data, "order": order, "batch": {"global_batch_size": args._step_size}, **base}
 
 
 def place_in(checkpoint: Checkpoint, place: Place, now: dict[str, Any], args: RunArguments) -> Place:
@@ -54,10 +56,10 @@ def place_in(checkpoint: Checkpoint, place: Place, now: dict[str, Any], args: Ru
             continue
         log.warning(account)
         if kind == "data":
-            place = replace(place, steps_in_epoch=0)
+            place = replace(place, steps_in_epoch=0, has_changed=True)
         elif kind == "batch":  # rounded down, so that no example is left out
             steps = place.steps_in_epoch * before["global_batch_size"] // after["global_batch_size"]
-            place = replace(place, steps_in_epoch=steps)
+            place = replace(place, steps_in_epoch=steps, has_changed=True)
     if refusals:
         raise InputError("\n".join(refusals))
     return place

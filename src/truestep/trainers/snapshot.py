@@ -46,7 +46,12 @@ def write_training_state(loop: Loop, folder: Path, processes: Processes) -> None
         "loss_scaler": stepper.loss_scaler.state_dict(),
         "place": loop.place.as_plain(),
         "random": processes.gather("the random states", random_state(stepper.device)),
-        "memory": [_layout_of(loop), stepper.memory.limit, stepper.memory.has_started_checkpointing],
+        "memory": {
+            "layout": _layout_of(loop),
+            "limit": stepper.memory.limit,
+            "checkpointing": stepper.memory.has_started_checkpointing,
+        },
+        "callbacks": json.dumps(loop.callbacks.states(), default=as_json),  # with infinities, which JSON lacks
     }
     if processes.is_main:
         buffer = io.BytesIO()
@@ -111,20 +116,21 @@ class Snapshot:
             log.info("The learning rate and its schedule go on as the checkpoint has them, whatever is set now.")
         if content["loss_scaler"]:
             stepper.loss_scaler.load_state_dict(content["loss_scaler"])
-        layout, limit, has_started_checkpointing = content["memory"]
-        if layout == _layout_of(loop):
-            stepper.memory.limit = limit
-            stepper.memory.has_started_checkpointing = (
-                has_started_checkpointing and stepper.memory.start_checkpointing()
-            )
-        loop.callbacks.restore(self._trainer_state["stateful_callbacks"])
+        if (memory := content["memory"])["layout"] == _layout_of(loop):
+            stepper.memory.limit = memory["limit"]
+            stepper.memory.has_started_checkpointing = memory["checkpointing"] and stepper.memory.start_checkpointing()
+        loop.callbacks.restore(json.loads(content["callbacks"]))
 
     def restore_random_state(self, rank: int, device: torch.device) -> None:
         if rank < len(states := self._content["random"]):  # a further process keeps the draws of its seed
             set_random_state(states[rank], device)
 
 
-def _layout_of(loop: Loop) -> list[Any]:
-    """What running out of memory has taught holds only for these."""
-    budget = getattr(loop.timetable.args, "max_tokens_per_micro_batch", None)
-    return [loop.feed.processes.size, loop.feed.batch_size, budget, loop.stepper.memory.split.size_unit]
+def _layout_of(loop: Loop) -> dict[str, Any]:
+    """What running out of memory has taught holds only for this."""
+    return {
+        "processes": loop.feed.processes.size,
+        "batch_size": loop.feed.batch_size,
+        "token_budget": getattr(loop.timetable.args, "max_tokens_per_micro_batch", None),
+        "unit": loop.stepper.memory.split.size_unit,
+    }

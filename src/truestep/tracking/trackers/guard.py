@@ -27,13 +27,21 @@ class Guard:
     def call(self, act: Callable[[Tracker], object], patience: float | None = None) -> None:
         """`patience` is for a call that may rightly take long."""
         if not self._latest.is_set():  # it is stalled
-            patience = PATIENCE if patience else 0
+            patience = 0
         self._latest = threading.Event()
         self._calls.put((act, self._latest))
         if not self._latest.wait(PATIENCE if patience is None else patience):
             self._warn("does not answer")
 
-    def stop(self) -> None:
+    def finish(self, failed: bool, patience: float) -> None:
+        """First waits for the calls that are left, as long as they keep ending."""
+        left = None
+        while left != (left := self._calls.qsize()) and not self._latest.wait(6 * PATIENCE):
+            pass
+        if self._latest.is_set():
+            self.call(lambda tracker: tracker.finish(failed), patience)
+        else:
+            log.warning(f"{self.tracker.name} has still not answered, so it misses about {left:,} rows.")
         self._calls.put(None)
 
     def _work(self) -> None:

@@ -1,6 +1,7 @@
 """MLflow: in the user's active run if there is one, and otherwise in a run that truestep makes and ends."""
 
 import json
+import logging
 import os
 import re
 import time
@@ -9,6 +10,8 @@ from typing import Any
 
 from truestep.errors import InputError, one_line
 from truestep.tracking.trackers.base import Tracker, library, numbers_in
+
+log = logging.getLogger(__name__)
 
 
 class MLflow(Tracker):
@@ -46,8 +49,11 @@ class MLflow(Tracker):
 
     def _own_run(self, run_id: str | None) -> str:
         if run_id:
-            self._client.update_run(run_id, status="RUNNING")
-            return run_id
+            try:
+                self._client.update_run(run_id, status="RUNNING")
+                return run_id
+            except self._mlflow.MlflowException as error:
+                log.warning(f"The MLflow run {run_id} cannot be continued, so a new one is made: {one_line(error)}")
         if not (experiment_id := os.environ.get("MLFLOW_EXPERIMENT_ID")):  # which `set_experiment` sets too
             name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "Default"
             found = self._client.get_experiment_by_name(name)
