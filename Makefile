@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-PAIRS ?= ../shared/data/rasbt_instruction-data-with-preference.json
+DATA ?= ../shared/data
 
-.PHONY: setup demo test test-real lint bench soak constraints
+.PHONY: setup demo test test-real lint bench bench-quick soak constraints
 
 setup: $(INSTALLED)
 
@@ -27,7 +27,10 @@ lint: setup
 	$(BIN)/mypy
 
 bench: setup
-	$(BIN)/python benchmarks/against_trl.py $(PAIRS)
+	$(BIN)/python benchmarks/against_trl.py $(DATA)
+
+bench-quick: setup
+	$(BIN)/python benchmarks/against_trl.py $(DATA) --workloads short-pairs --repeats 1
 
 soak: setup
 	$(BIN)/python benchmarks/soak.py

@@ -2,21 +2,23 @@
 
 import argparse
 import os
-import resource
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from against_trl import MODEL, read_pairs
+from against_trl import peak_gb
+from workloads import MODEL, WORKLOADS
 
 TOKEN_BUDGET = 512
 
 
 def peak_gb_here(method, data):
+    from transformers import AutoTokenizer
+
     from truestep import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-    pairs = read_pairs(data)[:32]
+    pairs = WORKLOADS["short-pairs"].read(data, AutoTokenizer.from_pretrained(MODEL))[:32]
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_CACHE_HOME"] = folder
         settings = {"max_tokens_per_micro_batch": TOKEN_BUDGET, "num_train_epochs": 1, "save_strategy": "no"}
@@ -26,12 +28,12 @@ def peak_gb_here(method, data):
         else:
             rows = [{"prompt": it["prompt"], "completion": it[side]} for it in pairs for side in ("chosen", "rejected")]
             SFTTrainer(MODEL, args=SFTConfig(folder, global_batch_size=32, **settings), train_dataset=rows).train()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    return peak_gb()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="instruction-data-with-preference.json from rasbt/LLMs-from-scratch")
+    parser.add_argument("data", type=Path, help="the folder with the files that workloads.py names")
     parser.add_argument("--only", choices=["sft", "dpo"], help="run one trainer here and print its peak")
     options = parser.parse_args()
     if options.only:

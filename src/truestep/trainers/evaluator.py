@@ -205,8 +205,8 @@ class Evaluator(ABC):
             self._output.save_model(folder, self.model, self._tokenizer_to_save)
         if beside := trained_beside_the_adapter(self.model):
             log.warning(
-                f"{first_few(beside, ', ', shown=2)} were trained outside the adapter, so PEFT will not load them. They "
-                "are in beside_adapter.safetensors, for `load_state_dict(..., strict=False)`; or use modules_to_save."
+                f"{first_few(beside, ', ', shown=2)} were trained outside the adapter, so PEFT will not load them. "
+                "They are in beside_adapter.safetensors; modules_to_save would make them part of the adapter."
             )
         log.info(f"Saved the model to {folder}.")
 
