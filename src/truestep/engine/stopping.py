@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from truestep.processes.launch import current_launch
+
 
 class Terminated(SystemExit):
     """With the status that a shell gives a process which SIGTERM has ended."""
@@ -36,7 +38,7 @@ class StopRequest:
     def _receive(self, number: int, _: Any) -> None:
         if self.number and number == signal.SIGINT:
             raise KeyboardInterrupt
-        if not self.number:
+        if not self.number and current_launch().rank == 0:
             os.write(2, b"\ntruestep: stopping after this step, with a checkpoint. Ctrl-C stops at once.\n")
         self.number = number
 

@@ -75,15 +75,14 @@ class BaseTrainer(Evaluator):
         """
         args, timetable = self.args, self._timetable()
         wanted = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        wanted = os.fspath(wanted) if isinstance(wanted, os.PathLike) else wanted or False
         checks.settings_are_shared(args, self._processes)
         steps_before = self.state.global_step
         if steps_before or self._output.folder != self._folder:
             self._open_folder()  # a new run, to which the last one's files are another's
         self._output.saver.may_overwrite = args.overwrite_output_dir
         with ExitStack() as stack:
-            checkpoint = stack.enter_context(
-                self._output.taken(os.fspath(wanted) if isinstance(wanted, os.PathLike) else wanted or False)
-            )
+            checkpoint = stack.enter_context(self._output.taken(wanted))
             if wanted and steps_before and not checkpoint:
                 raise InputError(
                     f"There is no checkpoint to resume, and this trainer's model has taken {steps_before} steps, so it "
@@ -103,72 +102,95 @@ class BaseTrainer(Evaluator):
         return TrainOutput(self.state.global_step, summary["train_loss"], summary | {"epoch": self.state.epoch})
 
     def _ready_loop(self, timetable: Timetable, checkpoint: Checkpoint | None, stack: ExitStack) -> Loop:
-        args, device = self.args, self._precision.device
         self._begin_state(timetable.first_state())
         rest(self.model)
         objective, findings = self._training_objective()
         self.state.log_history.clear()  # of what a user's loss logged while it was measured
         is_built_from_settings = self._build_optimizer(timetable)
-
-        identity, snapshot, place = self._identity(checkpoint), checkpoint and Snapshot(checkpoint.path), Place()
-        if checkpoint and snapshot:
-            snapshot.check(self.model, self.optimizer, self.lr_scheduler)
-            place = resuming.place_in(checkpoint, snapshot.place, identity, args)
-            snapshot.restore_state(self.state)
-            if (best := self.state.best_model_checkpoint) and run_of(Path(best)) == checkpoint.manifest["run_id"]:
-                copy_in = partial(self._output.saver.copy_in, Path(best))
-                self.state.best_model_checkpoint = str(self._processes.from_main("the best checkpoint", copy_in))
-            if place.has_changed:  # and so the epochs no longer add up to the steps
-                left = self.state.max_steps - self.state.global_step + place.steps_in_epoch
-                self.state.num_train_epochs = place.epoch + math.ceil(left / (timetable.order.steps_per_epoch or 1))
-        run_id = (
-            checkpoint.manifest["run_id"]
-            if checkpoint
-            else self._processes.gather("the run's id", secrets.token_hex(8))[0]
-        )
-        self._run_id = run_id
-        record = self._record(run_id=run_id, total_steps=timetable.total_steps, **findings)
-        record["data"]["train"] |= identity["data"]
-        self._output.files.begin(record, self.state.log_history, self.state.global_step)
-        self._describe_to_trackers(record)
+        identity = self._identity(checkpoint)
+        snapshot = self._resumed(checkpoint, identity, timetable) if checkpoint else None
+        self._begin_record(timetable, checkpoint, identity, findings)
         self._before_steps(timetable, checkpoint)
         rest(self.model)
         if snapshot:
             with self._display.tidy():
                 snapshot.restore_weights(self.model, self.optimizer)
-        self._announce(timetable, checkpoint)
 
-        stack.enter_context(in_mode(self.model, training=True))
-        start_checkpointing = self._checkpointing_switch(stack)
-        parallel = parallel_for(self.model, self.optimizer, self._processes, device)
-        scaler = torch.amp.GradScaler(device.type, enabled=self._precision.autocast_dtype == torch.float16)
-        memory = Memory(objective.split, start_checkpointing)
-        limits = args.max_grad_norm, args.skip_non_finite_steps
-        advance_bar = stack.enter_context(self._display.bar("training", timetable.total_steps))
-        self._progress = TrainingProgress(
-            advance_bar, timetable.total_steps, self.state.global_step, in_lines=not self._display.has_bars
-        )
-        loop = Loop(
-            self._feed(self._training_examples, timetable.order, objective, args.per_device_train_batch_size),
-            timetable,
-            Stepper(self.model, objective, parallel, self.optimizer, scaler, self._callbacks, memory, device, *limits),
-            self.lr_scheduler,
-            self._callbacks,
-            self._progress,
-            place,
-            log=self._log_training,
-            evaluate=self.evaluate,
-            save=lambda: self._write_checkpoint(loop, identity),
-            after_step=self._after_step,
-        )
-        set_seed(args.seed)
-        draw_apart(device, args.seed + self.state.global_step, self._processes.rank)
+        loop = self._loop(timetable, objective, snapshot.place if snapshot else Place(), identity, stack)
+        device, rank = self._precision.device, self._processes.rank
+        set_seed(self.args.seed)
+        draw_apart(device, self.args.seed + self.state.global_step, rank)
         self._session.send(lambda tracker: tracker.watch(self.model, self.state.logging_steps))
         if snapshot:
             snapshot.restore_loop(loop, is_built_from_settings=is_built_from_settings)
         self._callbacks.emit("on_train_begin")
         if snapshot:
-            snapshot.restore_random_state(self._processes.rank, device)
+            snapshot.restore_random_state(rank, device)
+        return loop
+
+    def _resumed(self, checkpoint: Checkpoint, identity: dict[str, Any], timetable: Timetable) -> Snapshot:
+        """Refuses a checkpoint that does not fit, before anything is changed; and then takes over its progress."""
+        snapshot, state = Snapshot(checkpoint.path), self.state
+        snapshot.check(self.model, self.optimizer, self.lr_scheduler)
+        snapshot.place = place = resuming.place_in(checkpoint, snapshot.place, identity, self.args)
+        snapshot.restore_state(state)
+        if (best := state.best_model_checkpoint) and run_of(Path(best)) == checkpoint.manifest["run_id"]:
+            copy_in = partial(self._output.saver.copy_in, Path(best))
+            state.best_model_checkpoint = str(self._processes.from_main("the best checkpoint", copy_in))
+        if place.has_changed:  # and so the epochs no longer add up to the steps
+            left = state.max_steps - state.global_step + place.steps_in_epoch
+            state.num_train_epochs = place.epoch + math.ceil(left / (timetable.order.steps_per_epoch or 1))
+        return snapshot
+
+    def _begin_record(
+        self, timetable: Timetable, checkpoint: Checkpoint | None, identity: dict[str, Any], findings: dict[str, Any]
+    ) -> None:
+        new_id = self._processes.from_main("the run's id", partial(secrets.token_hex, 8))
+        self._run_id = checkpoint.manifest["run_id"] if checkpoint else new_id
+        record = self._record(run_id=self._run_id, total_steps=timetable.total_steps, **findings)
+        record["data"]["train"] |= identity["data"]
+        self._output.files.begin(record, self.state.log_history, self.state.global_step)
+        self._describe_to_trackers(record)
+        self._announce(timetable, checkpoint)
+
+    def _loop(
+        self, timetable: Timetable, objective: Objective, place: Place, identity: dict[str, Any], stack: ExitStack
+    ) -> Loop:
+        """`stack` puts the model back as it was."""
+        args, device, total = self.args, self._precision.device, timetable.total_steps
+        stack.enter_context(in_mode(self.model, training=True))
+        stepper = Stepper(
+            self.model,
+            objective,
+            parallel_for(self.model, self.optimizer, self._processes, device),
+            self.optimizer,
+            torch.amp.GradScaler(device.type, enabled=self._precision.autocast_dtype == torch.float16),
+            self._callbacks,
+            Memory(objective.split, self._checkpointing_switch(stack)),
+            device,
+            args.max_grad_norm,
+            args.skip_non_finite_steps,
+        )
+        advance_bar = stack.enter_context(self._display.bar("training", total))
+        progress = TrainingProgress(advance_bar, total, self.state.global_step, in_lines=not self._display.has_bars)
+
+        def log_with_speed(row: dict[str, float]) -> None:
+            self._output.files.note({"step": self.state.global_step} | progress.speed())
+            self.log(row)
+
+        loop = Loop(
+            self._feed(self._training_examples, timetable.order, objective, args.per_device_train_batch_size),
+            timetable,
+            stepper,
+            self.lr_scheduler,
+            self._callbacks,
+            progress,
+            place,
+            log=log_with_speed,
+            evaluate=self.evaluate,
+            save=lambda: self._write_checkpoint(loop, identity),
+            after_step=self._after_step,
+        )
         return loop
 
     def _build_optimizer(self, timetable: Timetable) -> bool:
@@ -211,10 +233,6 @@ class BaseTrainer(Evaluator):
         log.info(f"Steps: {timetable.total_steps:,}; examples in a step: {timetable.order.step_size:,}{spread}.")
         if checkpoint:
             log.info(f"Resuming from {checkpoint.path}.")
-
-    def _log_training(self, row: dict[str, float]) -> None:
-        self._output.files.note({"step": self.state.global_step} | self._progress.speed())
-        self.log(row)
 
     def _write_checkpoint(self, loop: Loop, identity: dict[str, Any]) -> None:
         args, state = self.args, self.state

@@ -73,7 +73,6 @@ class Evaluator(ABC):
         checks.settings_are_shared(args, self._processes)
         self.optimizer, self.lr_scheduler = optimizers
         self._built_here: list[Any] = []
-        self._answered_for: tuple[int, int] | None = None
         self._first_settings = own_values(args)
         self._optimizer_class = optimizer_cls_and_kwargs
         self._precision = choose_precision(args)
@@ -232,6 +231,7 @@ class Evaluator(ABC):
         place(model, self._processes, self._precision.device, in_shards=in_shards)
 
     def _begin_state(self, state: TrainerState) -> None:
+        self._answered_at: int | None = None
         state.is_world_process_zero = self._processes.is_main
         state.is_local_process_zero = self._processes.local_rank == 0
         self._callbacks.state, self._callbacks.control = state, TrainerControl()
@@ -275,9 +275,9 @@ class Evaluator(ABC):
     def _answer_sample_prompts(self) -> None:
         """Once for any one step."""
         args, step = self.args, self.state.global_step
-        if not args.sample_prompts or self._answered_for == (id(self.state), step):
+        if not args.sample_prompts or self._answered_at == step:
             return
-        self._answered_for = id(self.state), step
+        self._answered_at = step
         if self._processes.is_main:
             try:
                 found = answers(
