@@ -2,31 +2,11 @@ import pytest
 from transformers import ByT5Tokenizer
 
 from support import text as styles
+from support.data import marked
 from support.text import assistant, tokenizer, user
 from truestep import InputError
-from truestep.data.encoding import Encoder
-from truestep.data.formats import pair_formats, sft_formats
-from truestep.data.preparation import Truncation, prepare
-from truestep.data.rows import read_table
 
 DIALOGUE = [{"role": "system", "content": "rain"}, user("why"), assistant("the fox"), user("today"), assistant("no")]
-
-
-def marked(row, tok=None, max_length=None, **options):
-    """Each of the row's sequences as text, with its trained stretches in ⟦brackets⟧."""
-    tok = tok or tokenizer()
-    pairs = "chosen" in row or "chosen_ids" in row
-    formats = pair_formats() if pairs else sft_formats("text")
-    [example], _ = prepare(
-        read_table([row], "rows"), formats, Encoder(tok, **options), Truncation(max_length), pairs=pairs
-    )
-    return [
-        "".join(
-            f"⟦{tok.decode([token])}⟧" if position in sequence.targets else tok.decode([token])
-            for position, token in enumerate(sequence.ids)
-        ).replace("⟧⟦", "")
-        for sequence in example.sequences
-    ]
 
 
 def turn(role, content):
@@ -74,7 +54,7 @@ def test_a_tokenizer_without_offsets_trains_the_same_text():
     assert marked({"messages": DIALOGUE}, tok) == marked({"messages": DIALOGUE})
 
 
-@pytest.mark.parametrize("options", [{"assistant_only": False}, {"completion_only": False}])
+@pytest.mark.parametrize("options", [{"assistant_only_loss": False}, {"completion_only_loss": False}])
 def test_everything_can_be_trained(said, options):
     assert marked({"messages": DIALOGUE[1:3]}, **options) == [
         "<|open|>⟦user\nwhy<|close|>\n" + turn("assistant", "the fox") + "⟧"
@@ -124,7 +104,7 @@ def test_a_conversational_completion_is_trained_whole_unless_only_the_assistant_
     row = {"prompt": DIALOGUE[1:4], "completion": DIALOGUE[4:]}
     prompt = turn("user", "why") + turn("assistant", "the fox") + turn("user", "today")
     assert marked(row) == [prompt + "<|open|>assistant\n⟦no<|close|>\n⟧"]
-    assert marked(row, assistant_only=True) == [prompt + trained_turn("no")]
+    assert marked(row, assistant_only_loss=True) == [prompt + trained_turn("no")]
 
 
 def test_tools_and_template_arguments_reach_the_template():
@@ -189,7 +169,9 @@ def test_tokenised_rows_are_taken_as_they_are():
     assert marked({"input_ids": ids, "labels": [-100] * 4 + ids[4:]}) == ["the fox runs over⟦ a hill⟧"]
     assert marked({"input_ids": ids, "completion_mask": last_two}) == ["the fox runs over⟦ a hill⟧"]
     assert marked({"input_ids": ids, "assistant_masks": last_two}) == ["the fox runs over⟦ a hill⟧"]
-    assert marked({"input_ids": ids, "completion_mask": last_two}, completion_only=False) == marked({"input_ids": ids})
+    assert marked({"input_ids": ids, "completion_mask": last_two}, completion_only_loss=False) == marked(
+        {"input_ids": ids}
+    )
     assert marked({"input_ids": ids, "attention_mask": [0, 1, 1, 1, 0, 0]}) == [" fox⟦ runs over⟧"]
     assert marked({"input_ids": ids, "seq_lengths": [2, 4]}) == ["the⟦ fox⟧", " runs⟦ over a hill⟧"]
 
@@ -197,12 +179,12 @@ def test_tokenised_rows_are_taken_as_they_are():
 @pytest.mark.parametrize(
     ("row", "options", "message"),
     [
-        ({"text": "fox"}, {"assistant_only": True}, "assistant_only_loss=True needs dialogues"),
-        ({"text": "fox"}, {"completion_only": True}, "completion_only_loss=True needs rows with a prompt"),
+        ({"text": "fox"}, {"assistant_only_loss": True}, "assistant_only_loss=True needs dialogues"),
+        ({"text": "fox"}, {"completion_only_loss": True}, "completion_only_loss=True needs rows with a prompt"),
         ({"chosen": "Paris", "rejected": "Prague"}, {}, "field 'prompt' is missing"),
         ({"messages": [{"role": "asistant", "content": "no"}]}, {}, "must be 'assistant'"),
         ({"messages": [user("why"), {"role": "assistant", "tool_calls": [{}]}]}, {}, "does not render 'tool_calls'"),
-        ({"input_ids": [4, 5]}, {"assistant_only": True}, "field 'assistant_masks' is missing"),
+        ({"input_ids": [4, 5]}, {"assistant_only_loss": True}, "field 'assistant_masks' is missing"),
         ({"messages": DIALOGUE}, {"tok": tokenizer(chat_template=None)}, "no chat template"),
         ({"messages": DIALOGUE}, {"tok": tokenizer("{{ raise_exception('No system turns') }}")}, "row 1.*No system"),
     ],

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import yaml
 
 import truestep
+from truestep.cli.inspect import Inspect, method_of
 from truestep.cli.merge import Merge
 from truestep.cli.report import Report
 from truestep.config.language_model import LanguageModelArguments
@@ -22,10 +23,12 @@ _COMMANDS: dict[str, tuple[type[LanguageModelArguments], str]] = {
     "dpo": (truestep.DPOConfig, "Train on pairs of a chosen and a rejected answer."),
 }
 _VERIFY = "Compute one step whole and split, fast and plain, and print the differences. Trains and writes nothing."
+_INSPECT = "Show exactly what a run would train: format, counts, lengths and examples. Loads no weights."
 _MERGE = "Write an adapter and its base model as one plain model."
 _REPORT = "Write one page that overlays runs, and shows which of their settings differ."
 _ALIASES = {"model_name_or_path": "model", "dataset_name": "data"}
 _SHOWN_FIRST = ("output_dir", "learning_rate", "num_train_epochs", "per_device_train_batch_size", "max_length")
+_ABOUT_DATA = ("max_length", "columns", "encoding", "as_chat", "chat_template_path", "on_bad_row")
 
 
 @dataclasses.dataclass
@@ -35,39 +38,66 @@ class Job:
     lora: LoraSettings
     verifies: bool
     model: str = setting("", "Hub name or folder of the model. Required.")
-    data: str = setting("", "JSON or JSONL file to train on. Required.")
-    eval_data: str | None = setting(None, "JSON or JSONL file to evaluate on, at least once after training.")
+    data: str | list[str] = setting("", "Files, folders, globs or a hub dataset to train on. Required.")
+    eval_data: str | list[str] | None = setting(None, "The same to evaluate on, at least once after training.")
     eval_fraction: float | None = setting(None, "Share of `data` to hold out and evaluate on.", above=0, below=1)
+    dataset_config: str | None = setting(None, "The configuration of a hub dataset.")
+    dataset_train_split: str | None = setting(None, "The split of a hub or saved dataset to train on. Unset: train.")
+    dataset_test_split: str | None = setting(None, "The split to evaluate on, of `eval_data` or else of `data`.")
+    dataset_streaming: bool = setting(False, "Read a hub dataset as the steps reach it. Needs `max_steps`.")
     ref_model: str | None = setting(None, "Hub name or folder of the reference. Unset: the model as it starts.")
 
 
-def parse(arguments: Sequence[str]) -> Job | Merge | Report:
+def parse(arguments: Sequence[str]) -> Job | Inspect | Merge | Report:
     flags, unknown = _parser().parse_known_args([_with_underscores(argument) for argument in arguments])
     given = dict(vars(flags))
     if flags.command == "merge":
         return _plain_command(Merge, given, unknown, required=("model", "output_dir"))
     if flags.command == "report":
         return _plain_command(Report, given, unknown, required=(), folders=given.pop("folders"))
+    if flags.command == "inspect":
+        return _inspection(given, unknown)
     verifies = given.pop("command") == "verify"
     command = given.pop("method") if verifies else flags.command
-    config_class, job_fields = _COMMANDS[command][0], _job_fields(command)
-    lora_names = [field.name for field in dataclasses.fields(LoraSettings)]
-    names = [
-        *job_fields,
-        *lora_names,
-        *(it.name for it in dataclasses.fields(config_class)),
-        *config_class.peer_settings,
-    ]
-    _refuse_unknown(unknown, command, names)
+    _refuse_unknown(unknown, command, _names(command))
+    return _job(command, _with_recipe(given, _names(command)), verifies)
 
+
+def _names(command: str) -> list[str]:
+    config_class = _COMMANDS[command][0]
+    fields = (*dataclasses.fields(LoraSettings), *dataclasses.fields(config_class))
+    return [*_job_fields(command), *(field.name for field in fields), *config_class.peer_settings]
+
+
+def _with_recipe(given: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
     recipe = _read_recipe(Path(given.pop("config")), names) if "config" in given else {}
-    values = recipe | given
-    job_values = _taken(values, job_fields.values(), required=("model", "data"))
+    return recipe | given
+
+
+def _job(command: str, values: dict[str, Any], verifies: bool = False) -> Job:
+    values = dict(values)
+    job_values = _taken(values, _job_fields(command).values(), required=("model", "data"))
+    lora_names = [field.name for field in dataclasses.fields(LoraSettings)]
     lora = LoraSettings(**{name: values.pop(name) for name in lora_names if name in values})
-    job = Job(command, config_class(**values), lora, verifies, **job_values)
-    if job.eval_data and job.eval_fraction:
-        raise InputError("Give either --eval_data or --eval_fraction, not both.")
+    job = Job(command, _COMMANDS[command][0](**values), lora, verifies, **job_values)
+    if job.eval_fraction and (job.eval_data or job.dataset_test_split):
+        raise InputError(
+            f"Give either --{'eval_data' if job.eval_data else 'dataset_test_split'} or --eval_fraction, not both."
+        )
     return job
+
+
+def _inspection(given: dict[str, Any], unknown: list[str]) -> Inspect:
+    """It takes the flags of both methods, so that a training command can be inspected as it stands."""
+    own_fields = [field for field in dataclasses.fields(Inspect) if field.metadata]
+    sft, dpo = _names("sft"), _names("dpo")
+    _refuse_unknown(unknown, given.pop("command"), [*sft, *dpo, *(field.name for field in own_fields)])
+    method, own = given.pop("method", None), _taken(given, own_fields, required=())
+    if own.get("json") and "examples" in own:
+        raise InputError("--examples has no effect with --json, which prints them all.")
+    values = _with_recipe(given, [*sft, *dpo])
+    method = method or method_of(set(values), set(sft) - set(dpo), set(dpo) - set(sft))
+    return Inspect(lambda command: _job(command, values), method, **own)
 
 
 def _plain_command(
@@ -111,13 +141,13 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
-class _Once(argparse.Action):
-    """A second file would silently replace the first."""
+class _Sources(argparse.Action):
+    """A flag that is given again adds files. One name stays text."""
 
-    def __call__(self, parser: Any, namespace: Any, value: Any, option_string: Any = None) -> None:
-        if hasattr(namespace, self.dest):
-            parser.error(f"{option_string} takes one file, but is given twice")
-        setattr(namespace, self.dest, value)
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        earlier = getattr(namespace, self.dest, [])
+        names = [*([earlier] if isinstance(earlier, str) else earlier), *values]
+        setattr(namespace, self.dest, names[0] if len(names) == 1 else names)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -127,6 +157,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_training_commands(commands, "truestep")
     verify = commands.add_parser("verify", help=_VERIFY, description=_VERIFY, allow_abbrev=False)
     _add_training_commands(verify.add_subparsers(dest="method", required=True), "truestep verify")
+    _add_inspect(commands)
     merge = commands.add_parser(
         "merge", help=_MERGE, description=_MERGE, allow_abbrev=False, argument_default=argparse.SUPPRESS
     )
@@ -158,28 +189,49 @@ def _add_training_commands(commands: Any, parent: str) -> None:
             _add_flag(first, field)
         first.add_argument("--config", metavar="FILE", help="YAML file with any of these settings.")
         for field in dataclasses.fields(config_class):
-            _add_flag(first if field.name in _SHOWN_FIRST else further, field)
+            _add_flag(first if field.name in (*_SHOWN_FIRST, *_ABOUT_DATA) else further, field)
         for peer in config_class.peer_settings:
             command.add_argument(f"--{peer}", nargs="?", const=True, type=_peer_value, help=argparse.SUPPRESS)
 
 
-def _add_flag(group: Any, field: dataclasses.Field[Any]) -> None:
+def _add_inspect(commands: Any) -> None:
+    command = commands.add_parser(
+        "inspect",
+        help=_INSPECT,
+        description=f"{_INSPECT} It also takes every flag of `truestep sft` and `truestep dpo`.",
+        usage="%(prog)s [sft|dpo] --model NAME --data FILE [--columns prompt=Q,completion=A] [--json]",
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    command.add_argument("method", nargs="?", choices=list(_COMMANDS), default=None, help="Unset: dpo, for pairs.")
+    command.add_argument("--config", metavar="FILE", help="YAML file with the settings of a run.")
+    kinds = (Job, Inspect, LoraSettings, *(config_class for config_class, _ in _COMMANDS.values()))
+    fields = {field.name: field for kind in kinds for field in dataclasses.fields(kind) if field.metadata}
+    shown = {*_job_fields("sft"), "json", "examples", *_ABOUT_DATA}
+    for field in fields.values():
+        _add_flag(command, field, is_hidden=field.name not in shown)
+    for peer in {*_names("sft"), *_names("dpo")} - fields.keys():
+        command.add_argument(f"--{peer}", nargs="?", const=True, type=_peer_value, help=argparse.SUPPRESS)
+
+
+def _add_flag(group: Any, field: dataclasses.Field[Any], *, is_hidden: bool = False) -> None:
     """Values stay text here; the settings class converts them, as it does those of a YAML file."""
     spellings = [f"--{name}" for name in (field.name, *(a for a, name in _ALIASES.items() if name == field.name))]
     kind = kinds_of(field.type)[0]
     default = "" if field.default in (None, "") else f" Default: {field.default}."
     item = kinds_of(typing.get_args(kind)[0])[0] if typing.get_origin(kind) is list else kind
     choices = f" One of: {', '.join(typing.get_args(item))}." if typing.get_origin(item) is typing.Literal else ""
-    help = f"{field.metadata['help']}{choices}{default}".replace("%", "%%")
-    if kind is bool:
+    help = argparse.SUPPRESS if is_hidden else f"{field.metadata['help']}{choices}{default}".replace("%", "%%")
+    if field.name in ("data", "eval_data"):
+        group.add_argument(*spellings, nargs="+", metavar="FILE", action=_Sources, help=help)
+    elif kind is bool:
         group.add_argument(*spellings, nargs="?", const=True, metavar="true|false", help=help)
         group.add_argument(f"--no_{field.name}", dest=field.name, action="store_false", help=argparse.SUPPRESS)
     elif typing.get_origin(kind) is list:
         group.add_argument(*spellings, nargs="+", metavar="X" if item is float else "NAME", help=help)
     else:
         metavar = {int: "N", float: "X", dict: "JSON"}.get(typing.get_origin(kind) or kind, "NAME")
-        action = _Once if field.name in ("data", "eval_data") else "store"
-        group.add_argument(*spellings, metavar=metavar, action=action, help=help)
+        group.add_argument(*spellings, metavar=metavar, help=help)
 
 
 def _peer_value(text: str) -> Any:

@@ -1,11 +1,15 @@
 """The settings that SFT and DPO have alike."""
 
+import codecs
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from truestep.config import peers
 from truestep.config.training import RunArguments
 from truestep.config.values import setting
+from truestep.data.names import role_named
 
 _PEERS = {
     **peers.without_effect("rows are tokenised in this process", "dataset_num_proc"),
@@ -26,11 +30,52 @@ class LanguageModelArguments(RunArguments):
     logging_steps: float = setting(10, "Steps between logs; below 1, a share of all steps.", above=0)
     model_init_kwargs: dict[str, Any] | None = setting(None, "Passed to `from_pretrained`, for a model given by name.")
     trust_remote_code: bool = setting(False, "Allow the model's repository to run its own code.")
-    max_length: int | None = setting(1024, "Cut sequences to this many tokens; None cuts nothing.", least=2)
+    max_length: int | None = setting(1024, "Cut sequences, or split plain text, at this many tokens.", least=2)
     truncation_mode: Literal["keep_start", "keep_end"] = setting("keep_start", "Which end of a long sequence stays.")
+    columns: str | dict[str, str] | None = setting(
+        None, "Which column plays which role, as in prompt=Question,completion=Answer. Unset: told by their names."
+    )
+    encoding: str | None = setting(None, "Of data files with no byte order mark. Unset: UTF-8, UTF-16 or Windows-1252.")
+    as_chat: bool | None = setting(
+        None, "Put text into the chat template. Unset: yes, except under TRL's own column names."
+    )
+    chat_template_path: str | None = setting(
+        None, "A model or a .jinja file whose chat template to use. Its special tokens are added and trained."
+    )
+    on_bad_row: Literal["error", "skip"] = setting("error", "What a row that cannot be read leads to.")
     layout: Literal["auto", "tree", "packed", "padded"] = setting(
         "auto", "How sequences are batched; never changes the step. `auto` takes the fastest that suits the model."
     )
     max_tokens_per_micro_batch: int | None = setting(
         None, "Tokens in one forward pass; never changes the step. Unset: at most what the batch size implies.", least=1
     )
+
+    @property
+    def _columns(self) -> dict[str, str]:
+        """The column for each role that `columns` names."""
+        given = self.columns or {}
+        if isinstance(given, str) and given.lstrip().startswith("{"):
+            given = json.loads(given)
+        pairs = [item.partition("=")[::2] for item in given.split(",")] if isinstance(given, str) else given.items()
+        chosen: dict[str, str] = {}
+        for name, column in pairs:
+            if not isinstance(column, str) or not column.strip():
+                raise ValueError(f"{name!r} has no column. Write role=column, as in prompt=Question,completion=Answer")
+            if (role := role_named(name)) in chosen:
+                raise ValueError(f"the {role} is named twice")
+            chosen[role] = column.strip()
+        return chosen
+
+    def _conflicts(self) -> Iterator[str]:
+        yield from super()._conflicts()
+        try:
+            _ = self._columns
+        except ValueError as problem:
+            yield f"columns: {problem}."
+        try:
+            "".encode(self.encoding or "utf-8")
+            codecs.getincrementaldecoder(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            yield f"encoding={self.encoding!r} is not a known text encoding, such as utf-8, cp1252 or gbk."
+        if self.chat_template_path and self.as_chat is False:
+            yield "chat_template_path has no effect with as_chat=False."

@@ -13,7 +13,6 @@ _PEERS = {
     **peers.only(
         "the loss is the mean negative log-likelihood of the trained tokens", loss_type=("nll", "chunked_nll")
     ),
-    **peers.only("set `chat_template` on the tokenizer", chat_template_path=()),
     **peers.only("rows that have `input_ids` are used as they are", dataset_kwargs={}),
 }
 
@@ -38,6 +37,8 @@ class SFTConfig(LanguageModelArguments, TrainingArguments):
 
     def _conflicts(self) -> Iterator[str]:
         yield from super()._conflicts()
+        if self.dataset_text_field != "text" and self.columns:
+            yield "Give either dataset_text_field or columns, not both."
         if self.packing or self.eval_packing:
             if self.max_length is None:
                 yield "packing needs a max_length, which is the size of a block."

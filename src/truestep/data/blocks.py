@@ -1,7 +1,8 @@
 """`packing=True`: regrouping rows into blocks of `max_length` tokens, which the batch size then counts."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -12,21 +13,18 @@ from truestep.errors import first_few
 _ROWS_PACKED_TOGETHER = 1000
 
 
-def pack(examples: Sequence[Example], block_length: int, strategy: str) -> list[Example]:
-    blocks: list[Example] = []
-    for start in range(0, len(examples), _ROWS_PACKED_TOGETHER):
-        group = examples[start : start + _ROWS_PACKED_TOGETHER]
+def pack(examples: Iterable[Example], block_length: int, strategy: str) -> Iterator[Example]:
+    remaining = iter(examples)
+    while group := list(islice(remaining, _ROWS_PACKED_TOGETHER)):
         if strategy == "wrapped":
-            blocks += _wrap(group, block_length)
+            blocks = list(_wrap(group, block_length))
         elif strategy == "bfd_split":
-            blocks += _best_fit([piece for example in group for piece in _split(example, block_length)], block_length)
+            blocks = _best_fit([piece for example in group for piece in _split(example, block_length)], block_length)
         else:
-            blocks += _best_fit(group, block_length)
-    trainable = (
-        Example(tuple(sequence for sequence in block.sequences if sequence.trained_count), block.origin)
-        for block in blocks
-    )
-    return [block for block in trainable if block.sequences]
+            blocks = _best_fit(group, block_length)
+        for block in blocks:
+            if sequences := tuple(sequence for sequence in block.sequences if sequence.trained_count):
+                yield Example(sequences, block.origin)
 
 
 def _size(example: Example) -> int:

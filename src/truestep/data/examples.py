@@ -30,7 +30,7 @@ class TokenSequence:
 
     @property
     def trained_count(self) -> int:
-        return len(self.targets)
+        return int(np.count_nonzero(self.trained[1:]))
 
     @property
     def context(self) -> NDArray[np.int32]:
@@ -46,6 +46,8 @@ class Example:
     origin: str
     columns: Mapping[str, Any] | None = None
     """The row as it came, where a collator may want it."""
+    row: int = 0
+    """The number of its row in the dataset, from 1. A block has none."""
 
 
 def sequences_of(examples: Iterable[Example]) -> list[TokenSequence]:

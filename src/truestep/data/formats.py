@@ -1,8 +1,8 @@
 """The formats that rows come in, and the four kinds of content that they all reduce to."""
 
-import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -10,14 +10,16 @@ import numpy as np
 
 from truestep.data import fields as read
 from truestep.data.examples import shared_length
-from truestep.data.fields import Fields, Message
-from truestep.data.rows import RowError, Table
-from truestep.errors import InputError
+from truestep.data.fields import Fields
+from truestep.data.messages import Message, holds_messages, messages, template_arguments, transcript, turn
+from truestep.data.rows import RowError
 
 IGNORED_LABEL = -100
 
-_ALPACA_EXTRAS = ("input", "system", "history", "tools", "chat_template_kwargs")
+_FOR_TEMPLATE = ("tools", "chat_template_kwargs")
+_AROUND_A_PROMPT = ("context", "system", "history", *_FOR_TEMPLATE)
 _PER_TOKEN = ("labels", "attention_mask", "completion_mask", "assistant_masks", "position_ids")
+_PAIR = ("chosen", "rejected")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Text:
 class Dialogue:
     messages: list[Message]
     template_arguments: dict[str, Any]
+    is_from_text: bool = False
+    """Whether the row had no messages, so that a model without a template can have it as plain text."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Completions:
     prompt: Any
     completions: tuple[Any, ...]
     template_arguments: dict[str, Any]
+    is_from_text: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,81 +59,121 @@ Content = Text | Dialogue | Completions | tuple[Tokens, ...]
 
 @dataclass(frozen=True)
 class Format:
-    fields: tuple[str, ...]
+    roles: tuple[str, ...]
     read: Callable[[Fields], Content]
-    optional: tuple[str, ...] = ("tools", "chat_template_kwargs")
+    """Takes the row's values by role."""
+    optional: tuple[str, ...] = _FOR_TEMPLATE
+    names: Mapping[str, str] = field(default_factory=dict)
+    """For a role, the one column name that counts. Other roles take any of their aliases."""
 
     @property
     def name(self) -> str:
-        return " + ".join(self.fields)
+        return " + ".join(self.names.get(role, role) for role in self.roles)
 
 
-def sft_formats(text_field: str) -> list[Format]:
+def _trls(*roles: str) -> dict[str, str]:
+    return {role: role for role in roles}
+
+
+def sft_formats(text_field: str = "text", as_chat: bool | None = None) -> list[Format]:
     """In order of precedence, for rows that have the fields of several."""
     tokens = Format(("input_ids",), _tokens, (*_PER_TOKEN, "seq_lengths"))
-    plain = Format((text_field,), lambda fields: Text(read.text(fields, text_field)), ())
+    plain = Format(("text",), _text, (), {"text": text_field})
     if text_field != "text":
         return [tokens, plain]
+    roles = ("prompt", "completion")
+    own = Format(roles, partial(_completions, names=roles[1:]), names=_trls(*roles))
+    exchange = partial(Format, roles, _exchange, _AROUND_A_PROMPT)
+    dialogue = partial(Format, ("messages",), _dialogue, ("system", *_FOR_TEMPLATE))
+    exchanges = [exchange({"prompt": "instruction", "completion": "output"}), exchange()]
     return [
         tokens,
-        Format(("prompt", "completion"), lambda fields: _completions(fields, "completion")),
-        Format(("messages",), _dialogue),
-        plain,
-        Format(("instruction", "output"), _alpaca_dialogue, _ALPACA_EXTRAS),
+        exchange(_trls(*roles)) if as_chat else own,
+        dialogue(_trls("messages")),
+        *([dialogue(), *exchanges, plain] if as_chat else [plain, dialogue(), *exchanges]),
     ]
 
 
-def pair_formats() -> list[Format]:
+def pair_formats(as_chat: bool | None = None) -> list[Format]:
+    roles = ("prompt", *_PAIR)
+    own = Format(roles, partial(_completions, names=_PAIR), names=_trls(*roles))
+    answered = partial(Format, roles, _answered_twice, _AROUND_A_PROMPT)
     return [
         Format(("prompt_ids", "chosen_ids", "rejected_ids"), _token_pair),
-        Format(("prompt", "chosen", "rejected"), lambda fields: _completions(fields, "chosen", "rejected")),
-        Format(("instruction", "chosen", "rejected"), _alpaca_pair, _ALPACA_EXTRAS),
-        Format(("chosen", "rejected"), _pair_with_implicit_prompt),
+        answered(_trls(*roles)) if as_chat else own,
+        answered({"prompt": "instruction"} | _trls(*_PAIR)),
+        Format(("messages", *_PAIR), _continued_twice, ("system", *_FOR_TEMPLATE)),
+        answered(),
+        Format(_PAIR, _transcripts if as_chat else _pair_with_implicit_prompt),
     ]
 
 
-def recognise(table: Table, formats: Sequence[Format]) -> Format:
-    """One format for the whole table, so that a row which lacks a field is reported, not read as another format."""
-    columns = table.columns
-    for candidate in formats:
-        if all(name in columns for name in candidate.fields):
-            return candidate
-    nearest = max(formats, key=lambda candidate: sum(name in columns for name in candidate.fields))
-    missing = [name for name in nearest.fields if name not in columns]
-    hint = f"field {missing[0]!r} is missing. " if len(missing) < len(nearest.fields) else "no known format. "
-    raise InputError(
-        f"{table.rows[0].origin}: {hint}The rows have the fields {reprlib.repr(columns)}, and need one of: "
-        f"{'; '.join(candidate.name for candidate in formats)}."
-    )
+def prompt_of(content: Content) -> Any:
+    """What two rows have in common when they ask the same."""
+    if isinstance(content, tuple):
+        first = content[0]
+        marks = np.array([first.labelled, *first.masks.values()]).all(axis=0)
+        return first.ids[: int(np.argmax(marks)) or None] if marks.size else []
+    if isinstance(content, Text):
+        return content.text
+    prompt = content.messages[:-1] or content.messages if isinstance(content, Dialogue) else content.prompt
+    if isinstance(prompt, str):
+        return _before_last_answer(prompt)
+    return prompt[0]["content"] if len(prompt) == 1 else [message["content"] for message in prompt]
+
+
+def _before_last_answer(prompt: str) -> str:
+    """An implicit prompt ends with whatever words its two answers happen to open with."""
+    return prompt.rpartition("\n\nAssistant:")[0] or prompt
+
+
+def _text(fields: Fields) -> Text:
+    return Text(read.text(fields, "text"))
+
+
+def _with_system(fields: Fields, turns: list[Message]) -> list[Message]:
+    if not (system := read.optional_text(fields, "system")) or turn("system", system) in turns[:1]:
+        return turns
+    if turns[0]["role"] == "system":
+        raise RowError("field 'system' differs from the system turn that the messages open with")
+    return [turn("system", system), *turns]
 
 
 def _dialogue(fields: Fields) -> Dialogue:
-    return Dialogue(read.messages(fields, "messages"), read.template_arguments(fields))
+    return Dialogue(_with_system(fields, messages(fields, "messages")), template_arguments(fields))
 
 
 def _all_text_or_all_messages(fields: Fields, *names: str) -> list[Any]:
-    reader = read.messages if isinstance(read.required(fields, names[0]), list | tuple) else read.text
-    return [reader(fields, name) for name in names]
+    if holds_messages(read.required(fields, names[0])):
+        return [messages(fields, name, may_be_one=True) for name in names]
+    return [read.text(fields, name) for name in names]
 
 
-def _completions(fields: Fields, *names: str) -> Completions:
+def _completions(fields: Fields, names: tuple[str, ...]) -> Completions:
     if _repeats_its_prompt(fields, names):
         return _pair_with_implicit_prompt(fields)
     prompt, *completions = _all_text_or_all_messages(fields, "prompt", *names)
-    if isinstance(prompt, list) and all(len(it) > len(prompt) and it[: len(prompt)] == prompt for it in completions):
-        completions = [dialogue[len(prompt) :] for dialogue in completions]  # each was the whole dialogue
-    return Completions(prompt, tuple(completions), read.template_arguments(fields))
+    if isinstance(prompt, list):
+        return Completions(prompt, _after(prompt, completions), template_arguments(fields))
+    if len(names) > 1 and all(map(holds_messages, completions)):
+        return _answered_twice(fields)
+    return Completions(prompt, tuple(completions), template_arguments(fields))
+
+
+def _after(prompt: list[Message], completions: list[list[Message]]) -> tuple[list[Message], ...]:
+    are_whole = all(len(it) > len(prompt) and it[: len(prompt)] == prompt for it in completions)
+    return tuple(it[len(prompt) :] if are_whole else it for it in completions)
 
 
 def _repeats_its_prompt(fields: Fields, names: tuple[str, ...]) -> bool:
     """UltraFeedback's shape: two whole dialogues, with the user's turn once more as text."""
-    if len(names) < 2 or not isinstance(fields.get("prompt"), str) or not isinstance(fields.get("chosen"), list):
+    if len(names) < 2 or not isinstance(fields.get("prompt"), str) or not holds_messages(fields.get("chosen")):
         return False
-    return any(turn["content"] == fields["prompt"] for turn in read.messages(fields, "chosen")[:-1])
+    return any(it["content"] == fields["prompt"] for it in messages(fields, "chosen", may_be_one=True)[:-1])
 
 
 def _pair_with_implicit_prompt(fields: Fields) -> Completions:
-    chosen, rejected = _all_text_or_all_messages(fields, "chosen", "rejected")
+    chosen, rejected = _all_text_or_all_messages(fields, *_PAIR)
     if isinstance(chosen, str):
         split = len(chosen[: shared_length(chosen, rejected)].removesuffix(" "))
         split *= any(map(str.isspace, chosen[: split + 1]))  # less than a word in common is chance
@@ -136,33 +181,65 @@ def _pair_with_implicit_prompt(fields: Fields) -> Completions:
         split = len(list(takewhile(lambda turns: turns[0] == turns[1], zip(chosen[:-1], rejected[:-1], strict=False))))
     if split == 0:
         raise RowError("field 'prompt' is missing, and 'chosen' and 'rejected' do not start with a shared one")
-    return Completions(chosen[:split], (chosen[split:], rejected[split:]), read.template_arguments(fields))
+    return Completions(chosen[:split], (chosen[split:], rejected[split:]), template_arguments(fields))
 
 
-def _turn(role: str, content: str) -> Message:
-    return {"role": role, "content": content}
+def _transcripts(fields: Fields) -> Completions:
+    """Two whole texts as dialogues, where they show who speaks."""
+    turns = {name: transcript(it) for name in _PAIR if isinstance(it := fields.get(name), str)}
+    return _pair_with_implicit_prompt({**fields, **turns} if all(turns.values()) else fields)
 
 
-def _alpaca_prompt(fields: Fields) -> list[Message]:
-    turns = [_turn("system", system)] if (system := read.optional_text(fields, "system")) else []
-    history = fields.get("history") or []
+def _request(fields: Fields) -> tuple[list[Message], Fields]:
+    """The turns before the answer, and the fields with any that OpenAI keeps beside them."""
+    prompt = read.required(fields, "prompt")
+    if isinstance(prompt, str) and prompt.lstrip().startswith(('{"messages":', "{'messages':")):
+        prompt = read.unpacked(prompt, "prompt", "an object with 'messages'")
+    if isinstance(prompt, Mapping) and "messages" in prompt:
+        fields = {**fields, "prompt": prompt["messages"], "tools": prompt.get("tools") or fields.get("tools")}
+    if holds_messages(fields["prompt"]):
+        return _with_system(fields, messages(fields, "prompt", may_be_one=True)), fields
+
+    turns = []
+    expected = "a list of [question, answer] pairs"
+    history = [] if fields.get("history") is None else read.unpacked(fields["history"] or [], "history", expected)
     if not isinstance(history, list) or not all(isinstance(item, list | tuple) and len(item) == 2 for item in history):
-        raise read.wrong_shape("history", "a list of [question, answer] pairs", history)
-    for exchange in history:
-        for role, content in zip(("user", "assistant"), exchange, strict=True):
-            turns.append(_turn(role, read.as_text(content, "history")))
-    request = read.text(fields, "instruction"), read.optional_text(fields, "input")
-    return [*turns, _turn("user", "\n\n".join(part for part in request if part))]
+        raise read.wrong_shape("history", expected, history)
+    for question, answer in history:
+        turns += [turn("user", read.as_text(question, "history")), turn("assistant", read.as_text(answer, "history"))]
+    request = read.text(fields, "prompt"), read.optional_text(fields, "context")
+    return _with_system(fields, [*turns, turn("user", "\n\n".join(part for part in request if part))]), fields
 
 
-def _alpaca_dialogue(fields: Fields) -> Dialogue:
-    turns = [*_alpaca_prompt(fields), _turn("assistant", read.text(fields, "output"))]
-    return Dialogue(turns, read.template_arguments(fields))
+def _answer(fields: Fields, name: str, *, may_be_packed: bool = True) -> list[Message]:
+    value = read.required(fields, name)
+    if holds_messages(value) and (may_be_packed or not isinstance(value, str)):
+        return messages(fields, name, may_be_one=True)
+    return [turn("assistant", read.as_text(value, name))]
 
 
-def _alpaca_pair(fields: Fields) -> Completions:
-    answers = tuple([_turn("assistant", read.text(fields, name))] for name in ("chosen", "rejected"))
-    return Completions(_alpaca_prompt(fields), answers, read.template_arguments(fields))
+def _exchange(fields: Fields) -> Dialogue | Completions:
+    prompt, fields = _request(fields)
+    if holds_messages(fields["prompt"]):
+        return Completions(prompt, _after(prompt, [_answer(fields, "completion")]), template_arguments(fields))
+    answer = _answer(fields, "completion", may_be_packed=False)
+    return Dialogue([*prompt, *answer], template_arguments(fields), is_from_text=True)
+
+
+def _answered_twice(fields: Fields) -> Completions:
+    prompt, fields = _request(fields)
+    return _pair(prompt, fields, is_from_text=not holds_messages(fields["prompt"]))
+
+
+def _continued_twice(fields: Fields) -> Completions:
+    return _pair(_with_system(fields, messages(fields, "messages")), fields, is_from_text=False)
+
+
+def _pair(prompt: list[Message], fields: Fields, *, is_from_text: bool) -> Completions:
+    answers = _after(prompt, [_answer(fields, name) for name in _PAIR])
+    if all(len(answer) > 1 and answer[0]["role"] in ("system", "user") for answer in answers):
+        return _pair_with_implicit_prompt(fields)  # each is a whole dialogue
+    return Completions(prompt, answers, template_arguments(fields), is_from_text)
 
 
 def _tokens(fields: Fields) -> tuple[Tokens, ...]:

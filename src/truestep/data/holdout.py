@@ -1,41 +1,69 @@
 """Holding a share of a table out for evaluation."""
 
-from truestep.data.examples import shared_length
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truestep.data.columns import Read, Recogniser
 from truestep.data.order import permutation
-from truestep.data.rows import Row, Table
+from truestep.data.preparation import prompt_key
+from truestep.data.tables import Table
 from truestep.errors import InputError
+
+
+@dataclass(frozen=True)
+class Side:
+    """One side of a split. It is worked out only when the rows are read, which a cache may make needless."""
+
+    fraction: float
+    seed: int
+    is_held: bool
+    _choice: list[NDArray[np.bool_]] = field(default_factory=list, repr=False)
+    """Shared with the other side."""
+
+    def select(self, rows: Iterator[Read], table: Table, recogniser: Recogniser) -> Iterator[Read]:
+        if not self._choice:
+            self._choice.append(self._choose(table, recogniser))
+        held = self._choice[0]
+        return (read for read in rows if held[read.number - 1] == self.is_held)
+
+    def _choose(self, table: Table, recogniser: Recogniser) -> NDArray[np.bool_]:
+        """Bad rows stay on the training side, where they are reported."""
+        keys, is_good = array("q"), bytearray()
+        for read in recogniser.rows(table):
+            is_good.append(read.content is not None)
+            if read.content is not None:
+                keys.append(prompt_key(read.content))
+        held = np.zeros(len(is_good), dtype=bool)
+        _, firsts, groups, sizes = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+        if len(sizes) < 2:
+            if len(keys) < len(is_good) and not self.is_held:
+                return held
+            if not keys:
+                raise InputError(f"{table.name} is empty: it has no rows.")
+            raise InputError(f"eval_fraction cannot split {table.name}: all of its rows have the same prompt.")
+
+        in_order, room = np.argsort(firsts), max(1, round(self.fraction * len(keys)))
+        is_chosen = np.zeros(len(sizes), dtype=bool)
+        for group in in_order[permutation(len(sizes), self.seed)[:-1]]:
+            if sizes[group] <= room:
+                is_chosen[group], room = True, room - sizes[group]
+            if not room:
+                break
+        is_chosen[in_order[np.argmin(sizes[in_order])]] |= not is_chosen.any()
+        held[np.frombuffer(is_good, dtype=bool)] = is_chosen[groups]
+        return held
 
 
 def hold_out(table: Table, fraction: float, seed: int) -> tuple[Table, Table]:
     """A seeded split into train and eval rows. Rows with equal prompts stay on one side."""
-    groups: dict[str, list[int]] = {}
-    for index, row in enumerate(table.rows):
-        groups.setdefault(_prompt_of(row), []).append(index)
-    if len(groups) < 2:
-        raise InputError(f"eval_fraction cannot split {table.name}: all of its rows have the same prompt.")
-
-    candidates = list(groups.values())
-    wanted = max(1, round(fraction * len(table.rows)))
-    held: set[int] = set()
-    for choice in permutation(len(candidates), seed)[:-1]:
-        if len(held) + len(candidates[choice]) <= wanted:
-            held.update(candidates[choice])
-    smallest = min(candidates, key=len)
-    held = held or set(smallest)
+    if table.is_stream:
+        raise InputError("eval_fraction cannot split a stream. Give --eval_data.")
+    kept = Side(fraction, seed, is_held=False)
     return (
-        Table(f"{table.name} (train)", [row for index, row in enumerate(table.rows) if index not in held]),
-        Table(f"{table.name} (held out)", [row for index, row in enumerate(table.rows) if index in held]),
+        replace(table, name=f"{table.name} (train)", side=kept),
+        replace(table, name=f"{table.name} (held out)", side=replace(kept, is_held=True)),
     )
-
-
-def _prompt_of(row: Row) -> str:
-    fields = row.fields
-    if prompt := [fields[name] for name in ("prompt", "prompt_ids", "instruction") if fields.get(name)]:
-        return repr((prompt, fields.get("input") or ""))
-    for name in ("messages", "chosen"):
-        if isinstance(turns := fields.get(name), list):
-            return repr(turns[:-1])
-    if isinstance(chosen := fields.get("chosen"), str) and isinstance(rejected := fields.get("rejected"), str):
-        shared = chosen[: shared_length(chosen, rejected)]
-        return shared.rpartition("\n")[0] or shared  # less any words that the two answers happen to open with
-    return repr(fields)

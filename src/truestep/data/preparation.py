@@ -1,24 +1,35 @@
-"""A table of rows to examples, with an account of what was cut or dropped."""
+"""A table of rows to examples, a batch at a time, with an account of what was cut or dropped."""
 
-import logging
-from collections.abc import Sequence, Sized
-from dataclasses import dataclass
+import hashlib
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from truestep.data.account import Account
+from truestep.data.batching import Plan, carry_out
+from truestep.data.columns import Read, Recogniser
 from truestep.data.encoding import Encoder
-from truestep.data.examples import Example, TokenSequence, sequences_of
-from truestep.data.formats import Dialogue, Format, recognise
-from truestep.data.rows import RowError, Table
-from truestep.errors import InputError, first_few
+from truestep.data.examples import Example, TokenSequence
+from truestep.data.fields import as_text
+from truestep.data.formats import Completions, Content, Dialogue, Text, prompt_of
+from truestep.data.rows import RowError, row_count
+from truestep.data.tables import Record, Table
+from truestep.errors import InputError
 
-log = logging.getLogger(__name__)
+_BATCH_ROWS, _BATCH_CHARACTERS = 512, 1_000_000
+_ONLY_THE_ASSISTANT = (
+    "only the assistant's turns are trained, unlike in TRL. assistant_only_loss=False trains every token."
+)
 
 
 @dataclass(frozen=True)
 class Truncation:
     max_length: int | None
     keep_end: bool = False
+    splits_text: bool = False
 
     def __call__(self, sequence: TokenSequence) -> TokenSequence:
         if self.max_length is None or len(sequence) <= self.max_length:
@@ -26,74 +37,155 @@ class Truncation:
         return sequence[-self.max_length :] if self.keep_end else sequence[: self.max_length]
 
 
-def prepare(
-    table: Table,
-    formats: Sequence[Format],
-    encoder: Encoder,
-    truncate: Truncation,
-    *,
-    pairs: bool = False,
-    keep_columns: bool = False,
-) -> tuple[list[Example], dict[str, int]]:
-    """The examples, and counts of rows. A row is dropped when nothing in it, or in a side of a pair, is trained."""
-    row_format = recognise(table, formats)
-    examples, cut, dropped, tied = [], [], [], []
-    for whole in _encode(table, row_format, encoder):
-        sequences = tuple(kept for kept in map(truncate, whole.sequences) if kept.trained_count)
-        if not sequences or (pairs and len(sequences) < 2):
-            dropped.append(whole.origin)
-            continue
-        examples.append(Example(sequences, whole.origin, whole.columns if keep_columns else None))
-        if any(len(sequence) > (truncate.max_length or len(sequence)) for sequence in whole.sequences):
-            cut.append(whole.origin)
-        if pairs and np.array_equal(sequences[0].ids, sequences[1].ids):
-            tied.append(whole.origin)
-
-    within = f" within max_length={truncate.max_length}" if truncate.max_length else ""
-    if not examples:
-        raise InputError(f"{table.name}: none of its {len(table.rows):,} rows has a token to train{within}.")
-    kept = sequences_of(examples)
-    log.info(
-        f"{table.name}: {_rows(examples)} of {row_format.name}; {sum(map(len, kept)):,} tokens, "
-        f"{sum(sequence.trained_count for sequence in kept):,} trained."
-    )
-    if not keep_columns and (
-        unused := [c for c in table.columns if c not in (*row_format.fields, *row_format.optional)]
-    ):
-        log.info(f"{table.name}: these fields are not used: {first_few(list(map(repr, unused)), ', ', shown=10)}.")
-    if tied:
-        log.warning(f"In {_rows(tied)}, chosen and rejected are the same{within}: {first_few(tied, shown=3)}.")
-    if cut:
-        log.warning(f"Cut {_rows(cut)} to max_length={truncate.max_length}: {first_few(cut, shown=3)}.")
-    if dropped:
-        log.warning(f"Dropped {_rows(dropped)} with no token to train{within}: {first_few(dropped, shown=3)}.")
-    return examples, {"rows": len(table.rows), "cut_rows": len(cut), "dropped_rows": len(dropped)}
+def prompt_key(content: Content) -> int:
+    text = repr(prompt_of(content)).encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little", signed=True)
 
 
-def _encode(table: Table, row_format: Format, encoder: Encoder) -> list[Example]:
-    examples, problems, has_dialogues = [], [], False
-    remarks: dict[str, list[str]] = {}
-    for row in table.rows:
+@dataclass
+class Preparation:
+    """One pass over a table. A row is dropped when nothing in it, or in a side of a pair, is trained."""
+
+    table: Table
+    recogniser: Recogniser
+    encoder: Encoder
+    truncate: Truncation
+    pairs: bool = False
+    skips_bad_rows: bool = False
+    keeps_columns: bool = False
+    format_row: Callable[[dict[str, Any]], str] | None = None
+    advance: Callable[[int], None] = lambda _: None
+    prompt_keys: "array[int]" = field(default_factory=lambda: array("q"))
+    """Of the rows that are kept, to find those that another dataset has too."""
+
+    def __post_init__(self) -> None:
+        self.account = Account(self.truncate.max_length)
+
+    def examples(self, *, stops_at_a_bad_row: bool = False) -> Iterator[Example]:
+        """Unless it stops at one, bad rows raise when all have been counted. Nothing is tokenised after the first."""
+        account, batch, size, is_empty = self.account, [], 0, True
+        for read in self._rows():
+            account.rows += 1
+            if (plan := self._plan(read)) is not None:
+                batch.append((read, plan))
+                size += sum(map(len, plan.texts))
+            elif stops_at_a_bad_row and not self.skips_bad_rows:
+                break
+            if len(batch) >= _BATCH_ROWS or size >= _BATCH_CHARACTERS:
+                for example in self._finish(batch):
+                    is_empty = False
+                    yield example
+                batch, size = [], 0
+        last = list(self._finish(batch))
+        self._check_outcome(is_empty=is_empty and not last)
+        yield from last
+
+    def _rows(self) -> Iterator[Read]:
+        account = self.account
+        if self.format_row:
+            account.formats = ["formatting_func"]
+            records = (record for part in self.table.parts for record in part.records())
+            yield from (self._formatted(number, record) for number, record in enumerate(records, 1))
+            return
+        rows = self.recogniser.rows(self.table, self._note_shape)
+        yield from self.table.side.select(rows, self.table, self.recogniser) if self.table.side else rows
+
+    def _note_shape(self, name: str, unused: list[str]) -> None:
+        account = self.account
+        account.formats = list(dict.fromkeys([*account.formats, name]))
+        account.unused = [] if self.keeps_columns else list(dict.fromkeys([*account.unused, *map(str, unused)]))
+
+    def _formatted(self, number: int, record: Record) -> Read:
+        if record.problem or not self.format_row:
+            return Read(number, record, None, record.problem)
         try:
-            content = row_format.read(row.fields)
-            examples.append(Example(tuple(encoder.encode(content)), row.origin, row.fields))
-            has_dialogues |= isinstance(content, Dialogue)
-            for remark in encoder.remarks:
-                remarks.setdefault(remark, []).append(row.origin)
+            text = self.format_row(dict(record.fields))
+        except Exception as error:
+            if not self.skips_bad_rows:
+                raise InputError(f"{record.origin}: formatting_func raised {error!r:.200}.") from error
+            return Read(number, record, None, f"formatting_func raised {error!r:.200}")
+        if not isinstance(text, str):
+            raise InputError(f"{record.origin}: formatting_func must return text, not {text!r:.80}.")
+        try:
+            return Read(number, Record({}, record.origin), Text(as_text(text, "text")), None)
         except RowError as problem:
-            problems.append(f"{row.origin}: {problem}")
-    if problems:
-        heading = f"{_rows(problems)} cannot be read as {row_format.name}:\n" if len(problems) > 1 else ""
-        raise InputError(heading + first_few(problems, separator="\n"))
-    for remark, origins in remarks.items():
-        log.warning(f"In {_rows(origins)}, {remark}: {first_few(origins, shown=3)}.")
-    if has_dialogues and encoder.assistant_only is None and not encoder.trains_whole_dialogues:
-        log.info(
-            f"{table.name}: only the assistant's turns are trained, unlike in TRL. "
-            "assistant_only_loss=False trains every token."
-        )
-    return examples
+            return Read(number, record, None, str(problem))
+
+    def _plan(self, read: Read) -> Plan | None:
+        account, encoder, origin = self.account, self.encoder, read.record.origin
+        try:
+            if read.content is None:
+                raise RowError(read.problem)
+            plan = encoder.plan(read.content)
+        except RowError as problem:
+            account.add("bad_rows", f"{origin}: {problem}")
+            self.advance(1)
+            return None
+        for remark in sorted(encoder.remarks):
+            account.add(remark, origin)
+        if encoder.style not in account.styles:
+            account.styles.append(encoder.style)
+        if _has_an_empty_answer(read.content):
+            account.add("empty_answer_rows", origin)
+        is_by_default = encoder.assistant_only is None and not encoder.trains_whole_dialogues
+        if not account.notes and is_by_default and isinstance(read.content, Dialogue):
+            account.notes.append(_ONLY_THE_ASSISTANT)
+        return plan
+
+    def _finish(self, batch: list[tuple[Read, Plan]]) -> Iterator[Example]:
+        if self.skips_bad_rows or not self.account.count("bad_rows"):
+            encoded = carry_out([plan for _, plan in batch], self.encoder.tokenizer)
+            for (read, _), sequences in zip(batch, encoded, strict=True):
+                yield from self._fitted(read, sequences)
+        self.advance(len(batch))
+
+    def _fitted(self, read: Read, whole: list[TokenSequence]) -> list[Example]:
+        account, limit, origin = self.account, self.truncate.max_length, read.record.origin
+        is_long = limit is not None and max(map(len, whole), default=0) > limit
+        sequences = tuple(kept for kept in map(self.truncate, whole) if kept.trained_count)
+        groups = [sequences]
+        if not sequences or (self.pairs and len(sequences) < 2):
+            account.add("dropped_rows", origin)
+            return []
+        if is_long and limit and self.truncate.splits_text and isinstance(read.content, Text):
+            account.add("split_rows", origin)
+            # A piece's first token is not trained, so it is the last of the piece before.
+            groups = [(whole[0][start : start + limit],) for start in range(0, len(whole[0]) - 1, limit - 1)]
+        elif is_long:
+            account.add("cut_rows", origin)
+        if self.pairs and np.array_equal(sequences[0].ids, sequences[1].ids):
+            account.add("identical_rows", origin)
+        if read.content is not None and not self.table.is_stream:
+            self.prompt_keys.append(prompt_key(read.content))
+        columns = read.record.fields if self.keeps_columns else None
+        return [Example(group, origin, columns, read.number) for group in groups]
+
+    def _check_outcome(self, *, is_empty: bool) -> None:
+        account, name = self.account, self.table.name
+        if not account.rows:
+            raise InputError(f"{name} is empty: it has no rows.")
+        bad = account.count("bad_rows")
+        if bad and (not self.skips_bad_rows or bad == account.rows):
+            read_as = f" as {' or '.join(account.formats)}" if account.formats else ""
+            heading = f"{row_count(bad)} cannot be read{read_as}:\n" if bad > 1 else ""
+            places = account.places("bad_rows", "\n", shown=5)
+            if bad == account.rows:
+                raise InputError(heading + places + (f"\nThat is every row of {name}." if bad > 1 else ""))
+            raise InputError(f"{heading}{places}\n--on_bad_row skip drops and counts such rows.")
+        if is_empty:
+            raise InputError(f"{name}: none of its {account.rows:,} rows has a token to train{account.within}.")
 
 
-def _rows(places: Sized) -> str:
-    return "1 row" if len(places) == 1 else f"{len(places):,} rows"
+def _has_an_empty_answer(content: Content) -> bool:
+    if isinstance(content, Dialogue):
+        turns = content.messages
+    elif not isinstance(content, Completions):
+        return False
+    elif isinstance(content.prompt, str):
+        return not all(map(str.strip, content.completions))
+    else:
+        turns = [turn for completion in content.completions for turn in completion]
+    return any(
+        it["role"] == "assistant" and not it["content"].strip() and "tool_calls" not in it and it.get("weight") != 0
+        for it in turns
+    )

@@ -13,6 +13,7 @@ from transformers.utils import has_file
 from truestep.data.examples import Example
 from truestep.errors import InputError, one_line
 from truestep.models.adapters import peft, stored_adapter
+from truestep.models.templates import grow_embeddings
 
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
 
@@ -23,7 +24,7 @@ class ModelSource:
         self._argument = argument
         self._options = {"trust_remote_code": trust_remote_code, **(options or {})}
         self._options.setdefault("dtype", self._options.pop("torch_dtype", torch.float32))
-        self._object, self.is_loaded = None, False
+        self._object, self.is_loaded, self._least_vocabulary = None, False, 0
         self.adapter: dict[str, Any] | None = None
         """Its config, where the name is an adapter's."""
         if isinstance(given, str | os.PathLike):
@@ -39,6 +40,10 @@ class ModelSource:
 
     def let_go(self) -> None:
         self._object = None
+
+    def make_room_for(self, token_count: int) -> None:
+        """`load` will give a model with embeddings for that many tokens."""
+        self._least_vocabulary = token_count
 
     def tokenizer(self) -> Any:
         """The model's own tokenizer, or None where there is none; tokenised rows need none."""
@@ -60,12 +65,13 @@ class ModelSource:
         positions = (
             None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
         )
+        vocabulary = max(config.vocab_size, self._least_vocabulary, self._adapters_vocabulary)
         for example in examples:
             for sequence in example.sequences:
                 for token in (sequence.ids.min(), sequence.ids.max()):
-                    if not 0 <= token < config.vocab_size:
+                    if not 0 <= token < vocabulary:
                         raise InputError(
-                            f"{example.origin}: token id {token} is outside the {config.vocab_size:,} tokens of the "
+                            f"{example.origin}: token id {token} is outside the {vocabulary:,} tokens of the "
                             f"{self._argument}. Use the model's own tokenizer, or resize its embeddings."
                         )
                 if positions and 0 < positions < len(sequence):
@@ -75,6 +81,18 @@ class ModelSource:
                     )
 
     def load(self) -> Any:
+        model = self._as_stored()
+        if self._least_vocabulary:
+            grow_embeddings(model, self._least_vocabulary)
+        return model
+
+    @property
+    def _adapters_vocabulary(self) -> int:
+        """An adapter may have trained rows for tokens that its base does not have."""
+        rows = (self.adapter or {}).get("trainable_token_indices") or []
+        return 1 + max((row for it in (rows.values() if isinstance(rows, dict) else [rows]) for row in it), default=-1)
+
+    def _as_stored(self) -> Any:
         if self._object is not None:
             return self._object
         with self._explaining_failure("cannot be loaded"):
@@ -82,6 +100,7 @@ class ModelSource:
                 return AutoModelForCausalLM.from_pretrained(self.name, **self._options)
             options = {name: it for name, it in self._options.items() if name not in _HUB_OPTIONS} | self._base_options
             base = AutoModelForCausalLM.from_pretrained(self._base, **options)
+            grow_embeddings(base, max(self._adapters_vocabulary, self._least_vocabulary))
             return peft().PeftModel.from_pretrained(base, self.name, is_trainable=True, **self._file_options)
 
     @property

@@ -4,30 +4,26 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
+import torch
 from torch import nn
 
 from truestep.config.language_model import LanguageModelArguments
-from truestep.data.encoding import Encoder
-from truestep.data.examples import Example
-from truestep.data.formats import pair_formats
-from truestep.data.preparation import Truncation, prepare
-from truestep.data.rows import Table, read_table
-from truestep.data.sets import ExampleSet, Prepared
-from truestep.data.summary import summarise
+from truestep.data.sets import ExampleSet
 from truestep.engine.comparison import Way
 from truestep.errors import InputError
 from truestep.models.adapters import check_continues, with_adapter
 from truestep.models.loading import ModelSource
 from truestep.models.precision import Precision, prepare_trained_weights
+from truestep.models.templates import adopt_template, training_rows
 from truestep.objectives.base import Objective
 from truestep.packing.head import Head, LogitTransform
 from truestep.packing.planner import Planner
 from truestep.packing.probe import probe
 from truestep.packing.scorer import Scorer
 from truestep.parallel.shards import rest, shards_of
-from truestep.processes.agreement import digest
 from truestep.processes.joining import join
 from truestep.trainers import checks
+from truestep.trainers.tokenising import Tokenising
 
 _UNBOUNDED = 2**62
 
@@ -64,30 +60,31 @@ class CausalLM:
             raise InputError(f"processing_class must be a tokenizer or a processor, not {processing_class!r:.80}.")
         for reference in self.sources[1:]:
             self._check_same_tokens(reference)
+        self._template_tokens: list[int] = []
+        if args.chat_template_path:
+            self._template_tokens = adopt_template(self.tokenizer, args.chat_template_path, args.trust_remote_code)
+            if self.processing_class is not self.tokenizer:
+                self.processing_class.chat_template = self.tokenizer.chat_template
+            for source in self.sources:
+                source.make_room_for(max(self._template_tokens, default=-1) + 1)
+        if (eos := getattr(args, "eos_token", None)) is not None:
+            if self.tokenizer is None or eos not in self.tokenizer.get_vocab():
+                raise InputError(f"eos_token={eos!r} is not one of the tokenizer's tokens.")
+            self.tokenizer.eos_token = eos
+        self.tokenising = Tokenising(self.tokenizer, args, self.sources)
 
-    def tokenised(
-        self, table: Table, name: str, tokenise: Callable[[], tuple[list[Example], dict[str, int]]]
-    ) -> Prepared:
-        """Process 0 tokenises for all."""
-
-        def contents() -> str:
-            vocabulary = self.tokenizer and (len(self.tokenizer), self.tokenizer.chat_template)
-            return digest([vocabulary, [row.fields for row in table.rows]])
-
-        checks.data_is_shared(name, len(table.rows), contents, join())
-        examples, counts = join().from_main(f"the tokens of {name}", tokenise)
-        for source in self.sources:
-            source.check_fits(examples)
-        return Prepared(examples, summarise(examples, counts))
+    @classmethod
+    def for_data(cls, model: str, args: LanguageModelArguments) -> "CausalLM":
+        """One that will only tokenise."""
+        return cls(model, None, args, Precision(torch.device("cpu")), None, None)
 
     def pairs(self, dataset: Any, name: str, use: str) -> ExampleSet:
-        truncation = Truncation(self._args.max_length, keep_end=self._args.truncation_mode == "keep_end")
-        table, encoder = read_table(dataset, name), Encoder(self.tokenizer)
-        return self.tokenised(table, name, lambda: prepare(table, pair_formats(), encoder, truncation, pairs=True))
+        return self.tokenising.pairs(dataset, name, use)
 
-    def findings(self, scorer: Scorer) -> dict[str, Any]:
+    def findings(self, scorer: Scorer | None = None) -> dict[str, Any]:
         """For `run.json`."""
-        return {"layout": asdict(scorer.planner)}
+        layout = {"layout": asdict(scorer.planner)} if scorer else {}
+        return layout | ({"template_date": self.tokenising.day.isoformat()} if self.tokenising.day else {})
 
     def probed(self, model: Any, role: str = "model") -> Scorer:
         scorer = probe(model, self._precision, self._args.layout, role)
@@ -98,7 +95,10 @@ class CausalLM:
 
     def load(self) -> Any:
         source = self.sources[0]
-        model = with_adapter(source.load(), None if source.adapter else self._peft_config)
+        model, peft_config = source.load(), None if source.adapter else self._peft_config
+        if self._template_tokens and peft_config is not None and not hasattr(model, "peft_config"):
+            peft_config = training_rows(peft_config, model, self._template_tokens)
+        model = with_adapter(model, peft_config)
         if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
             raise InputError("peft_config: adapters that add virtual tokens are not supported. Use LoRA or the like.")
         if not shards_of(model):

@@ -7,14 +7,7 @@ from functools import partial
 from typing import Any
 
 from truestep.config.sft import SFTConfig
-from truestep.data import blocks
-from truestep.data.encoding import Encoder
-from truestep.data.examples import Example
-from truestep.data.formats import sft_formats
-from truestep.data.order import permutation
 from truestep.data.padding import labelled_rows, pad_rows
-from truestep.data.preparation import Truncation, prepare
-from truestep.data.rows import Row, Table, read_table
 from truestep.data.sets import ExampleSet
 from truestep.engine.comparison import Way
 from truestep.errors import InputError
@@ -34,8 +27,8 @@ log = logging.getLogger(__name__)
 class SFTTrainer(CollatingTrainer):
     """Trains a causal language model on texts, dialogues, or prompts with completions.
 
-    `model` is a hub name, a folder or a model. A dataset is a list of dicts, a `datasets.Dataset` or the path of a
-    JSON or JSONL file. The arguments are those of TRL's `SFTTrainer`.
+    `model` is a hub name, a folder or a model. A dataset is a list of dicts, a `datasets.Dataset`, a stream, or the
+    path of a data file. The arguments are those of TRL's `SFTTrainer`.
     """
 
     args: SFTConfig
@@ -67,8 +60,6 @@ class SFTTrainer(CollatingTrainer):
         self._formatting_func = formatting_func
         self._lm = CausalLM(model, processing_class, args, self._precision, peft_config, quantization_config)
         self.processing_class = self._lm.processing_class
-        if args.eos_token is not None:
-            self._set_eos_token(args.eos_token)
         self._take_data(train_dataset, eval_dataset)
 
         with self._display.tidy():
@@ -105,7 +96,7 @@ class SFTTrainer(CollatingTrainer):
         if not reasons and args.loss_averages_over != "auto":
             raise InputError("loss_averages_over describes a loss of your own, but there is none.")
         if not reasons and args.dataloader_num_workers:
-            log.info("dataloader_num_workers has no effect on training: its rows are in memory, and need no collator.")
+            log.info("dataloader_num_workers has no effect on training: its rows are tokenised, and need no collator.")
 
     def _fast_objective(self) -> SFTObjective | None:
         if self._reasons_to_pad:
@@ -117,7 +108,10 @@ class SFTTrainer(CollatingTrainer):
 
     def _training_objective(self) -> tuple[Objective, dict[str, Any]]:
         fast = self._fast_objective()
-        return (fast, self._lm.findings(fast.scorer)) if fast else super()._training_objective()
+        if fast:
+            return fast, self._lm.findings(fast.scorer)
+        objective, findings = super()._training_objective()
+        return objective, findings | self._lm.findings()
 
     def _assess(self, examples: ExampleSet, ignore_keys: Any, generation: dict[str, Any]) -> dict[str, Any]:
         if not (self._wants_predictions or generation) and (fast := self._fast_objective()):
@@ -141,44 +135,5 @@ class SFTTrainer(CollatingTrainer):
         return Collation(collator, labelled_rows, self.args.label_names or ["labels"])
 
     def _examples(self, dataset: Any, name: str, use: Use) -> ExampleSet:
-        table = read_table(dataset, name)
-        return self._lm.tokenised(table, name, lambda: self._tokenise(self._formatted(table), use))
-
-    def _tokenise(self, table: Table, use: Use) -> tuple[list[Example], dict[str, int]]:
-        args = self.args
-        eval_packs = args.packing if args.eval_packing is None else args.eval_packing
-        # `bfd` only regroups rows, which an evaluation would show in nothing but the order of its predictions.
-        packs = {"train": args.packing, "eval": eval_packs and args.packing_strategy != "bfd", "predict": False}[use]
-        keeps_whole_rows = packs and args.packing_strategy != "bfd"
-        examples, counts = prepare(
-            table,
-            sft_formats(args.dataset_text_field),
-            Encoder(self._lm.tokenizer, args.completion_only_loss, args.assistant_only_loss),
-            Truncation(None if keeps_whole_rows else args.max_length, keep_end=args.truncation_mode == "keep_end"),
-            keep_columns=self.data_collator is not None and not args.remove_unused_columns,
-        )
-        if args.shuffle_dataset and use == "train":
-            examples = [examples[index] for index in permutation(len(examples), args._order_seed)]
-        if packs and args.max_length:
-            examples = blocks.pack(examples, args.max_length, args.packing_strategy)
-            log.info(f"{table.name}: packed into {len(examples):,} blocks of up to {args.max_length:,} tokens.")
-        return examples, counts
-
-    def _formatted(self, table: Table) -> Table:
-        if (format_row := self._formatting_func) is None:
-            return table
-        rows = []
-        for row in table.rows:
-            try:
-                text = format_row(dict(row.fields))
-            except Exception as error:
-                raise InputError(f"{row.origin}: formatting_func raised {error!r:.200}.") from error
-            if not isinstance(text, str):
-                raise InputError(f"{row.origin}: formatting_func must return text, not {text!r:.80}.")
-            rows.append(Row({self.args.dataset_text_field: text}, row.origin))
-        return Table(table.name, rows)
-
-    def _set_eos_token(self, token: str) -> None:
-        if self._lm.tokenizer is None or token not in self._lm.tokenizer.get_vocab():
-            raise InputError(f"eos_token={token!r} is not one of the tokenizer's tokens.")
-        self._lm.tokenizer.eos_token = token
+        keeps_columns = self.data_collator is not None and not self.args.remove_unused_columns
+        return self._lm.tokenising.texts(dataset, name, use, self._formatting_func, keeps_columns=keeps_columns)

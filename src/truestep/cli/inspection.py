@@ -1,0 +1,91 @@
+"""What `truestep inspect` shows a person."""
+
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from truestep.data.examples import TokenSequence
+from truestep.data.sets import ExampleSet
+from truestep.tracking.console import printable
+
+_BAR_WIDTH, _SHOWN_CHARACTERS = 40, 1200
+_COUNTS = {
+    "rows": "Rows",
+    "bad_rows": "  bad, and skipped",
+    "dropped_rows": "  with nothing to train",
+    "cut_rows": "  cut to max_length",
+    "split_rows": "  split at max_length",
+    "empty_answer_rows": "  with an empty answer",
+    "identical_rows": "  with chosen = rejected",
+    "overlap_rows": "  with a prompt in train",
+    "examples": "Examples",
+    "tokens": "Tokens",
+}
+
+
+def show(sets: Mapping[str, ExampleSet], method: str, tokenizer: Any, example_count: int) -> None:
+    """The figures of each set, and examples from all over the first."""
+    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    is_unicode = console.encoding.startswith("utf")
+    opening, closing, block = "⟦⟧█" if is_unicode else ("[[", "]]", "#")
+
+    def write(text: Text | str, style: str | None = None) -> None:
+        text = Text(printable(text)) if isinstance(text, str) else text
+        console.print(text if is_unicode else text.plain.encode("ascii", "backslashreplace").decode(), style=style)
+
+    for name, examples in sets.items():
+        assert examples.summary is not None
+        write(name, "bold")
+        for line in (*_figures(examples.summary, method), "", *_histogram(examples.summary["lengths"], block), ""):
+            write(line)
+
+    if shown := next(iter(sets.values())).sample(example_count):
+        write(f"Trained tokens are between {opening} and {closing}.")
+    for example in shown:
+        count = len(example.sequences)
+        labels = ["chosen", "rejected"] if method == "dpo" else [f"sequence {n + 1} of {count}" for n in range(count)]
+        for label, sequence in zip(labels, example.sequences, strict=True):
+            place = f"{example.origin}, {label}" if count > 1 else example.origin
+            write(f"\n{place}: {len(sequence):,} tokens, {sequence.trained_count:,} trained", "bold")
+            parts = (
+                (f"{opening}{text}{closing}", "green") if is_trained else (text, "dim")
+                for text, is_trained in _stretches(sequence, tokenizer)
+            )
+            write(Text.assemble(*parts))
+
+
+def _figures(summary: dict[str, Any], method: str) -> Iterator[str]:
+    tokens, trained, saved = summary["tokens"], summary["trained_tokens"], summary["tokens"] - summary["tree_tokens"]
+    yield f"Format: {summary['format']}, for {method.upper()}"
+    for key, label in _COUNTS.items():
+        if key in summary and (key != "identical_rows" or method == "dpo"):
+            yield f"{label:<26}{summary[key]:>14,}"
+    yield f"{'  trained':<26}{trained:>14,}  {trained / tokens:.0%}"
+    yield f"{'  saved by the tree':<26}{saved:>14,}  {saved / tokens:.0%}"
+
+
+def _histogram(lengths: dict[str, Any], block: str) -> Iterator[str]:
+    width, counts = lengths["bin_width"], lengths["counts"]
+    yield "Sequences by length in tokens"
+    first = next(place for place, count in enumerate(counts) if count)
+    for place, count in enumerate(counts[first:], first):
+        span = f"{place * width + 1}-{(place + 1) * width}" if width > 1 else str(place + 1)
+        yield f"{span:>13} {count:>10,} {block * -(-count * _BAR_WIDTH // max(counts))}".rstrip()
+
+
+def _stretches(sequence: TokenSequence, tokenizer: Any) -> Iterator[tuple[str, bool]]:
+    """Each is what it adds to the text so far, since a piece decoded alone may lose its leading space."""
+    ids, end, before = sequence.ids.tolist(), 0, ""
+    for is_trained, run in groupby([False, *sequence.trained[1:].tolist()]):
+        end += len(list(run))
+        if tokenizer is None:
+            whole = " ".join(map(str, ids[:end]))
+        else:
+            whole = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
+        text, before = whole[len(before.rstrip("\ufffd") if not whole.startswith(before) else before) :], whole
+        if (hidden := len(text) - _SHOWN_CHARACTERS) > 50:
+            text = f"{text[: _SHOWN_CHARACTERS // 2]} [... {hidden:,} characters ...] {text[-_SHOWN_CHARACTERS // 2 :]}"
+        yield printable(text), is_trained

@@ -1,0 +1,210 @@
+"""Tokenised examples in a memory-mapped Arrow file, and the cache of such files."""
+
+import atexit
+import json
+import logging
+import os
+import secrets
+import shutil
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+import pyarrow as pa  # type: ignore[import-untyped, unused-ignore]
+from numpy.typing import NDArray
+
+from truestep.data.examples import Example, TokenSequence, sequences_of
+from truestep.errors import TruestepError, one_line
+
+log = logging.getLogger(__name__)
+
+_FOLDER = "tokens-v1"
+_BATCH = 256
+_KEPT_SECONDS = 30 * 24 * 3600
+_SCHEMA = pa.schema(
+    {
+        "ids": pa.large_list(pa.int32()),
+        "trained": pa.large_list(pa.uint8()),
+        "lengths": pa.large_list(pa.int32()),
+        "origin": pa.large_binary(),
+        "row": pa.int64(),
+    }
+)
+
+Manifest = tuple[dict[str, Any], NDArray[np.int64]]
+"""What is known about the examples, and the keys of their prompts."""
+
+
+class Store(Sequence[Example]):
+    """An example is read when it is asked for. Pickles as its path."""
+
+    def __init__(self, path: Path, names: Sequence[str]) -> None:
+        """`names` are those of the table's parts, which may have had others when they were tokenised."""
+        self.path, self._names = path, names
+        self.key = path.name.partition("-")[0]
+        self._reader = pa.ipc.open_file(pa.memory_map(str(path)))
+        metadata = self._reader.get_batch_with_custom_metadata(self._reader.num_record_batches - 1).custom_metadata
+        self.prompt_keys = np.frombuffer(metadata[b"prompt_keys"], dtype=np.int64)
+        self._renamed = [it for it in zip(json.loads(metadata[b"names"]), names, strict=True) if it[0] != it[1]]
+        self.facts: dict[str, Any] = json.loads(metadata[b"facts"])
+        self._count = int(metadata[b"count"])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.path, self._names)
+
+    def __len__(self) -> int:
+        return self._count
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Example]: ...
+    def __getitem__(self, index: int | slice) -> Example | list[Example]:
+        if isinstance(index, slice):
+            return [self[place] for place in range(self._count)[index]]
+        number, place = divmod(range(self._count)[index], _BATCH)
+        *lists, origin, row = (column[place] for column in self._reader.get_batch(number).columns)
+        ids, trained, lengths = (scalar.values.to_numpy() for scalar in lists)
+        ends = np.cumsum(lengths).tolist()
+        sequences = (TokenSequence(ids[a:b], trained[a:b]) for a, b in zip([0, *ends], ends, strict=False))
+        return Example(tuple(sequences), self.renamed(origin.as_py().decode(errors="surrogatepass")), None, row.as_py())
+
+    def renamed(self, place: str) -> str:
+        for old, new in self._renamed:
+            if f"{old}, row " in place:
+                return place.replace(f"{old}, row ", f"{new}, row ")
+        return place
+
+
+def find(key: str, names: Sequence[str]) -> Store | None:
+    """A file's name ends with the checksum of its content. One that does not match is removed."""
+    for path in (it for folder in _folders_in_use() for it in folder.glob(f"{key}-*.arrow")):
+        with suppress(OSError, ValueError, KeyError, pa.ArrowException):
+            if path.stem.endswith(_checksum(path)):
+                with suppress(OSError):
+                    os.utime(path)
+                return Store(path, names)
+            log.warning(f"The cached tokens in {path} are damaged, and are made again.")
+            path.unlink()
+    return None
+
+
+def write(
+    key: str | None, names: Sequence[str], examples: Iterable[Example], manifest: Callable[[], Manifest]
+) -> Store:
+    """With no `key`, the file is named by its content. It appears whole or not at all, so jobs can share the cache."""
+    folder = _writable_folder()
+    unfinished, count, remaining = folder / f"{secrets.token_hex(8)}.part", 0, iter(examples)
+    try:
+        with _Sink(unfinished) as sink:
+            while group := list(islice(remaining, _BATCH)):
+                sink.write(_batch(group))
+                count += len(group)
+            facts, prompt_keys = manifest()
+            metadata = {"facts": json.dumps(facts), "names": json.dumps(names), "count": str(count)}
+            sink.write(pa.RecordBatch.from_pylist([], _SCHEMA), metadata | {"prompt_keys": prompt_keys.tobytes()})
+        path = folder / f"{key or facts['summary']['fingerprint']}-{_checksum(unfinished)}.arrow"
+        os.replace(unfinished, path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+    _remove_unused(folder)
+    return Store(path, names)
+
+
+def scratch(names: Sequence[str], examples: Iterable[Example]) -> Store:
+    """A store that nothing will look for, and that lasts as long as it is open."""
+    held = write(secrets.token_hex(16), names, examples, lambda: ({}, np.empty(0, dtype=np.int64)))
+    with suppress(OSError):
+        held.path.unlink()
+    return held
+
+
+class _Sink:
+    """Explains its own failures, and lets those of whatever makes the examples pass."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file = self._explained(lambda: pa.OSFile(str(path), "wb"))
+        self._writer = self._explained(lambda: pa.ipc.new_file(self._file, _SCHEMA))
+
+    def __enter__(self) -> "_Sink":
+        return self
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        with self._file:
+            if kind is None:
+                self._explained(self._writer.close)
+
+    def write(self, batch: Any, metadata: dict[str, Any] | None = None) -> None:
+        self._explained(lambda: self._writer.write_batch(batch, metadata))
+
+    def _explained(self, act: Callable[[], Any]) -> Any:
+        try:
+            return act()
+        except OSError as error:
+            raise TruestepError(
+                f"Tokens cannot be written to {self._path.parent}: {one_line(error)}. Make room, or set XDG_CACHE_HOME."
+            ) from None
+
+
+def _batch(examples: list[Example]) -> Any:
+    sequences = sequences_of(examples)
+    lengths = np.array([len(sequence.ids) for sequence in sequences], dtype=np.int32)
+    firsts = np.cumsum([0, *(len(example.sequences) for example in examples)])
+    starts = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])[firsts]
+    columns = [
+        pa.LargeListArray.from_arrays(starts, np.concatenate([it.ids for it in sequences])),
+        pa.LargeListArray.from_arrays(starts, np.concatenate([it.trained for it in sequences]).view(np.uint8)),
+        pa.LargeListArray.from_arrays(firsts, lengths),
+        pa.array([example.origin.encode(errors="surrogatepass") for example in examples], pa.large_binary()),
+        pa.array([example.row for example in examples], pa.int64()),
+    ]
+    return pa.RecordBatch.from_arrays(columns, schema=_SCHEMA)
+
+
+def _checksum(path: Path) -> str:
+    checksum = 0
+    with open(path, "rb") as file:
+        while chunk := file.read(1 << 20):
+            checksum = zlib.crc32(chunk, checksum)
+    return f"{checksum:08x}"
+
+
+def _cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "truestep", _FOLDER)
+
+
+def _folders_in_use() -> list[Path]:
+    return [_cache_folder(), *([_temporary_folder()] if _temporary_folder.cache_info().currsize else [])]
+
+
+def _writable_folder() -> Path:
+    folder = _cache_folder()
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # tokens are the user's text
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        log.warning(f"Tokens are not cached: {folder} cannot be written ({error.strerror}). Set XDG_CACHE_HOME.")
+        return _temporary_folder()
+    return folder
+
+
+@cache
+def _temporary_folder() -> Path:
+    folder, owner = tempfile.mkdtemp(prefix="truestep-tokens-"), os.getpid()
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
+    return Path(folder)
+
+
+def _remove_unused(folder: Path) -> None:
+    for path in folder.iterdir():
+        with suppress(OSError):
+            if path.suffix in (".arrow", ".part") and time.time() - path.stat().st_mtime > _KEPT_SECONDS:
+                path.unlink()

@@ -1,0 +1,106 @@
+"""`chat_template_path`: giving a tokenizer another's chat template, and the model rows for its tokens."""
+
+import copy
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AddedToken, AutoTokenizer
+
+from truestep.data.chat import ChatTemplate
+from truestep.errors import InputError, one_line
+
+_FILE_ENDINGS = (".jinja", ".jinja2", ".j2")
+_MARKER = re.compile(r"<[|\uff5c][^\s<>{}'\"]+[|\uff5c]>|<(?:start|end)_of_\w+>")
+
+
+def adopt_template(tokenizer: Any, name: str, trust_remote_code: bool) -> list[int]:
+    """Changes the tokenizer, and returns the ids of the template's special tokens, which the model has to learn."""
+    if tokenizer is None:
+        raise InputError("chat_template_path is set, but the model has no tokenizer. Pass one as processing_class.")
+    template, tokens = _read(os.path.expanduser(name), trust_remote_code)
+    tokenizer.chat_template = template
+    known = tokenizer.get_added_vocab()
+    tokenizer.add_tokens([token for token in tokens if token.content not in known])
+    ends = (tokenizer.bos_token, tokenizer.eos_token)
+    learnt = [token.content for token in tokens if token.content not in ends]
+    # So that generation stops where a turn does.
+    if (closing := ChatTemplate(tokenizer).markup.closing) in learnt:
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        tokenizer.eos_token = closing
+    return sorted(tokenizer.convert_tokens_to_ids([token.content for token in tokens if _is_new(token, ends, known)]))
+
+
+def _is_new(token: Any, ends: tuple[str, str], known: dict[str, int]) -> bool:
+    """A base model may have the token but never have seen it, so only its BOS and EOS count as learnt."""
+    return token.content not in ends or token.content not in known
+
+
+def _read(name: str, trust_remote_code: bool) -> tuple[Any, list[Any]]:
+    if os.path.isfile(name) or name.endswith(_FILE_ENDINGS):
+        try:
+            template = Path(name).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"chat_template_path: {name} cannot be read: {one_line(error)}") from None
+        if "messages" not in template:
+            raise InputError(f"chat_template_path: {name} is no chat template, as it never reads `messages`.")
+        markers = dict.fromkeys(_MARKER.findall(template))
+        return template, [AddedToken(marker, special=True, normalized=False) for marker in markers]
+    if not os.path.isdir(name) and (os.path.isabs(name) or name.startswith(".")):
+        raise InputError(f"chat_template_path: there is no file or folder {name}.")
+    try:
+        donor = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except Exception as error:  # the hub client and the file formats each have errors of their own
+        raise InputError(
+            f"chat_template_path: the tokenizer of {name!r} cannot be loaded: {one_line(error)}"
+        ) from error
+    if not donor.chat_template:
+        raise InputError(f"chat_template_path: the tokenizer of {name!r} has no chat template either.")
+    markup = ChatTemplate(donor).markup  # which also shows tokens that the template pieces together
+    used = f"{donor.chat_template}{markup.openings}{markup.answer_header}"
+    added = donor.added_tokens_decoder.values()
+    return donor.chat_template, [token for token in added if token.content.strip() and token.content in used]
+
+
+def grow_embeddings(model: Any, size: int) -> None:
+    """New rows start near the mean of the old, alike on every process and in every copy of the model."""
+    old_size = model.get_input_embeddings().weight.shape[0]
+    if size <= old_size:
+        return
+    if hasattr(model, "peft_config"):
+        raise InputError("chat_template_path adds tokens, which the model's adapter has no rows for. Merge it first.")
+    with torch.random.fork_rng(devices=[]):
+        model.resize_token_embeddings(size, mean_resizing=False)
+    head = model.get_output_embeddings()
+    with torch.no_grad():
+        for weight in dict.fromkeys([model.get_input_embeddings().weight, head.weight]):
+            old = weight[:old_size].float()
+            noise = torch.randn(size - old_size, weight.shape[1], generator=torch.Generator().manual_seed(0))
+            weight[old_size:] = old.mean(0) + 0.1 * old.std(0) * noise.to(old.device)
+        if getattr(head, "bias", None) is not None:
+            head.bias[old_size:] = head.bias[:old_size].mean()
+
+
+def training_rows(peft_config: Any, model: Any, token_ids: Sequence[int]) -> Any:
+    """A copy of the config, under which those tokens' rows of the embeddings and of the head are trained too."""
+    names = {module: name for name, module in model.named_modules()}
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    ends = [embeddings] if head.weight is embeddings.weight else [embeddings, head]
+    whole = getattr(peft_config, "modules_to_save", None) or []
+    wanted = [names[end] for end in ends if not any(names[end].endswith(name) for name in whole)]
+    if not token_ids or not wanted:
+        return peft_config
+    if not hasattr(peft_config, "trainable_token_indices"):
+        raise InputError(f"chat_template_path adds tokens to train. Use LoRA, or put {wanted} in modules_to_save.")
+    given = peft_config.trainable_token_indices or {}
+    given = dict(given) if isinstance(given, dict) else {names[embeddings]: given}
+    rows = {}
+    for name in wanted:
+        own = [index for short in list(given) if name.endswith(short) for index in given.pop(short)]
+        rows[name] = sorted({*own, *token_ids})
+    changed = copy.deepcopy(peft_config)
+    changed.trainable_token_indices = given | rows
+    return changed
