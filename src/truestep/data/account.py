@@ -31,6 +31,7 @@ class Account:
     styles: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    cautions: list[str] = field(default_factory=list)
     events: dict[str, list[Any]] = field(default_factory=dict)
     """For one of `_EVENTS`, or a remark: how many rows, then the first few of them."""
 
@@ -72,5 +73,5 @@ class Account:
             log.info(f"{name}: these fields are not used: {first_few(list(map(repr, self.unused)), ', ', shown=10)}.")
         for note in self.notes:
             log.info(f"{name}: {note}")
-        for _, sentence in self.warnings():
+        for sentence in (*self.cautions, *(sentence for _, sentence in self.warnings())):
             log.warning(sentence)

@@ -36,6 +36,8 @@ class Markup:
     openings: tuple[str, ...] = ()
     answer_header: str = ""
     closing: str = ""
+    before_answer: str = ""
+    """What follows the generation prompt, such as a space."""
 
 
 class ChatTemplate:
@@ -56,11 +58,14 @@ class ChatTemplate:
             return Markup()
         before = whole.partition(_ASKED)[0].removeprefix(self._tokenizer.bos_token or "").strip()
         after = whole.rpartition(_ANSWERED)[2].strip()
-        openings = [marker for marker in self._markers if marker in before and marker not in after]
+        openings = [
+            marker for marker in self._markers if marker in before and marker not in after and not marker[0].isalnum()
+        ]
         spelt_out = re.match(r"[<\[][^\s>\]]+[>\]]", before)
         closing = max((marker for marker in self._markers if after.startswith(marker)), key=len, default=after)
         header = prompt[len(question) :] if prompt.startswith(question) else ""
-        return Markup(tuple(openings or ([spelt_out[0]] if spelt_out else [])), header, closing)
+        gap = whole[len(prompt) : whole.rindex(_ANSWERED)] if whole.startswith(prompt) else ""
+        return Markup(tuple(openings or ([spelt_out[0]] if spelt_out else [])), header, closing, gap)
 
     def opens_with_markup(self, text: str) -> bool:
         start = text[:200].lstrip().removeprefix(self._tokenizer.bos_token or "").lstrip()
@@ -147,6 +152,7 @@ class ChatTemplate:
             # Only the turn's opening differs: the prompt adds something, such as the start of a reasoning block.
             return text, shared_length(text, prompt)
         # The answer's presence changes the history: some templates keep the system prompt only for a last user turn.
+        start = len(text[:start].removesuffix(self.markup.before_answer))
         return prompt + text[start:], len(prompt)
 
     def _through_closing_token(self, text: str) -> str:

@@ -3,7 +3,6 @@
 import codecs
 import gzip
 import io
-import logging
 import re
 import zlib
 from collections.abc import Iterator
@@ -13,8 +12,6 @@ from pathlib import Path
 from typing import IO, Any
 
 from truestep.errors import InputError, one_line
-
-log = logging.getLogger(__name__)
 
 _CHUNK = 1 << 20
 _MARKS = (
@@ -49,6 +46,8 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 class TextFile:
     def __init__(self, path: Path, encoding: str | None) -> None:
         self.path, self._given = path, encoding
+        self.caution = ""
+        """What the user should know about how it was read."""
 
     @contextmanager
     def open(self) -> Iterator[IO[str]]:
@@ -63,7 +62,7 @@ class TextFile:
         with open_bytes(self.path) as file:
             head = file.read(4096)
         stated = next((name for mark, name in _MARKS if head.startswith(mark)), None) or self._given or _wide(head)
-        if b"\0" in head and not stated:
+        if head.count(0) * 20 > len(head) and not stated:
             raise InputError(f"{self.path} is not text: it holds NUL bytes. If it is text, give its --encoding.")
         if (line := self._first_bad_line(stated or "utf-8")) is None:
             return stated or "utf-8"
@@ -73,8 +72,8 @@ class TextFile:
             raise InputError(
                 f"{self.path}, line {line}: this is not utf-8 text, nor is the file all Windows-1252. {_SETTLE}."
             )
-        log.warning(
-            f"{self.path} is not UTF-8, and is read as Windows-1252, which gives {word!r} on line {line}. "
+        self.caution = (
+            f"{self.path.name} is not UTF-8, and is read as Windows-1252, which gives {word!r} on line {line}. "
             "If that is wrong, pass --encoding."
         )
         return "cp1252"

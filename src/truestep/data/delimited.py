@@ -5,7 +5,7 @@ import io
 import re
 from collections import deque
 from collections.abc import Collection, Iterator
-from itertools import islice
+from itertools import dropwhile, islice
 from typing import IO, Any, NamedTuple
 
 from truestep.data.decoding import TextFile
@@ -20,6 +20,8 @@ _HEAD_CHARACTERS = 1 << 18
 
 class Dialect(NamedTuple):
     header: Header
+    line: int
+    """Of the header."""
     separator: str
     pads_cells: bool
     """Whether a space follows every separator."""
@@ -31,23 +33,28 @@ def find_dialect(source: TextFile, known: Collection[str]) -> Dialect:
     stated = _STATED.match(head.partition("\n")[0])
     found = []
     for separator in stated.group(1).replace('"', ",") if stated else _SEPARATORS:
-        rows = [cells for _, cells in islice(_cells(io.StringIO(head), separator, False), ROWS_SEARCHED)]
-        rows = [[""] if isinstance(cells, RowError) else cells for cells in rows]
+        numbered = list(islice(_cells(io.StringIO(head), separator, False), ROWS_SEARCHED))
+        rows = [[""] if isinstance(cells, RowError) else cells for _, cells in numbered]
         header = find_header(rows, known)
-        below = rows[header.place :]
-        is_padded = all(cell.startswith(" ") for row in below for cell in row[1:] if cell)
-        if below and len(below[0]) == 1:
-            found.append(Dialect(header, _NO_SEPARATOR, False))
+        if not rows or len(rows[header.place]) == 1:
+            found.append(Dialect(header, numbered[header.place][0] if rows else 1, _NO_SEPARATOR, False))
         else:
-            found.append(Dialect(header, separator, is_padded))
+            found.append(Dialect(header, numbered[header.place][0], separator, _is_padded(rows[header.place :])))
     return max(found, key=lambda dialect: dialect.header[:2])
+
+
+def _is_padded(rows: list[list[str]]) -> bool:
+    """Whether the header, and most cells that need no quotes, have a space after the separator."""
+    cells = [cell for row in rows[1:] for cell in row[1:] if cell and not re.search(r'[,;|\t\n"]', cell)]
+    spaced = sum(cell.startswith(" ") for cell in cells)
+    return all(name.startswith(" ") for name in rows[0][1:] if name) and spaced * 2 >= len(cells)
 
 
 def delimited_records(source: TextFile, known: Collection[str]) -> Records:
     """`known` are the names that a header is expected to have."""
     dialect = find_dialect(source, known)
     with source.open() as file:
-        rows = islice(_cells(file, dialect.separator, dialect.pads_cells), dialect.header.place, None)
+        rows = dropwhile(lambda row: row[0] < dialect.line, _cells(file, dialect.separator, dialect.pads_cells))
         for line, header in rows:
             if isinstance(header, RowError):
                 yield line, header

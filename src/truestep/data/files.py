@@ -94,6 +94,10 @@ class DataFile:
         """What, besides the bytes and the settings, decides the records."""
         return [_suffix(self.path), self._sheet]
 
+    @property
+    def caution(self) -> str:
+        return self._text.caution
+
     @cached_property
     def kind(self) -> str:
         """By content where that tells, since exports are often misnamed."""

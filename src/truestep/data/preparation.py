@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from truestep.data.account import Account
-from truestep.data.batching import Plan, carry_out
+from truestep.data.batching import Batcher, Plan
 from truestep.data.columns import Read, Recogniser
 from truestep.data.encoding import Encoder
 from truestep.data.examples import Example, TokenSequence
@@ -19,7 +19,7 @@ from truestep.data.rows import RowError, row_count
 from truestep.data.tables import Record, Table
 from truestep.errors import InputError
 
-_BATCH_ROWS, _BATCH_CHARACTERS = 512, 1_000_000
+_BATCH_ROWS, _BATCH_CHARACTERS = 128, 1_000_000
 _ONLY_THE_ASSISTANT = (
     "only the assistant's turns are trained, unlike in TRL. assistant_only_loss=False trains every token."
 )
@@ -59,7 +59,7 @@ class Preparation:
     """Of the rows that are kept, to find those that another dataset has too."""
 
     def __post_init__(self) -> None:
-        self.account = Account(self.truncate.max_length)
+        self.account, self._batcher = Account(self.truncate.max_length), Batcher(self.encoder.tokenizer)
 
     def examples(self, *, stops_at_a_bad_row: bool = False) -> Iterator[Example]:
         """Unless it stops at one, bad rows raise when all have been counted. Nothing is tokenised after the first."""
@@ -77,6 +77,7 @@ class Preparation:
                     yield example
                 batch, size = [], 0
         last = list(self._finish(batch))
+        account.cautions = [file.caution for file in self.table.data_files if file.caution]
         self._check_outcome(is_empty=is_empty and not last)
         yield from last
 
@@ -128,13 +129,13 @@ class Preparation:
         if _has_an_empty_answer(read.content):
             account.add("empty_answer_rows", origin)
         is_by_default = encoder.assistant_only is None and not encoder.trains_whole_dialogues
-        if not account.notes and is_by_default and isinstance(read.content, Dialogue):
+        if not account.notes and is_by_default and isinstance(read.content, Dialogue) and not plan.are_plain:
             account.notes.append(_ONLY_THE_ASSISTANT)
         return plan
 
     def _finish(self, batch: list[tuple[Read, Plan]]) -> Iterator[Example]:
         if self.skips_bad_rows or not self.account.count("bad_rows"):
-            encoded = carry_out([plan for _, plan in batch], self.encoder.tokenizer)
+            encoded = self._batcher.carry_out([plan for _, plan in batch])
             for (read, _), sequences in zip(batch, encoded, strict=True):
                 yield from self._fitted(read, sequences)
         self.advance(len(batch))

@@ -3,6 +3,7 @@
 import atexit
 import json
 import logging
+import mmap
 import os
 import secrets
 import shutil
@@ -26,7 +27,7 @@ from truestep.errors import TruestepError, one_line
 log = logging.getLogger(__name__)
 
 _FOLDER = "tokens-v1"
-_BATCH = 256
+_BATCH, _READS_BETWEEN_RELEASES = 256, 32
 _KEPT_SECONDS = 30 * 24 * 3600
 _SCHEMA = pa.schema(
     {
@@ -49,7 +50,9 @@ class Store(Sequence[Example]):
         """`names` are those of the table's parts, which may have had others when they were tokenised."""
         self.path, self._names = path, names
         self.key = path.name.partition("-")[0]
-        self._reader = pa.ipc.open_file(pa.memory_map(str(path)))
+        with open(path, "rb") as file:
+            self._map, self._reads = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), 0
+        self._reader = pa.ipc.open_file(pa.py_buffer(self._map))
         metadata = self._reader.get_batch_with_custom_metadata(self._reader.num_record_batches - 1).custom_metadata
         self.prompt_keys = np.frombuffer(metadata[b"prompt_keys"], dtype=np.int64)
         self._renamed = [it for it in zip(json.loads(metadata[b"names"]), names, strict=True) if it[0] != it[1]]
@@ -69,6 +72,9 @@ class Store(Sequence[Example]):
     def __getitem__(self, index: int | slice) -> Example | list[Example]:
         if isinstance(index, slice):
             return [self[place] for place in range(self._count)[index]]
+        self._reads += 1
+        if self._reads % _READS_BETWEEN_RELEASES == 0 and hasattr(mmap, "MADV_DONTNEED"):
+            self._map.madvise(mmap.MADV_DONTNEED)  # or the whole file would come to count as this process's memory
         number, place = divmod(range(self._count)[index], _BATCH)
         *lists, origin, row = (column[place] for column in self._reader.get_batch(number).columns)
         ids, trained, lengths = (scalar.values.to_numpy() for scalar in lists)

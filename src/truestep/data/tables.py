@@ -76,6 +76,10 @@ class Table:
         return not isinstance(source, DataFile) and (not is_indexed or _is_torch_stream(source))
 
     @property
+    def data_files(self) -> list[DataFile]:
+        return [part.source for part in self.parts if isinstance(part.source, DataFile)]
+
+    @property
     def part_names(self) -> list[str]:
         return [part.name for part in self.parts]
 

@@ -2,11 +2,13 @@
 
 import dataclasses
 import json
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import nn
 from transformers.utils import find_adapter_config_file
 
@@ -32,6 +34,16 @@ def stored_adapter(name: str, hub_options: dict[str, Any]) -> dict[str, Any] | N
         return json.loads(Path(path).read_text(encoding="utf-8")) if path else None
     except (OSError, ValueError) as error:
         raise InputError(f"{path} cannot be read: {one_line(error)}") from error
+
+
+def vocabulary_of(stored: dict[str, Any], folder: Path) -> int:
+    """How many tokens a stored adapter has rows for, which may be more than its base has. 0 if it has none."""
+    rows = stored.get("trainable_token_indices") or []
+    sizes = [row + 1 for it in (rows.values() if isinstance(rows, dict) else [rows]) for row in it]
+    with suppress(OSError, SafetensorError), safe_open(folder / "adapter_model.safetensors", "pt") as weights:
+        whole = [name for name in list(weights.keys()) if name.endswith(("lm_head.weight", "embed_tokens.weight"))]
+        sizes += [weights.get_slice(name).get_shape()[0] for name in whole]
+    return max(sizes, default=0)
 
 
 def with_adapter(model: Any, peft_config: Any) -> Any:

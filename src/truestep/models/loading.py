@@ -12,7 +12,7 @@ from transformers.utils import has_file
 
 from truestep.data.examples import Example
 from truestep.errors import InputError, one_line
-from truestep.models.adapters import peft, stored_adapter
+from truestep.models.adapters import peft, stored_adapter, vocabulary_of
 from truestep.models.templates import grow_embeddings
 
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
@@ -31,6 +31,8 @@ class ModelSource:
             self.name = os.path.expanduser(given)
             self._base = self.name
             self.config = self._read_config()
+            if self.adapter is not None:
+                self.make_room_for(vocabulary_of(self.adapter, Path(self.name, self._options.get("subfolder", ""))))
         elif isinstance(given, torch.nn.Module) and hasattr(given, "get_output_embeddings"):
             self._object, self.config, self.is_loaded = given, given.config, True
             self.name = self._base = self.config.name_or_path
@@ -43,7 +45,7 @@ class ModelSource:
 
     def make_room_for(self, token_count: int) -> None:
         """`load` will give a model with embeddings for that many tokens."""
-        self._least_vocabulary = token_count
+        self._least_vocabulary = max(self._least_vocabulary, token_count)
 
     def tokenizer(self) -> Any:
         """The model's own tokenizer, or None where there is none; tokenised rows need none."""
@@ -65,7 +67,7 @@ class ModelSource:
         positions = (
             None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
         )
-        vocabulary = max(config.vocab_size, self._least_vocabulary, self._adapters_vocabulary)
+        vocabulary = max(config.vocab_size, self._least_vocabulary)
         for example in examples:
             for sequence in example.sequences:
                 for token in (sequence.ids.min(), sequence.ids.max()):
@@ -86,12 +88,6 @@ class ModelSource:
             grow_embeddings(model, self._least_vocabulary)
         return model
 
-    @property
-    def _adapters_vocabulary(self) -> int:
-        """An adapter may have trained rows for tokens that its base does not have."""
-        rows = (self.adapter or {}).get("trainable_token_indices") or []
-        return 1 + max((row for it in (rows.values() if isinstance(rows, dict) else [rows]) for row in it), default=-1)
-
     def _as_stored(self) -> Any:
         if self._object is not None:
             return self._object
@@ -100,7 +96,7 @@ class ModelSource:
                 return AutoModelForCausalLM.from_pretrained(self.name, **self._options)
             options = {name: it for name, it in self._options.items() if name not in _HUB_OPTIONS} | self._base_options
             base = AutoModelForCausalLM.from_pretrained(self._base, **options)
-            grow_embeddings(base, max(self._adapters_vocabulary, self._least_vocabulary))
+            grow_embeddings(base, self._least_vocabulary)
             return peft().PeftModel.from_pretrained(base, self.name, is_trainable=True, **self._file_options)
 
     @property

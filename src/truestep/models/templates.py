@@ -17,26 +17,24 @@ _FILE_ENDINGS = (".jinja", ".jinja2", ".j2")
 _MARKER = re.compile(r"<[|\uff5c][^\s<>{}'\"]+[|\uff5c]>|<(?:start|end)_of_\w+>")
 
 
-def adopt_template(tokenizer: Any, name: str, trust_remote_code: bool) -> list[int]:
-    """Changes the tokenizer, and returns the ids of the template's special tokens, which the model has to learn."""
+def adopt_template(tokenizer: Any, name: str, embedded: int, trust_remote_code: bool) -> list[int]:
+    """Changes the tokenizer, and returns the ids of the template's special tokens, which the model has to learn.
+
+    `embedded` is the number of tokens that the model has rows for.
+    """
     if tokenizer is None:
         raise InputError("chat_template_path is set, but the model has no tokenizer. Pass one as processing_class.")
     template, tokens = _read(os.path.expanduser(name), trust_remote_code)
     tokenizer.chat_template = template
     known = tokenizer.get_added_vocab()
     tokenizer.add_tokens([token for token in tokens if token.content not in known])
-    ends = (tokenizer.bos_token, tokenizer.eos_token)
-    learnt = [token.content for token in tokens if token.content not in ends]
-    # So that generation stops where a turn does.
-    if (closing := ChatTemplate(tokenizer).markup.closing) in learnt:
+    # A base model may have a token but never have seen it, so only its own BOS and EOS count as learnt.
+    learnt = {it for it in (tokenizer.bos_token, tokenizer.eos_token) if known.get(it, embedded) < embedded}
+    new = [token.content for token in tokens if token.content not in learnt]
+    if (closing := ChatTemplate(tokenizer).markup.closing) in new:  # so that generation stops where a turn does
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.eos_token = closing
-    return sorted(tokenizer.convert_tokens_to_ids([token.content for token in tokens if _is_new(token, ends, known)]))
-
-
-def _is_new(token: Any, ends: tuple[str, str], known: dict[str, int]) -> bool:
-    """A base model may have the token but never have seen it, so only its BOS and EOS count as learnt."""
-    return token.content not in ends or token.content not in known
+    return sorted(tokenizer.convert_tokens_to_ids(new))
 
 
 def _read(name: str, trust_remote_code: bool) -> tuple[Any, list[Any]]:

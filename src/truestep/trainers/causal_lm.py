@@ -62,7 +62,8 @@ class CausalLM:
             self._check_same_tokens(reference)
         self._template_tokens: list[int] = []
         if args.chat_template_path:
-            self._template_tokens = adopt_template(self.tokenizer, args.chat_template_path, args.trust_remote_code)
+            path, embedded = args.chat_template_path, policy.config.get_text_config().vocab_size
+            self._template_tokens = adopt_template(self.tokenizer, path, embedded, args.trust_remote_code)
             if self.processing_class is not self.tokenizer:
                 self.processing_class.chat_template = self.tokenizer.chat_template
             for source in self.sources:

@@ -102,6 +102,8 @@ class Tokenising:
         table = read_table(dataset, name, Reading(recipe.encoding, expected, default_splits=splits))
         if use == "train":
             self._train_prompts = None
+            if recipe.encoding and not table.data_files:
+                log.info(f"encoding has no effect on {table.name}, which is no file.")
             if table.is_stream:
                 return self._streamed(table, name, recipe)
 
