@@ -153,6 +153,8 @@ def test_utf8_with_one_stray_byte_is_not_read_as_windows_1252():
         ("story.txt", "\ufeffOne, two.\r\n\r\nThree, four.\r\n", [{"text": "One, two.\n\nThree, four."}]),
         ("rows.csv", "text\none, two\nthree, four\n", [{"text": "one, two"}, {"text": "three, four"}]),
         ("rows.csv", 'q, a\nwhy, "x, y"\nhow, z\n', [{"q": "why", "a": "x, y"}, {"q": "how", "a": "z"}]),
+        ("rows.csv", "User,Bob\nq,a\nwhy,so\n", [{"q": "why", "a": "so"}]),
+        ("rows.csv", "My FAQ\n\nx;y\na, c;b\nd;e\n", [{"x": "a, c", "y": "b"}, {"x": "d", "y": "e"}]),
         ("rows.csv", "q,a\nwhy, so\n", [{"q": "why", "a": " so"}]),
         ("rows.csv", 'q,a,\r\nwhy,"x\r\ny",\r\nq,a,\r\n', [{"q": "why", "a": "x\ny"}]),
         ("rows.csv", ",q,a,a\n0,why,x,y\n", [{"column 1": "0", "q": "why", "a (3)": "x", "a (4)": "y"}]),
@@ -165,7 +167,7 @@ def test_utf8_with_one_stray_byte_is_not_read_as_windows_1252():
     ],
 )
 def test_files_as_they_are_saved(name, content, expected):
-    assert records(content, name, expected_columns=("Frage",)) == expected
+    assert records(content, name, expected_columns=("Frage", "Antwort")) == expected
 
 
 @pytest.mark.parametrize(
@@ -233,6 +235,13 @@ def test_a_workbooks_cells_are_the_text_that_it_shows():
     Path("r.xlsx").write_bytes(as_workbook(Data=[["q", "a"], ["why", "so"], ["how", "#NAME?"]]))
     with pytest.raises(InputError, match=r"row 2 \(line 3\): field 'a' must be text, not Excel's error #NAME"):
         prepared("r.xlsx")
+
+
+@pytest.mark.parametrize(("name", "line"), [("titled.csv", 5), ("table.xlsx", 3)])
+def test_rows_above_the_header_are_not_passed_over_silently(said, name, line):
+    assert records(FORMS[name](ROWS), name) == ROWS
+    prepared(name)
+    assert f"the header is on line {line}" in said()
 
 
 def test_a_sheet_is_chosen_by_its_columns_or_by_name():

@@ -78,6 +78,11 @@ def write_csv(*rows):
             {},
             TOOL_USE,
         ),
+        (
+            {"q": "why", "chosen": '{"role": "admin"}', "rejected": "no"},
+            {},
+            PAIR | {"chosen": [assistant('{"role": "admin"}')]},
+        ),
         ({"question": "why", "chosen": "yes", "rejected": "no"}, {}, PAIR),
         ({"prompt": "why", "chosen": "yes", "rejected": "no"}, {"as_chat": True}, PAIR),
         ({name: json.dumps(value) for name, value in PAIR.items()}, {}, PAIR),

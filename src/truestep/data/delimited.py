@@ -9,7 +9,7 @@ from itertools import dropwhile, islice
 from typing import IO, Any, NamedTuple
 
 from truestep.data.decoding import TextFile
-from truestep.data.headers import ROWS_SEARCHED, Header, find_header, is_blank, named_rows
+from truestep.data.headers import ROWS_SEARCHED, Header, find_header, is_blank, named_rows, passed_over
 from truestep.data.rows import MAX_CHARACTERS, TOO_LARGE, Records, RowError
 
 _SEPARATORS = ",\t;|"
@@ -50,9 +50,11 @@ def _is_padded(rows: list[list[str]]) -> bool:
     return all(name.startswith(" ") for name in rows[0][1:] if name) and spaced * 2 >= len(cells)
 
 
-def delimited_records(source: TextFile, known: Collection[str]) -> Records:
-    """`known` are the names that a header is expected to have."""
+def delimited_records(source: TextFile, known: Collection[str], notes: set[str]) -> Records:
+    """`known` are the names that a header is expected to have. What the user should know is added to `notes`."""
     dialect = find_dialect(source, known)
+    if dialect.header.place:
+        notes.add(passed_over(dialect.line))
     with source.open() as file:
         rows = dropwhile(lambda row: row[0] < dialect.line, _cells(file, dialect.separator, dialect.pads_cells))
         for line, header in rows:

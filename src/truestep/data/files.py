@@ -88,6 +88,8 @@ class DataFile:
         """`known` are the names that a header is expected to have."""
         self.path, self._sheet, self._known = path, sheet, known
         self._text = TextFile(path, encoding)
+        self.notes: set[str] = set()
+        """What reading it has passed over."""
 
     @property
     def reading(self) -> list[str | None]:
@@ -125,9 +127,9 @@ class DataFile:
 
     def records(self) -> Records:
         if self.kind == "workbook":
-            return workbook_records(self.path, self._sheet, self._known)
+            return workbook_records(self.path, self._sheet, self._known, self.notes)
         if self.kind == "delimited":
-            return delimited_records(self._text, self._known)
+            return delimited_records(self._text, self._known, self.notes)
         if self.kind == "parquet":
             return _parquet_records(self.path)
         return json_records(self._text) if self.kind == "json" else _documents(self._text)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from truestep.data.names import normal
+from truestep.data.names import ALIASES, KNOWN, normal
 from truestep.data.rows import Records, RowError
 
 ROWS_SEARCHED = 50
@@ -31,16 +31,24 @@ def find_header(rows: Sequence[Sequence[Any]], known: Collection[str]) -> Header
     widths = [_width(row) for row in rows]
     usual = Counter(widths).most_common(1)[0][0]
     full = next(place for place, width in enumerate(widths) if width >= usual)
-    above = [place for place in range(full) if scores[place] > 1 or list(map(normal, rows[place])) == ["text"]]
-    # Cells of data may be `A` or `question` too, so a row further down counts only if the full one has no such name.
-    below = [place for place in range(full, len(rows)) if scores[place] >= (1 if place == full else min(2, usual))]
-    place = [*above, *below, full][0]
+    # A title or a cell of data may be `User` or `A` too, so one known name counts only if it makes a format alone.
+    alone = {"text", "input_ids", *ALIASES["messages"]} | (set(known) - KNOWN)
+    is_header = [score > 1 for score in scores]
+    is_header[full] |= not alone.isdisjoint(map(normal, rows[full]))
+    for place in range(full):
+        is_header[place] |= list(map(normal, rows[place])) == ["text"]
+    lone = (place for place, row in enumerate(rows) if usual == widths[place] == 1 and normal(row[0]) in alone)
+    place = min([*(place for place, it in enumerate(is_header) if it), *lone], default=full)
     agreement = sum(len(row) == len(rows[place]) for row in rows[place:]) / len(rows[place:])
     return Header(scores[place], agreement if widths[place] > 1 else 0, place)
 
 
 def _width(cells: Sequence[Any]) -> int:
     return next((len(cells) - back for back, cell in enumerate(reversed(cells)) if not is_blank([cell])), 0)
+
+
+def passed_over(line: int) -> str:
+    return f"the header is on line {line}, and what is above it is not read."
 
 
 def named_rows(header: Sequence[Any], rows: Iterable[tuple[int, Any]], separator: str | None) -> Records:

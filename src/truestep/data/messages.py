@@ -26,6 +26,10 @@ _KEYS = {"from": "role", "value": "content"} | {
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
+_NAMES_A_SPEAKER = re.compile(
+    rf"""["'](role|from)["']\s*:\s*["']\s*({"|".join(sorted({*USUAL_ROLES, *_ROLES}))})\s*["']""", re.IGNORECASE
+)
+_HAS_CONTENT = re.compile(r"""["'](content|value|tool_calls)["']\s*:""", re.IGNORECASE)
 _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
 
@@ -34,8 +38,9 @@ def turn(role: str, content: str) -> Message:
 
 
 def holds_messages(value: Any) -> bool:
+    """Text does only if it plainly spells out messages, since a prompt or an answer may be any other JSON."""
     if isinstance(value, str):
-        return bool(_MESSAGES_AS_TEXT.match(value) and re.search(r"""(?i)["'](role|from)["']\s*:""", value))
+        return bool(_MESSAGES_AS_TEXT.match(value) and _NAMES_A_SPEAKER.search(value) and _HAS_CONTENT.search(value))
     return isinstance(value, list | tuple | Mapping) or getattr(value, "ndim", 0) > 0
 
 
@@ -62,7 +67,7 @@ def _message(item: Any, name: str) -> Message:
         role, content = item.get("role"), item.get("content")
         if type(role) is str and role in USUAL_ROLES and type(content) is str:
             return {"role": role, "content": as_text(content, f"{name}.content")}
-    if isinstance(item, str) and holds_messages(item):
+    if isinstance(item, str) and item.startswith("{"):
         item = unpacked(item, name, "a message")
     if not isinstance(item, Mapping):
         raise wrong_shape(name, "a message with 'role' and 'content'", item)

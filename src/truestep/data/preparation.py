@@ -77,7 +77,10 @@ class Preparation:
                     yield example
                 batch, size = [], 0
         last = list(self._finish(batch))
-        account.cautions = [file.caution for file in self.table.data_files if file.caution]
+        files = self.table.data_files
+        account.cautions = [file.caution for file in files if file.caution]
+        for file in files:
+            account.notes += [f"in {file.path.name}, {note}" if len(files) > 1 else note for note in sorted(file.notes)]
         self._check_outcome(is_empty=is_empty and not last)
         yield from last
 

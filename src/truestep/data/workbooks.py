@@ -2,7 +2,6 @@
 
 import datetime
 import io
-import logging
 import re
 import warnings
 from collections.abc import Collection, Iterator
@@ -14,11 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from truestep.data.decoding import open_bytes
-from truestep.data.headers import ROWS_SEARCHED, find_header, is_blank, named_rows
+from truestep.data.headers import ROWS_SEARCHED, find_header, is_blank, named_rows, passed_over
 from truestep.data.rows import Records
 from truestep.errors import InputError, first_few, one_line
-
-log = logging.getLogger(__name__)
 
 _NUMBER_FORMAT = re.compile(r'("[^"]*"|[$€£]?)(#,##)?(0+)(?:\.(0+))?(%?)')
 
@@ -33,7 +30,7 @@ class _CellError:
         return f"Excel's error {self.code}"
 
 
-def workbook_records(path: Path, sheet_name: str | None, known: Collection[str]) -> Records:
+def workbook_records(path: Path, sheet_name: str | None, known: Collection[str], notes: set[str]) -> Records:
     openpyxl = import_module("openpyxl")  # late, as few jobs need it
 
     with open_bytes(path) as file:
@@ -41,9 +38,11 @@ def workbook_records(path: Path, sheet_name: str | None, known: Collection[str])
     try:
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which do not matter here
             book = openpyxl.load_workbook(content, read_only=True, data_only=True)
-        if (sheet := _chosen_sheet(book, path, sheet_name, known)) is not None:
-            rows = islice(_cells(sheet), find_header(_head(sheet), known).place, None)
-            for _, header in rows:
+        if (sheet := _chosen_sheet(book, path, sheet_name, known, notes)) is not None:
+            place = find_header(_head(sheet), known).place
+            rows = islice(_cells(sheet), place, None)
+            for line, header in rows:
+                notes.update([passed_over(line)] if place else [])
                 yield from named_rows(header, rows, None)
     except InputError:
         raise
@@ -51,7 +50,7 @@ def workbook_records(path: Path, sheet_name: str | None, known: Collection[str])
         raise InputError(f"{path} cannot be read as an Excel workbook: {one_line(error)}.") from None
 
 
-def _chosen_sheet(book: Any, path: Path, name: str | None, known: Collection[str]) -> Any:
+def _chosen_sheet(book: Any, path: Path, name: str | None, known: Collection[str], notes: set[str]) -> Any:
     sheets = {sheet.title: sheet for sheet in book.worksheets}
     if name is not None:
         if name not in sheets:
@@ -67,7 +66,7 @@ def _chosen_sheet(book: Any, path: Path, name: str | None, known: Collection[str
             f"Name those to use, as in '{path}#{candidates[0]}'."
         )
     if len(heads) > 1:
-        log.info(f"{path}: only the sheet {candidates[0]!r} has known columns, and is read.")
+        notes.add(f"only the sheet {candidates[0]!r} has known columns, and is read.")
     return sheets[candidates[0]] if candidates else None
 
 
