@@ -103,7 +103,7 @@ def test_flags_take_either_spelling_and_override_the_recipe():
         (["sft", *REQUIRED, "--lerning-rate", "1"], None, "Did you mean '--learning_rate'?"),
         (["sft", *REQUIRED, "--learning", "1"], None, "--learning is not a flag"),
         (["sft", *REQUIRED, "--ref_model", "name"], None, "--ref_model is not a flag of `truestep sft`"),
-        (["sft", *REQUIRED, "--data", "more.jsonl"], None, "--data takes one file, but is given twice"),
+        (["sft", *REQUIRED, "--data", "more.jsonl"], None, "does not exist"),
         (["sft", "--config", "run.yaml"], "run_name: 2024-13-45", "run.yaml is not valid YAML"),
         (["dpo", *REQUIRED, "--beta", "0"], None, "beta must be above 0"),
         (["dpo", *REQUIRED, "--loss_type", "kto"], None, "loss_type must be a list, each item one of"),

@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from truestep.tracking.console import printable
 
         # Processes that fail together all have the error, so one on each host tells it.
-        if not (processes and processes.is_whole and processes.local_rank):
+        if not (processes and processes.has_failed_together and processes.local_rank):
             print(f"truestep: error: {printable(str(error))}", file=sys.stderr)
         return _EXIT_MISTAKE if isinstance(error, InputError) else _EXIT_FAILED
     except SystemExit as stop:

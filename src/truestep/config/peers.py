@@ -109,7 +109,7 @@ TRAINER = {
 
 DPO = {
     **without_effect(
-        "tokenised pairs are held in memory, and need no collator",
+        "tokenised pairs are memory-mapped, and need no collator",
         "dataloader_multiprocessing_context",
         "dataloader_num_workers",
         "dataloader_prefetch_factor",

@@ -17,6 +17,8 @@ class Processes:
     def __init__(self, launch: Launch) -> None:
         self.rank, self.size, self.local_rank = launch.rank, launch.size, launch.local_rank
         self.is_main = self.rank == 0
+        self.has_failed_together = False
+        """Whether the last error reached all processes, so that any one of them can report it."""
         self.errands: WeakValueDictionary[int, Errand] = WeakValueDictionary()
         self._errand_numbers = count()
 

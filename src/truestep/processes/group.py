@@ -107,7 +107,8 @@ class Group(Processes):
             yield
             self.gather(f"the end of {name}")
         except BaseException as error:
-            if error is not self._relayed:
+            self.has_failed_together = error is self._relayed
+            if not self.has_failed_together:
                 self._spread(error)
             raise
         finally:
@@ -153,7 +154,8 @@ class Group(Processes):
         if not isinstance(error, TruestepError) and note not in getattr(error, "__notes__", ()):
             error.add_note(note)
         kind, message = type(error).__name__, str(error).encode(errors="replace")[:_INLINE_BYTES]
-        if self.is_whole and not self._meets(_Note(payload=message, failure=kind)):
+        self.has_failed_together = self.is_whole and self._meets(_Note(payload=message, failure=kind))
+        if not self.has_failed_together:
             self._lifeline.tell(_account(self.rank, kind, message.decode(errors="replace")))
 
     def _meets(self, note: _Note) -> bool:

@@ -1,5 +1,6 @@
 """Direct preference optimisation."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -27,6 +28,8 @@ from truestep.reference.scores import Reference
 from truestep.trainers import checks
 from truestep.trainers.base import BaseTrainer, Use
 from truestep.trainers.causal_lm import CausalLM, Rescorer, ways_of_scoring
+
+log = logging.getLogger(__name__)
 
 _SYNCED = "reference.safetensors"
 
@@ -131,6 +134,8 @@ class DPOTrainer(BaseTrainer):
             reference.keep_in(checkpoint.path.parent / "reference" / model.fingerprint)
         reference.keep_in(folder)
         precomputes = args._precomputes and isinstance(self._training_examples, Prepared)
+        if args.precompute_ref_log_probs and not precomputes:
+            log.warning("precompute_ref_log_probs has no effect on a stream, whose pairs are scored as they come.")
         with self._display.tidy():
             if precomputes:
                 reached = timetable.reached() if args.precompute_ref_log_probs is None else None
