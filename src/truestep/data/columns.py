@@ -118,6 +118,11 @@ class Recogniser:
         for columns in (_columns(readable, part.has_cells), every):
             for candidate in self.formats:
                 if sources := self._sources(candidate, columns, part):
+                    if "completion" not in self.chosen and _is_an_option(sources.get("completion"), every):
+                        raise InputError(
+                            f"{part.name}: {sources['completion']!r} looks like the first of several options, not the "
+                            "answer. Name the answer's column with --columns completion=NAME."
+                        )
                     return Shape(candidate, sources, self.chosen, part.has_cells)
         raise self._no_format(readable[0], every, part)
 
@@ -195,6 +200,10 @@ def _candidates(role: str, candidate: Format, columns: list[str]) -> list[str]:
     if role == "prompt" and "instruction" in found:
         found.pop("input", None)  # Alpaca's context
     return list(reversed(found.values()))
+
+
+def _is_an_option(column: str | None, columns: list[str]) -> bool:
+    return normal(column) == "a" and "b" in map(normal, columns)
 
 
 def _two_candidates(role: str, names: list[str]) -> str:

@@ -5,6 +5,7 @@ import io
 import re
 from collections import deque
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from itertools import dropwhile, islice
 from typing import IO, Any, NamedTuple
 
@@ -16,6 +17,7 @@ _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"
 _STATED = re.compile(r'"?sep=(.)"?[,;\t]*\s*$', re.IGNORECASE)
 _HEAD_CHARACTERS = 1 << 18
+_LINES_OF_A_CELL = 200
 
 
 class Dialect(NamedTuple):
@@ -61,7 +63,18 @@ def delimited_records(source: TextFile, known: Collection[str], notes: set[str])
             if isinstance(header, RowError):
                 yield line, header
             else:
-                yield from named_rows(header, rows, dialect.separator)
+                yield from named_rows(header, _noting_merges(rows, dialect.separator, notes), dialect.separator)
+
+
+def _noting_merges(rows: Iterator[tuple[int, Any]], separator: str, notes: set[str]) -> Iterator[tuple[int, Any]]:
+    """In a file that was written without quoting, two stray quotes make one cell of several rows."""
+    may_note = separator in "\t|"
+    for line, cells in rows:
+        pieces = separator.join(cells).split("\n") if may_note and isinstance(cells, list) else []
+        if len(pieces) > 1 and all(piece.count(separator) == len(cells) - 1 for piece in pieces):
+            notes.add(f"a quoted cell on line {line} spans lines that look like rows. It is read as one cell.")
+            may_note = False
+        yield line, cells
 
 
 def _cells(file: IO[str], separator: str, pads_cells: bool) -> Iterator[tuple[int, Any]]:
@@ -84,7 +97,9 @@ def _cells(file: IO[str], separator: str, pads_cells: bool) -> Iterator[tuple[in
             if separator in f"\t|{_NO_SEPARATOR}" and is_one_line and "end of data" not in str(error):
                 cells = lines.first.removesuffix("\n").split(separator)
             else:
-                yield line, RowError(f"a double quote is not closed, or is not doubled inside a cell ({error})")
+                taken = lines.take_rest_of_cell() if is_one_line else 0
+                reach = f"; the cell seems to end on line {line + taken}" if taken else ""
+                yield line, RowError(f"a double quote is not closed, or is not doubled inside a cell ({error}){reach}")
         if cells and not is_blank(cells) and not (line == 1 and _STATED.match(lines.first)):
             yield line, cells
 
@@ -120,6 +135,14 @@ class _Lines:
         self._number += len(self._record)
         self._record, self._size = [], 0
         return self._number
+
+    def take_rest_of_cell(self) -> int:
+        """The lines up to a quote that closes what the first left open, lest they pass for rows. Returns how many."""
+        with suppress(RowError):
+            if self.first.count('"') % 2 and any(it.count('"') % 2 for it in islice(self, _LINES_OF_A_CELL)):
+                return len(self._record) - 1
+        self.keep_first()
+        return 0
 
     def keep_first(self) -> int:
         """Has the record's other lines read again. Returns how many it had."""

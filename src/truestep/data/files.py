@@ -32,7 +32,9 @@ _NOT_READ = {
     b"\xfd7zXZ": "compressed with xz. Unpack it first",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
-_NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e|sources|dataset_infos?)\b", re.IGNORECASE)
+_HIDDEN = (".", "~$", "__MACOSX")
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|sources|dataset_infos?)(\.\w+)?|_success", re.IGNORECASE)
+_MARKDOWN_RULE = re.compile(r"^ *\|? *:?-{3,}:? *\|[-:| ]*$", re.MULTILINE)
 _OPENS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 _DOCUMENT_CHARACTERS = 1_000_000
 
@@ -66,7 +68,10 @@ def find_files(name: str) -> list[tuple[Path, str | None]]:
 
 def _in_folder(folder: Path) -> list[Path]:
     inside = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    visible = [path for path in inside if not any(_NOT_DATA.match(part) for part in path.parts)]
+    visible = [path for path in inside if not any(part.startswith(_HIDDEN) for part in path.parts)]
+    if notes := [path for path in visible if _ABOUT_THE_DATA.fullmatch(path.name)]:
+        log.info(f"{folder}: these files are taken to describe the data: {first_few(list(map(str, notes)), ', ')}.")
+        visible = [path for path in visible if path not in notes]
     data = [path for path in visible if _suffix(path) in _KINDS]
     if not data:
         raise InputError(f"The folder {folder} holds no data file ({', '.join(_KINDS)}).")
@@ -114,9 +119,9 @@ class DataFile:
         if head.startswith(b"PAR1\x15") or named in ("workbook", "parquet"):
             return named if named == "workbook" else "parquet"
         with self._text.open() as text:
-            if named == "json" or _OPENS_JSON.match(text.read(4096)):
+            if _OPENS_JSON.match(opening := text.read(4096)) or named == "json":
                 return "json"
-        if named == "delimited":
+        if named == "delimited" or (named == "text" and _MARKDOWN_RULE.search(opening)):
             return named
         header = find_dialect(self._text, self._known).header
         if header.known_names > 1 and header.agreement > 0.5 and header.place < 5:

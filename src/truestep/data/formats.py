@@ -152,11 +152,13 @@ def _all_text_or_all_messages(fields: Fields, *names: str) -> list[Any]:
 def _completions(fields: Fields, names: tuple[str, ...]) -> Completions:
     if _repeats_its_prompt(fields, names):
         return _pair_with_implicit_prompt(fields)
+    if not holds_messages(read.required(fields, "prompt")) and all(holds_messages(fields.get(it)) for it in names):
+        if len(names) > 1:
+            return _answered_twice(fields)
+        fields = {**fields, "prompt": [turn("user", read.text(fields, "prompt"))]}
     prompt, *completions = _all_text_or_all_messages(fields, "prompt", *names)
     if isinstance(prompt, list):
         return Completions(prompt, _after(prompt, completions), template_arguments(fields))
-    if len(names) > 1 and all(map(holds_messages, completions)):
-        return _answered_twice(fields)
     return Completions(prompt, tuple(completions), template_arguments(fields))
 
 

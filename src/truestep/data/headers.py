@@ -66,4 +66,6 @@ def named_rows(header: Sequence[Any], rows: Iterable[tuple[int, Any]], separator
             count = "1 cell" if len(cells) == 1 else f"{len(cells)} cells"
             yield line, RowError(f"the row is ragged: it has {count}, but the header has {width}{advice}")
         elif cells[:width] != header:  # files that were joined repeat it
-            yield line, dict(zip(names, [*cells, *[""] * (width - len(cells))], strict=False))
+            # A sheet's cells beyond the header get names too, so that they are reported as not used.
+            beyond = {f"column {at}": cell for at, cell in enumerate(cells[width:], width + 1) if not is_blank([cell])}
+            yield line, dict(zip(names, [*cells, *[""] * (width - len(cells))], strict=False)) | beyond

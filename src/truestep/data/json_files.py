@@ -45,6 +45,7 @@ def parse_json(text: str) -> Any:
 class _Scanner:
     def __init__(self, file: IO[str]) -> None:
         self._file, self._text, self._at, self.line = file, "", 0, 1
+        self._indent = 0
 
     def peek(self) -> str:
         """The next visible character, or nothing at the end."""
@@ -87,12 +88,15 @@ class _Scanner:
         return value
 
     def skip_record(self) -> None:
-        """To the next line that opens an object in its first column."""
-        while (found := self._text.find("\n{", self._at)) < 0:
-            self._move_to(max(self._at, len(self._text) - 1))
+        """To the next line that opens an object, indented no further than this one."""
+        margin = self._text[self._text.rfind("\n", 0, self._at) + 1 : self._at]
+        self._indent = max(self._indent, 0 if margin.strip() else len(margin))  # the margin may have been let go
+        opening = re.compile(rf"\n[ \t]{{0,{self._indent}}}(?=\{{)")
+        while not (found := opening.search(self._text, self._at)):
+            self._move_to(max(self._at, len(self._text) - 1 - self._indent))
             if not self._read_more():
                 return self._move_to(len(self._text))
-        return self._move_to(found + 1)
+        return self._move_to(found.end())
 
     def _describe(self, error: json.JSONDecodeError) -> str:
         line = self.line + self._text.count("\n", self._at, error.pos)

@@ -104,6 +104,16 @@ def _content(content: Any, name: str) -> str:
     return "".join(as_text(part.get("text") if isinstance(part, Mapping) else part, name) for part in content)
 
 
+def has_null_argument(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and isinstance(value[0], dict) and any(map(has_null_argument, value))
+    if not isinstance(value, dict):
+        return False
+    if isinstance(arguments := value.get("arguments"), dict):
+        return None in arguments.values()
+    return any(has_null_argument(part) for part in value.values() if isinstance(part, list | dict))
+
+
 def _tool_calls(calls: Any, name: str) -> list[Any]:
     calls = unpacked(calls, name, "a list of calls")
     return [_tool_call(call, name) for call in (calls if isinstance(calls, list | tuple) else [calls])]

@@ -15,10 +15,12 @@ from truestep.data.encoding import Encoder
 from truestep.data.examples import Example, TokenSequence
 from truestep.data.fields import as_text
 from truestep.data.formats import Completions, Content, Dialogue, Text, prompt_of
+from truestep.data.messages import has_null_argument
 from truestep.data.rows import RowError, row_count
 from truestep.data.tables import Record, Table
 from truestep.errors import InputError
 
+_MAYBE_FILLED_IN = "a tool call has a null argument, which Arrow may have filled in (store arguments as JSON text)"
 _BATCH_ROWS, _BATCH_CHARACTERS = 128, 1_000_000
 _ONLY_THE_ASSISTANT = (
     "only the assistant's turns are trained, unlike in TRL. assistant_only_loss=False trains every token."
@@ -64,8 +66,11 @@ class Preparation:
     def examples(self, *, stops_at_a_bad_row: bool = False) -> Iterator[Example]:
         """Unless it stops at one, bad rows raise when all have been counted. Nothing is tokenised after the first."""
         account, batch, size, is_empty = self.account, [], 0, True
+        is_from_arrow = any(part.is_arrow for part in self.table.parts)
         for read in self._rows():
             account.rows += 1
+            if is_from_arrow and has_null_argument(read.record.fields):
+                account.add(_MAYBE_FILLED_IN, read.record.origin)
             if (plan := self._plan(read)) is not None:
                 batch.append((read, plan))
                 size += sum(map(len, plan.texts))

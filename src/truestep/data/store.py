@@ -86,6 +86,8 @@ class Store(Sequence[Example]):
         for old, new in self._renamed:
             if f"{old}, row " in place:
                 return place.replace(f"{old}, row ", f"{new}, row ")
+            if place.startswith(f"{old} "):
+                return new + place.removeprefix(old)
         return place
 
 

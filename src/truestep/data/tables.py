@@ -38,6 +38,11 @@ class Part:
     def has_cells(self) -> bool:
         return isinstance(self.source, DataFile) and self.source.kind in ("delimited", "workbook")
 
+    @property
+    def is_arrow(self) -> bool:
+        """Where all rows' structs have the same keys, with null for those that a row lacks."""
+        return self.source.kind == "parquet" if isinstance(self.source, DataFile) else hasattr(self.source, "features")
+
     def records(self) -> Iterator[Record]:
         is_file = isinstance(self.source, DataFile)
         values = self.source.records() if is_file else ((0, row) for row in _each_row(self.source))

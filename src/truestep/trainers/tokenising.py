@@ -117,6 +117,7 @@ class Tokenising:
             examples = stored = self._stored(table, name, recipe)
             facts, prompts, account = stored.facts, stored.prompt_keys, Account(**stored.facts["account"])
             account.events = {event: [it[0], *map(stored.renamed, it[1:])] for event, it in account.events.items()}
+            account.cautions = list(map(stored.renamed, account.cautions))
         self._check_fit([examples[index] for index in facts["extremes"]])
 
         summary = account.counts | facts["summary"] | {"format": account.description}
@@ -203,6 +204,8 @@ class Tokenising:
 
     def _day_of_the_run(self) -> date:
         folder = Path(self._args.output_dir or "trainer_output").expanduser()
+        if isinstance(checkpoint := self._args.resume_from_checkpoint, str):
+            folder = Path(checkpoint).expanduser().parent
         with suppress(OSError, ValueError, KeyError, TypeError):
             if any(folder.glob("checkpoint-*")):
                 return date.fromisoformat(json.loads((folder / "run.json").read_bytes())["template_date"])
