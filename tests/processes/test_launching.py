@@ -1,9 +1,11 @@
 """Launchers, hosts, and what is printed and written."""
 
+import atexit
 import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -49,30 +51,44 @@ def losses(folder):
 
 def test_two_torchrun_agents_train_and_evaluate_as_one_process_does(model_folder):
     launcher = f"-m torch.distributed.run --nnodes 2 --master_addr 127.0.0.1 --master_port {free_port()}".split()
-    agents = [
-        subprocess.Popen(
-            [
-                sys.executable,
-                *launcher,
-                "--node_rank",
-                str(host),
-                "-m",
-                "truestep",
-                *command(model_folder, "two", "--fsdp"),
-            ],
-            stderr=subprocess.PIPE,
-            text=True,
-            env=os.environ | {"OMP_NUM_THREADS": "1"},
-        )
-        for host in range(2)
-    ]
-    first, second = (agent.communicate(timeout=200)[1] for agent in agents)
-    assert [agent.returncode for agent in agents] == [0, 0], first + second
+    arguments = ["-m", "truestep", *command(model_folder, "two", "--fsdp")]
+    with open("0.err", "w") as first, open("1.err", "w") as second:
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONFAULTHANDLER": "1"}
+        agents = [
+            subprocess.Popen([sys.executable, *launcher, "--node_rank", host, *arguments], stderr=file, env=environment)
+            for host, file in (("0", first), ("1", second))
+        ]
+    deadline = time.monotonic() + 200
+    # An agent whose process has ended well waits for minutes for one whose process has not.
+    while None in (codes := [it.poll() for it in agents]) and not any(codes) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    for agent in agents:
+        agent.terminate()
+    first, second = Path("0.err").read_text(), Path("1.err").read_text()
+    assert codes == [0, 0], first + second
     assert ("over 2 processes (FSDP2)" in first, second) == (True, "")
 
     assert main(command(model_folder, "one")) == 0
     assert losses("two") == pytest.approx(losses("one"), rel=1e-5)
     assert gap(*(flat_weights(AutoModelForCausalLM.from_pretrained(it)) for it in ("two", "one"))) < 1e-6
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="needs Linux")
+@ddp_and_fsdp
+def test_the_threads_of_the_last_meeting_end_before_python_does(fsdp):
+    def threads():
+        return {it.parent.name for it in Path("/proc/self/task").glob("*/comm") if "gloo_runloop" in it.read_text()}
+
+    def train(rank):
+        torch.distributed.init_process_group("gloo")
+        scripts_own = threads()
+        run = trainer("sft", rows("text", 4), fsdp=fsdp)
+        run.train()
+        of_meetings = threads() - scripts_own
+        atexit._run_exitfuncs()
+        return len(of_meetings), len(of_meetings & threads())
+
+    assert values(2, train) == [(2, 0)] * 2
 
 
 def test_hosts_without_a_shared_folder_are_told_before_step_1():

@@ -11,7 +11,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -43,16 +43,17 @@ class Group(Processes):
     def __init__(self, launch: Launch, seconds: float) -> None:
         super().__init__(launch)
         self._timeout = timedelta(seconds=seconds)
-        if not distributed.is_initialized():
+        self._made_torchs_group = not distributed.is_initialized()
+        if self._made_torchs_group:
             os.environ.update(rendezvous_variables(launch))
             has_nccl = torch.cuda.is_available() and distributed.is_nccl_available()
             try:
                 distributed.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=self._timeout)
             except distributed.DistError as error:
                 raise TruestepError(f"The {self.size} processes did not meet: {one_line(error)}") from error
-            atexit.register(self._leave_torchs_group)
         # A group of their own keeps meetings off the GPU, and out of the order of DDP's and FSDP's collectives.
         self._meetings: Any = distributed.new_group(backend="gloo", timeout=self._timeout)
+        atexit.register(self._leave)
         self._is_in_a_call = False
         self._relayed: TruestepError | None = None
         self._lifeline: Lifeline | None = None
@@ -184,9 +185,13 @@ class Group(Processes):
             self._lifeline.tell(_account(self.rank, type(error).__name__, str(error)[:_INLINE_BYTES]))
         self._lifeline.tell(f"Process {self.rank} has ended, but every process must make this call to the trainer.")
 
-    def _leave_torchs_group(self) -> None:
+    def _leave(self) -> None:
+        """gloo's threads end only when the last reference to their group goes. One that is still letting go of the
+        last meeting's tensors when Python shuts down aborts the process, and torchrun then waits for it."""
+        meetings, self._meetings = self._meetings, None
         if distributed.is_initialized():
-            distributed.destroy_process_group()
+            with suppress(ValueError):  # the script may have made its groups anew
+                distributed.destroy_process_group(None if self._made_torchs_group else meetings)
 
 
 def _account(rank: int, kind: str, message: str) -> str:
