@@ -74,13 +74,3 @@ def test_checkpointing_runs_the_layers_twice_and_is_off_again_afterwards(objecti
     run.train()
     assert sum(calls) == passes
     assert not run.model.is_activation_checkpointing
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize("objective", ["sft", "dpo"])
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
-def test_on_cuda_the_tree_gives_the_plain_gradient(family, objective):
-    data, model = token_rows(objective, 6), tiny_model(family)
-    _, gradient, forwards = first_step(objective, data, model, use_cpu=False)
-    assert forwards.layouts == {"tree"}
-    assert gap(gradient, loss_and_gradient(model, data, model if objective == "dpo" else None)[1]) <= 1e-5

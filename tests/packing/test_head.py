@@ -6,7 +6,8 @@ from torch.profiler import ProfilerActivity, profile
 
 from support.oracle import gap
 from truestep.packing import head as head_module
-from truestep.packing.head import Head, LogitTransform
+from truestep.packing.head import Head
+from truestep.packing.scores import LogitTransform
 
 TRANSFORMS = {
     "plain": (LogitTransform(), lambda x: x),

@@ -26,7 +26,7 @@ def variant(forward):
     return Variant(tiny_model().config).eval()
 
 
-def drops_extra_arguments(plain, tree_tiles=None, **inputs):
+def drops_extra_arguments(plain, tree_pattern=None, **inputs):
     return plain(**inputs)
 
 

@@ -5,9 +5,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from truestep.data.examples import TokenSequence
-from truestep.packing.attention import Tiles, tree_attention
 from truestep.packing.layouts import lay_out
-from truestep.packing.planner import Planner
+from truestep.packing.planner import Budget, Planner
+from truestep.packing.tiles import Scoring, Tiles
 from truestep.packing.tree import build_tree
 
 CPU = torch.device("cpu")
@@ -48,8 +48,7 @@ def test_attention_over_the_tree_is_causal_attention_over_each_sequence(sequence
     tree = tree_of(sequences)
     generator = torch.Generator().manual_seed(0)
     query, key, value = (torch.randn(1, heads, len(tree), 4, generator=generator) for heads in (4, 2, 2))
-    tiles = Tiles(tree, CPU, tile_size)
-    found, _ = tree_attention(None, query, key, value, None, tree_tiles=tiles, sliding_window=window, softcap=softcap)
+    found = Tiles(tree, CPU, tile_size).attend(query, key, value, Scoring(0.5, window=window, softcap=softcap))
 
     for path in tree.paths:
         keys, values = (states[0, [0, 0, 1, 1]][:, path] for states in (key, value))
@@ -70,7 +69,7 @@ def test_a_long_sequence_keeps_few_copies_of_its_keys():
 def test_a_plan_keeps_every_group_whole_once_and_within_the_budget(layout, contexts, group_size, budget):
     sequences = [TokenSequence([*context, 7], [True] * (len(context) + 1)) for context in contexts]
     groups = [sequences[start : start + group_size] for start in range(0, len(sequences), group_size)]
-    batches = Planner(layout).plan(groups, budget)
+    batches = Planner(layout).plan(groups, Budget(budget))
 
     assert sorted(id(s) for batch in batches for s in batch.sequences) == sorted(map(id, sequences))
     for batch in batches:
@@ -83,4 +82,4 @@ def test_a_plan_keeps_every_group_whole_once_and_within_the_budget(layout, conte
 @given(SEQUENCES)
 def test_a_tree_that_just_fits_the_budget_is_not_cut(contexts):
     groups = [[TokenSequence([*context, 7], [True] * (len(context) + 1))] for context in contexts]
-    assert len(Planner("tree").plan(groups, len(tree_of(contexts)))) == 1
+    assert len(Planner("tree").plan(groups, Budget(len(tree_of(contexts))))) == 1

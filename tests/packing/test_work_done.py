@@ -1,11 +1,14 @@
 """The savings are counted in tokens, never timed."""
 
 import pytest
+from torch.overrides import TorchFunctionMode
+from transformers import TrainerCallback
 
 from support.models import tiny_model
 from support.runs import first_step, trainer
 from support.tasks import pad
 from support.text import token_rows
+from truestep.packing.planner import Planner
 
 PROMPT = list(range(10, 40))
 
@@ -58,3 +61,63 @@ def test_trainer_pads_less_by_sorting_a_step_only_where_the_loss_is_separable():
         return forwards.sizes[-2:]
 
     assert (sizes(), sizes(compute_loss_func=coupled)) == ([42, 6], [40, 42])
+
+
+def rows_after(prompt_length, own_length, count):
+    prompt = [7] * prompt_length
+    return [
+        {
+            "input_ids": prompt + [10 + n] * (own_length + 1),
+            "labels": [-100] * prompt_length + [10 + n] * (own_length + 1),
+        }
+        for n in range(count)
+    ]
+
+
+def test_a_cpu_takes_small_micro_batches_unless_a_long_prefix_would_be_computed_again():
+    assert first_step("sft", rows_after(4, 95, 8), tiny_model())[2].sizes == [4 + 4 * 95] * 2
+    assert first_step("sft", rows_after(300, 95, 8), tiny_model())[2].sizes == [300 + 8 * 95]
+
+
+class HostReads(TorchFunctionMode):
+    """Counts the calls that would make the host wait for a GPU, or copy to one without pinned memory."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        waits = ("item", "tolist", "cpu", "numpy", "nonzero", "__bool__", "__int__", "__float__", "new_tensor")
+        self.count += function.__name__ in waits
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(("objective", "options"), [("sft", {}), ("dpo", {"ld_alpha": 0.5})])
+def test_more_micro_batches_read_no_more_values_back(objective, options):
+    def reads(budget):
+        run = trainer(
+            objective, token_rows(objective, 8), global_batch_size=8, max_tokens_per_micro_batch=budget, **options
+        )
+        with HostReads() as seen:
+            run.train()
+        return seen.count
+
+    reads(1)  # which fills the caches
+    assert 0 < reads(1) == reads(10_000)
+
+
+def test_the_next_step_is_planned_before_this_ones_results_are_read(monkeypatch):
+    class Noting(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, **__):
+            events.append("update")
+
+    def plan(*given, **named):
+        events.append("plan")
+        if events.count("plan") == 3:
+            raise OSError("the disk is gone")
+        return real_plan(*given, **named)
+
+    events, real_plan = [], Planner.plan
+    run = trainer("sft", token_rows("sft", 8), global_batch_size=2, callbacks=[Noting()])
+    monkeypatch.setattr(Planner, "plan", plan)
+    with pytest.raises(OSError, match="the disk is gone"):
+        run.train()
+    assert events == ["plan", "plan", "update", "plan", "update"]  # and the failure waits for its own step

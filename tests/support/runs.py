@@ -70,7 +70,7 @@ class ForwardWatcher:
     @property
     def layouts(self):
         return {
-            "tree" if "tree_tiles" in inputs else "packed" if "position_ids" in inputs else "padded"
+            "tree" if "tree_pattern" in inputs else "packed" if "position_ids" in inputs else "padded"
             for inputs in self.calls
         }
 

@@ -61,6 +61,11 @@ class Feed:
             indices = [position * self.order.step_size + place for place in places]
             yield Work(batches, indices, partial(_fetch, self.examples.fetch, selection, places), len(selection))
 
+    @property
+    def looks_ahead(self) -> bool:
+        """Only where none of the user's code runs, which a callback might change between two steps."""
+        return isinstance(self.examples, Prepared) and self.examples.is_fixed and not self.split.runs_users_code
+
     def _selections(self, epoch: int, start: int) -> Iterator[list[Any]]:
         if isinstance(self.examples, Prepared):
             return (self.order.indices(epoch, position) for position in range(start, self.order.steps_per_epoch or 0))
@@ -69,6 +74,27 @@ class Feed:
     def _part(self, position: int) -> int:
         dealt_before = position * -(-self.order.step_size // self.batch_size) if self.rotates else 0
         return (self.processes.rank - dealt_before) % self.processes.size
+
+
+class Ahead:
+    """An epoch's work, of which the next can be made ready while a device is still busy with this one."""
+
+    def __init__(self, steps: Iterator[Work], is_allowed: bool) -> None:
+        self._steps, self._is_allowed = steps, is_allowed
+        self._ready: list[Work | Exception | None] = []
+
+    def prepare(self) -> None:
+        if self._is_allowed and not self._ready:
+            try:
+                self._ready.append(next(self._steps, None))
+            except Exception as error:  # it belongs to the next step, and must not cost this one
+                self._ready.append(error)
+
+    def take(self) -> Work | None:
+        work = self._ready.pop() if self._ready else next(self._steps, None)
+        if isinstance(work, Exception):
+            raise work
+        return work
 
 
 class _Request(NamedTuple):

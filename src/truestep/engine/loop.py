@@ -13,7 +13,7 @@ from transformers.optimization import GreedyLR
 
 from truestep.engine import best
 from truestep.engine.callbacks import Callbacks
-from truestep.engine.feed import Feed, Work
+from truestep.engine.feed import Ahead, Feed, Work
 from truestep.engine.place import Place
 from truestep.engine.step import Stepper
 from truestep.engine.stopping import StopRequest
@@ -77,11 +77,12 @@ class Loop:
         place.is_in_epoch = True
         self._do_what_is_owed()
         with closing(self.feed.epoch(place.epoch, place.steps_in_epoch)) as steps:
+            ahead = Ahead(steps, self.feed.looks_ahead)
             while not (callbacks.control.should_epoch_stop or callbacks.control.should_training_stop):
-                if (work := next(steps, None)) is None:
+                if (work := ahead.take()) is None:
                     break
                 callbacks.emit("on_step_begin")
-                self._take_step(work)
+                self._take_step(work, ahead)
                 self.timetable.after_step(state, callbacks.control)
                 callbacks.emit("on_step_end")
                 self._do_what_is_due()
@@ -95,10 +96,10 @@ class Loop:
         callbacks.emit("on_epoch_end")
         self._do_what_is_due()
 
-    def _take_step(self, work: Work) -> None:
+    def _take_step(self, work: Work, ahead: Ahead) -> None:
         state, place = self.callbacks.state, self.place
         self._is_saved = False
-        result = self.stepper.take(work, state.global_step + 1)
+        result = self.stepper.take(work, state.global_step + 1, meanwhile=ahead.prepare)
         if not self._schedule_follows_a_metric:
             with warnings.catch_warnings(action="ignore") if result.tally.loss is None else nullcontext():
                 self.schedule.step()  # which complains if the optimizer has not stepped yet

@@ -80,11 +80,14 @@ class Stepper:
     max_grad_norm: float | None
     skips_non_finite: bool
 
-    def take(self, work: Work, number: int) -> StepResult:
+    def take(self, work: Work, number: int, meanwhile: Callable[[], None]) -> StepResult:
+        """`meanwhile` is called once the device has all the passes, and before anything waits for their results."""
         learning_rate, draws = float(self.optimizer.param_groups[0]["lr"]), random_state(self.device)
         try:
             while True:
-                outcomes = self.parallel.processes.gather("the end of a step", self._attempt(work, number))
+                outcome = self._attempt(work, number)
+                meanwhile()
+                outcomes = self.parallel.processes.gather("the end of a step", outcome)
                 if shortages := [it for it in outcomes if isinstance(it, Shortage)]:
                     self.memory.make_room(number, shortages)
                     self.parallel.leave_room_to_give_up()

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,6 +30,23 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
 def configs_of(model: nn.Module) -> list[Any]:
     configs = (getattr(module, "config", None) for module in model.modules())
     return list({id(config): config for config in configs if isinstance(config, PreTrainedConfig)}.values())
+
+
+@contextmanager
+def attending_by(model: nn.Module, choose: Callable[[str], str]) -> Iterator[None]:
+    """`choose` is given each part's `attn_implementation`, and returns the one to use."""
+    before = [(config, config._attn_implementation) for config in configs_of(model)]
+    try:
+        for config, implementation in before:  # the key "" means this config, and not those nested in it
+            config._attn_implementation = {"": choose(implementation)}
+        yield
+    finally:
+        for config, implementation in before:
+            config._attn_implementation = {"": implementation}
+
+
+def is_flash(implementation: str | None) -> bool:
+    return "flash" in (implementation or "")
 
 
 @contextmanager
@@ -69,7 +86,13 @@ def on_trial(model: nn.Module, *, training: bool = False) -> Iterator[None]:
         for name, buffer in module.named_buffers(recurse=False)
         if id(buffer) in state
     ]
-    with in_mode(model, training=True), DropoutSwitch(model).off(), isolated(next(model.parameters()).device):
+    with (
+        in_mode(model, training=True),
+        DropoutSwitch(model).off(),
+        isolated(next(model.parameters()).device),
+        # Trials run in fp32, which FlashAttention cannot, and on shapes that are not worth compiling.
+        attending_by(model, lambda own: "eager" if is_flash(own) or own == "flex_attention" else own),
+    ):
         for module in model.modules():
             module.training &= training or isinstance(module, nn.modules.batchnorm._BatchNorm)
         try:

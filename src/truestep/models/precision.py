@@ -55,18 +55,18 @@ def has_fast_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16"))
 
 
-def is_coarse(model: nn.Module) -> bool:
-    """Whether the model rounds far more than fp32 does, even without autocast."""
+def is_coarse(model: nn.Module, precision: Precision | None = None) -> bool:
+    """Whether the model rounds far more than fp32 does. Without `precision`, even without autocast."""
     is_half = any(weight.is_floating_point() and weight.element_size() < 4 for weight in model.parameters())
     # cuDNN uses TF32 by default.
     uses_cudnn = any(isinstance(m, _CUDNN_LAYERS) and next(m.parameters()).is_cuda for m in model.modules())
-    is_half |= getattr(model, "is_quantized", False)
+    is_half |= getattr(model, "is_quantized", False) or bool(precision and precision.autocast_dtype)
     return is_half or uses_cudnn or torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def split_tolerance(model: nn.Module) -> float:
+def split_tolerance(model: nn.Module, precision: Precision | None = None) -> float:
     """The relative gap up to which two computations count as the same."""
-    return 5e-2 if is_coarse(model) else 1e-4
+    return 5e-2 if is_coarse(model, precision) else 1e-4
 
 
 def prepare_trained_weights(model: nn.Module, precision: Precision, learning_rate: float) -> None:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from truestep.errors import InputError
+from truestep.models.devices import sent_to
 from truestep.models.modes import on_trial
 from truestep.objectives.base import Sums, Term, summed
 from truestep.packing.scorer import Routing
@@ -41,7 +42,8 @@ class Balancing:
         top = probabilities.topk(self.experts_per_token, dim=-1).indices
         choices = torch.zeros_like(probabilities).scatter_(-1, top, 1.0)
         per_token = torch.stack([probabilities.mean(dim=0), choices.mean(dim=0)], dim=1)
-        means = torch.stack([per_token[torch.as_tensor(places)].mean(dim=0) for places in routing.places])
+        places = sent_to(per_token.device, np.concatenate(routing.places))
+        means = torch.stack([it.mean(dim=0) for it in per_token[places].split(list(map(len, routing.places)))])
         return probabilities.shape[-1] * (means[:, 0] * means[:, 1]).sum(dim=-1)
 
     def replace_own_term(self, sums: Sums, inputs: Mapping[str, Any], output: Any) -> None:

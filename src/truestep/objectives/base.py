@@ -54,6 +54,9 @@ class Splitter(Protocol):
     @property
     def size_unit(self) -> str: ...
 
+    @property
+    def runs_users_code(self) -> bool: ...
+
     def __call__(self, examples: Sequence[Any], batch_size: int) -> list[MicroBatch]:
         """Micro-batches that hold each example once, and each need no more memory than a batch of the given size."""
 

@@ -17,7 +17,7 @@ from truestep.objectives.base import MicroBatch, Share
 
 @dataclass(frozen=True)
 class Collation:
-    size_unit = "rows"
+    size_unit, runs_users_code = "rows", True
 
     collator: Callable[[list[Any]], Any]
     rows_of: Callable[[Any], list[Any]]

@@ -13,15 +13,16 @@ from truestep.config.dpo import DPOConfig, name_of
 from truestep.config.losses import PER_TOKEN, SORTING, WITH_SFT
 from truestep.data.examples import TokenSequence
 from truestep.errors import InputError
+from truestep.models.devices import sent_to
 from truestep.models.modes import DropoutSwitch, in_mode
 from truestep.objectives import ranking
 from truestep.objectives.balancing import Balancing
 from truestep.objectives.base import MicroBatch, Sums, Term, summed
 from truestep.objectives.preference_losses import OF_A_PAIR, Answers, implied_reward
 from truestep.objectives.sequences import SequenceSplitter
-from truestep.packing.head import Detail, TokenScores
 from truestep.packing.planner import Group, SequenceBatch
 from truestep.packing.scorer import Scorer
+from truestep.packing.scores import Detail, TokenScores
 from truestep.processes.alone import Processes
 
 # Smaller margins are rounding, and counting them would make the accuracy depend on the split.
@@ -50,7 +51,7 @@ class _Pairs:
         """Each answer's total, as [chosen or rejected, pair]. A tail is what is longer than the other answer."""
         rows = pad_sequence(list(token_values.split(self.lengths)), batch_first=True).unflatten(0, (-1, 2))
         if tail_weight is not None:  # Liu et al. 2024, "Length Desensitization in Direct Preference Optimization"
-            shorter = rows.new_tensor(self.lengths).view(-1, 2, 1).amin(dim=1, keepdim=True)
+            shorter = sent_to(rows.device, self.lengths).view(-1, 2, 1).amin(dim=1, keepdim=True)
             rows = rows.where(torch.arange(rows.shape[2], device=rows.device) < shorter, tail_weight * rows)
         return rows.sum(dim=2).T
 
@@ -108,8 +109,8 @@ class DPOObjective:
         log_probs = log_ratios = pairs.by_side(tokens, tail_weight)
         if pairs.reference is not None:
             # Subtracting token by token keeps the digits that the difference of two long sums would lose.
-            log_ratios = pairs.by_side(tokens - pairs.reference.to(tokens.device), tail_weight)
-        lengths = tokens.new_tensor(pairs.lengths).view(-1, 2).T
+            log_ratios = pairs.by_side(tokens - sent_to(tokens.device, pairs.reference), tail_weight)
+        lengths = sent_to(tokens.device, pairs.lengths, tokens.dtype).view(-1, 2).T
         chosen, rejected = map(Answers, log_probs, log_ratios, implied_reward(log_ratios, self.args), lengths)
         return chosen, rejected
 
@@ -120,7 +121,7 @@ class DPOObjective:
             return -pairs.by_side(scores.log_probs)[0].sum(), "chosen_tokens"
         if loss in SORTING:
             lists = ranking.lists_of(loss, chosen, rejected)
-            return ranking.ranked_loss(lists, pairs.partners[loss].to(lists.device), self.args).sum(), "pairs"
+            return ranking.ranked_loss(lists, sent_to(lists.device, pairs.partners[loss]), self.args).sum(), "pairs"
         losses = (loss if callable(loss) else OF_A_PAIR[loss])(chosen, rejected, self.args)
         if not isinstance(losses, Tensor) or losses.shape != chosen.length.shape:
             raise InputError(f"loss_type: {name_of(loss)} must return a tensor with one loss a pair, not their mean.")

@@ -7,12 +7,14 @@ sum) of that micro-batch whether or not it uses the number. Times the count, tha
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from truestep.errors import InputError
+from truestep.models.devices import sent_to
 from truestep.models.modes import as_if_alone, without_cache
 from truestep.models.precision import Precision
 from truestep.objectives.balancing import Balancing
@@ -50,7 +52,7 @@ class ModelLoss:
 
     @contextmanager
     def forward(self, batch: MicroBatch) -> Iterator[Sums]:
-        inputs = map_tensors(lambda tensor: tensor.to(self.precision.device), batch.inputs)
+        inputs = map_tensors(partial(sent_to, self.precision.device), batch.inputs)
         sums = Sums({}, {})
         with self.precision.autocast():
             with without_cache(self.model), as_if_alone(), self._watching(sums) as model_outputs:
@@ -71,7 +73,7 @@ class ModelLoss:
             self.model,
             dict(inputs),  # a copy, since it is usual to pop the labels
             return_outputs=self.predict is not None,
-            num_items_in_batch=None if count is None else torch.tensor(count, device=self.precision.device),
+            num_items_in_batch=None if count is None else sent_to(self.precision.device, count),
         )
         if self.predict is not None and not isinstance(result, tuple):
             raise InputError("compute_loss must return (loss, outputs) when it is called with return_outputs=True.")

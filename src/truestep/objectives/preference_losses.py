@@ -51,7 +51,8 @@ def exo_pair(chosen: Answers, rejected: Answers, args: DPOConfig) -> Tensor:
     """Ji et al. 2024, "Towards Efficient Exact Optimization": the KL of the policy's preference from the label."""
     margin, noise = _margin(chosen, rejected, args), args.label_smoothing
     log_preference = logsigmoid(torch.stack([margin, -margin]))
-    return (log_preference.exp() * (log_preference - margin.new_tensor([[1 - noise], [noise]]).log())).sum(dim=0)
+    labels = torch.stack([torch.full_like(margin, 1 - noise), torch.full_like(margin, noise)])
+    return (log_preference.exp() * (log_preference - labels.log())).sum(dim=0)
 
 
 def robust(chosen: Answers, rejected: Answers, args: DPOConfig) -> Tensor:

@@ -8,12 +8,12 @@ import torch
 from truestep.data.examples import Example, sequences_of
 from truestep.data.shares import Step
 from truestep.objectives.base import MicroBatch, Share
-from truestep.packing.planner import Planner, SequenceBatch, default_budget
+from truestep.packing.planner import Planner, SequenceBatch, budget_for
 
 
 @dataclass(frozen=True)
 class SequenceSplitter:
-    size_unit = "tokens"
+    size_unit, runs_users_code = "tokens", False
 
     planner: Planner
     device: torch.device
@@ -27,7 +27,7 @@ class SequenceSplitter:
             return []
         longest = max(map(len, sequences))
         implied = batch_size * (2 * longest if self.in_pairs else self.block_length or longest)
-        budget = self.token_budget or default_budget(implied, longest, self.device)
+        budget = budget_for(self.token_budget, implied, longest, self.device)
         groups = [example.sequences for example in examples] if self.in_pairs else [(it,) for it in sequences]
         origins = {id(sequence): example.origin for example in examples for sequence in example.sequences}
         batches = self.planner.plan(groups, budget, routed=self.routed)

@@ -12,8 +12,9 @@ from truestep.data.formats import IGNORED_LABEL
 from truestep.objectives.balancing import Balancing
 from truestep.objectives.base import MicroBatch, Sums, Term, summed
 from truestep.objectives.sequences import SequenceSplitter
-from truestep.packing.head import Head, LogitTransform, TokenScores
+from truestep.packing.head import Head
 from truestep.packing.scorer import Scorer
+from truestep.packing.scores import LogitTransform, TokenScores
 from truestep.processes.alone import Processes
 
 

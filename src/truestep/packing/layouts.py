@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from truestep.packing.attention import Tiles
+from truestep.models.devices import sent_to
+from truestep.packing.attention import TreePattern
 from truestep.packing.tree import build_tree
 
 Layout = Literal["tree", "packed", "padded", "alone"]
@@ -22,14 +23,16 @@ class LaidOut:
     """For each sequence, where each of its tokens is in the flattened output."""
 
 
-def lay_out(sequences: Sequence[NDArray[np.int32]], layout: Layout, device: torch.device) -> LaidOut:
+def lay_out(
+    sequences: Sequence[NDArray[np.int32]], layout: Layout, device: torch.device, kernel: str = "sdpa"
+) -> LaidOut:
     def rows(array: NDArray[Any]) -> torch.Tensor:
-        return torch.as_tensor(np.atleast_2d(array), dtype=torch.long, device=device)
+        return sent_to(device, np.atleast_2d(array), torch.long)
 
     if layout == "tree":
         tree = build_tree(sequences)
-        inputs = {"input_ids": rows(tree.tokens), "position_ids": rows(tree.depths), "tree_tiles": Tiles(tree, device)}
-        return LaidOut(inputs, tree.paths)
+        inputs = {"input_ids": rows(tree.tokens), "position_ids": rows(tree.depths)}
+        return LaidOut(inputs | {"tree_pattern": TreePattern(tree, device, kernel)}, tree.paths)
 
     positions = [np.arange(len(sequence)) for sequence in sequences]
     lengths = np.array([len(sequence) for sequence in sequences])

@@ -4,6 +4,7 @@ from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,8 +18,17 @@ from truestep.packing.tree import sort_key
 Group = Sequence[TokenSequence]
 """Sequences that must be in one micro-batch, such as the two of a pair."""
 
-# A CPU is no faster with more tokens than this in a forward pass; they would only take memory.
-_AMPLE_ON_A_CPU = 2048
+# A CPU is no faster with more tokens than this in a forward pass; they would only take memory. Only to save computing
+# a shared prefix again does a pass grow beyond, to this many times the prefix, and up to the most.
+_AMPLE_ON_A_CPU, _TIMES_THE_PREFIX, _MOST_ON_A_CPU = 384, 12, 2048
+
+
+class Budget(NamedTuple):
+    """Tokens in a micro-batch."""
+
+    most: int
+    ample: int | None = None
+    """The size to aim for, if that is less."""
 
 
 @dataclass
@@ -43,16 +53,18 @@ class Planner:
     """Groups with more tokens than this are padded."""
     rope_limit: int | None = None
     """Groups with a sequence this long run alone."""
+    attention: str = "sdpa"
+    """What runs it, named as an `attn_implementation`."""
 
-    def plan(self, groups: Sequence[Group], budget: int, *, routed: bool = False) -> list[SequenceBatch]:
-        """Micro-batches of at most `budget` tokens, but never less than one group."""
+    def plan(self, groups: Sequence[Group], budget: Budget, *, routed: bool = False) -> list[SequenceBatch]:
+        """Micro-batches within the budget, but never less than one group."""
         by_layout: dict[Layout, list[Group]] = {}
         for group in groups:
             by_layout.setdefault(self._layout_for(group, routed), []).append(group)
         batches = []
         for layout, members in by_layout.items():
-            limit = min(budget, self.row_limit or budget) if layout == self.layout else budget
-            batches += _fill(members, layout, routed, 0 if layout == "alone" else limit)
+            most = min(budget.most, self.row_limit or budget.most) if layout == self.layout else budget.most
+            batches += _fill(members, layout, routed, Budget(0 if layout == "alone" else most, budget.ample))
         return batches
 
     def divide(self, groups: Sequence[Group], parts: int) -> Shares:
@@ -79,24 +91,30 @@ class Planner:
         return self.layout
 
 
-def default_budget(implied_tokens: int, longest: int, device: torch.device) -> int:
-    """No more than the padded batch that the user's batch size implies."""
-    return min(implied_tokens, max(_AMPLE_ON_A_CPU, 2 * longest)) if device.type == "cpu" else implied_tokens
+def budget_for(asked: int | None, implied_tokens: int, longest: int, device: torch.device) -> Budget:
+    """Unasked, no more than the padded batch that the user's batch size implies."""
+    if asked or device.type != "cpu":
+        return Budget(asked or implied_tokens)
+    return Budget(min(implied_tokens, max(_MOST_ON_A_CPU, 2 * longest)), _AMPLE_ON_A_CPU)
 
 
-def _fill(groups: list[Group], layout: Layout, routed: bool, budget: int) -> list[SequenceBatch]:
+def _fill(groups: list[Group], layout: Layout, routed: bool, budget: Budget) -> list[SequenceBatch]:
     if layout == "tree":  # neighbours share the most
         groups = sorted(groups, key=lambda group: sort_key(group[0].ids))
     else:  # neighbours pad the least
         groups = sorted(groups, key=lambda group: max(map(len, group)), reverse=True)
     batches = [SequenceBatch(layout, routed)]
-    tokens = _Tokens(batches[-1])
+    tokens, size = _Tokens(batches[-1]), 0
     for group in groups:
-        if tokens.add(group) > budget and batches[-1].sequences:
+        grown, alone = tokens.add(group), _Tokens(batches[-1]).add(group)
+        shared = alone - (grown - size)
+        is_ample = budget.ample and grown > budget.ample and size >= _TIMES_THE_PREFIX * shared
+        if batches[-1].sequences and (grown > budget.most or is_ample):
             batches.append(SequenceBatch(layout, routed))
             tokens = _Tokens(batches[-1])
-            tokens.add(group)
+            grown = tokens.add(group)
         batches[-1].sequences += group
+        size = grown
     return batches
 
 

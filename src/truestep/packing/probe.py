@@ -10,13 +10,16 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from truestep.errors import InputError, one_line
-from truestep.models.modes import on_trial
+from truestep.models.modes import attending_by, is_flash, on_trial
 from truestep.models.precision import Precision, is_coarse, split_tolerance
 from truestep.packing import limits
-from truestep.packing.head import Head, LogitTransform
+from truestep.packing.attention import kernel_for_trees
+from truestep.packing.head import Head
 from truestep.packing.layouts import Layout, lay_out
 from truestep.packing.planner import Planner
 from truestep.packing.scorer import Scorer, attention_for, head_input
+from truestep.packing.scores import LogitTransform
+from truestep.packing.stand_ins import find_stand_ins
 
 log = logging.getLogger(__name__)
 
@@ -34,21 +37,26 @@ def probe(model: Any, precision: Precision, requested: str, role: str = "model")
 
     It runs without autocast: what is measured does not depend on precision, and shows more sharply at the weights' own.
     """
-    device = precision.device
+    device, config = precision.device, model.config.get_text_config()
+    own = config._attn_implementation or "eager"
     with torch.no_grad(), on_trial(model):
         head = _measure_head(model, device)
-        trial = _Trial(model, head.module, device)
+        trial = _Trial(model, head.module, Precision(device), kernel_for_trees(own, device))
         layout, failures = _choose_layout(trial, requested)
+    if is_flash(own):
+        _check_flash(model, head.module, precision, layout, own)
 
     name = type(model).__name__
     if requested != "auto" and failures:
         raise InputError(f"layout={requested!r} does not suit {name}: {failures[requested]}. Use layout='auto'.")
-    config = model.config.get_text_config()
-    planner = Planner(layout, limits.row_limit(config, layout, trial.windows_handled), limits.rope_limit(config))
-    log.info(f"Layout of the {role}: {_describe(planner, failures)}.")
+    row_limit = limits.row_limit(config, layout, trial.windows_handled)
+    planner = Planner(layout, row_limit, limits.rope_limit(config), trial.kernel if layout == "tree" else own)
+    log.info(f"Layout of the {role}: {_describe(planner, failures)}. Attention: {planner.attention}.")
+    if planner.attention != own:
+        log.warning(f"A tree cannot use attn_implementation={own!r} on {device.type}; layout='packed' would.")
     if isinstance(head.module, nn.Identity):
         log.warning(f"{name} makes its logits in a way that cannot be done in chunks, so they take their full memory.")
-    return Scorer(model, head, planner, precision)
+    return Scorer(model, head, planner, precision, find_stand_ins(model, head.module))
 
 
 def _describe(planner: Planner, failures: dict[str, str]) -> str:
@@ -68,6 +76,15 @@ def _choose_layout(trial: "_Trial", requested: str) -> tuple[Layout, dict[str, s
                 return layout, failures
             failures[layout] = failure
     return "alone", failures
+
+
+def _check_flash(model: Any, head: nn.Module, precision: Precision, layout: Layout, kernel: str) -> None:
+    """FlashAttention runs only in half precision, so it has a trial of its own."""
+    if precision.autocast_dtype is None and model.dtype == torch.float32:
+        raise InputError(f"attn_implementation={kernel!r} cannot run in fp32. Set bf16=True, or use 'sdpa'.")
+    with torch.no_grad(), on_trial(model), attending_by(model, lambda _: kernel):
+        if failure := _Trial(model, head, precision, kernel).failure(layout):
+            raise InputError(f"attn_implementation={kernel!r} fails in the {layout} layout: {failure}. Use 'sdpa'.")
 
 
 def _measure_head(model: Any, device: torch.device) -> Head:
@@ -90,7 +107,7 @@ def _measure_head(model: Any, device: torch.device) -> Head:
         scale, ceiling = logits[0].item() / tiny, logits[1].item()
         transform = LogitTransform(scale, cap=ceiling if 0 < ceiling < scale * huge / 2 else None)
         if torch.allclose(transform(given[0]), logits, rtol=1e-5, atol=1e-6):
-            return Head(module, transform, len(logits))
+            return Head(module, transform, len(logits), adds_in_place=True)
     return Head(nn.Identity(), LogitTransform(), len(logits))
 
 
@@ -100,7 +117,8 @@ class _Trial:
 
     model: Any
     head: nn.Module
-    device: torch.device
+    precision: Precision
+    kernel: str
     windows_handled: set[int | None] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -109,10 +127,10 @@ class _Trial:
         self._sample, self._altered = ([tokens[indices] for indices in sample] for sample in (_SAMPLE, _ALTERED))
         self._plain = torch.cat([self._states([sequence], "alone")[0] for sequence in self._sample])
 
-        self._tolerance = split_tolerance(self.model)
+        self._tolerance = split_tolerance(self.model, self.precision)
         # The same shapes give the same rounding, except where other tokens decide how an expert's batch is made up.
         has_experts = any("expert" in name for name, _ in self.model.named_modules())
-        self._sibling_tolerance = 2e-2 if is_coarse(self.model) and has_experts else 1e-5
+        self._sibling_tolerance = 2e-2 if is_coarse(self.model, self.precision) and has_experts else 1e-5
 
     def failure(self, layout: Layout) -> str | None:
         try:
@@ -131,11 +149,11 @@ class _Trial:
         return None
 
     def _states(self, sequences: list[NDArray[np.int32]], layout: Layout) -> list[Tensor]:
-        laid_out = lay_out(sequences, layout, self.device)
-        with attention_for(self.model, layout):
+        laid_out = lay_out(sequences, layout, self.precision.device, self.kernel)
+        with attention_for(self.model, layout), self.precision.autocast():
             states = head_input(self.model, self.head, laid_out.model_inputs)[0].float().cpu()
         if layout == "tree":
-            self.windows_handled |= laid_out.model_inputs["tree_tiles"].windows_used
+            self.windows_handled |= laid_out.model_inputs["tree_pattern"].windows_used
         return [states[places] for places in laid_out.places]
 
 

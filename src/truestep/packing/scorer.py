@@ -1,7 +1,7 @@
 """The one module between an objective and the user's model: sequences in, scores of their trained tokens out."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from truestep.data.examples import TokenSequence
 from truestep.models.precision import Precision
 from truestep.packing.attention import attending_over_trees
-from truestep.packing.head import Detail, Head, TokenScores
+from truestep.packing.head import Head
 from truestep.packing.layouts import Layout, lay_out
 from truestep.packing.planner import Planner, SequenceBatch
+from truestep.packing.scores import Detail, TokenScores
+from truestep.packing.stand_ins import StandIn, standing_in
 
 
 class Routing(NamedTuple):
@@ -25,16 +27,26 @@ class Routing(NamedTuple):
 
 
 class Scorer(nn.Module):
-    def __init__(self, model: nn.Module, head: Head, planner: Planner, precision: Precision) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        head: Head,
+        planner: Planner,
+        precision: Precision,
+        stand_ins: Mapping[nn.Module, StandIn] | None = None,
+    ) -> None:
         super().__init__()
         self.model = model
         self.head = head
         self.planner = planner
         self.precision = precision
+        self.stand_ins = stand_ins or {}
 
-    def ready_for(self, batch: SequenceBatch) -> AbstractContextManager[None]:
+    @contextmanager
+    def ready_for(self, batch: SequenceBatch) -> Iterator[None]:
         """Must span the backward pass too, in which activation checkpointing runs the layers again."""
-        return attention_for(self.model, batch.layout)
+        with attention_for(self.model, batch.layout), standing_in(self.stand_ins):
+            yield
 
     def forward(self, batch: SequenceBatch, detail: Detail = Detail.METRICS) -> tuple[TokenScores, list[Routing]]:
         """The scores of the first sequence's trained tokens, then the second's, and so on; and any routing."""
@@ -50,7 +62,9 @@ class Scorer(nn.Module):
             # Dynamic RoPE keeps the frequencies of the longest sequence so far, until it sees a short one.
             with torch.no_grad():
                 head_input(self.model, self.head.module, lay_out([sequences[0].ids[:1]], layout, device).model_inputs)
-        laid_out = lay_out([batch.tokens_read(sequence) for sequence in sequences], layout, device)
+        laid_out = lay_out(
+            [batch.tokens_read(sequence) for sequence in sequences], layout, device, self.planner.attention
+        )
         inputs = laid_out.model_inputs | ({"output_router_logits": True} if batch.routed else {})
         states, output = head_input(self.model, self.head.module, inputs)
         places = [at[sequence.targets - 1] for sequence, at in zip(sequences, laid_out.places, strict=True)]

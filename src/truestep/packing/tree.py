@@ -23,6 +23,10 @@ class TokenTree:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def seen_from(self, start: int, stop: int) -> NDArray[np.int64]:
+        """All that the nodes from `start` up to `stop` can see: the ancestors of the first, and themselves."""
+        return np.flatnonzero(self.ends[:stop] > start)
+
 
 def sort_key(tokens: NDArray[np.int32]) -> bytes:
     """Sorting by this puts each sequence next to the one with which it shares the longest prefix."""

@@ -13,9 +13,9 @@ from torch import Tensor
 from truestep.config.dpo import DPOConfig
 from truestep.data.examples import TokenSequence
 from truestep.models.modes import in_mode
-from truestep.packing.head import Detail
-from truestep.packing.planner import Group, SequenceBatch, default_budget
+from truestep.packing.planner import Budget, Group, SequenceBatch, budget_for
 from truestep.packing.scorer import Scorer
+from truestep.packing.scores import Detail
 from truestep.packing.tree import sort_key
 from truestep.processes.alone import Processes
 from truestep.reference.models import ReferenceModel
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 Bar = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 _ROOM_WITHOUT_GRADIENTS = 4  # times the tokens of a training pass, which keeps every layer's activations
-_UNBOUNDED = 2**62
+_UNBOUNDED = Budget(2**62)
 
 
 class Reference:
@@ -111,7 +111,8 @@ class Reference:
             return [it for start in range(0, len(pairs), size) for it in plan(pairs[start : start + size], _UNBOUNDED)]
         longest = max((len(sequence) for pair in pairs for sequence in pair), default=0)
         implied = _ROOM_WITHOUT_GRADIENTS * 2 * args.per_device_train_batch_size * longest
-        return plan(pairs, args.max_tokens_per_micro_batch or default_budget(implied, longest, scorer.precision.device))
+        budget = budget_for(args.max_tokens_per_micro_batch, implied, longest, scorer.precision.device)
+        return plan(pairs, Budget(budget.most))
 
 
 def _scores_of(scorer: Scorer, batches: Iterable[SequenceBatch]) -> Scores:
@@ -122,7 +123,7 @@ def _scores_of(scorer: Scorer, batches: Iterable[SequenceBatch]) -> Scores:
         sequences = batch.sequences
         if log_probs.isnan().any() and len(sequences) > 2:  # it spreads to a pair's neighbours
             pairs = list(zip(sequences[::2], sequences[1::2], strict=True))
-            scores |= _scores_of(scorer, scorer.planner.plan(pairs, 0))
+            scores |= _scores_of(scorer, scorer.planner.plan(pairs, Budget(0)))
         else:
             parts = log_probs.split([sequence.trained_count for sequence in sequences])
             scores |= {key_of(it): part.numpy().copy() for it, part in zip(sequences, parts, strict=True)}

@@ -16,10 +16,11 @@ from truestep.models.loading import ModelSource
 from truestep.models.precision import Precision, prepare_trained_weights
 from truestep.models.templates import adopt_template, training_rows
 from truestep.objectives.base import Objective
-from truestep.packing.head import Head, LogitTransform
+from truestep.packing.head import Head
 from truestep.packing.planner import Planner
 from truestep.packing.probe import probe
 from truestep.packing.scorer import Scorer
+from truestep.packing.scores import LogitTransform
 from truestep.parallel.shards import rest, shards_of
 from truestep.processes.joining import join
 from truestep.trainers import checks
@@ -146,7 +147,7 @@ def ways_of_scoring(
 
 
 def _without_autocast(scorer: Scorer) -> Scorer:
-    return Scorer(scorer.model, scorer.head, scorer.planner, Precision(scorer.precision.device))
+    return Scorer(scorer.model, scorer.head, scorer.planner, Precision(scorer.precision.device), scorer.stand_ins)
 
 
 def _plain(scorer: Scorer) -> Scorer:

@@ -1,0 +1,97 @@
+"""The commonest layers with backward passes by hand, which go over memory less often and keep less of it.
+
+Inputs are [tokens, width]. Those that add to their weights' gradients in place keep the weights as attributes, since
+under activation checkpointing a saved tensor comes back as another object.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import Function, once_differentiable
+from torch.nn import functional
+
+from truestep.packing.in_place import add_product_to_gradient, own_gradient
+
+
+class Embedding(Function):
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.weight, ctx.padding = weight, padding
+        return functional.embedding(ids, weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        (ids,) = ctx.saved_tensors
+        if ctx.padding is not None:
+            grad = grad.masked_fill((ids == ctx.padding)[..., None], 0)
+        own_gradient(ctx.weight).index_add_(0, ids.flatten(), grad.reshape(ids.numel(), grad.shape[-1]))
+        return None, None, None
+
+
+class Linear(Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.weight = weight
+        return functional.linear(rows, weight, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        wants_rows, _, wants_bias = ctx.needs_input_grad
+        add_product_to_gradient(ctx.weight, grad.T, ctx.saved_tensors[0])
+        return grad @ ctx.weight if wants_rows else None, None, grad.sum(dim=0) if wants_bias else None
+
+
+class RMSNorm(Function):
+    """Zhang and Sennrich 2019."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        scale = rows.norm(dim=1, keepdim=True).square_().div_(rows.shape[1]).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(rows, weight, scale)
+        return (rows * scale).mul_(weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """It is LayerNorm's, which is one fused pass, at a mean of 0 and less the term that comes from the mean."""
+        rows, weight, scale = ctx.saved_tensors
+        grad_rows, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad,
+            rows,
+            weight.shape,
+            torch.zeros_like(scale),
+            scale,
+            weight,
+            None,
+            [True, ctx.needs_input_grad[1], False],
+        )
+        return grad_rows.add_((grad @ weight)[:, None] * scale / len(weight)), grad_weight, None
+
+
+class SwiGLU(Function):
+    """Shazeer 2020: `down(silu(gate(x)) * up(x))`. Of its four wide tensors, two are kept."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        gates, values = rows @ gate.T, rows @ up.T
+        ctx.save_for_backward(rows, gates, values)
+        ctx.weights = gate, up, down
+        return functional.silu(gates).mul_(values) @ down.T
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, gates, values), (gate, up, down) = ctx.saved_tensors, ctx.weights
+        opened = functional.silu(gates)
+        add_product_to_gradient(down, grad.T, opened * values)
+        grad_inner = grad @ down
+        grad_values = opened.mul_(grad_inner)
+        grad_gates = torch.ops.aten.silu_backward(grad_inner.mul_(values), gates)
+        add_product_to_gradient(gate, grad_gates.T, rows)
+        add_product_to_gradient(up, grad_values.T, rows)
+        return (grad_gates @ gate).addmm_(grad_values, up), None, None, None
