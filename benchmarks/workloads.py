@@ -1,13 +1,17 @@
 """The benchmark's workloads: the first rows of a public file that fit, as conversations."""
 
+import csv
 import json
+import random
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_LENGTH = 1024
+SYSTEM_PROMPT_TOKENS = 500
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,11 @@ class Workload:
     convert: Callable
     rows: int
     step_size: int
-    trl_micro_batch: int
+    peers_micro_batch: int
+    lora: bool = False
+    has_system_prompt: bool = False
+
+    peer = "trl"
 
     def read(self, folder, tokenizer):
         def fits(row):
@@ -25,7 +33,33 @@ class Workload:
             dialogues = tokenizer.apply_chat_template([row["prompt"] + answer for answer in answers])["input_ids"]
             return max(map(len, dialogues)) <= MAX_LENGTH
 
-        return list(islice(filter(fits, map(self.convert, records(folder / self.file))), self.rows))
+        opening = system_prompt(folder / self.file, tokenizer) if self.has_system_prompt else []
+        rows = (row | {"prompt": opening + row["prompt"]} for row in map(self.convert, records(folder / self.file)))
+        return list(islice(filter(fits, rows), self.rows))
+
+
+@dataclass(frozen=True)
+class Classification:
+    file: str
+    rows: int
+    step_size: int
+    peers_micro_batch: int
+
+    method, peer, lora = "", "transformers", False
+
+    def read(self, folder, tokenizer):
+        """Rows from all over the file, which is sorted by class."""
+        with (folder / self.file).open(encoding="utf-8", newline="") as file:
+            table = list(csv.DictReader(file))
+        classes = sorted({row["category"] for row in table})
+        rows = random.Random(0).sample(table, min(self.rows, len(table)))
+        return [{**tokenizer(row["text"]), "label": classes.index(row["category"])} for row in rows]
+
+
+def system_prompt(path, tokenizer):
+    """Worked examples from the end of the file."""
+    examples = [" ".join(filter(None, row.values())) for row in list(records(path))[-100:]]
+    return turn("system", tokenizer.decode(tokenizer.encode("\n".join(examples))[:SYSTEM_PROMPT_TOKENS]))
 
 
 def records(path):
@@ -67,10 +101,16 @@ def word_problem(row):
     return {"prompt": turn("user", row["question"]), "completion": turn("assistant", row["answer"])}
 
 
-WORKLOADS = {
+HEADLINE = {
     "short-pairs": Workload("DPO", "rasbt_instruction-data-with-preference.json", instruction_pair, 48, 16, 2),
     "dialogue-pairs": Workload("DPO", "hh_rmstatic_sample100_prettyprinted.jsonl", dialogue_pair, 24, 8, 1),
     "long-pairs": Workload("DPO", "orca_dpo_pairs_openai_preference_format.jsonl", openai_pair, 16, 8, 1),
     "short-sft": Workload("SFT", "rasbt_instruction-data.json", instruction, 96, 32, 8),
     "long-sft": Workload("SFT", "gsm8k_test.jsonl", word_problem, 48, 16, 1),
+}
+WORKLOADS = HEADLINE | {
+    "lora-pairs": replace(HEADLINE["short-pairs"], lora=True),
+    "lora-sft": replace(HEADLINE["short-sft"], lora=True),
+    "system-prompt": replace(HEADLINE["short-sft"], rows=32, step_size=16, peers_micro_batch=1, has_system_prompt=True),
+    "banking77": Classification("banking77_train.csv", 1280, 64, 16),
 }

@@ -1,0 +1,113 @@
+"""One timed run of one library, which `against_trl.py` starts in a process of its own."""
+
+import importlib
+import json
+import os
+import resource
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from workloads import ENCODER, MAX_LENGTH, WORKLOADS, Classification
+
+from truestep.cli.allocator import tune_allocator
+
+
+def run(library_name, name, data, model, device, settings, times_the_rows=1, with_defaults=False):
+    import datasets
+    import peft
+    import torch
+    import transformers
+
+    library, workload = importlib.import_module(library_name), WORKLOADS[name]
+    workload = replace(workload, rows=workload.rows * times_the_rows)
+    classifies = isinstance(workload, Classification)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(ENCODER if classifies else model)
+    rows = datasets.Dataset.from_list(workload.read(Path(data), tokenizer))
+    config_class = getattr(library, "TrainingArguments" if classifies else f"{workload.method}Config")
+    trainer_class = getattr(library, f"{workload.method}Trainer")
+    transformers.LlamaForCausalLM  # noqa: B018  (a lazy import, which belongs outside the timing)
+
+    micro_batch = workload.step_size if library_name == "truestep" and not classifies else workload.peers_micro_batch
+    if with_defaults:
+        micro_batch = config_class.per_device_train_batch_size
+    micro_batch = settings.get("per_device_train_batch_size", micro_batch)
+    common = {
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": workload.step_size // micro_batch,
+        "num_train_epochs": 1,
+        "train_sampling_strategy": "sequential",
+        "use_cpu": device == "cpu",
+        "bf16": device != "cpu",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+    }
+    more = {}
+    if classifies:
+        model, more = classifier(transformers, 1 + max(rows["label"])), {"processing_class": tokenizer}
+    else:
+        common |= {"max_length": MAX_LENGTH}
+        if not with_defaults:  # TRL pads to multiples of 128, which only slows a CPU
+            common |= {"activation_checkpointing": False, "pad_to_multiple_of": None}
+    if workload.lora:
+        more["peft_config"] = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            step_seconds.append(-now())
+
+        def on_step_end(self, *_, **__):
+            step_seconds[-1] += now()
+
+    def now():
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["XDG_CACHE_HOME"] = folder
+        args, step_seconds = config_class(output_dir=folder, **(common | settings)), []
+        transformers.set_seed(0)
+        started = now()
+        trainer = trainer_class(model=model, args=args, train_dataset=rows, callbacks=[Clock()], **more)
+        trainer.train()
+        result = {"seconds": now() - started, "step_seconds": step_seconds}
+        result["peak_gb"] = torch.cuda.max_memory_allocated() / 2**30 if device == "cuda" else peak_gb()
+        result["losses"] = [row["loss"] for row in trainer.state.log_history if "loss" in row]
+        return result | (work_of(trainer, workload, device) if library_name == "truestep" and not classifies else {})
+
+
+def classifier(transformers, class_count):
+    """Without dropout, so that the two libraries' losses can be compared."""
+    transformers.set_seed(0)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        ENCODER, num_labels=class_count, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0
+    )
+    model.accepts_loss_kwargs = False  # or else transformers leaves this model's loss undivided
+    return model
+
+
+def work_of(trainer, workload, device):
+    import torch
+    from arithmetic import matmul_rate, necessary_work
+
+    from truestep.data.examples import sequences_of
+
+    examples = trainer._training_examples.fetch(list(range(len(trainer.train_dataset))))
+    steps = [sequences_of(examples[it : it + workload.step_size]) for it in range(0, len(examples), workload.step_size)]
+    rate = matmul_rate(device, torch.bfloat16 if trainer.args.bf16 else torch.float32)
+    return necessary_work(trainer.model, steps, workload.method == "DPO") | {"matmul_rate": rate}
+
+
+def peak_gb():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+if __name__ == "__main__":
+    request = json.loads(sys.argv[1])
+    if request.pop("tunes_allocator"):
+        tune_allocator()
+    print(json.dumps(run(**request)))
