@@ -3,12 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from truestep.compat.datasets import DatasetConfig, DatasetMixtureConfig, ScriptArguments, get_dataset
+from truestep.compat.model_config import ModelConfig, get_peft_config, get_quantization_config
 from truestep.config.dpo import DPOConfig
 from truestep.config.sft import SFTConfig
-from truestep.config.training import TrainingArguments
+from truestep.config.training import Seq2SeqTrainingArguments, TrainingArguments
 from truestep.errors import InputError, NonFiniteError, TruestepError
 
 if TYPE_CHECKING:
+    from truestep.compat.parser import TrlParser
+    from truestep.compat.seq2seq import Seq2SeqTrainer
     from truestep.objectives.preference_losses import Answers
     from truestep.objectives.report import LossReport
     from truestep.trainers.dpo import DPOTrainer
@@ -20,14 +24,24 @@ __all__ = [
     "Answers",
     "DPOConfig",
     "DPOTrainer",
+    "DatasetConfig",
+    "DatasetMixtureConfig",
     "InputError",
     "LossReport",
+    "ModelConfig",
     "NonFiniteError",
     "SFTConfig",
     "SFTTrainer",
+    "ScriptArguments",
+    "Seq2SeqTrainer",
+    "Seq2SeqTrainingArguments",
     "Trainer",
     "TrainingArguments",
+    "TrlParser",
     "TruestepError",
+    "get_dataset",
+    "get_peft_config",
+    "get_quantization_config",
 ]
 
 # These import torch, which takes seconds that `truestep --help` should not.
@@ -37,6 +51,8 @@ _LAZY_MODULES = {
     "SFTTrainer": "truestep.trainers.sft",
     "LossReport": "truestep.objectives.report",
     "Trainer": "truestep.trainers.trainer",
+    "Seq2SeqTrainer": "truestep.compat.seq2seq",
+    "TrlParser": "truestep.compat.parser",
 }
 
 

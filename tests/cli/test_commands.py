@@ -1,5 +1,4 @@
 import contextlib
-import dataclasses
 import json
 import os
 import pty
@@ -15,6 +14,7 @@ from support.text import rows
 from truestep import DPOConfig, SFTConfig
 from truestep.cli.main import main
 from truestep.cli.options import parse
+from truestep.config.base import declared_fields
 
 REQUIRED = ["--model", "name", "--data", "rows.jsonl"]
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -65,7 +65,9 @@ def test_every_field_is_a_flag(command, config_class, capsys):
     lists = {"label_names": "labels", "include_for_metrics": "loss", "loss_weights": "1"}
     lists |= {"report_to": "none", "sample_prompts": "why", "allow_changed": "data"}
     flags = [
-        part for f in dataclasses.fields(config_class) for part in (f"--{f.name}", str(lists.get(f.name, f.default)))
+        part
+        for f in declared_fields(config_class).values()
+        for part in (f"--{f.name}", str(lists.get(f.name, f.default)))
     ]
     expected = config_class(**{name: [value] for name, value in lists.items() if hasattr(config_class, name)})
     assert parse([command, *REQUIRED, *flags]).settings == expected

@@ -13,6 +13,7 @@ import truestep
 from support.runs import trainer
 from support.text import rows
 from truestep import DPOConfig, InputError, SFTConfig, SFTTrainer
+from truestep.config.base import declared_fields
 
 DIFFERENT_DEFAULTS = {
     "report_to",
@@ -21,6 +22,7 @@ DIFFERENT_DEFAULTS = {
     "output_dir",
     "assistant_only_loss",
     "include_for_metrics",
+    "datasets",  # None, which becomes their empty list
 }
 
 
@@ -29,12 +31,16 @@ def default_of(field):
 
 
 @pytest.mark.parametrize(
-    ("peer", "name"), [(trl, "SFTConfig"), (trl, "DPOConfig"), (transformers, "TrainingArguments")]
+    ("peer", "name"),
+    [
+        *((trl, name) for name in ("SFTConfig", "DPOConfig", "ModelConfig", "ScriptArguments", "DatasetMixtureConfig")),
+        *((transformers, name) for name in ("TrainingArguments", "Seq2SeqTrainingArguments")),
+    ],
 )
 def test_every_field_of_the_peers_is_known_and_has_its_default(peer, name):
     theirs = {field.name: default_of(field) for field in dataclasses.fields(getattr(peer, name)) if field.init}
     getattr(truestep, name)(**theirs)
-    ours = {field.name: field.default for field in dataclasses.fields(getattr(truestep, name))}
+    ours = {field.name: field.default for field in declared_fields(getattr(truestep, name)).values()}
     assert {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]} == DIFFERENT_DEFAULTS & ours.keys()
 
 
@@ -65,7 +71,7 @@ def test_the_constructors_take_the_peers_arguments_in_their_order(peer, name):
         ({"lr_scheduler_type": "constant", "warmup_steps": 5}, "has no warm-up"),
         ({"gradient_checkpointing": True, "activation_checkpointing": False}, "are one setting"),
         ({"report_to": "comet_ml"}, "report_to takes wandb, .* not 'comet_ml'"),
-        ({"push_to_hub": True, "seed": -1}, "(?s)seed must be at least 0.*push_to_hub is not supported"),
+        ({"deepspeed": "ds.json", "seed": -1}, "(?s)seed must be at least 0.*deepspeed is not supported"),
     ],
 )
 def test_a_bad_setting_is_refused_by_name(settings, message):
@@ -74,8 +80,8 @@ def test_a_bad_setting_is_refused_by_name(settings, message):
 
 
 def test_a_refusal_does_not_quote_a_secret():
-    with pytest.raises(InputError, match="hub_model_id") as refusal:
-        DPOConfig(hub_model_id="hf_secret")
+    with pytest.raises(InputError, match="optim_args") as refusal:
+        DPOConfig(optim_args="hf_secret")
     assert "hf_secret" not in str(refusal.value)
 
 
@@ -111,7 +117,7 @@ def test_settings_can_be_subclassed_copied_and_pickled():
     assert pickle.loads(pickle.dumps(args)) == copy.deepcopy(args) == args
 
 
-@pytest.mark.parametrize(("name", "value"), [("learning_rate", -1), ("learning_rat", 1e-4), ("push_to_hub", True)])
+@pytest.mark.parametrize(("name", "value"), [("learning_rate", -1), ("learning_rat", 1e-4), ("deepspeed", "ds.json")])
 def test_a_trainer_checks_what_was_assigned_after_construction(name, value):
     args = SFTConfig()
     setattr(args, name, value)

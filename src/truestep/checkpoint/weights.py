@@ -34,6 +34,10 @@ def write_weights(model: Any, folder: Path, state: dict[str, Any] | None = None)
     if hasattr(model, "save_pretrained"):
         with _whatever_its_generation_config(model, folder):
             model.save_pretrained(folder, **({"state_dict": state} if state else {}))
+        if hasattr(model, "peft_config") and isinstance(
+            config := getattr(model, "generation_config", None), GenerationConfig
+        ):
+            config.to_json_file(folder / "generation_config.json")  # PEFT leaves it out, and with it where to stop
         if beside := _beside_the_adapter(model, state or model.state_dict()):
             save_file(beside, folder / _BESIDE_THE_ADAPTER)
     else:  # copies, since safetensors refuses tied weights and views

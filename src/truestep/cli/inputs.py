@@ -3,13 +3,14 @@
 from typing import Any
 
 from truestep.cli.options import Job
+from truestep.compat.datasets import get_dataset
 
 
 def read_inputs(job: Job) -> tuple[Any, Any]:
     """The rows to train on, and any to evaluate on. Files are found here, and read when they are tokenised."""
     # Imported late, so that help and mistakes in flags do not wait for NumPy.
     from truestep.data.holdout import hold_out
-    from truestep.data.tables import Reading, read_table
+    from truestep.data.tables import Reading, has_splits, read_table
 
     settings = job.settings
     expected = (*settings._columns.values(), getattr(settings, "dataset_text_field", "text"))
@@ -18,11 +19,21 @@ def read_inputs(job: Job) -> tuple[Any, Any]:
         hub = (job.dataset_config, job.dataset_streaming) if is_data else (None, False)
         return read_table(source, flag, Reading(settings.encoding, expected, split, defaults, *hub))
 
-    train_rows = table(job.data, "--data", job.dataset_train_split, "train", is_data=True)
+    train_split, test_split = job.dataset_train_split, job.dataset_test_split
+    needs_eval_rows = settings.eval_strategy != "no" and not (job.eval_data or job.eval_fraction)
+    if job.mixture.datasets:
+        splits = get_dataset(job.mixture)
+        train_rows = read_table(splits["train"], "datasets")
+        if "test" in splits:
+            return train_rows, read_table(splits["test"], "datasets (test)")
+    else:
+        if not job.eval_data and isinstance(job.data, str) and (needs_eval_rows or test_split) and has_splits(job.data):
+            train_split, test_split = train_split or "train", test_split or "test"  # as TRL's scripts take them
+        train_rows = table(job.data, "--data", train_split, "train", is_data=True)
     if job.eval_fraction:
         return hold_out(train_rows, job.eval_fraction, settings._order_seed)
-    if not (job.eval_data or job.dataset_test_split):
+    if not (job.eval_data or (job.data and test_split)):
         return train_rows, None
     source = job.eval_data or job.data
-    eval_rows = table(source, "--eval_data", job.dataset_test_split, "test", "validation", is_data=source == job.data)
+    eval_rows = table(source, "--eval_data", test_split, "test", "validation", is_data=source == job.data)
     return train_rows, eval_rows

@@ -1,5 +1,6 @@
 """The `truestep` command."""
 
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -10,8 +11,12 @@ from typing import Any
 import truestep
 from truestep.cli.inputs import read_inputs
 from truestep.cli.options import Job, parse
+from truestep.compat.model_config import quantization_config
+from truestep.config.base import notes_on_unused, own_values
 from truestep.errors import InputError, TruestepError
 from truestep.processes.joining import join
+
+log = logging.getLogger(__name__)
 
 _EXIT_FAILED, _EXIT_MISTAKE, _EXIT_INTERRUPTED, _EXIT_TERMINATED = 1, 2, 130, 143
 
@@ -60,7 +65,7 @@ def _tracked(job: Job) -> int:
             stack.enter_context(locked(folder))
             session.log_file.open_in(folder)
         session.open(tracker_ids(folder, args.resume_from_checkpoint) if processes.is_main else None)
-        session.send(lambda tracker: tracker.start(record_of(args, lora=vars(job.lora))))
+        session.send(lambda tracker: tracker.start(record_of(args, lora=own_values(job.lora))))
         with session.failing_on_error():
             status = _run(job)
     session.close()
@@ -68,6 +73,10 @@ def _tracked(job: Job) -> int:
 
 
 def _run(job: Job) -> int:
+    from truestep.data.tables import is_hub_name
+
+    for note in notes_on_unused(job.lora):
+        log.info(note)
     train_rows, eval_rows = read_inputs(job)
     trainer_class = truestep.SFTTrainer if job.command == "sft" else truestep.DPOTrainer
     models: dict[str, Any] = _adapter_arguments(job) | ({"ref_model": job.ref_model} if job.ref_model else {})
@@ -75,30 +84,26 @@ def _run(job: Job) -> int:
     if job.verifies:
         return 0 if all(row["same"] for row in trainer.verify()) else _EXIT_FAILED
     trainer.train()
-    trainer.save_model()
+    trainer._save_to(trainer._folder)  # before an evaluation can fail
     evaluated_steps = {row["step"] for row in trainer.state.log_history if "eval_loss" in row}
     if eval_rows and (trainer.state.global_step not in evaluated_steps or job.settings.load_best_model_at_end):
         trainer.evaluate()
+    names = [it.path for it in job.mixture.datasets or () if not it.data_files] or job.data
+    datasets = [it for it in ([names] if isinstance(names, str) else names) if is_hub_name(it)]
+    trainer.create_model_card(dataset_name=datasets)
+    if job.settings.push_to_hub:
+        trainer._upload_saved_model(trainer._folder)
     return 0
 
 
 def _adapter_arguments(job: Job) -> dict[str, Any]:
-    import torch
-    from transformers import BitsAndBytesConfig
-
     from truestep.models.adapters import peft, stored_adapter
 
     lora, arguments = job.lora, {}
     if lora.use_peft:
-        is_continued = stored_adapter(os.path.expanduser(job.model), {}) is not None
-        options = lora._lora_options(changed_only=is_continued)
-        arguments["peft_config"] = peft().LoraConfig(task_type="CAUSAL_LM", **options)
+        is_continued = stored_adapter(os.path.expanduser(job.model), {"revision": lora.model_revision}) is not None
+        arguments["peft_config"] = peft().LoraConfig(**lora._lora_options(changed_only=is_continued))
     if lora.load_in_4bit or lora.load_in_8bit:
-        arguments["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=lora.load_in_4bit,
-            load_in_8bit=lora.load_in_8bit,
-            bnb_4bit_quant_type=lora.bnb_4bit_quant_type,
-            bnb_4bit_use_double_quant=lora.use_bnb_nested_quant,
-            bnb_4bit_compute_dtype=torch.bfloat16 if job.settings.bf16 else torch.float32,
-        )
+        compute_dtype = "bfloat16" if job.settings.bf16 else lora.dtype
+        arguments["quantization_config"] = quantization_config(lora, compute_dtype)
     return arguments

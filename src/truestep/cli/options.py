@@ -3,20 +3,24 @@
 import argparse
 import dataclasses
 import typing
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
-
-import yaml
 
 import truestep
 from truestep.cli.inspect import Inspect, method_of
 from truestep.cli.merge import Merge
+from truestep.cli.model_flags import ModelFlags
 from truestep.cli.report import Report
+from truestep.compat.datasets import DatasetMixtureConfig
+from truestep.compat.recipes import Recipe, read_recipe
+from truestep.config.base import declared_fields, raise_all
+from truestep.config.flags import untyped_value
 from truestep.config.language_model import LanguageModelArguments
 from truestep.config.lora import LoraSettings
-from truestep.config.values import checked, kinds_of, setting
-from truestep.errors import InputError, one_line, suggestion
+from truestep.config.values import checked, declaration_of, kind_of, kinds_of, setting
+from truestep.errors import InputError, suggestion
 
 _COMMANDS: dict[str, tuple[type[LanguageModelArguments], str]] = {
     "sft": (truestep.SFTConfig, "Fine-tune on texts, dialogues, or prompts with completions."),
@@ -35,7 +39,8 @@ _ABOUT_DATA = ("max_length", "columns", "encoding", "as_chat", "chat_template_pa
 class Job:
     command: str
     settings: Any
-    lora: LoraSettings
+    lora: ModelFlags
+    mixture: DatasetMixtureConfig
     verifies: bool
     model: str = setting("", "Hub name or folder of the model. Required.")
     data: str | list[str] = setting("", "Files, folders, globs or a hub dataset to train on. Required.")
@@ -59,32 +64,67 @@ def parse(arguments: Sequence[str]) -> Job | Inspect | Merge | Report:
         return _inspection(given, unknown)
     verifies = given.pop("command") == "verify"
     command = given.pop("method") if verifies else flags.command
-    _refuse_unknown(unknown, command, _names(command))
-    return _job(command, _with_recipe(given, _names(command)), verifies)
+    values, problems = _with_recipe(given, _names(command))
+    return _job(command, values, [*_unknown_flags(unknown, command, _names(command)), *problems], verifies)
 
 
 def _names(command: str) -> list[str]:
-    config_class = _COMMANDS[command][0]
-    fields = (*dataclasses.fields(LoraSettings), *dataclasses.fields(config_class))
-    return [*_job_fields(command), *(field.name for field in fields), *config_class.peer_settings]
+    kinds = (ModelFlags, DatasetMixtureConfig, _COMMANDS[command][0])
+    return [*_job_fields(command), *(field.name for kind in kinds for field in dataclasses.fields(kind))]
 
 
-def _with_recipe(given: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    recipe = _read_recipe(Path(given.pop("config")), names) if "config" in given else {}
-    return recipe | given
+def _with_recipe(given: dict[str, Any], names: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """The values, and what is wrong with the file."""
+    recipe = read_recipe(Path(given.pop("config")), _ALIASES) if "config" in given else Recipe()
+    problems = [*recipe.take_unknown(names), *recipe.problems]
+    return recipe.values | given, problems
 
 
-def _job(command: str, values: dict[str, Any], verifies: bool = False) -> Job:
-    values = dict(values)
-    job_values = _taken(values, _job_fields(command).values(), required=("model", "data"))
-    lora_names = [field.name for field in dataclasses.fields(LoraSettings)]
-    lora = LoraSettings(**{name: values.pop(name) for name in lora_names if name in values})
-    job = Job(command, _COMMANDS[command][0](**values), lora, verifies, **job_values)
-    if job.eval_fraction and (job.eval_data or job.dataset_test_split):
-        raise InputError(
-            f"Give either --{'eval_data' if job.eval_data else 'dataset_test_split'} or --eval_fraction, not both."
-        )
+def _job(command: str, values: dict[str, Any], problems: Sequence[str] = (), verifies: bool = False) -> Job:
+    """Raises the problems that it is given together with all that it finds."""
+    values, found = dict(values), []
+
+    def made(make: Callable[[], Any]) -> Any:
+        try:
+            return make()
+        except InputError as error:
+            found.append(str(error))
+
+    def settings_of(kind: Any) -> Any:
+        names = [field.name for field in dataclasses.fields(kind)]
+        return made(partial(kind, **{name: values.pop(name) for name in names if name in values}))
+
+    required = () if problems else ("model",) if values.get("datasets") else ("model", "data")  # one may be misspelt
+    own = {name: values.pop(name) for name in _job_fields(command) if name in values}
+    own = {name: value for name, value in own.items() if value is not None}
+    job_values = made(partial(_taken, own, _job_fields(command).values(), required))
+    lora, mixture = settings_of(ModelFlags), settings_of(DatasetMixtureConfig)
+    settings = made(partial(_COMMANDS[command][0], **values))
+    if settings and lora:
+        settings.model_init_kwargs = made(partial(lora.added_to, settings.model_init_kwargs))
+    job = Job(command, settings, lora, mixture, verifies, **job_values or {})
+    raise_all([*problems, *found, *(_data_conflicts(job) if mixture else ())])
     return job
+
+
+def _data_conflicts(job: Job) -> Iterator[str]:
+    if job.eval_fraction and (job.eval_data or job.dataset_test_split):
+        yield f"Give either --{'eval_data' if job.eval_data else 'dataset_test_split'} or --eval_fraction, not both."
+    if not job.mixture.datasets:
+        if job.mixture.streaming or job.mixture.test_split_size:
+            yield "streaming and test_split_size need `datasets`. For --data, set dataset_streaming or eval_fraction."
+        return
+    others = {
+        "data": job.data,
+        "dataset_config": job.dataset_config,
+        "dataset_streaming": job.dataset_streaming,
+        "dataset_train_split": job.dataset_train_split not in (None, "train"),
+        "dataset_test_split": job.dataset_test_split not in (None, "test") and not job.eval_data,
+    }
+    if given := [name for name, value in others.items() if value]:
+        yield f"{', '.join(given)} cannot be used with `datasets`, where each entry says what to read."
+    if job.mixture.test_split_size and (job.eval_data or job.eval_fraction):
+        yield "Give one of test_split_size, eval_data and eval_fraction."
 
 
 def _inspection(given: dict[str, Any], unknown: list[str]) -> Inspect:
@@ -95,7 +135,8 @@ def _inspection(given: dict[str, Any], unknown: list[str]) -> Inspect:
     method, own = given.pop("method", None), _taken(given, own_fields, required=())
     if own.get("json") and "examples" in own:
         raise InputError("--examples has no effect with --json, which prints them all.")
-    values = _with_recipe(given, [*sft, *dpo])
+    values, problems = _with_recipe(given, [*sft, *dpo])
+    raise_all(problems)
     method = method or method_of(set(values), set(sft) - set(dpo), set(dpo) - set(sft))
     return Inspect(lambda command: _job(command, values), method, **own)
 
@@ -108,19 +149,24 @@ def _plain_command(
 
 
 def _refuse_unknown(unknown: list[str], command: str, names: Sequence[str]) -> None:
-    if unknown:
-        flag = unknown[0].partition("=")[0]
-        raise InputError(f"{flag} is not a flag of `truestep {command}`.{suggestion(flag, [f'--{n}' for n in names])}")
+    raise_all(_unknown_flags(unknown, command, names))
+
+
+def _unknown_flags(unknown: list[str], command: str, names: Sequence[str]) -> Iterator[str]:
+    for flag in [it.partition("=")[0] for it in unknown if it.startswith("--")] or unknown[:1]:
+        yield f"{flag} is not a flag of `truestep {command}`.{suggestion(flag, [f'--{n}' for n in names])}"
 
 
 def _taken(values: dict[str, Any], fields: Iterable[dataclasses.Field[Any]], required: Sequence[str]) -> dict[str, Any]:
     """Those of the fields, converted, and removed from `values`."""
-    try:
-        taken = {field.name: checked(field, values.pop(field.name)) for field in fields if field.name in values}
-    except ValueError as problem:
-        raise InputError(str(problem)) from None
-    if missing := [f"--{name}" for name in required if not taken.get(name)]:
-        raise InputError(f"{' and '.join(missing)} must be given.")
+    missing = [f"--{name}" for name in required if not values.get(name)]
+    taken, problems = {}, [f"{' and '.join(missing)} must be given."] if missing else []
+    for field in (field for field in fields if field.name in values):
+        try:
+            taken[field.name] = checked(field, values.pop(field.name))
+        except ValueError as problem:
+            problems.append(str(problem))
+    raise_all(problems)
     return taken
 
 
@@ -183,15 +229,15 @@ def _add_training_commands(commands: Any, parent: str) -> None:
             argument_default=argparse.SUPPRESS,
         )
         first, lora, further = map(command.add_argument_group, ("main settings", "LoRA", "further settings"))
-        for field in dataclasses.fields(LoraSettings):
-            _add_flag(lora, field)
+        for field in declared_fields(ModelFlags).values():
+            _add_flag(lora if hasattr(LoraSettings, field.name) else further, field)
         for field in _job_fields(name).values():
             _add_flag(first, field)
         first.add_argument("--config", metavar="FILE", help="YAML file with any of these settings.")
-        for field in dataclasses.fields(config_class):
+        for field in (*declared_fields(DatasetMixtureConfig).values(), *declared_fields(config_class).values()):
             _add_flag(first if field.name in (*_SHOWN_FIRST, *_ABOUT_DATA) else further, field)
-        for peer in config_class.peer_settings:
-            command.add_argument(f"--{peer}", nargs="?", const=True, type=_peer_value, help=argparse.SUPPRESS)
+        for peer in (*ModelFlags.peer_settings, *config_class.peer_settings):
+            command.add_argument(f"--{peer}", nargs="?", const=True, type=untyped_value, help=argparse.SUPPRESS)
 
 
 def _add_inspect(commands: Any) -> None:
@@ -205,19 +251,19 @@ def _add_inspect(commands: Any) -> None:
     )
     command.add_argument("method", nargs="?", choices=list(_COMMANDS), default=None, help="Unset: dpo, for pairs.")
     command.add_argument("--config", metavar="FILE", help="YAML file with the settings of a run.")
-    kinds = (Job, Inspect, LoraSettings, *(config_class for config_class, _ in _COMMANDS.values()))
-    fields = {field.name: field for kind in kinds for field in dataclasses.fields(kind) if field.metadata}
+    kinds = (Job, Inspect, ModelFlags, DatasetMixtureConfig, *(config_class for config_class, _ in _COMMANDS.values()))
+    fields = {field.name: field for kind in kinds for field in dataclasses.fields(kind) if declaration_of(field)}
     shown = {*_job_fields("sft"), "json", "examples", *_ABOUT_DATA}
     for field in fields.values():
         _add_flag(command, field, is_hidden=field.name not in shown)
     for peer in {*_names("sft"), *_names("dpo")} - fields.keys():
-        command.add_argument(f"--{peer}", nargs="?", const=True, type=_peer_value, help=argparse.SUPPRESS)
+        command.add_argument(f"--{peer}", nargs="?", const=True, type=untyped_value, help=argparse.SUPPRESS)
 
 
 def _add_flag(group: Any, field: dataclasses.Field[Any], *, is_hidden: bool = False) -> None:
     """Values stay text here; the settings class converts them, as it does those of a YAML file."""
     spellings = [f"--{name}" for name in (field.name, *(a for a, name in _ALIASES.items() if name == field.name))]
-    kind = kinds_of(field.type)[0]
+    kind = kinds_of(kind_of(field))[0]
     default = "" if field.default in (None, "") else f" Default: {field.default}."
     item = kinds_of(typing.get_args(kind)[0])[0] if typing.get_origin(kind) is list else kind
     choices = f" One of: {', '.join(typing.get_args(item))}." if typing.get_origin(item) is typing.Literal else ""
@@ -232,34 +278,3 @@ def _add_flag(group: Any, field: dataclasses.Field[Any], *, is_hidden: bool = Fa
     else:
         metavar = {int: "N", float: "X", dict: "JSON"}.get(typing.get_origin(kind) or kind, "NAME")
         group.add_argument(*spellings, metavar=metavar, help=help)
-
-
-def _peer_value(text: str) -> Any:
-    try:
-        return yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError):
-        return text
-
-
-def _read_recipe(path: Path, known: Sequence[str]) -> dict[str, Any]:
-    try:
-        text = path.expanduser().read_bytes()
-        recipe, document = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
-    except OSError as error:
-        raise InputError(f"--config: {path} cannot be read: {error.strerror}.") from None
-    except (yaml.YAMLError, ValueError) as error:  # the latter for an impossible date
-        raise InputError(f"--config: {path} is not valid YAML: {one_line(error)}") from None
-    if not isinstance(recipe, dict) or document is None:
-        raise InputError(f"--config: {path} must hold settings as `name: value` lines.")
-
-    # Read from the nodes, because the loader lets a repeated key replace the first without a word.
-    values: dict[str, Any] = {}
-    for key, _ in document.value:
-        name = str(key.value).replace("-", "_")
-        name, place = _ALIASES.get(name, name), f"{path}, line {key.start_mark.line + 1}"
-        if name not in known:
-            raise InputError(f"{place}: {key.value!r} is not a setting.{suggestion(name, known)}")
-        if name in values:
-            raise InputError(f"{place}: {name} is set a second time.")
-        values[name] = recipe[key.value]
-    return values

@@ -1,28 +1,45 @@
 """What all settings classes share: they refuse a name or a value that they cannot honour."""
 
+import copy
 import dataclasses
+import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from truestep.config.peers import PeerSetting
-from truestep.config.values import checked, is_declared
+from truestep.config.values import checked, declaration_of
 from truestep.errors import InputError, suggestion
 
 
 class _TakesPeerSettings(type):
-    """Sorts the keywords out before `__init__`, which `@dataclass` writes anew for every subclass."""
+    def __new__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **options: Any) -> Any:
+        """Each peer setting becomes a field, since parsers take only fields and scripts read them."""
+        annotations = namespace.setdefault("__annotations__", {})
+        for setting, kind in annotations.items():
+            if declaration := declaration_of(namespace.get(setting)):
+                declaration.kind = kind  # `HfArgumentParser` overwrites the field's own record of it
+        for setting, peer in namespace.get("peer_settings", {}).items():
+            annotations[setting], namespace[setting] = Any, peer.as_field()
+        return super().__new__(cls, name, bases, namespace, **options)
 
     def __call__(cls: Any, *positional: Any, **named: Any) -> Any:
-        fields = {field.name for field in dataclasses.fields(cls)}
-        known = fields | cls.peer_settings.keys()
-        _raise_all(
+        """Sorts the keywords out before `__init__`, which `@dataclass` writes anew for every subclass."""
+        known = [name for name, field in cls.__dataclass_fields__.items() if field.init and name != "peer_settings"]
+        problems = [
             f"{name!r} is not a setting of {cls.__name__}.{suggestion(name, known)}"
             for name in named
             if name not in known
-        )
-        settings = super().__call__(*positional, **{name: named[name] for name in named.keys() & fields})
-        vars(settings).update({name: value for name, value in named.items() if name not in fields})
-        settings.validate()
+        ]
+        try:
+            settings = super().__call__(*positional, **{name: named[name] for name in named.keys() & known})
+            settings.validate()
+        except InputError as error:
+            problems.append(str(error))
+        except TypeError:
+            if not problems:  # or else a required field was misspelt
+                raise
+        raise_all(problems)
         return settings
 
 
@@ -30,38 +47,80 @@ class _TakesPeerSettings(type):
 class Settings(metaclass=_TakesPeerSettings):
     peer_settings: ClassVar[Mapping[str, PeerSetting]] = {}
 
+    def __post_init__(self) -> None:
+        """For a subclass's own, which expects converted values after calling it. Problems are raised after that."""
+        with suppress(InputError):
+            self.validate()
+
     def validate(self) -> None:
         """Convert each value to its field's type, or raise an `InputError` that lists every problem.
 
         Trainers call this again, since scripts assign to fields after construction.
         """
-        _raise_all([*self._convert_fields(), *self._check_other_attributes()])
-        _raise_all(self._conflicts())
+        of_peers = list(self._take_peer_settings())
+        faults = self._convert_fields()
+        raise_all([*faults.values(), *of_peers, *self._misspellings(), *self._conflicts_apart_from(faults)])
 
     def _conflicts(self) -> Iterator[str]:
         """Problems between settings that are each valid."""
         return iter(())
 
-    def _convert_fields(self) -> Iterator[str]:
-        for field in dataclasses.fields(self):
-            if is_declared(field):  # fields that a user's subclass adds are the user's business
-                if field.type == list[Any] | None:  # it may hold the user's objects
-                    continue
-                try:
-                    setattr(self, field.name, checked(field, getattr(self, field.name)))
-                except ValueError as problem:
-                    yield str(problem)
+    def _conflicts_apart_from(self, faulty: Iterable[str]) -> Iterator[str]:
+        stand_in, fields = copy.copy(self), declared_fields(self)
+        for name in faulty:
+            default = fields[name].default
+            setattr(stand_in, name, [default] if name == "loss_type" else default)
+        return (it for it in stand_in._conflicts() if set(re.findall(r"\w+", it)).isdisjoint(faulty))
 
-    def _check_other_attributes(self) -> Iterator[str]:
+    def _convert_fields(self) -> dict[str, str]:
+        faults = {}
+        for name, field in declared_fields(self).items():
+            try:
+                setattr(self, name, checked(field, getattr(self, name)))
+            except ValueError as problem:
+                faults[name] = str(problem)
+        return faults
+
+    def _take_peer_settings(self) -> Iterator[str]:
+        for name, peer in self.peer_settings.items():
+            if peer.newer_name:
+                yield from self._take_older_spelling(name, peer)
+            elif refusal := peer.refusal(name, getattr(self, name)):
+                yield refusal
+
+    def _take_older_spelling(self, name: str, peer: PeerSetting) -> Iterator[str]:
+        """Once for each value that it is given, so that the later of two assignments holds."""
+        taken, given = vars(self).get("_older_spellings", {}), getattr(self, name)
+        if given is None or (name in taken and taken[name] == given):
+            return
+        field = declared_fields(self)[peer.newer_name]
+        try:
+            value, present = checked(field, peer.translate(given)), checked(field, getattr(self, field.name))
+        except ValueError as problem:
+            yield f"{name}: {problem}"
+            return
+        defaults = (field.default, getattr(type(self), field.name, field.default))
+        if name in taken or present in (value, *defaults):
+            setattr(self, field.name, value)
+        elif value not in defaults:
+            yield f"{name} is the older name of {field.name}, but they have different values. Give one."
+            return
+        self._older_spellings = taken | {name: given}
+
+    def _misspellings(self) -> Iterator[str]:
         fields = {field.name for field in dataclasses.fields(self)}
-        for name, value in vars(self).items():
-            if name in fields or name.startswith("_"):
-                continue
-            if name in self.peer_settings:
-                if refusal := self.peer_settings[name].refusal(name, value):
-                    yield refusal
-            elif hint := suggestion(name, fields):
+        for name in vars(self):
+            if name not in fields and not name.startswith("_") and (hint := suggestion(name, declared_fields(self))):
                 yield f"{name!r} is not a setting of {type(self).__name__}.{hint}"
+
+
+def declared_fields(settings: Any) -> dict[str, dataclasses.Field[Any]]:
+    """truestep's own, of a class or an instance, also where a user's subclass has given one another default."""
+    kinds = reversed((settings if isinstance(settings, type) else type(settings)).__mro__)
+    every = (field for kind in kinds for field in vars(kind).get("__dataclass_fields__", {}).values())
+    found: dict[str, dataclasses.Field[Any]] = {field.name: field for field in every if declaration_of(field)}
+    in_force = {field.name: field for field in dataclasses.fields(settings) if field.name in found}
+    return {name: field if declaration_of(field) else found[name] for name, field in in_force.items()}
 
 
 def notes_on_unused(settings: Settings) -> list[str]:
@@ -69,29 +128,27 @@ def notes_on_unused(settings: Settings) -> list[str]:
     return [
         f"{name} has no effect: {peer.reason}."
         for name, peer in settings.peer_settings.items()
-        if peer.accepted is None and vars(settings).get(name) is not None
+        if peer.is_without_effect and getattr(settings, name) not in (None, peer.default)
     ]
 
 
 def own_values(settings: Settings) -> dict[str, Any]:
     """What is safe to record: no field of a user's subclass, and no hub token."""
-    values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings) if is_declared(field)}
-    return {
-        name: {key: part for key, part in value.items() if key != "token"} if isinstance(value, dict) else value
-        for name, value in values.items()
-    }
+    return {name: without_token(getattr(settings, name)) for name, it in declared_fields(settings).items() if it.repr}
+
+
+def without_token(value: Any) -> Any:
+    return {key: part for key, part in value.items() if key != "token"} if isinstance(value, dict) else value
 
 
 def changed_names(settings: Settings) -> list[str]:
     """Of the settings that are not as they would be by default."""
-    values = own_values(settings)
+    fields = declared_fields(settings)
     return [
-        it.name
-        for it in dataclasses.fields(settings)
-        if it.name in values and values[it.name] not in (it.default, [it.default])
+        name for name, it in own_values(settings).items() if it not in (fields[name].default, [fields[name].default])
     ]
 
 
-def _raise_all(problems: Iterable[str]) -> None:
+def raise_all(problems: Iterable[str]) -> None:
     if message := "\n".join(problems):
         raise InputError(message)

@@ -20,6 +20,7 @@ class DPOConfig(LanguageModelArguments):
 
     learning_rate: float = setting(1e-6, "Peak learning rate.", least=0)
     beta: float = setting(0.1, "How strongly the policy is held to the reference.", above=0)
+    max_prompt_length: int | None = setting(None, "Keep only this many of a prompt's last tokens.", least=1)
     disable_dropout: bool = setting(True, "Turn the policy's dropout off, as the reference's always is.")
 
     loss_type: list[LossName | Callable[..., Any]] = setting(cast(Any, "sigmoid"), "One loss, or several to add up.")

@@ -16,7 +16,7 @@ _PEERS = {
     **peers.without_effect(
         "`layout` decides how sequences are batched", "pad_to_multiple_of", "pad_token", "padding_free"
     ),
-    **peers.only("`max_length` bounds the whole sequence", max_seq_length=(), max_prompt_length=()),
+    **peers.older(max_seq_length="max_length"),
 }
 
 
@@ -32,7 +32,7 @@ class LanguageModelArguments(RunArguments):
     trust_remote_code: bool = setting(False, "Allow the model's repository to run its own code.")
     max_length: int | None = setting(1024, "Cut sequences, or split plain text, at this many tokens.", least=2)
     truncation_mode: Literal["keep_start", "keep_end"] = setting("keep_start", "Which end of a long sequence stays.")
-    columns: str | dict[str, str] | None = setting(
+    columns: str | None | dict[str, str] = setting(  # noqa: RUF036, as `HfArgumentParser` fails on the usual order
         None, "Which column plays which role, as in prompt=Question,completion=Answer. Unset: told by their names."
     )
     encoding: str | None = setting(None, "Of data files with no byte order mark. Unset: UTF-8, UTF-16 or Windows-1252.")
@@ -77,5 +77,7 @@ class LanguageModelArguments(RunArguments):
             codecs.getincrementaldecoder(self.encoding or "utf-8")
         except (LookupError, ValueError):
             yield f"encoding={self.encoding!r} is not a known text encoding, such as utf-8, cp1252 or gbk."
+        if self.neftune_noise_alpha and self.layout == "tree":
+            yield "layout='tree' cannot be used with neftune_noise_alpha, under which no two prefixes are alike."
         if self.chat_template_path and self.as_chat is False:
             yield "chat_template_path has no effect with as_chat=False."

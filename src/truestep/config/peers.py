@@ -1,14 +1,28 @@
-"""Settings of transformers and TRL that truestep has no field for, and what becomes of each."""
+"""Settings of transformers and TRL that are not truestep's own, and what becomes of each."""
 
-from dataclasses import dataclass
+import argparse
+import dataclasses
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from truestep.config.flags import Flag, untyped_value
 
-@dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True)
 class PeerSetting:
     reason: str
     accepted: tuple[Any, ...] | None
     """The values that describe what truestep does anyway; `None` where no value could change the result."""
+    default: Any = None
+    newer_name: str = ""
+    """Of the field that gets the value, by way of `translate`."""
+    translate: Callable[[Any], Any] = lambda value: value
+
+    @property
+    def is_without_effect(self) -> bool:
+        return self.accepted is None and not self.newer_name
 
     def refusal(self, name: str, value: Any) -> str | None:
         if self.accepted is None or value in self.accepted:
@@ -16,9 +30,14 @@ class PeerSetting:
         # The value is not quoted, because it may be a secret.
         return f"{name} is not supported: {self.reason}."
 
+    def as_field(self) -> Any:
+        metadata = {"help": argparse.SUPPRESS, "action": partial(Flag, untyped_value, "?", self.default)}
+        return dataclasses.field(default=self.default, metadata=metadata, repr=False, compare=False, kw_only=True)
 
-def without_effect(reason: str, *names: str) -> dict[str, PeerSetting]:
-    return dict.fromkeys(names, PeerSetting(reason, None))
+
+def without_effect(reason: str, *names: str, **defaults: Any) -> dict[str, PeerSetting]:
+    """Scripts read None from a setting that is not given, unless it is among the `defaults`."""
+    return {name: PeerSetting(reason, None, default) for name, default in (dict.fromkeys(names) | defaults).items()}
 
 
 def only(reason: str, **accepted: Any) -> dict[str, PeerSetting]:
@@ -28,13 +47,31 @@ def only(reason: str, **accepted: Any) -> dict[str, PeerSetting]:
     }
 
 
+def older(translate: Callable[[Any], Any] = lambda value: value, **newer_names: str) -> dict[str, PeerSetting]:
+    return {name: PeerSetting("", None, None, newer, translate) for name, newer in newer_names.items()}
+
+
+def _as_a_share(ratio: Any) -> float:
+    """`warmup_steps` would read 1 as one step."""
+    try:
+        if 0 <= float(ratio) <= 1:
+            return min(float(ratio), math.nextafter(1, 0))
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"it must be a number from 0 to 1, not {ratio!r}.")
+
+
 RUN = {
     **without_effect(
         "steps are prepared in order, in ordinary memory, by workers that last an epoch",
         "dataloader_in_order",
         "dataloader_persistent_workers",
         "dataloader_pin_memory",
-        "length_column_name",
+    ),
+    **without_effect(
+        "length does not decide which examples share a step; within a step, like lengths go together anyway",
+        group_by_length=False,
+        length_column_name="length",
     ),
     **without_effect("predictions leave the device after every batch", "eval_accumulation_steps"),
     **without_effect(
@@ -48,8 +85,10 @@ RUN = {
         "ddp_find_unused_parameters",
         "ddp_static_graph",
     ),
-    **without_effect("the launcher's variables say which process this is", "local_rank"),
-    **without_effect("only process 0 prints", "log_level_replica", "log_on_each_node"),
+    **without_effect("the launcher's variables say which process this is", local_rank=-1),
+    **without_effect("only process 0 prints", "log_on_each_node"),
+    **without_effect("TensorBoard writes to `runs` in output_dir, or to TENSORBOARD_LOGGING_DIR", "logging_dir"),
+    **only("weights are always saved as safetensors", save_safetensors=True),
     **only("only process 0 writes, to a folder that all hosts share", save_on_each_node=False),
     **without_effect(
         "a non-finite loss stops the run, or with skip_non_finite_steps is left out", "logging_nan_inf_filter"
@@ -62,8 +101,7 @@ RUN = {
         trackio_space_id=(),
         trackio_static_space_id=(),
     ),
-    **without_effect("it is for a script to read; the command line always trains", "do_eval", "do_predict", "do_train"),
-    **only("set the level of the `truestep` logger", log_level="passive", debug=("", [])),
+    **only("a non-finite loss stops the run and names its rows; see also log_level", debug=("", [])),
     **only(
         "several processes train under DDP, or with fsdp=True under FSDP2, which shards each layer fully",
         accelerator_config=(),
@@ -75,36 +113,23 @@ RUN = {
     **without_effect("callbacks always get their state back", "restore_callback_states_from_checkpoint"),
     **without_effect("a step that runs out of memory is always split further", "auto_find_batch_size"),
     **only("a resumed run goes on at its place in the data; see allow_changed", ignore_data_skip=False),
-    **without_effect("nothing is uploaded; a private model is read with HF_TOKEN", "hub_token"),
-    **only(
-        "upload the saved folder with `huggingface_hub`",
-        hub_always_push=False,
-        hub_model_id=(),
-        hub_private_repo=(),
-        hub_revision=(),
-        hub_strategy="every_save",
-        push_to_hub=False,
-    ),
     **only("pass your own optimizer as `optimizers`", optim_args=(), optim_target_modules=()),
     **only("evaluation runs in the precision of training", bf16_full_eval=False, fp16_full_eval=False),
-    **only("call `torch.set_float32_matmul_precision`", tf32=False),
     **only("call `torch.use_deterministic_algorithms`", full_determinism=False),
     **only(
         "lower `max_tokens_per_micro_batch` or set `gradient_checkpointing` to save memory",
         activation_offloading=False,
         torch_empty_cache_steps=(),
     ),
-    **only(
-        "the model's own layers run, without a cache", liger_kernel_config=(), use_cache=False, use_liger_kernel=False
+    **only("training keeps no cache, and the saved model has the `use_cache` that it came with", use_cache=False),
+    **without_effect(
+        "the model's own layers run, and SFT and DPO make their logits in chunks anyway",
+        "liger_kernel_config",
+        use_liger_kernel=False,
     ),
-    **only("no noise is added to embeddings", neftune_noise_alpha=()),
-    **only("memory is not measured", skip_memory_metrics=True),
-    **only("it is now `eval_strategy`", evaluation_strategy=()),
-    **only("give the ratio as `warmup_steps`, which reads a value below 1 as a share", warmup_ratio=0),
-}
-
-TRAINER = {
-    **only("set `generation_config` on the model, or pass options to `evaluate`", generation_config=()),
+    **only("memory is not measured; read `torch.cuda.max_memory_allocated` in a callback", skip_memory_metrics=True),
+    **older(evaluation_strategy="eval_strategy", no_cuda="use_cpu"),
+    **older(_as_a_share, warmup_ratio="warmup_steps"),
 }
 
 DPO = {
@@ -124,6 +149,12 @@ DPO = {
         "include_for_metrics",
         "prediction_loss_only",
     ),
-    **only("the token tree is not compiled", torch_compile=False, torch_compile_backend=(), torch_compile_mode=()),
+    **only("set it on the model, which is saved with it", generation_config=()),
+    **only(
+        "the token tree is not compiled, so leave it unset",
+        torch_compile=False,
+        torch_compile_backend=(),
+        torch_compile_mode=(),
+    ),
     **only("set `label_smoothing`, with a loss that reads it", label_smoothing_factor=0),
 }

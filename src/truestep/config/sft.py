@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from truestep.config import peers
 from truestep.config.language_model import LanguageModelArguments
@@ -13,15 +13,17 @@ _PEERS = {
     **peers.only(
         "the loss is the mean negative log-likelihood of the trained tokens", loss_type=("nll", "chunked_nll")
     ),
-    **peers.only("rows that have `input_ids` are used as they are", dataset_kwargs={}),
+    **peers.only("it is DPO's; `max_length` bounds the whole sequence", max_prompt_length=()),
 }
+ABOUT_SPECIAL_TOKENS = ("add_special_tokens", "append_concat_token")  # of older versions of TRL
+_OF_PREPARATION = ("packing", "eval_packing", "shuffle_dataset", "assistant_only_loss", "columns", "as_chat")
 
 
 @dataclass(kw_only=True)
 class SFTConfig(LanguageModelArguments, TrainingArguments):
     """Settings of `SFTTrainer`, under TRL's names."""
 
-    peer_settings = peers.RUN | peers.TRAINER | LanguageModelArguments.peer_settings | _PEERS
+    peer_settings = LanguageModelArguments.peer_settings | _PEERS
 
     learning_rate: float = setting(2e-5, "Peak learning rate.", least=0)
     dataset_text_field: str = setting("text", "The field that holds plain text.")
@@ -34,11 +36,23 @@ class SFTConfig(LanguageModelArguments, TrainingArguments):
         "bfd", "Fill blocks with whole rows, cutting (`bfd`) or splitting (`bfd_split`) long ones, or join all rows."
     )
     eval_packing: bool | None = setting(None, "Pack the eval set. Unset: as `packing`.")
+    dataset_kwargs: dict[str, Any] | None = setting(
+        None, "With `skip_prepare_dataset` in it, rows reach your collator as they are, and are never cut."
+    )
+
+    @property
+    def _skips_preparation(self) -> bool:
+        return bool((self.dataset_kwargs or {}).get("skip_prepare_dataset"))
 
     def _conflicts(self) -> Iterator[str]:
         yield from super()._conflicts()
         if self.dataset_text_field != "text" and self.columns:
             yield "Give either dataset_text_field or columns, not both."
+        if others := sorted(set(self.dataset_kwargs or ()) - {"skip_prepare_dataset", *ABOUT_SPECIAL_TOKENS}):
+            yield f"dataset_kwargs takes skip_prepare_dataset, not {', '.join(others)}."
+        for name in _OF_PREPARATION if self._skips_preparation else ():
+            if getattr(self, name):
+                yield f"{name} has no effect with skip_prepare_dataset, under which rows are used as they are."
         if self.packing or self.eval_packing:
             if self.max_length is None:
                 yield "packing needs a max_length, which is the size of a block."

@@ -1,9 +1,11 @@
 """Settings, from those that every trainer has to those of a trainer for any model."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
+from truestep.compat.settings import AsInTransformers
 from truestep.config import peers
 from truestep.config.base import Settings
 from truestep.config.values import setting
@@ -24,11 +26,23 @@ Schedule = Literal[
     "warmup_stable_decay",
     "greedy",
 ]
+OptimizerName = Literal[
+    "adamw_torch_fused",
+    "adamw_torch",
+    "sgd",
+    "adafactor",
+    "adamw_8bit",
+    "adamw_bnb_8bit",
+    "paged_adamw_8bit",
+    "paged_adamw_32bit",
+]
+LogLevel = Literal["passive", "detail", "debug", "info", "warning", "error", "critical"]
+OPTIMIZERS_OF_SHARDS = ("adamw_torch_fused", "adamw_torch", "sgd")
 SCHEDULES_ON_A_METRIC = ("reduce_lr_on_plateau", "greedy")
 
 
 @dataclass
-class RunArguments(Settings):
+class RunArguments(Settings, AsInTransformers):
     """The settings that every trainer has."""
 
     peer_settings = peers.RUN
@@ -49,7 +63,7 @@ class RunArguments(Settings):
     seed: int = setting(42, "Seeds dropout, new weights and the order of the data.", least=0, below=2**32)
     data_seed: int | None = setting(None, "Seeds the order of the data, in place of `seed`.", least=0, below=2**32)
 
-    optim: Literal["adamw_torch_fused", "adamw_torch", "sgd"] = setting("adamw_torch_fused", "The optimizer.")
+    optim: OptimizerName = setting("adamw_torch_fused", "The optimizer. The 8-bit and paged ones need bitsandbytes.")
     learning_rate: float = setting(5e-5, "Peak learning rate.", least=0)
     weight_decay: float = setting(0.0, "Weight decay; norms and biases are spared.", least=0)
     adam_beta1: float = setting(0.9, "AdamW's decay of the mean gradient.", least=0, below=1)
@@ -59,10 +73,12 @@ class RunArguments(Settings):
     lr_scheduler_type: Schedule = setting("linear", "One of transformers' schedules.")
     lr_scheduler_kwargs: dict[str, Any] | None = setting(None, "Further arguments of the schedule.")
     warmup_steps: float = setting(0.0, "Steps of linear warm-up; below 1, a share of all steps.", least=0)
+    neftune_noise_alpha: float | None = setting(None, "Add noise of this size to the embeddings (NEFTune).", least=0)
 
     use_cpu: bool = setting(False, "Train on the CPU even where there is a GPU.")
     bf16: bool | None = setting(False, "Compute in bfloat16. None: where the device is fast at it.")
     fp16: bool = setting(False, "Compute in float16, with loss scaling.")
+    tf32: bool | None = setting(None, "Multiply fp32 matrices in TF32, on a GPU that can. Unset: as PyTorch is set.")
     gradient_checkpointing: bool | None = setting(None, "Recompute activations in the backward pass, to save memory.")
     gradient_checkpointing_kwargs: dict[str, Any] | None = setting(None, "Passed to `torch.utils.checkpoint`.")
     activation_checkpointing: bool | None = setting(None, "The newer name of `gradient_checkpointing`.")
@@ -70,7 +86,7 @@ class RunArguments(Settings):
         None, "The newer name of `gradient_checkpointing_kwargs`."
     )
 
-    fsdp: bool | Literal["full_shard", "full_shard auto_wrap"] | None = setting(
+    fsdp: bool | str | None = setting(
         None, "Shard weights, gradients and optimizer state across the processes, with FSDP2."
     )
     ddp_timeout: float = setting(1800, "Seconds to wait for a process that is alive but does not come.", above=0)
@@ -78,6 +94,8 @@ class RunArguments(Settings):
     logging_strategy: Interval = setting("steps", "When to log training metrics.")
     logging_steps: float = setting(500, "Steps between logs; below 1, a share of all steps.", above=0)
     logging_first_step: bool = setting(False, "Log step 1 too.")
+    log_level: LogLevel = setting("passive", "Of truestep's messages on process 0. `passive` leaves its logger alone.")
+    log_level_replica: LogLevel = setting("warning", "What `get_process_log_level()` gives on the other processes.")
     disable_tqdm: bool | None = setting(None, "Print plain lines in place of the progress bar.")
     report_to: list[Any] | None = setting(
         None, "Trackers: wandb, tensorboard, mlflow, all or none. Unset: W&B, if you have a run open."
@@ -109,6 +127,20 @@ class RunArguments(Settings):
     greater_is_better: bool | None = setting(None, "Of that metric. Unset: yes, unless its name ends in `loss`.")
     load_best_model_at_end: bool = setting(False, "Save each new best, and end training with the best weights.")
 
+    push_to_hub: bool = setting(False, "Upload the model to the Hugging Face Hub whenever it is saved.")
+    hub_model_id: str | None = setting(None, "The repository, as `owner/name`. Unset: named after `output_dir`.")
+    hub_strategy: Literal["end", "every_save", "checkpoint", "all_checkpoints"] = setting(
+        "every_save", "Which checkpoints' models are uploaded during training, and where to."
+    )
+    hub_private_repo: bool | None = setting(None, "Whether a new repository is private. Unset: the Hub's default.")
+    hub_revision: str | None = setting(None, "The branch to upload to.")
+    hub_always_push: bool = setting(False, "Upload a checkpoint's model even if a newer one is already waiting.")
+    hub_token: str | None = setting(None, "For uploads. Unset: HF_TOKEN, or your stored login.", is_secret=True)
+
+    do_train: bool = setting(False, "For your script to read. The command line always trains.")
+    do_eval: bool = setting(False, "For your script to read. An `eval_strategy` turns it on.")
+    do_predict: bool = setting(False, "For your script to read.")
+
     router_aux_loss_coef: float | None = setting(
         None, "Weight of a mixture of experts' balancing loss. Unset: the model's own.", least=0
     )
@@ -135,7 +167,10 @@ class RunArguments(Settings):
         for name in ("report_to", "sample_prompts", "allow_changed"):
             if not isinstance(value := getattr(self, name), list | tuple | None):
                 setattr(self, name, [value])
+        if cast(str, self.train_sampling_strategy) == "group_by_length":
+            self.train_sampling_strategy, self.group_by_length = "random", True
         super().validate()
+        self.do_eval |= self.eval_strategy != "no"
 
     @property
     def _order_seed(self) -> int:
@@ -153,6 +188,12 @@ class RunArguments(Settings):
         known = ("wandb", "tensorboard", "mlflow", "all", "none")
         if unknown := [it for it in self.report_to or () if isinstance(it, str) and it not in known]:
             yield f"report_to takes {', '.join(known)} and objects with a `log` method, not {unknown[0]!r}."
+        if self.fsdp not in (None, True, False, "full_shard", "full_shard auto_wrap"):
+            yield f"fsdp must be true, false, 'full_shard' or 'full_shard auto_wrap', not {self.fsdp!r}."
+        if self._shards and current_launch().size > 1 and self.optim not in OPTIMIZERS_OF_SHARDS:
+            yield f"optim={self.optim!r} cannot update weights that fsdp has sharded. Use 'adamw_torch', or unset fsdp."
+        if self.push_to_hub and self.hub_model_id and not re.fullmatch(r"([\w.-]+/)?[\w.-]+", self.hub_model_id):
+            yield "hub_model_id must be `name` or `owner/name`, of letters, digits, `-`, `_` and `.`."
         if self.bf16 and self.fp16:
             yield "bf16 and fp16 cannot both be set."
         for old in ("gradient_checkpointing", "gradient_checkpointing_kwargs"):
@@ -191,8 +232,6 @@ def _spelt_plainly(fsdp: Any) -> Any:
 class TrainingArguments(RunArguments):
     """Settings of `Trainer`, under transformers' names."""
 
-    peer_settings = peers.RUN | peers.TRAINER
-
     loss_averages_over: Literal["auto", "label_tokens", "shifted_label_tokens", "examples", "nothing"] = setting(
         "auto", "What a model's or your own loss is the mean over; `nothing` for a sum. `auto` measures it."
     )
@@ -218,6 +257,9 @@ class TrainingArguments(RunArguments):
     predict_with_generate: bool = setting(False, "Predictions are generated tokens, not logits.")
     generation_max_length: int | None = setting(None, "Limits what is generated, not counting a prompt.", least=1)
     generation_num_beams: int | None = setting(None, "Beams to generate with.", least=1)
+    generation_config: Any | None = setting(
+        None, "A `GenerationConfig`, or its file, folder or hub name, for the model."
+    )
 
     @property
     def _compiles(self) -> bool:
@@ -228,3 +270,10 @@ class TrainingArguments(RunArguments):
         for name in ("dataloader_prefetch_factor", "dataloader_multiprocessing_context"):
             if getattr(self, name) and not self.dataloader_num_workers:
                 yield f"{name} needs dataloader_num_workers above 0."
+
+
+@dataclass(kw_only=True)
+class Seq2SeqTrainingArguments(TrainingArguments):
+    """Settings of `Seq2SeqTrainer`. Those of generation are in `TrainingArguments` already."""
+
+    peer_settings = peers.RUN | peers.without_effect(peers.RUN["group_by_length"].reason, sortish_sampler=False)

@@ -10,12 +10,16 @@ import types
 import typing
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal, TypeVar
+
+from truestep.config.flags import Flag
 
 T = TypeVar("T")
 
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _KIND_NAMES: dict[Any, str] = {
+    Any: "an object",
     Callable: "a function",
     bool: "true or false",
     int: "a whole number",
@@ -27,17 +31,49 @@ _KIND_NAMES: dict[Any, str] = {
 }
 
 
+@dataclasses.dataclass
+class Declaration:
+    """What `setting` was told. It is kept out of the field's metadata, which `HfArgumentParser` hands to argparse."""
+
+    least: float | None
+    above: float | None
+    below: float | None
+    kind: Any = None
+
+
+_declarations: dict[dataclasses.Field[Any], Declaration] = {}
+
+
 def setting(
-    default: T, help: str, *, least: float | None = None, above: float | None = None, below: float | None = None
+    default: T,
+    help: str,
+    *,
+    least: float | None = None,
+    above: float | None = None,
+    below: float | None = None,
+    is_secret: bool = False,
 ) -> T:
     """A dataclass field with its help text and, for a number, its bounds."""
-    metadata = {"help": help, "least": least, "above": above, "below": below}
-    return dataclasses.field(default=default, metadata=metadata)
+
+    def action(**guessed: Any) -> Flag:
+        first = kinds_of(kind_of(field))[0]
+        shape = "?" if first is bool else "+" if typing.get_origin(first) is list else None
+        return Flag(partial(checked, field), shape, default, **guessed)
+
+    # The parser gives a switch that is on a second flag, to turn it off, and that takes no action of ours.
+    metadata = {"help": help} if default is True else {"help": help, "action": action}
+    field: Any = dataclasses.field(default=default, metadata=metadata, repr=not is_secret)
+    _declarations[field] = Declaration(least, above, below)
+    return field
 
 
-def is_declared(field: dataclasses.Field[Any]) -> bool:
-    """Whether `setting` made the field."""
-    return "least" in field.metadata
+def declaration_of(field: Any) -> Declaration | None:
+    """None unless `setting` made the field."""
+    return _declarations.get(field) if isinstance(field, dataclasses.Field) else None
+
+
+def kind_of(field: dataclasses.Field[Any]) -> Any:
+    return _declarations[field].kind or field.type
 
 
 def kinds_of(annotation: Any) -> tuple[Any, ...]:
@@ -47,7 +83,7 @@ def kinds_of(annotation: Any) -> tuple[Any, ...]:
 
 def checked(field: dataclasses.Field[Any], value: Any) -> Any:
     """The value as the field's type. Text is parsed, since flags and YAML (`1e-5`) bring numbers as text."""
-    kinds = kinds_of(field.type)
+    kinds = kinds_of(kind_of(field))
     try:
         converted = _convert_to_any(value, kinds)
     except TypeError:
@@ -67,9 +103,13 @@ def _convert(value: Any, kind: Any) -> Any:
     origin = typing.get_origin(kind) or kind
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
+    if origin is Any:  # such as the user's own objects
+        return value
     if origin is Literal:
         # YAML reads the bare word `no` as false.
         value = "no" if value is False else value
+        if type(value).__name__ == "dtype":
+            value = str(value).removeprefix("torch.")
         if value in typing.get_args(kind):
             return value
     elif origin is Callable:
@@ -109,7 +149,7 @@ def _parse(text: str, kind: type) -> Any:
 def _check_bounds(field: dataclasses.Field[Any], value: Any) -> None:
     if not isinstance(value, int | float):
         return
-    least, above, below = (field.metadata[bound] for bound in ("least", "above", "below"))
+    least, above, below = (getattr(_declarations[field], bound) for bound in ("least", "above", "below"))
     if least is not None and value < least:
         raise ValueError(f"{field.name} must be at least {least}, not {value}.")
     if above is not None and value <= above:

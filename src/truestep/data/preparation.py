@@ -32,6 +32,14 @@ class Truncation:
     max_length: int | None
     keep_end: bool = False
     splits_text: bool = False
+    max_prompt_length: int | None = None
+
+    def surplus_of_prompt(self, sequences: list[TokenSequence]) -> int:
+        """How many first tokens are to go. The prompt is what comes before any sequence's first trained token."""
+        if self.max_prompt_length is None:
+            return 0
+        length = min((int(it.targets[0]) for it in sequences if it.trained_count), default=0)
+        return max(0, length - self.max_prompt_length)
 
     def __call__(self, sequence: TokenSequence) -> TokenSequence:
         if self.max_length is None or len(sequence) <= self.max_length:
@@ -150,6 +158,11 @@ class Preparation:
 
     def _fitted(self, read: Read, whole: list[TokenSequence]) -> list[Example]:
         account, limit, origin = self.account, self.truncate.max_length, read.record.origin
+        if surplus := self.truncate.surplus_of_prompt(whole):
+            account.add(
+                f"the prompt is cut to its last max_prompt_length={self.truncate.max_prompt_length} tokens", origin
+            )
+            whole = [sequence[surplus:] for sequence in whole]
         is_long = limit is not None and max(map(len, whole), default=0) > limit
         sequences = tuple(kept for kept in map(self.truncate, whole) if kept.trained_count)
         groups = [sequences]

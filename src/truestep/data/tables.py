@@ -146,7 +146,8 @@ def _is_prose(name: str) -> bool:
 def _parts(name: str, reading: Reading) -> list[Part]:
     folder = Path(os.path.expanduser(name))
     is_saved = any(os.path.isfile(folder / marker) for marker in ("state.json", "dataset_dict.json"))
-    if _is_hub_name(name):
+    # A folder with splits, as `datasets` lays one out, is read by that library.
+    if is_hub_name(name) or (folder.is_dir() and not is_saved and (reading.split or reading.config)):
         return [Part(name, _from_hub(name, reading))]
     unused = {"--dataset_config": reading.config, "--dataset_streaming": reading.streams}
     if given := [flag for flag, value in (unused | {"a split": reading.split and not is_saved}).items() if value]:
@@ -161,13 +162,21 @@ def _parts(name: str, reading: Reading) -> list[Part]:
     ]
 
 
-def _is_hub_name(name: str) -> bool:
+def has_splits(name: str) -> bool:
+    """Whether it is a hub dataset, a saved one with splits, or a folder with files named for a `train` and a `test`."""
+    if not (folder := Path(os.path.expanduser(name))).is_dir():
+        return is_hub_name(name)
+    words = {word for path in folder.rglob("*") for word in re.findall("[a-z]+", path.name.lower())}
+    return words >= {"train", "test"}
+
+
+def is_hub_name(name: str) -> bool:
     """A mistyped path must not be sent anywhere, so only `owner/name` with no such folder here counts."""
     has_the_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) and not has_data_suffix(name)
     return bool(has_the_form) and not os.path.exists(name.partition("/")[0])
 
 
-def _datasets(purpose: str) -> Any:
+def datasets_library(purpose: str) -> Any:
     try:
         return import_module("datasets")
     except ImportError:
@@ -175,21 +184,25 @@ def _datasets(purpose: str) -> Any:
 
 
 def _from_hub(name: str, reading: Reading) -> Any:
-    library = _datasets(f"{name} is no file here, and a hub dataset")
+    library = datasets_library(
+        f"{name} is no file here, and a hub dataset" if is_hub_name(name) else f"A split of {name}"
+    )
     failure = f"{name} is no file here, and cannot be read from the Hugging Face Hub"
-    splits = _explained(failure, lambda: library.load_dataset(name, reading.config, streaming=reading.streams))
+    if not is_hub_name(name):
+        name, failure = os.path.abspath(os.path.expanduser(name)), f"{name} cannot be read as a dataset with splits"
+    splits = explained(failure, lambda: library.load_dataset(name, reading.config, streaming=reading.streams))
     return _split_of(splits, name, reading)
 
 
 def _from_disk(folder: Path, reading: Reading) -> Any:
-    library = _datasets(f"{folder} was written by save_to_disk, which")
-    loaded = _explained(f"{folder} cannot be read as a saved dataset", lambda: library.load_from_disk(str(folder)))
+    library = datasets_library(f"{folder} was written by save_to_disk, which")
+    loaded = explained(f"{folder} cannot be read as a saved dataset", lambda: library.load_from_disk(str(folder)))
     if not isinstance(loaded, Mapping) and reading.split:
         raise InputError(f"{folder} holds one dataset, so it has no split {reading.split!r}.")
     return (_split_of(loaded, str(folder), reading) if isinstance(loaded, Mapping) else loaded).with_format(None)
 
 
-def _explained(failure: str, load: Callable[[], Any]) -> Any:
+def explained(failure: str, load: Callable[[], Any]) -> Any:
     try:
         return load()
     except Exception as error:  # the hub client and each file format have errors of their own

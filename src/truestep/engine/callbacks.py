@@ -14,11 +14,23 @@ class Callbacks:
     """Holds the state that callbacks see and the control flags that they may set."""
 
     def __init__(self, callbacks: Iterable[Any], args: RunArguments, context: Callable[[], dict[str, Any]]) -> None:
-        self._callbacks = [callback() if isinstance(callback, type) else callback for callback in callbacks]
+        self._callbacks: list[Any] = []
+        for callback in callbacks:
+            self.add(callback)
         self._args = args
         self._context = context
         self.state = TrainerState()
         self.control = TrainerControl()
+
+    def add(self, callback: Any) -> None:
+        self._callbacks.append(callback() if isinstance(callback, type) else callback)
+
+    def pop(self, wanted: Any) -> Any:
+        """That callback, or the first of that class."""
+        for place, callback in enumerate(self._callbacks):
+            if isinstance(callback, wanted) if isinstance(wanted, type) else callback is wanted:
+                return self._callbacks.pop(place)
+        return None
 
     def agree(self, processes: Processes, signal: int | None) -> int | None:
         """What a callback asks for on one process, as when its clock runs out, all of them do. Gives any's signal."""

@@ -2,12 +2,13 @@
 
 import math
 import re
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from transformers import get_scheduler
+from transformers import Adafactor, get_scheduler
 
 from truestep.config.training import SCHEDULES_ON_A_METRIC, RunArguments
 from truestep.errors import InputError, one_line
@@ -25,7 +26,7 @@ def build_optimizer(
         if "bias" in name or _NORM_CLASS.search(type(module).__name__)
     }
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer_class, options = class_and_options or _named_optimizer(args)
+    optimizer_class, options = class_and_options or _named_optimizer(args, model)
     decay = options.get("weight_decay", args.weight_decay)
     groups = [
         {"params": [weight for weight in trained if weight not in spared], "weight_decay": decay},
@@ -34,11 +35,25 @@ def build_optimizer(
     return optimizer_class([group for group in groups if group["params"]], **{"lr": args.learning_rate, **options})
 
 
-def _named_optimizer(args: RunArguments) -> tuple[type[Optimizer], dict[str, Any]]:
+def _named_optimizer(args: RunArguments, model: nn.Module) -> tuple[type[Optimizer], dict[str, Any]]:
     if args.optim == "sgd":
         return torch.optim.SGD, {}
-    fused = args.optim == "adamw_torch_fused" or None
-    return torch.optim.AdamW, {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon, "fused": fused}
+    if args.optim == "adafactor":  # with the schedule's learning rate, not one of its own
+        return Adafactor, {"scale_parameter": False, "relative_step": False}
+    options = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    if not args.optim.endswith("bit"):
+        return torch.optim.AdamW, options | {"fused": args.optim == "adamw_torch_fused" or None}
+    from truestep.engine.eight_bit import AdamW8bit, AdamW32bit
+
+    options |= {"is_paged": args.optim.startswith("paged")}
+    if args.optim.endswith("32bit"):
+        return AdamW32bit, options
+    return AdamW8bit, options | {"embeddings": {it.weight for it in model.modules() if isinstance(it, nn.Embedding)}}
+
+
+def check_optimizer_is_there(args: RunArguments) -> None:
+    if args.optim.endswith("bit") and not find_spec("bitsandbytes"):
+        raise InputError(f"optim={args.optim!r} needs bitsandbytes: pip install 'truestep[qlora]'.")
 
 
 def build_schedule(optimizer: Optimizer, args: RunArguments, total_steps: int) -> Any:

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+import transformers
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import has_file
 
 from truestep.data.examples import Example
@@ -16,14 +17,19 @@ from truestep.models.adapters import peft, stored_adapter, vocabulary_of
 from truestep.models.templates import grow_embeddings
 
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
+WITH_IMAGES = "To train on images, give SFTTrainer a data_collator and dataset_kwargs={'skip_prepare_dataset': True}."
 
 
 class ModelSource:
-    def __init__(self, given: Any, argument: str, options: dict[str, Any] | None, trust_remote_code: bool) -> None:
-        """`argument` is what messages call the model; `options` are for `from_pretrained`."""
-        self._argument = argument
-        self._options = {"trust_remote_code": trust_remote_code, **(options or {})}
-        self._options.setdefault("dtype", self._options.pop("torch_dtype", torch.float32))
+    def __init__(
+        self, given: Any, argument: str, options: dict[str, Any] | None, trust_remote_code: bool, may_see: bool = False
+    ) -> None:
+        """`argument` is what messages call the model; `options` are for `from_pretrained`.
+
+        With `may_see`, a vision-language model is loaded whole, and with its processor.
+        """
+        self._argument, self._may_see = argument, may_see
+        self._options = {"trust_remote_code": trust_remote_code, **_loading_options(options or {})}
         self._object, self.is_loaded, self._least_vocabulary = None, False, 0
         self.adapter: dict[str, Any] | None = None
         """Its config, where the name is an adapter's."""
@@ -52,6 +58,10 @@ class ModelSource:
         is_bare = self.adapter and not has_file(self.name, "tokenizer_config.json", **self._file_options)
         if not (name := self._base if is_bare else self.name):
             return None
+        if self._sees and not self.is_loaded:
+            with self._explaining_failure("has a processor that cannot be loaded"):
+                options = self._base_options if is_bare else self._hub_options
+                return transformers.AutoProcessor.from_pretrained(name, **options)
         try:
             tokenizer = AutoTokenizer.from_pretrained(name, **(self._base_options if is_bare else self._hub_options))
         except (OSError, ValueError) as error:
@@ -91,13 +101,20 @@ class ModelSource:
     def _as_stored(self) -> Any:
         if self._object is not None:
             return self._object
+        auto_class = transformers.AutoModelForImageTextToText if self._sees else AutoModelForCausalLM
         with self._explaining_failure("cannot be loaded"):
             if self.adapter is None:
-                return AutoModelForCausalLM.from_pretrained(self.name, **self._options)
+                return auto_class.from_pretrained(self.name, **self._options)
             options = {name: it for name, it in self._options.items() if name not in _HUB_OPTIONS} | self._base_options
-            base = AutoModelForCausalLM.from_pretrained(self._base, **options)
+            base = auto_class.from_pretrained(self._base, **options)
             grow_embeddings(base, self._least_vocabulary)
+            with suppress(OSError):  # PEFT keeps none, but truestep saves one beside the adapter
+                base.generation_config = GenerationConfig.from_pretrained(self.name, **self._file_options)
             return peft().PeftModel.from_pretrained(base, self.name, is_trainable=True, **self._file_options)
+
+    @property
+    def _sees(self) -> bool:
+        return self._may_see and _is_for_images(self.config)
 
     @property
     def _hub_options(self) -> dict[str, Any]:
@@ -131,8 +148,12 @@ class ModelSource:
             with self._explaining_failure("cannot be read, as a folder or from the Hugging Face Hub"):
                 config = AutoConfig.from_pretrained(self.name, **self._hub_options)
         has_own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-        if config.is_encoder_decoder or not (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or has_own_code):
-            raise InputError(f"{self._argument} {self.name!r} is a {config.model_type}, not a causal language model.")
+        is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or has_own_code
+        if config.is_encoder_decoder or not (is_causal or (self._may_see and _is_for_images(config))):
+            hint = f" {WITH_IMAGES}" if _is_for_images(config) and not config.is_encoder_decoder else ""
+            raise InputError(
+                f"{self._argument} {self.name!r} is a {config.model_type}, not a causal language model.{hint}"
+            )
         return config
 
     def _check_object(self, model: Any) -> None:
@@ -145,3 +166,21 @@ class ModelSource:
             yield
         except Exception as error:  # the hub client, the file formats and the configs each have errors of their own
             raise InputError(f"{self._argument} {self.name!r} {failure}: {one_line(error)}") from error
+
+
+def _is_for_images(config: Any) -> bool:
+    has_own_code = "AutoModelForImageTextToText" in getattr(config, "auto_map", {})
+    return has_own_code or type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def _loading_options(given: dict[str, Any]) -> dict[str, Any]:
+    """Scripts pass None for what their user left unset, and fp32 as `dtype` beside a recipe's `torch_dtype`."""
+    unset = (*_HUB_OPTIONS, "attn_implementation", "device_map", "quantization_config", "use_cache")
+    options = {name: value for name, value in given.items() if value is not None or name not in unset}
+    older = options.pop("torch_dtype", options.get("dtype", torch.float32))
+    names = [str(it).removeprefix("torch.") for it in (options.get("dtype"), older)]
+    if names[0] not in ("None", "float32", names[1]) and older is not None:
+        raise InputError("model_init_kwargs: torch_dtype is the older name of dtype, but they differ. Give one.")
+    if isinstance(places := options.get("device_map"), dict) and len(set(map(str, places.values()))) > 1:
+        raise InputError("device_map spreads the model over several devices, but a process trains on one. See fsdp.")
+    return options | {"dtype": options.get("dtype") if older is None else older}

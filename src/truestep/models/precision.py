@@ -28,7 +28,9 @@ class Precision:
 
 
 def choose_precision(args: RunArguments) -> Precision:
-    device = _choose_device(args.use_cpu or is_asked_by_accelerate("ACCELERATE_USE_CPU"))
+    device = choose_device(args)
+    if args.tf32 is not None:
+        _set_tf32(device, is_on=args.tf32)
     if args.fp16:
         return Precision(device, torch.float16)
     if args.bf16 and not has_fast_bf16(device):
@@ -39,8 +41,17 @@ def choose_precision(args: RunArguments) -> Precision:
     return Precision(device, torch.bfloat16 if use_bf16 else None)
 
 
-def _choose_device(use_cpu: bool) -> torch.device:
-    launch = current_launch()
+def _set_tf32(device: torch.device, *, is_on: bool) -> None:
+    """For the whole process, as PyTorch has no narrower switch."""
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0):
+        # By the older switches, which keep the newer ones in step. The other way round, reading them raises.
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = is_on
+    elif is_on:
+        log.info(f"tf32 has no effect: this {device.type} device has no TF32.")
+
+
+def choose_device(args: RunArguments) -> torch.device:
+    launch, use_cpu = current_launch(), args.use_cpu or is_asked_by_accelerate("ACCELERATE_USE_CPU")
     if not use_cpu and torch.cuda.is_available():
         if launch.size > 1:  # a scheduler may show each process only its own GPU
             torch.cuda.set_device(launch.local_rank % torch.cuda.device_count())

@@ -125,9 +125,13 @@ class Columns:
     """Gives the collator a row of a user's dataset, less the columns that are not in `kept`."""
 
     kept: frozenset[str] | None
+    only_if: str | None = None
+    """Rows without this column are left whole."""
 
     def __call__(self, row: Any) -> list[Any]:
         if self.kept is None or not isinstance(row.fields, Mapping):
+            return [row.fields]
+        if self.only_if and self.only_if not in row.fields:
             return [row.fields]
         if not (fields := {name: value for name, value in row.fields.items() if name in self.kept}):
             raise InputError(

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from truestep.data.formats import IGNORED_LABEL
 from truestep.errors import InputError
+from truestep.models.modes import on_trial
 
 
 class Signature:
@@ -48,6 +50,7 @@ class DefaultLoss:
     signature: Signature
     loss_function: Callable[..., Any] | None
     label_smoothing: float
+    shifts_labels: bool = True
 
     def __call__(self, model: Any, inputs: Mapping[str, Any], num_items_in_batch: Any) -> tuple[Any, Any]:
         """The loss and the model's output."""
@@ -83,7 +86,7 @@ class DefaultLoss:
             or logits.shape[:-1] != labels.shape
         ):
             raise InputError("label_smoothing_factor needs `labels` that hold one class for each row of the logits.")
-        if self.signature.is_decoder_only:
+        if self.signature.is_decoder_only and self.shifts_labels:
             logits, labels = logits[:, :-1], labels[:, 1:]
         return functional.cross_entropy(
             logits.flatten(0, -2).float(),
@@ -91,6 +94,19 @@ class DefaultLoss:
             ignore_index=IGNORED_LABEL,
             label_smoothing=self.label_smoothing,
         )
+
+
+def shifts_labels(model: Any, device: torch.device) -> bool:
+    """Most decoders do, and so have no use for the first position's label. BART's and its like take them shifted."""
+    ids = torch.tensor([[1, 2, 3]], device=device)
+    with torch.no_grad(), on_trial(model):
+        try:
+            first, second = (
+                model(input_ids=ids, labels=ids.new_tensor([[it, 2, 3]]))["loss"] for it in (IGNORED_LABEL, 0)
+            )
+        except Exception:  # a model that needs other inputs, or has no loss of its own
+            return True
+    return bool(torch.isclose(first, second, rtol=1e-6, atol=0))
 
 
 def _first(outputs: Any) -> Any:

@@ -28,6 +28,7 @@ from truestep.engine.step import Stepper
 from truestep.engine.timetable import Timetable
 from truestep.errors import InputError, first_few
 from truestep.models.modes import checkpointing_activations, in_mode
+from truestep.models.noise import noisy_embeddings
 from truestep.models.randomness import draw_apart
 from truestep.objectives.base import Objective
 from truestep.parallel.placing import parallel_for
@@ -77,6 +78,7 @@ class BaseTrainer(Evaluator):
         wanted = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         wanted = os.fspath(wanted) if isinstance(wanted, os.PathLike) else wanted or False
         checks.settings_are_shared(args, self._processes)
+        self._finish_uploads()  # whose files would be cleared away as leftovers
         steps_before = self.state.global_step
         if steps_before or self._output.folder != self._folder:
             self._open_folder()  # a new run, to which the last one's files are another's
@@ -90,6 +92,7 @@ class BaseTrainer(Evaluator):
                 )
             require_shared_folder(self._processes, self._folder)
             self._session.log_file.open_in(self._folder)
+            self._prepare_uploads()
             self._session.open(checkpoint.manifest["trackers"] if checkpoint else None)
             stack.enter_context(self._session.failing_on_error())
             with ExitStack() as training:
@@ -99,6 +102,7 @@ class BaseTrainer(Evaluator):
             self.log(summary)
             self._callbacks.emit("on_train_end")
             self._send_final_model()
+            self._finish_uploads()
         return TrainOutput(self.state.global_step, summary["train_loss"], summary | {"epoch": self.state.epoch})
 
     def _ready_loop(self, timetable: Timetable, checkpoint: Checkpoint | None, stack: ExitStack) -> Loop:
@@ -159,6 +163,8 @@ class BaseTrainer(Evaluator):
         """`stack` puts the model back as it was."""
         args, device, total = self.args, self._precision.device, timetable.total_steps
         stack.enter_context(in_mode(self.model, training=True))
+        if args.neftune_noise_alpha:
+            stack.enter_context(noisy_embeddings(self.model, args.neftune_noise_alpha))
         stepper = Stepper(
             self.model,
             objective,
@@ -257,6 +263,7 @@ class BaseTrainer(Evaluator):
             tokenizer, best = self._tokenizer_to_save, state.best_model_checkpoint
             self._output.save_checkpoint(facts, self.model, tokenizer, write_rest, args.save_total_limit, best)
         self._session.send(lambda tracker: tracker.saved(path, is_checkpoint=True), is_slow=_logs_models())
+        self._upload_checkpoint(path)
 
     def _end_with_the_best(self) -> None:
         args, best = self.args, self.state.best_model_checkpoint

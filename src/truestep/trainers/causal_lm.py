@@ -1,6 +1,8 @@
 """What the SFT and DPO trainers share: a causal language model with its tokenizer, and the ways to verify a step."""
 
+import logging
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -12,6 +14,7 @@ from truestep.data.sets import ExampleSet
 from truestep.engine.comparison import Way
 from truestep.errors import InputError
 from truestep.models.adapters import check_continues, with_adapter
+from truestep.models.generation import adopt_generation_config, stop_where_trained
 from truestep.models.loading import ModelSource
 from truestep.models.precision import Precision, prepare_trained_weights
 from truestep.models.templates import adopt_template, training_rows
@@ -24,6 +27,8 @@ from truestep.parallel.shards import rest, shards_of
 from truestep.processes.joining import join
 from truestep.trainers import checks
 from truestep.trainers.tokenising import Tokenising
+
+log = logging.getLogger(__name__)
 
 _UNBOUNDED = 2**62
 
@@ -40,19 +45,26 @@ class CausalLM:
         peft_config: Any,
         quantization_config: Any,
         ref_model: Any = None,
+        may_see: bool = False,
     ) -> None:
         given = {"model": model} | ({} if ref_model is None else {"ref_model": ref_model})
         self._args, self._precision, self._peft_config = args, precision, peft_config
         options = dict(args.model_init_kwargs or {})
         if quantization_config is not None:
-            options = {"device_map": {"": precision.device}, **options, "quantization_config": quantization_config}
-        self.sources = [ModelSource(it, name, options, args.trust_remote_code) for name, it in given.items()]
+            options["quantization_config"] = quantization_config
+        is_quantised = options.get("quantization_config") is not None
+        if options.get("device_map") == "auto" or (is_quantised and options.get("device_map") is None):
+            # Left to itself, `auto` would take every GPU in sight. A model that is to be sharded waits on the CPU.
+            options["device_map"] = {"": "cpu" if args._shards else precision.device}
+        self.sources = [ModelSource(it, name, options, args.trust_remote_code, may_see) for name, it in given.items()]
         policy = self.sources[0]
         if quantization_config is not None:
             checks.can_be_quantised(policy, args, has_adapter=peft_config is not None or policy.adapter is not None)
         if policy.adapter is not None and peft_config is not None:
             check_continues(policy.adapter, peft_config, policy.name)
-        if args.model_init_kwargs and all(source.is_loaded for source in self.sources):
+        if any(it is not None for it in (args.model_init_kwargs or {}).values()) and all(
+            source.is_loaded for source in self.sources
+        ):
             raise InputError("model_init_kwargs is set, but the model is loaded already. Pass its name, or unset it.")
         self.processing_class = self.sources[0].tokenizer() if processing_class is None else processing_class
         self.tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
@@ -88,11 +100,21 @@ class CausalLM:
         return layout | ({"template_date": self.tokenising.day.isoformat()} if self.tokenising.day else {})
 
     def probed(self, model: Any, role: str = "model") -> Scorer:
-        scorer = probe(model, self._precision, self._args.layout, role)
+        if self._args.neftune_noise_alpha and self._args.layout == "auto" and role == "model":
+            scorer = self._probed_without_sharing(model)
+        else:
+            scorer = probe(model, self._precision, self._args.layout, role)
         # Each process works out its own share of a step, which needs all to have one layout.
         scorer.planner = join().from_main("the choice of a layout", lambda: scorer.planner)
         rest(model)
         return scorer
+
+    def _probed_without_sharing(self, model: Any) -> Scorer:
+        log.info("With neftune_noise_alpha each sequence has noise of its own, so no prefix is shared.")
+        for layout in ("packed", "padded"):
+            with suppress(InputError):
+                return probe(model, self._precision, layout)
+        raise InputError(f"neftune_noise_alpha needs packed or padded rows, and neither suits {type(model).__name__}.")
 
     def load(self) -> Any:
         source = self.sources[0]
@@ -104,8 +126,8 @@ class CausalLM:
             raise InputError("peft_config: adapters that add virtual tokens are not supported. Use LoRA or the like.")
         if not shards_of(model):
             prepare_trained_weights(model, self._precision, self._args.learning_rate)
-        if (eos := getattr(self.tokenizer, "eos_token_id", None)) is not None:
-            _stop_generating_at(model, eos)
+        adopt_generation_config(model, getattr(self._args, "generation_config", None))
+        stop_where_trained(model, self.tokenizer)
         return model
 
     def _check_same_tokens(self, reference: ModelSource) -> None:
@@ -115,13 +137,6 @@ class CausalLM:
                 raise InputError(
                     f"ref_model {reference.name!r} has another tokenizer, so it cannot score these tokens."
                 )
-
-
-def _stop_generating_at(model: Any, token_id: int) -> None:
-    stops = model.generation_config.eos_token_id
-    stops = [stops] if isinstance(stops, int) else list(stops or ())
-    if token_id not in stops:
-        model.generation_config.eos_token_id = [token_id, *stops]
 
 
 Rescorer = Callable[[Scorer], Scorer]

@@ -21,25 +21,13 @@ log = logging.getLogger(__name__)
 Config = TypeVar("Config", bound=RunArguments)
 
 _ONLY_AN_ADAPTER = "Quantised weights cannot be trained, only an adapter on them. Pass a peft_config, or --use_peft."
-_USE_A_COLLATOR = "pass a data_collator, or a dataset in the order that you want"
-_NEVER_CALLED = {
-    "training_step": "override compute_loss, or use a callback",
-    "prediction_step": "pass preprocess_logits_for_metrics, or set predict_with_generate",
-    "evaluation_loop": "override evaluate",
-    "_prepare_dataset": "pass rows that are tokenised already",
-    **dict.fromkeys(["_compute_loss", "dpo_loss", "compute_ref_log_probs"], "use the loss as it is"),
-    "_save": "override save_model, or use a callback's on_save",
-    "_save_checkpoint": "use a callback's on_save",
-    **dict.fromkeys(["create_optimizer", "create_scheduler", "create_optimizer_and_scheduler"], "pass optimizers"),
-    **dict.fromkeys(["get_train_dataloader", "get_eval_dataloader", "get_test_dataloader"], _USE_A_COLLATOR),
-    **dict.fromkeys(["_get_train_sampler", "_get_eval_sampler", "_prepare_inputs"], _USE_A_COLLATOR),
-}
 # Read while a trainer is built, to place the model and to prepare the data.
 _SETTLED = (
     *("use_cpu", "bf16", "fp16", "fsdp", "model_init_kwargs", "layout", "disable_dropout", "router_aux_loss_coef"),
     *("max_length", "truncation_mode", "dataset_text_field", "eos_token", "completion_only_loss"),
     *("assistant_only_loss", "shuffle_dataset", "packing", "packing_strategy", "eval_packing"),
     *("columns", "encoding", "as_chat", "chat_template_path", "on_bad_row"),
+    *("tf32", "neftune_noise_alpha", "dataset_kwargs", "max_prompt_length"),
 )
 # Between processes. `device_map` names each one's GPU, and the check of output_dir is by what it holds.
 _MAY_DIFFER = (
@@ -91,14 +79,6 @@ def data_is_shared(name: str, count: int | None, contents: Callable[[], Any], pr
         require_same(processes, "data", {f"the digest of {name}": contents()})
 
 
-def overrides_are_called(trainer: object) -> None:
-    for name, instead in _NEVER_CALLED.items():
-        if hasattr(trainer, name):
-            raise InputError(
-                f"{type(trainer).__name__} overrides {name}, which truestep never calls. Instead, {instead}."
-            )
-
-
 def optimizers_are_whole(optimizers: tuple[Any, Any], optimizer_cls_and_kwargs: Any) -> None:
     if optimizers[0] is not None and optimizer_cls_and_kwargs is not None:
         raise InputError("Pass either optimizers or optimizer_cls_and_kwargs, not both.")
@@ -119,7 +99,7 @@ def something_is_trained(model: Any, optimizer: Any) -> None:
 def can_be_quantised(source: ModelSource, args: LanguageModelArguments, *, has_adapter: bool) -> None:
     if source.is_loaded:
         raise InputError("quantization_config is given, but the model is loaded already. Pass its name.")
-    if "quantization_config" in (args.model_init_kwargs or {}):
+    if (args.model_init_kwargs or {}).get("quantization_config") is not None:
         raise InputError("quantization_config is given twice: to the trainer, and in model_init_kwargs.")
     if not has_adapter:
         raise InputError(_ONLY_AN_ADAPTER)

@@ -11,7 +11,7 @@ from transformers import EvalPrediction
 from transformers.trainer_utils import PredictionOutput
 
 from truestep.config.training import TrainingArguments
-from truestep.data.sets import ExampleSet
+from truestep.data.sets import ExampleSet, Streamed, open_dataset
 from truestep.engine.collection import Collection
 from truestep.engine.comparison import Way
 from truestep.engine.evaluation import predictions_for
@@ -21,14 +21,14 @@ from truestep.models.randomness import isolated, seeded
 from truestep.objectives.balancing import Balancing
 from truestep.objectives.base import Objective
 from truestep.objectives.collation import Collation
-from truestep.objectives.default_loss import DefaultLoss, Signature
+from truestep.objectives.default_loss import DefaultLoss, Signature, shifts_labels
 from truestep.objectives.model_loss import ModelLoss
 from truestep.objectives.prediction import BatchResult, Generation, Prediction
 from truestep.parallel.shards import rest
 from truestep.processes.joining import on_all_processes
-from truestep.trainers import checks
+from truestep.trainers import checks, resuming
 from truestep.trainers.averaging import Averaging, measure_averaging
-from truestep.trainers.base import BaseTrainer
+from truestep.trainers.base import BaseTrainer, Use
 from truestep.trainers.judging import Judge
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,8 @@ class CollatingTrainer(BaseTrainer):
     args: TrainingArguments
     _balancing: Balancing | None
     _describe: Any = None
+    _shifts_labels = True
+    """Whether a decoder's logits are for the next position's label. Measured only where labels are smoothed."""
 
     def _take_functions(
         self,
@@ -68,7 +70,8 @@ class CollatingTrainer(BaseTrainer):
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         """One micro-batch's loss: a mean or a sum over that micro-batch alone. Override it for a loss of your own."""
-        default = DefaultLoss(Signature(self.model), self.compute_loss_func, self.args.label_smoothing_factor)
+        smoothing = self.args.label_smoothing_factor
+        default = DefaultLoss(Signature(self.model), self.compute_loss_func, smoothing, self._shifts_labels)
         loss, outputs = default(model, inputs, num_items_in_batch)
         return (loss, outputs) if return_outputs else loss
 
@@ -86,6 +89,24 @@ class CollatingTrainer(BaseTrainer):
     @property
     def _overrides_compute_loss(self) -> bool:
         return getattr(self.compute_loss, "__func__", None) is not CollatingTrainer.compute_loss
+
+    @property
+    def _label_names(self) -> list[str]:
+        return self.args.label_names or Signature(self.model).label_names or ["labels"]
+
+    @property
+    def _named_columns(self) -> frozenset[str]:
+        """Those that `remove_unused_columns` keeps."""
+        return frozenset({*Signature(self.model).arguments, *self._label_names, "label", "label_ids"})
+
+    def _rows_as_they_are(self, dataset: Any, name: str, use: Use) -> ExampleSet:
+        examples = open_dataset(dataset, name, self.args._order_seed)
+        if use == "train" and isinstance(examples, Streamed) and self.args.train_sampling_strategy == "random":
+            log.info(f"{name} is a stream, so it is read in its own order.")
+        checks.data_is_shared(
+            name, examples.count, lambda: resuming.fingerprint(examples, dataset)["fingerprint"], self._processes
+        )
+        return examples
 
     @property
     def _wants_predictions(self) -> bool:
@@ -134,7 +155,12 @@ class CollatingTrainer(BaseTrainer):
     def _model_loss(self, examples: ExampleSet, needs_labels: bool = False) -> ModelLoss:
         """Measured on first use, not in `__init__`, after which a subclass may still set what its loss needs."""
         args, stated = self.args, self.args.loss_averages_over
-        shifts = Signature(self.model).is_decoder_only and stated != "label_tokens"
+        subject = (self.model, self.compute_loss, self.compute_loss_func, self.data_collator, self._train_set, stated)
+        if subject != self._measured_for:
+            self._measured_for, self._averaging = subject, None
+            if args.label_smoothing_factor and Signature(self.model).is_decoder_only:
+                self._shifts_labels = shifts_labels(self.model, self._precision.device)
+        shifts = Signature(self.model).is_decoder_only and stated != "label_tokens" and self._shifts_labels
         objective = ModelLoss(
             self.model,
             self._collation(),
@@ -146,9 +172,6 @@ class CollatingTrainer(BaseTrainer):
             balancing=self._balancing,
             describe=self._describe,
         )
-        subject = (self.model, self.compute_loss, self.compute_loss_func, self.data_collator, self._train_set, stated)
-        if subject != self._measured_for:
-            self._measured_for, self._averaging = subject, None
         if (averaging := self._averaging) is None:
             rest(self.model)
             found = measure_averaging(objective, self._train_set or examples, args.per_device_train_batch_size, stated)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from truestep.checkpoint.finding import Checkpoint
+from truestep.compat.arguments import takes_older_arguments
 from truestep.config.dpo import DPOConfig
 from truestep.config.losses import SORTING
 from truestep.data.sets import ExampleSet, Prepared
@@ -42,7 +43,9 @@ class DPOTrainer(BaseTrainer):
     """
 
     args: DPOConfig
+    _method = "dpo"
 
+    @takes_older_arguments(DPOConfig)
     @on_all_processes
     def __init__(
         self,

@@ -14,6 +14,8 @@ from typing import Any, Literal
 from transformers import TrainerControl, TrainerState, set_seed
 
 from truestep.checkpoint.weights import trained_beside_the_adapter
+from truestep.compat.overrides import check_overrides_are_called
+from truestep.compat.trainer import AsInTransformers
 from truestep.config.base import notes_on_unused, own_values
 from truestep.config.training import RunArguments
 from truestep.data.order import StepOrder
@@ -23,9 +25,10 @@ from truestep.engine.best import settle_metric
 from truestep.engine.callbacks import Callbacks
 from truestep.engine.comparison import Way, compare
 from truestep.engine.feed import Feed, Work
-from truestep.engine.optimizers import check_schedule
+from truestep.engine.optimizers import check_optimizer_is_there, check_schedule
 from truestep.engine.timetable import Timetable
 from truestep.errors import InputError, first_few, one_line
+from truestep.models.noise import embeddings_of
 from truestep.models.precision import choose_precision, split_tolerance
 from truestep.models.randomness import isolated, seeded
 from truestep.objectives.base import Objective
@@ -47,7 +50,7 @@ log = logging.getLogger(__name__)
 Use = Literal["train", "eval", "predict"]
 
 
-class Evaluator(ABC):
+class Evaluator(AsInTransformers, ABC):
     """A subclass calls `__init__`, `_take_data` and `_take_model` in turn, so mistakes show before weights load."""
 
     processing_class: Any
@@ -62,13 +65,15 @@ class Evaluator(ABC):
         show_messages()
         args.validate()
         self._processes = join()
+        if args.log_level != "passive" and self._processes.is_main:
+            logging.getLogger("truestep").setLevel(args.get_process_log_level())
         self._session = Session.claim(args, self._processes)  # first, since a sweep changes the settings
         checks.launch_is_honoured(args)
-        checks.overrides_are_called(self)
+        check_overrides_are_called(self)
         checks.optimizers_are_whole(optimizers, optimizer_cls_and_kwargs)
         for note in notes_on_unused(args):
             log.info(note)
-        self.args = args
+        self.args, self.hub_model_id = args, args.hub_model_id
         self._processes.set_timeout(args.ddp_timeout)
         checks.settings_are_shared(args, self._processes)
         self.optimizer, self.lr_scheduler = optimizers
@@ -114,6 +119,8 @@ class Evaluator(ABC):
         self.model = model
         if self.args.sample_prompts:
             check_can_answer(model, self.processing_class)
+        if self.args.neftune_noise_alpha:
+            embeddings_of(model)
         self._callbacks = Callbacks(callbacks or (), self.args, self._what_callbacks_see)
         self._begin_state(self.state)
         rest(model)
@@ -196,22 +203,31 @@ class Evaluator(ABC):
         self._session.send(lambda tracker: tracker.log(row))
         self._callbacks.emit("on_log", logs=figures)
 
-    def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
-        """Write the model and its tokenizer for `from_pretrained`, by default to `args.output_dir`."""
-        folder = Path(output_dir).expanduser() if output_dir else self._folder
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
+        """Write the model, its tokenizer and its card for `from_pretrained`, by default to `args.output_dir`.
+
+        With `args.push_to_hub` they are uploaded too, unless transformers' `_internal_call` is set.
+        """
+        self._save_to(folder := Path(output_dir).expanduser() if output_dir else self._folder)
+        if self.args.push_to_hub and not _internal_call:
+            self._upload_saved_model(folder)
+
+    def close(self) -> None:
+        """Wait for uploads, and finish the tracker runs that this trainer opened. Exit does so too."""
+        self._finish_uploads()
+        self._session.close()
+
+    def _save_to(self, folder: Path) -> None:
         self._output.saver.may_overwrite = self.args.overwrite_output_dir
         with self._display.tidy():
             self._output.save_model(folder, self.model, self._tokenizer_to_save)
+        self._write_card(folder)
         if beside := trained_beside_the_adapter(self.model):
             log.warning(
                 f"{first_few(beside, ', ', shown=2)} were trained outside the adapter, so PEFT will not load them. "
                 "They are in beside_adapter.safetensors; modules_to_save would make them part of the adapter."
             )
         log.info(f"Saved the model to {folder}.")
-
-    def close(self) -> None:
-        """Finish the tracker runs that this trainer opened. Exit, and the next trainer's start, do so too."""
-        self._session.close()
 
     @property
     def _folder(self) -> Path:
@@ -228,7 +244,14 @@ class Evaluator(ABC):
 
     def _place(self, model: Any) -> None:
         in_shards = self.args._shards and self._processes.size > 1
-        place(model, self._processes, self._precision.device, in_shards=in_shards)
+        device, found = self._precision.device, {weight.device for weight in model.parameters()}
+        place(model, self._processes, device, in_shards=in_shards)
+        if left := [
+            str(it) for it in found if it.type != "cpu" and (it.type, it.index or 0) != (device.type, device.index or 0)
+        ]:
+            log.warning(
+                f"The model was moved from {' and '.join(sorted(left))} to {device}, where this process trains."
+            )
 
     def _begin_state(self, state: TrainerState) -> None:
         self._answered_at: int | None = None
@@ -257,6 +280,7 @@ class Evaluator(ABC):
         checks.metric_exists(self.args, list(self._eval_sets), self._metric_names())
         timetable = Timetable.of(self.args, self._training_examples.count)
         check_schedule(self.args, timetable.total_steps)
+        check_optimizer_is_there(self.args)
         return timetable
 
     def _record(self, **facts: Any) -> dict[str, Any]:

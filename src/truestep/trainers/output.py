@@ -20,6 +20,8 @@ class Output:
         self.folder, self._processes = folder, processes
         self.saver = Saver(folder, may_overwrite=may_overwrite)
         self.files = RunFiles(folder, writes=processes.is_main)
+        self.model_files: list[str] = []
+        """Those of the model and its tokenizer in the latest save, as against all else in a run's folder."""
 
     def check_writable(self) -> None:
         self._processes.from_main("a check of output_dir", self.saver.check_writable)
@@ -45,7 +47,7 @@ class Output:
     def save_model(self, folder: Path, model: Any, tokenizer: Any) -> None:
         """Only a model in shards needs the other processes, so otherwise a script may save on process 0 alone."""
         with self._processes.calling("`save_model`") if shards_of(model) else nullcontext():
-            write = _writer(model, tokenizer)
+            write = self._writer(model, tokenizer)
             if self._processes.is_main:
                 self.saver.save_model(folder, write)
 
@@ -67,7 +69,7 @@ class Output:
             name = processes.from_main(
                 "a checkpoint's folder", lambda: staging.enter_context(self.saver.staging()).name
             )
-            write_model = _writer(model, tokenizer)
+            write_model = self._writer(model, tokenizer)
             write_rest(staged := self.folder / name, processes)
             processes.gather("the end of a checkpoint's shards")
             if processes.is_main:
@@ -75,6 +77,14 @@ class Output:
                 write_manifest(staged, facts | {"serial": self.saver.next_serial})
                 self.saver.commit_checkpoint(staged, facts["step"], total_limit, best)
 
+    def _writer(self, model: Any, tokenizer: Any) -> Writer:
+        write = model_writer(model, tokenizer, shards.whole_state() if (shards := shards_of(model)) else None)
 
-def _writer(model: Any, tokenizer: Any) -> Writer:
-    return model_writer(model, tokenizer, shards.whole_state() if (shards := shards_of(model)) else None)
+        def write_and_list(folder: Path) -> None:
+            others = set(folder.rglob("*"))
+            write(folder)
+            (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank form, which would replace a real card
+            own = (path for path in folder.rglob("*") if path.is_file() and path not in others)
+            self.model_files = sorted(path.relative_to(folder).as_posix() for path in own)
+
+        return write_and_list

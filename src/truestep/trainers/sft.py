@@ -6,17 +6,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from truestep.config.sft import SFTConfig
+from truestep.compat.arguments import takes_older_arguments
+from truestep.config.sft import ABOUT_SPECIAL_TOKENS, SFTConfig
 from truestep.data.padding import labelled_rows, pad_rows
 from truestep.data.sets import ExampleSet
 from truestep.engine.comparison import Way
 from truestep.errors import InputError
 from truestep.objectives.balancing import balancing_of
 from truestep.objectives.base import Objective
-from truestep.objectives.collation import Collation
+from truestep.objectives.collation import Collation, Columns
 from truestep.objectives.sft import SFTObjective, metrics_of_padded_rows
 from truestep.processes.joining import on_all_processes
-from truestep.trainers import checks
+from truestep.trainers import checks, resuming
 from truestep.trainers.base import Use
 from truestep.trainers.causal_lm import CausalLM, Rescorer, ways_of_scoring
 from truestep.trainers.collating import CollatingTrainer
@@ -32,8 +33,10 @@ class SFTTrainer(CollatingTrainer):
     """
 
     args: SFTConfig
+    _method = "sft"
     _describe = staticmethod(metrics_of_padded_rows)
 
+    @takes_older_arguments(SFTConfig)
     @on_all_processes
     def __init__(
         self,
@@ -58,7 +61,17 @@ class SFTTrainer(CollatingTrainer):
         self._take_functions(data_collator, compute_loss_func, compute_metrics, preprocess_logits_for_metrics)
         self._check_layout()
         self._formatting_func = formatting_func
-        self._lm = CausalLM(model, processing_class, args, self._precision, peft_config, quantization_config)
+        self._collates_raw_rows = args._skips_preparation and data_collator is not None
+        self._check_preparation()
+        self._lm = CausalLM(
+            model,
+            processing_class,
+            args,
+            self._precision,
+            peft_config,
+            quantization_config,
+            may_see=self._collates_raw_rows,
+        )
         self.processing_class = self._lm.processing_class
         self._take_data(train_dataset, eval_dataset)
 
@@ -98,6 +111,21 @@ class SFTTrainer(CollatingTrainer):
         if not reasons and args.dataloader_num_workers:
             log.info("dataloader_num_workers has no effect on training: its rows are tokenised, and need no collator.")
 
+    def _check_preparation(self) -> None:
+        args = self.args
+        if given := [name for name in ABOUT_SPECIAL_TOKENS if name in (args.dataset_kwargs or ())]:
+            log.info(f"dataset_kwargs: {', '.join(given)} has no effect: BOS and EOS are added only where missing.")
+        if args._skips_preparation:
+            checks.unsupported("skip_prepare_dataset leaves rows as they are", formatting_func=self._formatting_func)
+            log.info("With skip_prepare_dataset, no row is cut to max_length.")
+        if self._collates_raw_rows and args.completion_only_loss:
+            raise InputError(
+                "completion_only_loss has no effect with skip_prepare_dataset: your collator makes the labels."
+            )
+
+    def _fingerprint(self, examples: ExampleSet) -> dict[str, Any]:
+        return resuming.fingerprint(examples, self.train_dataset if self._collates_raw_rows else None)
+
     def _fast_objective(self) -> SFTObjective | None:
         if self._reasons_to_pad:
             return None
@@ -132,8 +160,13 @@ class SFTTrainer(CollatingTrainer):
 
     def _collation(self) -> Collation:
         collator = self.data_collator or partial(pad_rows, pad_token_id=self._pad_token_id())
-        return Collation(collator, labelled_rows, self.args.label_names or ["labels"])
+        rows_of: Callable[[Any], list[Any]] = labelled_rows
+        if self._collates_raw_rows:  # a collator that tokenises needs the very columns that `forward` does not name
+            rows_of = Columns(self._named_columns if self.args.remove_unused_columns else None, only_if="input_ids")
+        return Collation(collator, rows_of, self.args.label_names or ["labels"])
 
     def _examples(self, dataset: Any, name: str, use: Use) -> ExampleSet:
+        if self._collates_raw_rows:
+            return self._rows_as_they_are(dataset, name, use)
         keeps_columns = self.data_collator is not None and not self.args.remove_unused_columns
         return self._lm.tokenising.texts(dataset, name, use, self._formatting_func, keeps_columns=keeps_columns)

@@ -48,7 +48,9 @@ class Tokenising:
         """What a template that prints the date is told, for the whole run."""
 
     def pairs(self, dataset: Any, name: str, use: str) -> ExampleSet:
-        return self._examples(dataset, name, use, replace(self._recipe(), pairs=True))
+        recipe = self._recipe()
+        truncation = replace(recipe.truncation, max_prompt_length=getattr(self._args, "max_prompt_length", None))
+        return self._examples(dataset, name, use, replace(recipe, pairs=True, truncation=truncation))
 
     def texts(
         self,
@@ -66,7 +68,7 @@ class Tokenising:
         eval_packs = args.packing if args.eval_packing is None else args.eval_packing
         # `bfd` only regroups rows, which an evaluation would show in nothing but the order of its predictions.
         packs = {"train": args.packing, "eval": eval_packs and args.packing_strategy != "bfd", "predict": False}[use]
-        if packs and args.packing_strategy != "bfd":
+        if args._skips_preparation or (packs and args.packing_strategy != "bfd"):
             truncation = Truncation(None)
         else:  # a prediction belongs to one row, and packing has its own rule for long ones
             splits = use != "predict" and not args.packing and args.truncation_mode == "keep_start"

@@ -15,15 +15,16 @@ from transformers import (
     set_seed,
 )
 
+from truestep.compat.arguments import takes_older_arguments
 from truestep.config.training import TrainingArguments
-from truestep.data.sets import ExampleSet, Streamed, open_dataset
+from truestep.data.sets import ExampleSet
 from truestep.errors import InputError
 from truestep.models.adapters import with_adapter
+from truestep.models.generation import adopt_generation_config
 from truestep.models.precision import prepare_trained_weights
 from truestep.objectives.balancing import balancing_of
 from truestep.objectives.base import Objective
 from truestep.objectives.collation import Collation, Columns
-from truestep.objectives.default_loss import Signature
 from truestep.parallel.shards import shards_of
 from truestep.processes.joining import on_all_processes
 from truestep.trainers import checks, resuming
@@ -40,6 +41,7 @@ class Trainer(CollatingTrainer):
     transformers' `Trainer`, and a `peft_config` to train an adapter.
     """
 
+    @takes_older_arguments(TrainingArguments)
     @on_all_processes
     def __init__(
         self,
@@ -76,13 +78,7 @@ class Trainer(CollatingTrainer):
         self._name_unused_columns()
 
     def _examples(self, dataset: Any, name: str, use: Use) -> ExampleSet:
-        examples = open_dataset(dataset, name, self.args._order_seed)
-        if use == "train" and isinstance(examples, Streamed) and self.args.train_sampling_strategy == "random":
-            log.info(f"{name} is a stream, so it is read in its own order.")
-        checks.data_is_shared(
-            name, examples.count, lambda: resuming.fingerprint(examples, dataset)["fingerprint"], self._processes
-        )
-        return examples
+        return self._rows_as_they_are(dataset, name, use)
 
     def _training_objective(self) -> tuple[Objective, dict[str, Any]]:
         if self._model_init is not None:
@@ -95,14 +91,8 @@ class Trainer(CollatingTrainer):
         return resuming.fingerprint(examples, self.train_dataset)
 
     def _collation(self) -> Collation:
-        signature = Signature(self.model)
-        label_names = self.args.label_names or signature.label_names or ["labels"]
-        kept = frozenset({*signature.arguments, *label_names, "label", "label_ids"})
-        return Collation(
-            self.data_collator or default_data_collator,
-            Columns(kept if self.args.remove_unused_columns else None),
-            label_names,
-        )
+        columns = self._named_columns if self.args.remove_unused_columns else None
+        return Collation(self.data_collator or default_data_collator, Columns(columns), self._label_names)
 
     def _new_model(self) -> Any:
         assert self._model_init is not None
@@ -115,6 +105,7 @@ class Trainer(CollatingTrainer):
             raise InputError(
                 f"model must be a torch module, not {model!r:.80}. Load it with the AutoModel of its task."
             )
+        adopt_generation_config(model, self.args.generation_config)
         model = with_adapter(model, self._peft_config)
         if self.args._shards and self._processes.size > 1 and not shards_of(model):  # shards cannot change their type
             prepare_trained_weights(model, self._precision, self.args.learning_rate)

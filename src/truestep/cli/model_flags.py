@@ -1,0 +1,36 @@
+"""The flags that say how the model is loaded, and with which adapter."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from truestep.compat.datasets import OF_BUFFERS
+from truestep.compat.model_config import ModelSettings
+from truestep.config.base import changed_names
+from truestep.config.values import setting
+from truestep.errors import InputError
+
+_IN_FROM_PRETRAINED = {
+    "model_revision": "revision",
+    **{name: name for name in ("dtype", "attn_implementation", "device_map")},
+}
+
+
+@dataclass(kw_only=True)
+class ModelFlags(ModelSettings):
+    peer_settings = {**ModelSettings.peer_settings, **OF_BUFFERS}  # noqa: RUF012
+
+    device_map: dict[str, Any] | str | None = setting(None, "Load straight onto one device; `auto` is this process's.")
+
+    def added_to(self, model_init_kwargs: dict[str, Any] | None) -> dict[str, Any] | None:
+        changed, given = changed_names(self), model_init_kwargs or {}
+        own = {key: getattr(self, name) for name, key in _IN_FROM_PRETRAINED.items() if name in changed}
+        own = {key: value for key, value in own.items() if value is not None}
+        if twice := [key for key, value in own.items() if given.get(key, value) != value]:
+            raise InputError(f"model_init_kwargs has another {' and '.join(twice)} than the setting for it. Give one.")
+        return given | own if own else model_init_kwargs
+
+    def _conflicts(self) -> Iterator[str]:
+        yield from super()._conflicts()
+        yield from self._idle_without("use_peft")
+        yield from self._idle_without("load_in_4bit")

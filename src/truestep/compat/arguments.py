@@ -1,0 +1,64 @@
+"""Older ways to call a trainer's constructor, which tutorials still show."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+from truestep.config.base import changed_names, declared_fields
+from truestep.config.training import RunArguments, TrainingArguments
+from truestep.errors import InputError
+
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
+
+# Those that TRL's trainers once took themselves.
+ONCE_ARGUMENTS = (
+    *("max_seq_length", "max_length", "max_prompt_length", "dataset_text_field", "dataset_kwargs", "packing"),
+    *("dataset_num_proc", "neftune_noise_alpha", "model_init_kwargs", "beta", "loss_type", "label_smoothing"),
+)
+
+
+def takes_older_arguments(config_class: type[RunArguments]) -> Callable[[Constructor], Constructor]:
+    """`tokenizer`, settings as keywords, and plain `TrainingArguments` where the trainer has a config of its own."""
+
+    def decorate(constructor: Constructor) -> Constructor:
+        signature = inspect.signature(constructor)
+        settings = [it for it in ONCE_ARGUMENTS if hasattr(config_class, it) and config_class is not TrainingArguments]
+
+        @wraps(constructor)
+        def called(*positional: Any, **named: Any) -> None:
+            tokenizer = named.pop("tokenizer", None)
+            older = {name: it for name in settings if (it := named.pop(name, None)) is not None}
+            call = signature.bind(*positional, **named)
+            given = call.arguments
+            if tokenizer is not None and given.get("processing_class") is not None:
+                raise InputError("tokenizer is the older name of processing_class. Pass one.")
+            if tokenizer is not None:
+                given["processing_class"] = tokenizer
+            args = given.get("args")
+            if isinstance(args, TrainingArguments) and not isinstance(args, config_class) and _is_general(args):
+                args = given["args"] = _as(config_class, args)
+            if older and args is None:
+                args = given["args"] = config_class()
+            if isinstance(args, config_class):
+                vars(args).update(older)
+            constructor(*call.args, **call.kwargs)
+
+        return cast(Constructor, called)
+
+    return decorate
+
+
+def _is_general(args: TrainingArguments) -> bool:
+    return declared_fields(args).keys() == declared_fields(TrainingArguments).keys()
+
+
+def _as(config_class: type[RunArguments], args: TrainingArguments) -> Any:
+    """What the class has no place for is refused by it, unless that was left as it is by default."""
+    names = {*declared_fields(RunArguments), *changed_names(args)}
+    names |= {name for name, peer in RunArguments.peer_settings.items() if not peer.newer_name}
+    args.validate()
+    settings = config_class(**{name: getattr(args, name) for name in names})
+    known = {*declared_fields(args), *args.peer_settings}
+    vars(settings).update({name: it for name, it in vars(args).items() if name not in known and name[0] != "_"})
+    return settings

@@ -1,0 +1,140 @@
+"""The model card. It is made to be public, so of a run it has only numbers, switches and named choices."""
+
+import os
+import re
+import typing
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from truestep.config.base import changed_names, declared_fields
+from truestep.config.training import RunArguments
+from truestep.config.values import kind_of, kinds_of
+from truestep.tracking.run_files import versions
+from truestep.tracking.secrets import hidden
+
+CARD = "README.md"
+_MARK = "<!-- truestep writes this card anew at each save. Remove this line to keep changes of your own. -->"
+_ALWAYS_SHOWN = ("learning_rate", "lr_scheduler_type", "optim", "seed", "max_length", "beta", "loss_type")
+_NOT_ABOUT_THE_MODEL = re.compile(r"(hub|push|log|logging|save|do|disable_tqdm|use_wandb|overwrite|resume|ddp)(_|$)")
+_NOT_A_RESULT = re.compile(r"runtime$|_per_second$|^(step|epoch)$|num_tokens$")
+_OF_AN_ADAPTER = ("peft_type", "r", "lora_alpha", "lora_dropout")
+
+Names = str | Sequence[str] | None
+
+
+@dataclass(kw_only=True)
+class CardDetails:
+    """What `create_model_card` takes, in transformers and in TRL."""
+
+    model_name: str | None = None
+    finetuned_from: str | None = None
+    dataset_name: Names = None
+    dataset: Names = None
+    dataset_tags: Names = None
+    dataset_args: Names = None
+    tags: Names = None
+    tasks: Names = None
+    language: Names = None
+    license: str | None = None
+
+
+def is_users_own(card: Path) -> bool:
+    return card.exists() and _MARK.encode() not in card.read_bytes()
+
+
+def card_text(details: CardDetails, method: str, model: Any, args: RunArguments, state: Any) -> str:
+    base = details.finetuned_from or getattr(getattr(model, "config", None), "name_or_path", None)
+    base = base if details.finetuned_from or _is_on_the_hub(base) else None
+    datasets = [it for it in _listed(details.dataset_name, details.dataset, details.dataset_tags) if not _is_path(it)]
+    adapters = list(getattr(model, "peft_config", {}).values())
+    metadata = {
+        "library_name": "peft" if adapters else "transformers" if hasattr(model, "save_pretrained") else None,
+        "base_model": base if _is_on_the_hub(base) else None,
+        "datasets": [it for it in datasets if it in _listed(details.dataset_tags) or _is_on_the_hub(it)],
+        "pipeline_tag": next(iter(_listed(details.tasks)), None),
+        "language": _listed(details.language),
+        "license": details.license,
+        "tags": _listed("generated_from_trainer", "truestep", method, getattr(model, "model_tags", None), details.tags),
+    }
+    name = details.model_name or Path(args.hub_model_id or args.output_dir or "trainer_output").absolute().name
+    origin = {
+        "Base model": base,
+        "Data": ", ".join(_listed(datasets, details.dataset_args)),
+        "Method": method.upper(),
+        "Steps": state.global_step,
+        "Epochs": state.epoch,
+        "Examples in a step": args._step_size,
+    }
+    adapter = {f"adapter: {it}": getattr(adapters[0], it, None) for it in _OF_AN_ADAPTER} if adapters else {}
+    parts = [
+        f"---\n{yaml.safe_dump(hidden({key: it for key, it in metadata.items() if it}), sort_keys=False)}---",
+        _MARK,
+        f"# {_text(name)}",
+        _table("Training", {key: it for key, it in origin.items() if it}),
+        _table("Results", _results(state.log_history)),
+        _table("Settings", _settings(args) | {key: it for key, it in adapter.items() if it is not None}),
+        _table("Versions", versions()),
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _settings(args: RunArguments) -> dict[str, Any]:
+    fields, shown = declared_fields(args), {}
+    for name in dict.fromkeys([*(it for it in _ALWAYS_SHOWN if it in fields), *changed_names(args)]):
+        values = value if isinstance(value := getattr(args, name), list) else [value]
+        choices = list(_choices(kind_of(fields[name])))
+        is_public = values and all(isinstance(it, int | float) or it in choices for it in values)
+        if is_public and not _NOT_ABOUT_THE_MODEL.match(name):
+            shown[name] = ", ".join(map(_figure, values))
+    return shown
+
+
+def _choices(annotation: Any) -> Iterable[str]:
+    for kind in kinds_of(annotation):
+        if typing.get_origin(kind) is typing.Literal:
+            yield from typing.get_args(kind)
+        elif typing.get_origin(kind) is list:
+            yield from _choices(typing.get_args(kind)[0])
+
+
+def _results(history: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The latest of each, with its step, since that need not be the last."""
+    return {
+        name: f"{_figure(value)} at step {row.get('step')}"
+        for row in history
+        for name, value in row.items()
+        if str(name).startswith(("eval_", "test_", "train_loss")) and not _NOT_A_RESULT.search(name)
+        if isinstance(value, int | float)
+    }
+
+
+def _table(title: str, rows: Mapping[str, Any]) -> str:
+    lines = [f"| {_text(name)} | {_text(_figure(value))} |" for name, value in rows.items()]
+    return "\n".join([f"## {title}", "", "| | |", "|---|---|", *lines]) if lines else ""
+
+
+def _figure(value: Any) -> str:
+    return f"{value:.5g}" if isinstance(value, float) else str(getattr(value, "value", value))
+
+
+def _text(text: Any) -> str:
+    """On one line, with all that Markdown or HTML would obey written as a character reference."""
+    line = " ".join(hidden(str(text)).split())
+    return re.sub(r"[\\`*\[\]<>|&#!~$]|(?<![^\W_])_|_(?![^\W_])", lambda it: f"&#{ord(it[0])};", line)
+
+
+def _listed(*groups: Names) -> list[str]:
+    each = ([group] if isinstance(group, str | os.PathLike) else group or () for group in groups)
+    return list(dict.fromkeys(str(name) for names in each for name in names if name))
+
+
+def _is_path(name: str) -> bool:
+    return os.path.exists(name) or name.startswith(("/", ".", "~"))
+
+
+def _is_on_the_hub(name: str | None) -> bool:
+    return bool(name and re.fullmatch(r"([\w.-]+/)?[\w.-]+", name) and not _is_path(name))

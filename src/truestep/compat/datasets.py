@@ -1,0 +1,120 @@
+"""TRL's settings for the datasets of a script, and its mixtures."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from truestep.config import peers
+from truestep.config.base import Settings, raise_all
+from truestep.config.flags import untyped_value
+from truestep.config.values import setting
+from truestep.errors import InputError
+
+_SPLIT_SEED = 42  # fixed, so that all processes and a resumed run hold the same rows out
+
+OF_BUFFERS = peers.without_effect("buffers are not synchronised during a step", ignore_bias_buffers=False)
+
+
+@dataclass
+class ScriptArguments(Settings):
+    """Which dataset a script loads, under TRL's names. The script hands these on."""
+
+    peer_settings = OF_BUFFERS
+
+    dataset_name: str | None = setting(None, "Hub name or folder of the dataset.")
+    dataset_config: str | None = setting(None, "Its configuration.")
+    dataset_train_split: str = setting("train", "The split to train on.")
+    dataset_test_split: str = setting("test", "The split to evaluate on.")
+    dataset_streaming: bool = setting(False, "Read the dataset as the steps reach it.")
+
+
+@dataclass
+class DatasetConfig(Settings):
+    """One dataset of a mixture. The first five fields go to `datasets.load_dataset`."""
+
+    path: str = setting("", "Hub name, folder or file format.")
+    name: str | None = setting(None, "Its configuration.")
+    data_dir: str | None = setting(None, "The folder within it.")
+    data_files: Any = setting(None, "The files within it.")
+    split: str = setting("train", "The split to take.")
+    columns: list[str] | None = setting(None, "The columns to keep. Unset: all.")
+    fraction: float | None = setting(None, "Its share of the mixture, relative to the others'.", least=0)
+
+    def _conflicts(self) -> Iterator[str]:
+        if not self.path:
+            yield "path must be given."
+
+
+@dataclass
+class DatasetMixtureConfig(Settings):
+    """Several datasets as one, for `get_dataset`."""
+
+    datasets: list[Any] | None = setting(None, "Datasets to join, each a name or a mapping with a `path`.")
+    streaming: bool = setting(False, "Read them as the steps reach them, one after the other.")
+    test_split_size: float | None = setting(None, "Rows to hold out as `test`; below 1, a share.", above=0)
+
+    def validate(self) -> None:
+        given, problems = [] if self.datasets is None else self.datasets, []
+        self.datasets = list(given) if isinstance(given, list | tuple) else [given]
+        for index, entry in enumerate(self.datasets):
+            try:
+                self.datasets[index] = _as_config(entry)
+            except InputError as error:
+                problems += [f"datasets, entry {index + 1}: {line}" for line in str(error).splitlines()]
+        try:
+            super().validate()
+        except InputError as error:
+            problems.append(str(error))
+        raise_all(problems)
+
+    def _conflicts(self) -> Iterator[str]:
+        fractions = [it.fraction for it in self.datasets or () if isinstance(it, DatasetConfig)]
+        if set(fractions) - {None}:
+            if None in fractions:
+                yield "datasets: give a fraction for every dataset, or for none."
+            elif not any(fractions):
+                yield "datasets: at least one fraction must be above 0."
+            if self.streaming:
+                yield "datasets: a fraction needs the number of rows, which streaming does not tell."
+        if self.test_split_size and self.streaming:
+            yield "test_split_size cannot split a stream. Unset streaming."
+        if self.test_split_size and self.test_split_size > 1 and self.test_split_size % 1:
+            yield f"test_split_size must be a whole number, or a share below 1, not {self.test_split_size}."
+
+
+def _as_config(entry: Any) -> DatasetConfig:
+    if isinstance(entry, str):  # from a flag
+        entry = untyped_value(entry) if entry.lstrip().startswith("{") else {"path": entry}
+    if dataclasses.is_dataclass(entry):
+        entry = vars(entry)
+    if not isinstance(entry, Mapping):
+        raise InputError(f"it must be a name or a mapping with a `path`, not {entry!r:.80}.")
+    return DatasetConfig(**{str(name): value for name, value in entry.items()})
+
+
+def get_dataset(mixture_config: DatasetMixtureConfig) -> Any:
+    """The datasets one after the other as the split `train`, less a split `test` if one is asked for."""
+    from truestep.data.tables import datasets_library, explained
+
+    mixture_config.validate()
+    if not (entries := mixture_config.datasets):
+        raise InputError("The mixture has no datasets.")
+    library = datasets_library("A mixture of datasets")
+
+    def load(entry: DatasetConfig) -> Any:
+        place = {name: getattr(entry, name) for name in ("name", "data_dir", "data_files", "split")}
+        dataset = library.load_dataset(entry.path, **place, streaming=mixture_config.streaming)
+        return dataset if entry.columns is None else dataset.select_columns(entry.columns)
+
+    parts = [explained(f"datasets: {entry.path} cannot be read", partial(load, entry)) for entry in entries]
+    if entries[0].fraction is not None:
+        # As many rows as there can be with no row taken twice.
+        scale = min(len(part) / entry.fraction for part, entry in zip(parts, entries, strict=True) if entry.fraction)
+        parts = [part.take(round(scale * entry.fraction)) for part, entry in zip(parts, entries, strict=True)]
+    joined = explained("datasets: they cannot be joined", partial(library.concatenate_datasets, parts))
+    if not (size := mixture_config.test_split_size):
+        return (library.IterableDatasetDict if mixture_config.streaming else library.DatasetDict)(train=joined)
+    split = partial(joined.train_test_split, test_size=size if size < 1 else int(size), seed=_SPLIT_SEED)
+    return explained("test_split_size does not fit the mixture", split)

@@ -1,0 +1,51 @@
+"""Methods of transformers' and TRL's trainers that truestep never calls, and what to do in place of overriding each."""
+
+from truestep.config.base import raise_all
+
+_BY_REMEDY = {
+    "override compute_loss, or use a callback": ["training_step"],
+    "pass preprocess_logits_for_metrics, or set predict_with_generate": ["prediction_step"],
+    "override evaluate": ["evaluation_loop", "prediction_loop"],
+    "override train, or use a callback": ["_inner_training_loop", "_maybe_log_save_evaluate"],
+    "pass rows that are tokenised already": ["_prepare_dataset", "tokenize_row"],
+    "override compute_loss, or for DPO give a function as loss_type": [
+        *("_compute_loss", "dpo_loss", "concatenated_forward", "get_batch_loss_metrics"),
+    ],
+    "pass a ref_model": ["compute_ref_log_probs"],
+    "override save_model, or use a callback's on_save": ["_save"],
+    "use a callback's on_save": ["_save_checkpoint", "_save_optimizer_and_scheduler"],
+    "load the weights before you build the trainer": ["_load_from_checkpoint", "_load_best_model"],
+    "pass optimizers or optimizer_cls_and_kwargs": [
+        *("create_optimizer", "create_scheduler", "create_optimizer_and_scheduler"),
+        *("get_optimizer_cls_and_kwargs", "get_decay_parameter_names"),
+    ],
+    "pass a data_collator, or a dataset in the order that you want": [
+        *("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader", "get_resumed_dataloader"),
+        *("_get_train_sampler", "_get_eval_sampler", "_prepare_inputs", "get_batch_samples"),
+    ],
+    "set remove_unused_columns=False": ["_set_signature_columns_if_needed", "_remove_unused_columns"],
+    "set loss_averages_over": ["_get_num_items_in_batch"],
+    "set bf16 or fp16, or open the context in compute_loss": [
+        *("compute_loss_context_manager", "autocast_smart_context_manager"),
+    ],
+    "set max_steps and global_batch_size": [
+        *("set_initial_training_values", "get_total_train_batch_size", "num_examples"),
+    ],
+    "launch with torchrun, and set fsdp to shard the model": [
+        *("create_accelerator_and_postprocess", "_wrap_model", "_move_model_to_device"),
+        *("get_sp_size", "get_cp_size", "get_tp_size"),
+    ],
+    "work it out from `state.num_input_tokens_seen` in a callback": ["floating_point_ops", "store_flos"],
+    "do it in model_init": ["call_model_init"],
+    "set generation_config": ["load_generation_config"],
+    "set hub_model_id and hub_strategy": ["init_hf_repo", "_push_from_checkpoint"],
+}
+NEVER_CALLED = {name: remedy for remedy, names in _BY_REMEDY.items() for name in names}
+
+
+def check_overrides_are_called(trainer: object) -> None:
+    raise_all(
+        f"{type(trainer).__name__} overrides {name}, which truestep never calls. Instead, {remedy}."
+        for name, remedy in NEVER_CALLED.items()
+        if callable(getattr(trainer, name, None))
+    )

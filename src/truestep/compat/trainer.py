@@ -1,0 +1,85 @@
+"""What scripts call on a transformers trainer, besides training, evaluating and saving."""
+
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import fields
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from truestep.compat.accelerator import Accelerator
+from truestep.compat.publishing import Publishing
+from truestep.errors import TruestepError
+from truestep.tracking.console import printable
+from truestep.tracking.run_files import as_json, plain
+
+
+class AsInTransformers(Publishing):
+    is_deepspeed_enabled = False
+
+    if TYPE_CHECKING:
+        processing_class: Any
+        close: Callable[..., None]
+
+    @cached_property
+    def accelerator(self) -> Accelerator:
+        return Accelerator(self.args, in_shards=self.is_fsdp_enabled)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The older name of `processing_class`."""
+        return self.processing_class
+
+    @cached_property
+    def is_fsdp_enabled(self) -> bool:
+        return self.args._shards and self._processes.size > 1
+
+    def is_world_process_zero(self) -> bool:
+        return self._processes.is_main
+
+    def is_local_process_zero(self) -> bool:
+        return self._processes.local_rank == 0
+
+    def add_callback(self, callback: Any) -> None:
+        """A `TrainerCallback`, or its class."""
+        self._callbacks.add(callback)
+
+    def pop_callback(self, callback: Any) -> Any:
+        """Take out and return that callback, or the first of that class. None if there is none."""
+        return self._callbacks.pop(callback)
+
+    def remove_callback(self, callback: Any) -> None:
+        self._callbacks.pop(callback)
+
+    def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
+        """Print them to standard output, on process 0."""
+        if self._processes.is_main:
+            rows = {str(name): f"{it:.6g}" if isinstance(it, float) else it for name, it in plain(metrics).items()}
+            width = max(map(len, rows), default=0)
+            print(printable("\n".join([f"{split} metrics", *(f"  {n:<{width}}  {rows[n]}" for n in sorted(rows))])))
+
+    def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
+        """Write `SPLIT_results.json` in `output_dir`, and with `combined` add them to `all_results.json`."""
+        self._write_json(f"{split}_results.json", metrics)
+        if combined:
+            earlier = {}
+            with suppress(OSError, ValueError, TypeError):
+                earlier = dict(json.loads((self._folder / "all_results.json").read_bytes()))
+            self._write_json("all_results.json", earlier | dict(metrics))
+
+    def save_state(self) -> None:
+        """Write `trainer_state.json` in `output_dir`."""
+        state = self._callbacks.state
+        self._write_json("trainer_state.json", {field.name: getattr(state, field.name) for field in fields(state)})
+
+    def end(self) -> None:
+        """transformers' name of `close`."""
+        self.close()
+
+    def _write_json(self, name: str, content: Mapping[str, Any]) -> None:
+        if self._processes.is_main:
+            try:
+                self._folder.mkdir(parents=True, exist_ok=True)
+                (self._folder / name).write_text(json.dumps(as_json(content), indent=2) + "\n", encoding="utf-8")
+            except OSError as error:
+                raise TruestepError(f"{self._folder / name} cannot be written: {error.strerror}.") from None

@@ -1,0 +1,39 @@
+"""The generation config that a trained model leaves with."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig
+
+from truestep.data.chat import ChatTemplate
+from truestep.errors import InputError, one_line
+
+
+def adopt_generation_config(model: Any, given: Any) -> None:
+    """`given` is a config, or the name of a file, a folder or a hub repository that has one."""
+    if given is None:
+        return
+    if not hasattr(model, "generate"):
+        raise InputError(f"generation_config is set, but {type(model).__name__} cannot generate.")
+    if isinstance(given, str | os.PathLike):
+        path = Path(given).expanduser()
+        try:
+            given = GenerationConfig.from_pretrained(*((path.parent, path.name) if path.is_file() else (given,)))
+        except Exception as error:  # the hub client and JSON each have errors of their own
+            raise InputError(f"generation_config: {given} cannot be read: {one_line(error)}") from error
+    if not isinstance(given, GenerationConfig):
+        raise InputError(f"generation_config must be a GenerationConfig or the name of one, not {given!r:.80}.")
+    (model.get_base_model() if hasattr(model, "get_base_model") else model).generation_config = copy.deepcopy(given)
+
+
+def stop_where_trained(model: Any, tokenizer: Any) -> None:
+    """At the tokenizer's EOS, and at the token with which its template closes a turn, besides the model's own stops."""
+    ends = [getattr(tokenizer, "eos_token_id", None)]
+    if getattr(tokenizer, "chat_template", None):
+        ends.append(tokenizer.get_added_vocab().get(ChatTemplate(tokenizer).markup.closing))
+    stops = model.generation_config.eos_token_id
+    stops = [stops] if isinstance(stops, int) else list(stops or ())
+    if new := [token for token in dict.fromkeys(ends) if token is not None and token not in stops]:
+        model.generation_config.eos_token_id = [*new, *stops]

@@ -1,0 +1,56 @@
+"""NEFTune: noise on the embeddings, uniform within alpha / sqrt(length * width) of zero."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truestep.errors import InputError
+
+
+def embeddings_of(model: Any) -> nn.Module:
+    try:
+        return model.get_input_embeddings()
+    except (AttributeError, NotImplementedError):
+        raise InputError(f"neftune_noise_alpha is set, but {type(model).__name__} has no input embeddings.") from None
+
+
+@contextmanager
+def noisy_embeddings(model: Any, alpha: float) -> Iterator[None]:
+    """In training mode only. The length is each sequence's own, so the size of the noise does not follow the split."""
+    inputs: dict[str, Any] = {}
+
+    def note_inputs(_: nn.Module, positional: Any, named: dict[str, Any]) -> None:
+        inputs.clear()
+        inputs.update({name: named.get(name) for name in ("attention_mask", "position_ids", "input_ids")})
+
+    def add_noise(module: nn.Module, positional: Any, embedded: Tensor) -> Tensor:
+        if not module.training:
+            return embedded
+        # The mask and the positions are not about a decoder's tokens, which may pass through the same embeddings.
+        ids = inputs.get("input_ids")
+        is_described = ids is None or not positional or (ids.shape == positional[0].shape and ids.equal(positional[0]))
+        lengths = _lengths(embedded, **inputs) if is_described else _lengths(embedded)
+        bound = alpha / (lengths * embedded.shape[-1]).sqrt()
+        return embedded + (torch.empty_like(embedded).uniform_(-1, 1) * bound[..., None]).to(embedded.dtype)
+
+    with (
+        model.register_forward_pre_hook(note_inputs, with_kwargs=True),
+        embeddings_of(model).register_forward_hook(add_noise),
+    ):
+        yield
+
+
+def _lengths(embedded: Tensor, attention_mask: Any = None, position_ids: Any = None, **_: Any) -> Tensor:
+    """Of the sequence that each token is in."""
+    shape = embedded.shape[:-1]
+    if isinstance(attention_mask, Tensor) and attention_mask.shape == shape:
+        return attention_mask.bool().sum(-1, keepdim=True).clamp(min=1)
+    if isinstance(position_ids, Tensor) and position_ids.shape == shape:  # packed: each starts at position 0
+        starts = position_ids == 0
+        starts[..., 0] = True
+        sequence = starts.flatten().cumsum(0)
+        return sequence.bincount()[sequence].view(shape)
+    return torch.tensor(shape[-1], device=embedded.device)

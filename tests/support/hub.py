@@ -1,0 +1,83 @@
+"""A stand-in for the Hugging Face Hub on loopback, with the few endpoints that an upload uses."""
+
+import base64
+import json
+import re
+import threading
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+
+
+@dataclass
+class Hub:
+    repositories: list = field(default_factory=list)
+    branches: list = field(default_factory=list)
+    commits: list = field(default_factory=list)
+    """Each with its `repository`, `revision`, `message` and `files`."""
+    requests: list = field(default_factory=list)
+    tokens: set = field(default_factory=set)
+    refuses: str | None = None
+    """Paths with this in them get a 403."""
+    is_open: threading.Event = field(default_factory=threading.Event)
+    """Commits wait for it."""
+
+    def answer(self, url, path, body):
+        if path == "/api/repos/create":
+            self.repositories.append(asked := json.loads(body))
+            return {"url": f"{url}/{asked['organization'] or 'me'}/{asked['name']}"}
+        if path == "/api/validate-yaml":
+            return {}
+        repository, action, revision = re.fullmatch(r"/api/models/(.+)/(preupload|commit|branch)/(.+)", path).groups()
+        if action == "branch":
+            self.branches.append(revision)
+            return {}
+        if action == "preupload":
+            files = json.loads(body)["files"]
+            return {"files": [{"path": it["path"], "uploadMode": "regular", "shouldIgnore": False} for it in files]}
+        assert self.is_open.wait(20)
+        header, *files = (json.loads(line)["value"] for line in body.splitlines())
+        contents = {it["path"]: base64.b64decode(it["content"]) for it in files}
+        self.commits.append(
+            {"repository": repository, "revision": revision, "message": header["summary"], "files": contents}
+        )
+        return {"commitUrl": f"{url}/{repository}/commit/{'0' * 40}", "commitOid": "0" * 40}
+
+
+@contextmanager
+def serving(monkeypatch):
+    hub = Hub()
+    hub.is_open.set()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            hub.requests.append(self.path)
+            hub.tokens.add(self.headers.get("Authorization"))
+            is_refused = hub.refuses and hub.refuses in self.path
+            reply = json.dumps({"error": "no"} if is_refused else hub.answer(url, self.path, body)).encode()
+            self.send_response(403 if is_refused else 200)
+            self.send_header("Content-Length", str(len(reply)))
+            self.end_headers()
+            self.wfile.write(reply)
+
+        def do_GET(self):
+            hub.requests.append(self.path)
+            self.send_error(404)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", url)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("HF_TOKEN", "hf_from_the_environment")  # so that no stored login is read
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.is_open.set()
+            server.shutdown()
