@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import truestep
 from truestep.cli.inputs import read_inputs
 from truestep.cli.options import Job, parse
 from truestep.compat.model_config import quantization_config
-from truestep.config.base import notes_on_unused, own_values
+from truestep.config.base import changed_names, notes_on_unused, own_values
 from truestep.errors import InputError, TruestepError
 from truestep.processes.joining import join
 
@@ -75,9 +75,9 @@ def _tracked(job: Job) -> int:
 def _run(job: Job) -> int:
     from truestep.data.tables import is_hub_name
 
-    for note in notes_on_unused(job.lora):
-        log.info(note)
     train_rows, eval_rows = read_inputs(job)
+    for note in _notes_on_unused(job, evaluates=eval_rows is not None):
+        log.info(note)
     trainer_class = truestep.SFTTrainer if job.command == "sft" else truestep.DPOTrainer
     models: dict[str, Any] = _adapter_arguments(job) | ({"ref_model": job.ref_model} if job.ref_model else {})
     trainer = trainer_class(job.model, args=job.settings, train_dataset=train_rows, eval_dataset=eval_rows, **models)
@@ -94,6 +94,18 @@ def _run(job: Job) -> int:
     if job.settings.push_to_hub:
         trainer._upload_saved_model(trainer._folder)
     return 0
+
+
+def _notes_on_unused(job: Job, *, evaluates: bool) -> Iterator[str]:
+    """Of settings that a script might act on, but the command does not."""
+    yield from notes_on_unused(job.lora)
+    args = job.settings
+    if args.do_eval and not evaluates:
+        yield "do_eval has no effect without --eval_data, --eval_fraction or --dataset_test_split."
+    if args.do_predict:
+        yield "do_predict has no effect: the command makes no predictions."
+    if not args.push_to_hub and (idle := [name for name in changed_names(args) if name.startswith("hub_")]):
+        yield f"{', '.join(idle)} has no effect without push_to_hub."
 
 
 def _adapter_arguments(job: Job) -> dict[str, Any]:

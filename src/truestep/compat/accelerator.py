@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from truestep.errors import InputError
 from truestep.processes.joining import join
-from truestep.processes.launch import current_launch
+from truestep.processes.launch import current_launch, launch_refusals
 
 if TYPE_CHECKING:
     import torch
@@ -79,6 +79,8 @@ class _FsdpPlugin:
 
 def enable_accelerates_logger(args: Any) -> None:
     """It raises unless accelerate has been set up, as transformers' settings do when they are made."""
+    if any(launch_refusals()):  # which a trainer raises, in clearer words than accelerate's
+        return
     if find_spec("accelerate") and not (state := import_module("accelerate").PartialState)._shared_state:
         join(args.ddp_timeout)  # first, so that accelerate finds truestep's process group and starts none
         state(cpu=args.device.type == "cpu")

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import fields
 from functools import wraps
 from typing import Any, TypeVar, cast
 
@@ -55,10 +56,10 @@ def _is_general(args: TrainingArguments) -> bool:
 
 def _as(config_class: type[RunArguments], args: TrainingArguments) -> Any:
     """What the class has no place for is refused by it, unless that was left as it is by default."""
+    args.validate()
     names = {*declared_fields(RunArguments), *changed_names(args)}
     names |= {name for name, peer in RunArguments.peer_settings.items() if not peer.newer_name}
-    args.validate()
     settings = config_class(**{name: getattr(args, name) for name in names})
-    known = {*declared_fields(args), *args.peer_settings}
+    known = {field.name for field in fields(args)}  # any other attribute may be a misspelling, to be refused
     vars(settings).update({name: it for name, it in vars(args).items() if name not in known and name[0] != "_"})
     return settings

@@ -66,6 +66,7 @@ def card_text(details: CardDetails, method: str, model: Any, args: RunArguments,
         "Data": ", ".join(_listed(datasets, details.dataset_args)),
         "Method": method.upper(),
         "Steps": state.global_step,
+        "Weights of the best step": args.load_best_model_at_end and state.best_global_step,
         "Epochs": state.epoch,
         "Examples in a step": args._step_size,
     }

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,7 +48,6 @@ class Uploads:
 
     def __init__(self) -> None:
         self._worker = ThreadPoolExecutor(1, "truestep-upload")
-        self._begun: list[Future[Any]] = []
         self._dispensable: Future[Any] | None = None
 
     def start(
@@ -81,14 +80,13 @@ class Uploads:
             log.info(f"Uploaded the model to {repository.name}.")
             return commit
 
-        self._begun.append(job := self._worker.submit(upload))
+        job = self._worker.submit(upload)
         job.add_done_callback(lambda _: shutil.rmtree(held, ignore_errors=True))
         self._dispensable = job if is_dispensable else None
         return job
 
     def finish(self) -> None:
-        wait([job for job in self._begun if not job.cancelled()])
-        self._begun.clear()
+        self._worker.submit(lambda: None).result()  # whose turn comes after every upload's callbacks
 
 
 def warn_of_failure(job: Future[Any]) -> None:

@@ -71,6 +71,7 @@ class Publishing:
             return None
         job = self._upload(self._opened(token, revision, private), self._folder, commit_message or "End of training")
         if blocking:
+            self._finish_uploads()
             return job.result()
         job.add_done_callback(warn_of_failure)
         return job
@@ -109,7 +110,9 @@ class Publishing:
     def _upload_saved_model(self, folder: Path) -> None:
         self._callbacks.emit("on_push_begin")
         if self._processes.is_main:
-            self._upload(self._opened(), folder, "Save the model").result()
+            job = self._upload(self._opened(), folder, "Save the model")
+            self._finish_uploads()
+            job.result()
 
     def _upload_checkpoint(self, checkpoint: Path) -> None:
         """A failure is a warning, since it is not worth a run."""

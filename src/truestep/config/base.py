@@ -66,10 +66,13 @@ class Settings(metaclass=_TakesPeerSettings):
         return iter(())
 
     def _conflicts_apart_from(self, faulty: Iterable[str]) -> Iterator[str]:
+        """So that one message has them too. Faulty values are put back to their defaults, and blamed for nothing."""
         stand_in, fields = copy.copy(self), declared_fields(self)
         for name in faulty:
-            default = fields[name].default
-            setattr(stand_in, name, [default] if name == "loss_type" else default)
+            try:
+                setattr(stand_in, name, checked(fields[name], fields[name].default))
+            except ValueError:  # one value that stands for a list
+                setattr(stand_in, name, [fields[name].default])
         return (it for it in stand_in._conflicts() if set(re.findall(r"\w+", it)).isdisjoint(faulty))
 
     def _convert_fields(self) -> dict[str, str]:

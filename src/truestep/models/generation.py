@@ -28,11 +28,13 @@ def adopt_generation_config(model: Any, given: Any) -> None:
     (model.get_base_model() if hasattr(model, "get_base_model") else model).generation_config = copy.deepcopy(given)
 
 
-def stop_where_trained(model: Any, tokenizer: Any) -> None:
+def stop_where_trained(model: Any, processing_class: Any) -> None:
     """At the tokenizer's EOS, and at the token with which its template closes a turn, besides the model's own stops."""
+    tokenizer = getattr(processing_class, "tokenizer", processing_class)
     ends = [getattr(tokenizer, "eos_token_id", None)]
-    if getattr(tokenizer, "chat_template", None):
-        ends.append(tokenizer.get_added_vocab().get(ChatTemplate(tokenizer).markup.closing))
+    if template := getattr(tokenizer, "chat_template", None) or getattr(processing_class, "chat_template", None):
+        chat = ChatTemplate(tokenizer, source=template if isinstance(template, str) else None)
+        ends.append(tokenizer.get_added_vocab().get(chat.markup.closing))
     stops = model.generation_config.eos_token_id
     stops = [stops] if isinstance(stops, int) else list(stops or ())
     if new := [token for token in dict.fromkeys(ends) if token is not None and token not in stops]:

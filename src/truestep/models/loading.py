@@ -114,7 +114,11 @@ class ModelSource:
 
     @property
     def _sees(self) -> bool:
-        return self._may_see and _is_for_images(self.config)
+        return self._may_see and self.is_for_images
+
+    @property
+    def is_for_images(self) -> bool:
+        return _is_for_images(self.config)
 
     @property
     def _hub_options(self) -> dict[str, Any]:

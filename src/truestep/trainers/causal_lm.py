@@ -127,7 +127,7 @@ class CausalLM:
         if not shards_of(model):
             prepare_trained_weights(model, self._precision, self._args.learning_rate)
         adopt_generation_config(model, getattr(self._args, "generation_config", None))
-        stop_where_trained(model, self.tokenizer)
+        stop_where_trained(model, self.processing_class)
         return model
 
     def _check_same_tokens(self, reference: ModelSource) -> None:

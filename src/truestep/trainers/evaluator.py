@@ -213,7 +213,7 @@ class Evaluator(AsInTransformers, ABC):
             self._upload_saved_model(folder)
 
     def close(self) -> None:
-        """Wait for uploads, and finish the tracker runs that this trainer opened. Exit does so too."""
+        """Wait for uploads, and finish this trainer's tracker runs, which exit and the next trainer's start do too."""
         self._finish_uploads()
         self._session.close()
 

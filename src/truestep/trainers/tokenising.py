@@ -28,7 +28,7 @@ from truestep.data.streams import StreamedExamples
 from truestep.data.summary import tree_tokens
 from truestep.data.tables import Reading, Table, read_table
 from truestep.errors import InputError
-from truestep.models.loading import ModelSource
+from truestep.models.loading import WITH_IMAGES, ModelSource
 from truestep.processes.agreement import digest, require_same
 from truestep.processes.joining import join
 from truestep.tracking.progress import Display
@@ -102,6 +102,8 @@ class Tokenising:
         splits = ("train",) if use == "train" else ("test", "validation")
         expected = (*recipe.columns.values(), recipe.text_field)
         table = read_table(dataset, name, Reading(recipe.encoding, expected, default_splits=splits))
+        if any(source.is_for_images for source in self._sources):
+            _refuse_images(table)
         if use == "train":
             self._train_prompts = None
             if recipe.encoding and not table.data_files:
@@ -212,6 +214,13 @@ class Tokenising:
             if any(folder.glob("checkpoint-*")):
                 return date.fromisoformat(json.loads((folder / "run.json").read_bytes())["template_date"])
         return date.today()
+
+
+def _refuse_images(table: Table) -> None:
+    """A model that could see them must not be trained on their text alone."""
+    first = next(table.parts[0].records(), None)
+    if first and any(first.fields.get(name) is not None for name in ("image", "images")):
+        raise InputError(f"{table.name} has images, which truestep does not prepare. {WITH_IMAGES}")
 
 
 def _tell(name: str, summary: dict[str, Any], account: Account, recipe: Recipe) -> None:
