@@ -184,3 +184,15 @@ def test_a_script_runs_on_two_processes(script, dataset_folder, model_folder):
     processes.values(2, lambda _: script("sft", *flags, "--output_dir", "two"))
     first, one, two = (flat_weights(loaded(it)) for it in (model_folder, "one", "two"))
     assert gap(two - first, one - first) < 1e-4
+
+
+def test_the_command_trains_on_only_the_train_split_of_a_folder_and_names_idle_settings(
+    dataset_folder, model_folder, said
+):
+    settings = {"model_name_or_path": model_folder, "dataset_name": dataset_folder("text"), "max_steps": 1}
+    settings |= {"do_eval": True, "hub_model_id": "me/x", "ignore_bias_buffers": True, "dataset_config": None}
+    assert main(["sft", *as_recipe(settings), "--output_dir", "out"]) == 0
+    data = json.loads(Path("out/run.json").read_text())["data"]
+    assert (list(data), data["train"]["rows"]) == (["train"], 8)
+    for name in ("do_eval", "hub_model_id", "ignore_bias_buffers"):
+        assert f"{name} has no effect" in said()

@@ -27,8 +27,10 @@ def read_inputs(job: Job) -> tuple[Any, Any]:
         if "test" in splits:
             return train_rows, read_table(splits["test"], "datasets (test)")
     else:
-        if not job.eval_data and isinstance(job.data, str) and (needs_eval_rows or test_split) and has_splits(job.data):
-            train_split, test_split = train_split or "train", test_split or "test"  # as TRL's scripts take them
+        if isinstance(job.data, str) and has_splits(job.data):  # as TRL's scripts take them
+            train_split, test_split = train_split or "train", test_split or ("test" if needs_eval_rows else None)
+        elif test_split and not job.eval_data:  # or else a folder's test files would be trained on too
+            train_split = train_split or "train"
         train_rows = table(job.data, "--data", train_split, "train", is_data=True)
     if job.eval_fraction:
         return hold_out(train_rows, job.eval_fraction, settings._order_seed)
