@@ -39,6 +39,19 @@ def test_the_saved_model_stops_where_its_turns_end_and_is_otherwise_as_it_came()
     assert (tok.decode(answer), saved.config.use_cache) == ("rain falls<|close|>", True)
 
 
+def test_a_cache_that_a_script_turned_off_for_training_is_on_in_the_saved_model(model_folder):
+    def saved(model, **options):
+        trainer("sft", None, model, overwrite_output_dir=True, **options).save_model()
+        model = AutoModelForCausalLM.from_pretrained("out")
+        return model.config.use_cache, model.generation_config.use_cache
+
+    assert saved(model_folder, model_init_kwargs={"use_cache": False}) == (True, True)
+    (model := AutoModelForCausalLM.from_pretrained(model_folder)).config.use_cache = False
+    assert saved(model) == (True, True)
+    model.config.use_cache = model.generation_config.use_cache = False
+    assert saved(model) == (False, False)
+
+
 def test_an_adapter_keeps_where_to_stop_through_a_merge(model_folder):
     run = trainer("sft", DATA, model_folder, peft_config=LoraConfig(r=2, target_modules=["q_proj"]))
     run.train()
@@ -138,8 +151,7 @@ def test_a_strategy_uploads_each_checkpoints_model_and_never_its_log(hub, strate
 def test_a_slow_upload_holds_up_no_step_and_survives_pruning(hub):
     class OpensTheHub(TrainerCallback):
         def on_save(self, args, state, control, **_):
-            while not any("/commit/" in path for path in hub.requests):
-                hub.is_open.wait(0.01)
+            assert hub.has_a_commit_waiting.wait(20)
 
         def on_train_end(self, *_, **__):
             hub.is_open.set()

@@ -23,6 +23,7 @@ class Hub:
     """Paths with this in them get a 403."""
     is_open: threading.Event = field(default_factory=threading.Event)
     """Commits wait for it."""
+    has_a_commit_waiting: threading.Event = field(default_factory=threading.Event)
 
     def answer(self, url, path, body):
         if path == "/api/repos/create":
@@ -37,6 +38,7 @@ class Hub:
         if action == "preupload":
             files = json.loads(body)["files"]
             return {"files": [{"path": it["path"], "uploadMode": "regular", "shouldIgnore": False} for it in files]}
+        self.has_a_commit_waiting.set()
         assert self.is_open.wait(20)
         header, *files = (json.loads(line)["value"] for line in body.splitlines())
         contents = {it["path"]: base64.b64decode(it["content"]) for it in files}

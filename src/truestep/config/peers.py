@@ -121,7 +121,7 @@ RUN = {
         activation_offloading=False,
         torch_empty_cache_steps=(),
     ),
-    **only("training keeps no cache, and the saved model has the `use_cache` that it came with", use_cache=False),
+    **only("training keeps no cache, and the saved model has its own again", use_cache=False),
     **without_effect(
         "the model's own layers run, and SFT and DPO make their logits in chunks anyway",
         "liger_kernel_config",

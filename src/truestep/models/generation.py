@@ -1,14 +1,17 @@
-"""The generation config that a trained model leaves with."""
+"""How a trained model generates: its generation config, where it stops, and its cache."""
 
 import copy
+import logging
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from transformers import GenerationConfig
 
 from truestep.data.chat import ChatTemplate
 from truestep.errors import InputError, one_line
+
+log = logging.getLogger(__name__)
 
 
 def adopt_generation_config(model: Any, given: Any) -> None:
@@ -39,3 +42,14 @@ def stop_where_trained(model: Any, processing_class: Any) -> None:
     stops = [stops] if isinstance(stops, int) else list(stops or ())
     if new := [token for token in dict.fromkeys(ends) if token is not None and token not in stops]:
         model.generation_config.eos_token_id = [*new, *stops]
+
+
+def restore_cache(model: Any) -> None:
+    """Scripts turn the config's `use_cache` off for training, which never has a cache here, and leave it so.
+
+    A model whose generation config turns it off too is meant to have none.
+    """
+    config, generation = getattr(model, "config", None), getattr(model, "generation_config", None)
+    if getattr(config, "use_cache", None) is False and getattr(generation, "use_cache", False) is not False:
+        cast(Any, config).use_cache = True
+        log.info("The config's use_cache is turned on again, for generating. Training keeps no cache either way.")

@@ -27,6 +27,7 @@ from truestep.engine.place import Place
 from truestep.engine.step import Stepper
 from truestep.engine.timetable import Timetable
 from truestep.errors import InputError, first_few
+from truestep.models.generation import restore_cache
 from truestep.models.modes import checkpointing_activations, in_mode
 from truestep.models.noise import noisy_embeddings
 from truestep.models.randomness import draw_apart
@@ -93,6 +94,7 @@ class BaseTrainer(Evaluator):
             require_shared_folder(self._processes, self._folder)
             self._session.log_file.open_in(self._folder)
             self._prepare_uploads()
+            restore_cache(self.model)
             self._session.open(checkpoint.manifest["trackers"] if checkpoint else None)
             stack.enter_context(self._session.failing_on_error())
             with ExitStack() as training:

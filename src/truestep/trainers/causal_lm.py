@@ -52,6 +52,9 @@ class CausalLM:
         options = dict(args.model_init_kwargs or {})
         if quantization_config is not None:
             options["quantization_config"] = quantization_config
+        if options.get("use_cache") is False:  # as scripts pass it with gradient checkpointing
+            del options["use_cache"]
+            log.info("use_cache in model_init_kwargs has no effect: training keeps no cache either way.")
         is_quantised = options.get("quantization_config") is not None
         if options.get("device_map") == "auto" or (is_quantised and options.get("device_map") is None):
             # Left to itself, `auto` would take every GPU in sight. A model that is to be sharded waits on the CPU.

@@ -28,6 +28,7 @@ from truestep.engine.feed import Feed, Work
 from truestep.engine.optimizers import check_optimizer_is_there, check_schedule
 from truestep.engine.timetable import Timetable
 from truestep.errors import InputError, first_few, one_line
+from truestep.models.generation import restore_cache
 from truestep.models.noise import embeddings_of
 from truestep.models.precision import choose_precision, split_tolerance
 from truestep.models.randomness import isolated, seeded
@@ -218,6 +219,7 @@ class Evaluator(AsInTransformers, ABC):
         self._session.close()
 
     def _save_to(self, folder: Path) -> None:
+        restore_cache(self.model)
         self._output.saver.may_overwrite = self.args.overwrite_output_dir
         with self._display.tidy():
             self._output.save_model(folder, self.model, self._tokenizer_to_save)
