@@ -28,7 +28,7 @@ from truestep.data.streams import StreamedExamples
 from truestep.data.summary import tree_tokens
 from truestep.data.tables import Reading, Table, read_table
 from truestep.errors import InputError
-from truestep.models.loading import ModelSource
+from truestep.models.loading import WITH_IMAGES, ModelSource
 from truestep.processes.agreement import digest, require_same
 from truestep.processes.joining import join
 from truestep.tracking.progress import Display
@@ -48,7 +48,9 @@ class Tokenising:
         """What a template that prints the date is told, for the whole run."""
 
     def pairs(self, dataset: Any, name: str, use: str) -> ExampleSet:
-        return self._examples(dataset, name, use, replace(self._recipe(), pairs=True))
+        recipe = self._recipe()
+        truncation = replace(recipe.truncation, max_prompt_length=getattr(self._args, "max_prompt_length", None))
+        return self._examples(dataset, name, use, replace(recipe, pairs=True, truncation=truncation))
 
     def texts(
         self,
@@ -66,7 +68,7 @@ class Tokenising:
         eval_packs = args.packing if args.eval_packing is None else args.eval_packing
         # `bfd` only regroups rows, which an evaluation would show in nothing but the order of its predictions.
         packs = {"train": args.packing, "eval": eval_packs and args.packing_strategy != "bfd", "predict": False}[use]
-        if packs and args.packing_strategy != "bfd":
+        if args._skips_preparation or (packs and args.packing_strategy != "bfd"):
             truncation = Truncation(None)
         else:  # a prediction belongs to one row, and packing has its own rule for long ones
             splits = use != "predict" and not args.packing and args.truncation_mode == "keep_start"
@@ -100,6 +102,8 @@ class Tokenising:
         splits = ("train",) if use == "train" else ("test", "validation")
         expected = (*recipe.columns.values(), recipe.text_field)
         table = read_table(dataset, name, Reading(recipe.encoding, expected, default_splits=splits))
+        if any(source.is_for_images for source in self._sources):
+            _refuse_images(table)
         if use == "train":
             self._train_prompts = None
             if recipe.encoding and not table.data_files:
@@ -210,6 +214,13 @@ class Tokenising:
             if any(folder.glob("checkpoint-*")):
                 return date.fromisoformat(json.loads((folder / "run.json").read_bytes())["template_date"])
         return date.today()
+
+
+def _refuse_images(table: Table) -> None:
+    """A model that could see them must not be trained on their text alone."""
+    first = next(table.parts[0].records(), None)
+    if first and any(first.fields.get(name) is not None for name in ("image", "images")):
+        raise InputError(f"{table.name} has images, which truestep does not prepare. {WITH_IMAGES}")
 
 
 def _tell(name: str, summary: dict[str, Any], account: Account, recipe: Recipe) -> None:
