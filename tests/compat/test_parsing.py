@@ -143,7 +143,7 @@ def test_of_an_older_and_a_newer_name_the_later_assignment_holds():
     args = SFTConfig(max_seq_length=64)
     args.max_length = 32
     args.validate()
-    assert copy.deepcopy(args).max_length == 32
+    assert copy.deepcopy(args).max_length == dataclasses.replace(args, seed=1).max_length == 32
     args.max_seq_length = 16
     args.validate()
     assert args.max_length == 16
@@ -152,6 +152,16 @@ def test_of_an_older_and_a_newer_name_the_later_assignment_holds():
     with pytest.raises(InputError, match="warmup_ratio: it must be a number from 0 to 1"):
         SFTConfig(warmup_ratio=2)
     assert SFTConfig(warmup_ratio=0, warmup_steps=5).warmup_steps == 5
+
+
+def test_what_transformers_lets_pass_is_named_and_not_refused(said):
+    both = {"warmup_ratio": 0.1, "warmup_steps": 5, "lr_scheduler_type": "constant"}
+    run = trainer("sft", rows("text", 2), max_steps=2, save_strategy="steps", save_steps=0, **both)
+    run.train()
+    assert [path.name for path in Path("out").glob("checkpoint-*")] == ["checkpoint-2"]
+    assert (run.args.warmup_steps, run.state.log_history[0]["learning_rate"]) == (5, 0.1)
+    assert "warmup_ratio has no effect: warmup_steps is set too" in said()
+    assert "warmup_steps has no effect: the constant schedule has no warm-up" in said()
 
 
 @pytest.mark.parametrize(("ratio", "rates"), [(0.5, [0, 0.05, 0.1, 0.1]), (1, [0, 0.025, 0.05, 0.075])])

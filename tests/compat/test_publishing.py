@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -100,6 +101,45 @@ def test_a_readme_of_the_users_is_neither_replaced_nor_uploaded(hub, said, peft_
     assert Path("out/README.md").read_text() == "my notes"
     assert b"truestep" in hub.commits[0]["files"]["README.md"]
     assert "is not a card that truestep wrote" in said()
+
+
+def test_a_card_that_the_user_has_edited_is_the_one_uploaded(hub):
+    (run := trainer("sft", DATA)).create_model_card("Mine", "owner/set", ["x"])
+    edited = re.sub("<!--.*-->", "For haiku.", Path("out/README.md").read_text())
+    Path("out/README.md").write_text(edited)
+    run.push_to_hub()
+    assert hub.commits[0]["files"]["README.md"].decode() == edited
+    assert (ModelCard(edited).data.datasets, "# Mine" in edited) == (["owner/set"], True)
+
+
+@pytest.mark.parametrize("place", ["/srv/secret", "s3://secret/rows", "secret.jsonl", "a/secret/b", "C:\\secret"])
+def test_a_card_names_no_place(place):
+    trainer("sft", DATA).create_model_card(finetuned_from=place, dataset_name=place, dataset=place)
+    assert "secret" not in Path("out/README.md").read_text()
+
+
+def test_the_card_of_the_best_model_has_that_models_results():
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    run = trainer("sft", DATA, eval_dataset=DATA, eval_strategy="steps", **SAVING | {"push_to_hub": False}, **best)
+    run.train()
+    run.save_model()
+    assert f"| eval_loss | {history(run, 'eval_loss')[0]:.5g} at step 1 |" in Path("out/README.md").read_text()
+
+
+def test_what_a_script_saved_itself_is_no_obstacle_and_its_tokenizer_is_uploaded(hub):
+    run = trainer("any", [{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}])
+    run.train()
+    run.model.save_pretrained("out")
+    tokenizer().save_pretrained("out")
+    run.push_to_hub()
+    assert hub.commits[0]["files"].keys() == MODEL_FILES
+
+
+def test_nothing_private_goes_to_a_repository_that_is_public_already(hub):
+    hub.is_public = True
+    with pytest.raises(InputError, match="me/out exists and is public"):
+        trainer("sft", DATA).push_to_hub(private=True)
+    assert hub.commits == []
 
 
 def test_a_card_that_a_subclass_writes_is_the_one_uploaded(hub):

@@ -45,7 +45,9 @@ def test_what_a_script_calls_after_training(capsys):
     assert json.loads(Path("out/train_results.json").read_text()) == results["train"]
     assert json.loads(Path("out/all_results.json").read_text()) == results["train"] | results["final"]
     assert hf.TrainerState.load_from_json("out/trainer_state.json").global_step == 2
-    assert run.accelerator.unwrap_model(run.model) is run.model
+    assert run.accelerator.unwrap_model(run.model) is run.model is run.model_wrapped
+    assert (run.control.should_training_stop, run.deepspeed) == (True, None)
+    assert run.get_num_trainable_parameters() == run.model.num_parameters()
     assert (run.is_world_process_zero(), run.is_fsdp_enabled) == (True, False)
     with pytest.raises(AttributeError, match=r"no 'gather_for_metrics'.*LossReport"):
         run.accelerator.gather_for_metrics(1)
@@ -56,7 +58,7 @@ def test_every_public_method_of_the_peers_is_there_or_its_override_is_refused():
     names = {name for peer in peers for name, _ in inspect.getmembers(peer, inspect.isfunction) if name[0] != "_"}
     only_for_scripts = {
         *("hyperparameter_search", "metrics_format"),
-        *("get_learning_rates", "get_num_trainable_parameters", "get_optimizer_group"),
+        *("get_learning_rates", "get_optimizer_group"),
     }
     assert names - set(dir(Trainer)) - NEVER_CALLED.keys() == only_for_scripts
     mine = type("Mine", (SFTTrainer,), dict.fromkeys(["prediction_step", "get_batch_samples"], print))
@@ -196,7 +198,7 @@ def test_tf32_is_set_where_a_gpu_has_it_and_named_elsewhere(said, monkeypatch):
     trainer("sft", None, tf32=True)
     assert "tf32 has no effect" in said()
     assert not torch.backends.cuda.matmul.allow_tf32
-    monkeypatch.setattr(precision, "choose_device", lambda _: torch.device("cuda", 0))
+    monkeypatch.setattr(precision, "choose_device", lambda **_: torch.device("cuda", 0))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     try:
         precision.choose_precision(TrainingArguments(tf32=True))

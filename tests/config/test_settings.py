@@ -68,7 +68,6 @@ def test_the_constructors_take_the_peers_arguments_in_their_order(peer, name):
         ({"logging_steps": 2.5}, "logging_steps must be a whole number, or a share"),
         ({"global_batch_size": 12, "gradient_accumulation_steps": 2}, "global_batch_size is 12"),
         ({"packing": True, "max_length": None}, "packing needs a max_length"),
-        ({"lr_scheduler_type": "constant", "warmup_steps": 5}, "has no warm-up"),
         ({"gradient_checkpointing": True, "activation_checkpointing": False}, "are one setting"),
         ({"report_to": "comet_ml"}, "report_to takes wandb, .* not 'comet_ml'"),
         ({"deepspeed": "ds.json", "seed": -1}, "(?s)seed must be at least 0.*deepspeed is not supported"),

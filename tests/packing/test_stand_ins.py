@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from support.models import tiny_model
 from support.oracle import gap, loss_and_gradient
-from support.runs import first_step, trainer
+from support.runs import GradientWatcher, first_step, trainer
 from support.text import token_rows
 from truestep.packing.stand_ins import find_stand_ins, standing_in
 
@@ -60,6 +60,22 @@ def test_hooks_that_a_user_adds_still_run_and_the_model_is_left_as_it_was():
     run.train()
     assert seen == {"activation", "norm", "gradient", "head"}
     assert not any("forward" in vars(module) for module in run.model.modules())
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"], ids=["untied", "tied"])
+@pytest.mark.parametrize("change", ["activation", "epsilon", "vocabulary"])
+def test_a_model_that_is_changed_after_it_was_measured_is_trained_as_it_now_is(family, change):
+    rows, watcher = token_rows("sft", 4), GradientWatcher()
+    run = trainer("sft", rows, tiny_model(family), callbacks=[watcher])
+    if change == "activation":
+        run.model.model.layers[0].mlp.act_fn = nn.Tanh()
+    elif change == "epsilon":
+        run.model.model.norm.variance_epsilon = 0.5
+    else:
+        run.model.resize_token_embeddings(700, mean_resizing=False)
+    expected = loss_and_gradient(run.model, rows)[1]
+    run.train()
+    assert gap(watcher.gradients[0], expected) < 1e-5
 
 
 def test_a_layer_keeps_a_third_less_for_its_backward_pass():

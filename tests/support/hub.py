@@ -18,6 +18,7 @@ class Hub:
     commits: list = field(default_factory=list)
     """Each with its `repository`, `revision`, `message` and `files`."""
     requests: list = field(default_factory=list)
+    is_public: bool = False
     tokens: set = field(default_factory=set)
     refuses: str | None = None
     """Paths with this in them get a 403."""
@@ -58,16 +59,21 @@ def serving(monkeypatch):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             hub.requests.append(self.path)
             hub.tokens.add(self.headers.get("Authorization"))
-            is_refused = hub.refuses and hub.refuses in self.path
-            reply = json.dumps({"error": "no"} if is_refused else hub.answer(url, self.path, body)).encode()
-            self.send_response(403 if is_refused else 200)
-            self.send_header("Content-Length", str(len(reply)))
-            self.end_headers()
-            self.wfile.write(reply)
+            if hub.refuses and hub.refuses in self.path:
+                return self.reply(403, {"error": "no"})
+            return self.reply(200, hub.answer(url, self.path, body))
 
         def do_GET(self):
             hub.requests.append(self.path)
-            self.send_error(404)
+            if not (asked := re.fullmatch(r"/api/models/([^/]+/[^/?]+)", self.path)):
+                return self.send_error(404)
+            return self.reply(200, {"id": asked[1], "private": not hub.is_public})
+
+        def reply(self, status, content):
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(body := json.dumps(content).encode())))
+            self.end_headers()
+            self.wfile.write(body)
 
         def log_message(self, *_):
             pass

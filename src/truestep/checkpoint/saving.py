@@ -1,5 +1,6 @@
 """Writing a run's models. Files are staged and then moved into place, and another run's are replaced only if asked."""
 
+import filecmp
 import json
 import os
 import re
@@ -76,15 +77,17 @@ class Saver:
                 shutil.rmtree(path, ignore_errors=True)
 
     def save_model(self, folder: Path, write: Writer) -> None:
-        if self._foreign_model_files(folder) and not self.may_overwrite:
-            # Refusing outright would cost the user the model that was just trained.
-            refuge = next(path for number in count(1) if not (path := folder / f"unsaved-{number}").exists())
-            self.save_model(refuge, write)
-            raise InputError(
-                f"{folder} holds an earlier run's weights, so this model was saved to {refuge} instead. "
-                "Set overwrite_output_dir=True to replace them."
-            )
         with _staged(folder, write) as staged:
+            foreign = [] if self.may_overwrite else self._foreign_model_files(folder)
+            # A script may have saved this very model there itself.
+            if not all((staged / it.name).exists() and filecmp.cmp(it, staged / it.name, False) for it in foreign):
+                # Refusing outright would cost the user the model that was just trained.
+                refuge = next(path for number in count(1) if not (path := folder / f"unsaved-{number}").exists())
+                staged.rename(refuge)
+                raise InputError(
+                    f"{folder} holds an earlier run's weights, so this model was saved to {refuge} instead. "
+                    "Set overwrite_output_dir=True to replace them."
+                )
             stale = _superseded(folder, staged)
             for path in staged.iterdir():
                 if path.is_dir():

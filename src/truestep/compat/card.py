@@ -21,6 +21,7 @@ _MARK = "<!-- truestep writes this card anew at each save. Remove this line to k
 _ALWAYS_SHOWN = ("learning_rate", "lr_scheduler_type", "optim", "seed", "max_length", "beta", "loss_type")
 _NOT_ABOUT_THE_MODEL = re.compile(r"(hub|push|log|logging|save|do|disable_tqdm|use_wandb|overwrite|resume|ddp)(_|$)")
 _NOT_A_RESULT = re.compile(r"runtime$|_per_second$|^(step|epoch)$|num_tokens$")
+_PATH = re.compile(r"^[/.~]|://|\\|/.*/|\.(jsonl?|[ct]sv|xlsx|parquet|txt|gz)$", re.IGNORECASE)
 _OF_AN_ADAPTER = ("peft_type", "r", "lora_alpha", "lora_dropout")
 
 Names = str | Sequence[str] | None
@@ -46,9 +47,14 @@ def is_users_own(card: Path) -> bool:
     return card.exists() and _MARK.encode() not in card.read_bytes()
 
 
+def is_model_card(card: Path) -> bool:
+    """One opens with metadata. Any other README may be private notes."""
+    return card.read_bytes().removeprefix(b"\xef\xbb\xbf").startswith(b"---")
+
+
 def card_text(details: CardDetails, method: str, model: Any, args: RunArguments, state: Any) -> str:
     base = details.finetuned_from or getattr(getattr(model, "config", None), "name_or_path", None)
-    base = base if details.finetuned_from or _is_on_the_hub(base) else None
+    base = base if _is_on_the_hub(base) or (details.finetuned_from and not _is_path(str(base))) else None
     datasets = [it for it in _listed(details.dataset_name, details.dataset, details.dataset_tags) if not _is_path(it)]
     adapters = list(getattr(model, "peft_config", {}).values())
     metadata = {
@@ -61,12 +67,13 @@ def card_text(details: CardDetails, method: str, model: Any, args: RunArguments,
         "tags": _listed("generated_from_trainer", "truestep", method, getattr(model, "model_tags", None), details.tags),
     }
     name = details.model_name or Path(args.hub_model_id or args.output_dir or "trainer_output").absolute().name
+    best = state.best_global_step if args.load_best_model_at_end else None
     origin = {
         "Base model": base,
         "Data": ", ".join(_listed(datasets, details.dataset_args)),
         "Method": method.upper(),
         "Steps": state.global_step,
-        "Weights of the best step": args.load_best_model_at_end and state.best_global_step,
+        "Weights of the best step": best,
         "Epochs": state.epoch,
         "Examples in a step": args._step_size,
     }
@@ -76,7 +83,7 @@ def card_text(details: CardDetails, method: str, model: Any, args: RunArguments,
         _MARK,
         f"# {_text(name)}",
         _table("Training", {key: it for key, it in origin.items() if it}),
-        _table("Results", _results(state.log_history)),
+        _table("Results", _results(state.log_history, best)),
         _table("Settings", _settings(args) | {key: it for key, it in adapter.items() if it is not None}),
         _table("Versions", versions()),
     ]
@@ -102,8 +109,11 @@ def _choices(annotation: Any) -> Iterable[str]:
             yield from _choices(typing.get_args(kind)[0])
 
 
-def _results(history: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """The latest of each, with its step, since that need not be the last."""
+def _results(history: Sequence[Mapping[str, Any]], best_step: int | None) -> dict[str, Any]:
+    """The latest of each, with its step, leaving out those of weights that were given up for the best step's."""
+    end = max((place for place, row in enumerate(history) if "train_loss" in row), default=0)
+    if best_step:
+        history = [row for place, row in enumerate(history) if place >= end or row.get("step") == best_step]
     return {
         name: f"{_figure(value)} at step {row.get('step')}"
         for row in history
@@ -134,7 +144,7 @@ def _listed(*groups: Names) -> list[str]:
 
 
 def _is_path(name: str) -> bool:
-    return os.path.exists(name) or name.startswith(("/", ".", "~"))
+    return os.path.exists(name) or bool(_PATH.search(name))
 
 
 def _is_on_the_hub(name: str | None) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -15,10 +16,15 @@ from huggingface_hub import CommitOperationAdd, HfApi
 
 from truestep.compat.card import CARD
 from truestep.config.training import RunArguments
-from truestep.errors import TruestepError, one_line
+from truestep.errors import InputError, TruestepError, one_line
 from truestep.tracking import secrets
 
 log = logging.getLogger(__name__)
+
+_TOKENIZER_FILE = re.compile(
+    r"(tokenizer(_config)?|special_tokens_map|added_tokens|vocab|(pre)?processor_config)\.json"
+    r"|(vocab|merges)\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model|chat_template\.jinja"
+)
 
 
 @dataclass(frozen=True)
@@ -38,9 +44,18 @@ def open_repository(
     private = args.hub_private_repo if private is None else private
     with _explaining(f"The repository {name} cannot be created or opened on the Hub"):
         name = HfApi().create_repo(name, token=token, private=private, exist_ok=True).repo_id
-        if revision and revision != "main" and not revision.startswith("refs/"):
+        is_exposed = private and not HfApi().model_info(name, token=token).private
+        if not is_exposed and revision and revision != "main" and not revision.startswith("refs/"):
             HfApi().create_branch(name, branch=revision, token=token, exist_ok=True)
+    if is_exposed:
+        raise InputError(f"A private repository is asked for, but {name} exists and is public. Nothing was uploaded.")
     return Repository(name, token, revision)
+
+
+def tokenizer_files(folder: Path) -> list[str]:
+    """Those of a tokenizer or processor that was saved there."""
+    names = [path.name for path in folder.iterdir() if _TOKENIZER_FILE.fullmatch(path.name)]
+    return names if any(name.endswith("_config.json") for name in names) else []
 
 
 class Uploads:
@@ -55,7 +70,7 @@ class Uploads:
         repository: Repository,
         folder: Path,
         files: Sequence[str],
-        card: str,
+        card: bytes,
         message: str,
         *,
         places: Sequence[str] = ("",),
@@ -72,7 +87,7 @@ class Uploads:
                 additions = [CommitOperationAdd(place + name, held / name) for place in places for name in files]
                 commit = HfApi().create_commit(
                     repository.name,
-                    [*additions, CommitOperationAdd(CARD, card.encode())],
+                    [*additions, CommitOperationAdd(CARD, card)],
                     commit_message=secrets.hidden(message),
                     token=repository.token,
                     revision=repository.revision,

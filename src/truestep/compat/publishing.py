@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from truestep.checkpoint.saving import explaining_failure
-from truestep.compat.card import CARD, CardDetails, card_text, is_users_own
-from truestep.compat.hub import Repository, Uploads, open_repository, warn_of_failure
+from truestep.compat.card import CARD, CardDetails, Names, card_text, is_model_card, is_users_own
+from truestep.compat.hub import Repository, Uploads, open_repository, tokenizer_files, warn_of_failure
 from truestep.config.training import RunArguments
 from truestep.errors import InputError, TruestepError, suggestion
 from truestep.processes.alone import Processes
@@ -38,12 +38,18 @@ class Publishing:
         @property
         def _folder(self) -> Path: ...
 
-    def create_model_card(self, **details: Any) -> None:
+        @property
+        def _tokenizer_to_save(self) -> Any: ...
+
+    def create_model_card(
+        self, model_name: str | None = None, dataset_name: Names = None, tags: Names = None, **details: Any
+    ) -> None:
         """Write `README.md` in `output_dir`, with the settings and the results so far. Later cards keep the details.
 
-        They are `model_name`, `finetuned_from`, `dataset_name`, `dataset`, `dataset_tags`, `dataset_args`, `tags`,
-        `tasks`, `language` and `license`. A `README.md` that truestep did not write is never replaced.
+        Further ones are `finetuned_from`, `dataset`, `dataset_tags`, `dataset_args`, `tasks`, `language` and
+        `license`. A `README.md` that truestep did not write is never replaced.
         """
+        details |= {"model_name": model_name, "dataset_name": dataset_name, "tags": tags}
         known = [field.name for field in fields(CardDetails)]
         if unknown := [name for name in details if name not in known]:
             raise InputError(f"A model card has no {unknown[0]!r}.{suggestion(unknown[0], known)}")
@@ -132,10 +138,17 @@ class Publishing:
             log.warning(str(error))
 
     def _upload(self, repository: Repository, folder: Path, message: str, **options: Any) -> Future[Any]:
+        files = self._output.model_files
+        if self._tokenizer_to_save is None:  # the script may have saved one itself
+            files = sorted({*files, *tokenizer_files(folder)})
+        return self._uploads.start(repository, folder, files, self._card_to_upload(), message, **options)
+
+    def _card_to_upload(self) -> bytes:
         is_overridden = type(self).create_model_card is not Publishing.create_model_card
         written = self._folder / CARD
-        card = written.read_text(encoding="utf-8") if is_overridden and written.exists() else self._card()
-        return self._uploads.start(repository, folder, self._output.model_files, card, message, **options)
+        if written.exists() and (is_overridden or (is_users_own(written) and is_model_card(written))):
+            return written.read_bytes()
+        return self._card().encode()
 
     def _finish_uploads(self) -> None:
         if self._repository:

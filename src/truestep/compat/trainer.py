@@ -16,6 +16,7 @@ from truestep.tracking.run_files import as_json, plain
 
 class AsInTransformers(Publishing):
     is_deepspeed_enabled = False
+    deepspeed = None
 
     if TYPE_CHECKING:
         processing_class: Any
@@ -29,6 +30,18 @@ class AsInTransformers(Publishing):
     def tokenizer(self) -> Any:
         """The older name of `processing_class`."""
         return self.processing_class
+
+    @property
+    def control(self) -> Any:
+        return self._callbacks.control
+
+    @property
+    def model_wrapped(self) -> Any:
+        """truestep never wraps a model."""
+        return self.model
+
+    def get_num_trainable_parameters(self) -> int:
+        return sum(weight.numel() for weight in self.model.parameters() if weight.requires_grad)
 
     @cached_property
     def is_fsdp_enabled(self) -> bool:

@@ -65,6 +65,10 @@ class Settings(metaclass=_TakesPeerSettings):
         """Problems between settings that are each valid."""
         return iter(())
 
+    def _idle(self) -> Iterator[str]:
+        """A sentence for each setting that others leave without effect, where transformers lets that pass too."""
+        return iter(())
+
     def _conflicts_apart_from(self, faulty: Iterable[str]) -> Iterator[str]:
         """So that one message has them too. Faulty values are put back to their defaults, and blamed for nothing."""
         stand_in, fields = copy.copy(self), declared_fields(self)
@@ -94,7 +98,7 @@ class Settings(metaclass=_TakesPeerSettings):
     def _take_older_spelling(self, name: str, peer: PeerSetting) -> Iterator[str]:
         """Once for each value that it is given, so that the later of two assignments holds."""
         taken, given = vars(self).get("_older_spellings", {}), getattr(self, name)
-        if given is None or (name in taken and taken[name] == given):
+        if given is None:
             return
         field = declared_fields(self)[peer.newer_name]
         try:
@@ -103,9 +107,14 @@ class Settings(metaclass=_TakesPeerSettings):
             yield f"{name}: {problem}"
             return
         defaults = (field.default, getattr(type(self), field.name, field.default))
+        if taken.get(name) == given:
+            if present != value and (present in defaults or not peer.gives_way):
+                setattr(self, name, None)  # or else a copy made from the fields would bring the old value back
+                self._older_spellings = taken | {name: None}
+            return
         if name in taken or present in (value, *defaults):
             setattr(self, field.name, value)
-        elif value not in defaults:
+        elif value not in defaults and not peer.gives_way:
             yield f"{name} is the older name of {field.name}, but they have different values. Give one."
             return
         self._older_spellings = taken | {name: given}
@@ -128,11 +137,15 @@ def declared_fields(settings: Any) -> dict[str, dataclasses.Field[Any]]:
 
 def notes_on_unused(settings: Settings) -> list[str]:
     """A sentence for each given setting that cannot matter here."""
-    return [
-        f"{name} has no effect: {peer.reason}."
-        for name, peer in settings.peer_settings.items()
-        if peer.is_without_effect and getattr(settings, name) not in (None, peer.default)
-    ]
+    notes = list(settings._idle())
+    for name, peer in settings.peer_settings.items():
+        if (given := getattr(settings, name)) in (None, peer.default):
+            continue
+        if peer.is_without_effect:
+            notes.append(f"{name} has no effect: {peer.reason}.")
+        elif peer.gives_way and given and peer.translate(given) != getattr(settings, peer.newer_name):
+            notes.append(f"{name} has no effect: {peer.newer_name} is set too.")
+    return notes
 
 
 def own_values(settings: Settings) -> dict[str, Any]:

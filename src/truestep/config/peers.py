@@ -19,6 +19,8 @@ class PeerSetting:
     newer_name: str = ""
     """Of the field that gets the value, by way of `translate`."""
     translate: Callable[[Any], Any] = lambda value: value
+    gives_way: bool = False
+    """Whether the newer name wins where both are given, as it did in transformers."""
 
     @property
     def is_without_effect(self) -> bool:
@@ -47,8 +49,8 @@ def only(reason: str, **accepted: Any) -> dict[str, PeerSetting]:
     }
 
 
-def older(translate: Callable[[Any], Any] = lambda value: value, **newer_names: str) -> dict[str, PeerSetting]:
-    return {name: PeerSetting("", None, None, newer, translate) for name, newer in newer_names.items()}
+def older(**newer_names: str) -> dict[str, PeerSetting]:
+    return {name: PeerSetting("", None, newer_name=newer) for name, newer in newer_names.items()}
 
 
 def _as_a_share(ratio: Any) -> float:
@@ -129,7 +131,7 @@ RUN = {
     ),
     **only("memory is not measured; read `torch.cuda.max_memory_allocated` in a callback", skip_memory_metrics=True),
     **older(evaluation_strategy="eval_strategy", no_cuda="use_cpu"),
-    **older(_as_a_share, warmup_ratio="warmup_steps"),
+    "warmup_ratio": PeerSetting("", None, newer_name="warmup_steps", translate=_as_a_share, gives_way=True),
 }
 
 DPO = {

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, cast
 
-from truestep.compat.settings import AsInTransformers
 from truestep.config import peers
 from truestep.config.base import Settings
+from truestep.config.queries import Queries
 from truestep.config.values import setting
 from truestep.processes.launch import current_launch, is_asked_by_accelerate
 
@@ -42,7 +42,7 @@ SCHEDULES_ON_A_METRIC = ("reduce_lr_on_plateau", "greedy")
 
 
 @dataclass
-class RunArguments(Settings, AsInTransformers):
+class RunArguments(Settings, Queries):
     """The settings that every trainer has."""
 
     peer_settings = peers.RUN
@@ -113,7 +113,7 @@ class RunArguments(Settings, AsInTransformers):
     eval_on_start: bool = setting(False, "Evaluate before step 1.")
     per_device_eval_batch_size: int = setting(8, "Examples evaluated at a time. Bounds memory.", least=1)
     save_strategy: Literal["no", "steps", "epoch", "best"] = setting("steps", "When to write a `checkpoint-N/`.")
-    save_steps: float = setting(500, "Steps between checkpoints; below 1, a share of all steps.", above=0)
+    save_steps: float = setting(500, "Steps between checkpoints; below 1, a share of all; 0, only the last.", least=0)
     save_total_limit: int | None = setting(None, "Keep only this many of the run's newest checkpoints.", least=1)
     save_only_model: bool = setting(False, "Leave out of checkpoints what only resuming needs.")
     resume_from_checkpoint: bool | str | None = setting(
@@ -132,7 +132,7 @@ class RunArguments(Settings, AsInTransformers):
     hub_strategy: Literal["end", "every_save", "checkpoint", "all_checkpoints"] = setting(
         "every_save", "Which checkpoints' models are uploaded during training, and where to."
     )
-    hub_private_repo: bool | None = setting(None, "Whether a new repository is private. Unset: the Hub's default.")
+    hub_private_repo: bool | None = setting(None, "Upload only to a private repository. Unset: the Hub's default.")
     hub_revision: str | None = setting(None, "The branch to upload to.")
     hub_always_push: bool = setting(False, "Upload a checkpoint's model even if a newer one is already waiting.")
     hub_token: str | None = setting(None, "For uploads. Unset: HF_TOKEN, or your stored login.", is_secret=True)
@@ -210,12 +210,16 @@ class RunArguments(Settings, AsInTransformers):
             yield "load_best_model_at_end needs checkpoints, but save_strategy is 'no'."
         yield from self._schedule_conflicts()
 
+    def _idle(self) -> Iterator[str]:
+        if self.warmup_steps and (schedule := self.lr_scheduler_type) in ("constant", *SCHEDULES_ON_A_METRIC):
+            yield f"warmup_steps has no effect: the {schedule} schedule has no warm-up, unlike constant_with_warmup."
+        if self.eval_steps and self.eval_strategy != "steps":
+            yield f"eval_steps has no effect with eval_strategy={self.eval_strategy!r}."
+
     def _schedule_conflicts(self) -> Iterator[str]:
         schedule = f"lr_scheduler_type={self.lr_scheduler_type!r}"
         if self.lr_scheduler_type in SCHEDULES_ON_A_METRIC and self.eval_strategy == "no":
             yield f"{schedule} follows an eval metric, so it needs an eval_strategy."
-        if self.warmup_steps and self.lr_scheduler_type in ("constant", *SCHEDULES_ON_A_METRIC):
-            yield f"{schedule} has no warm-up. Unset warmup_steps, or use 'constant_with_warmup'."
         if self.lr_scheduler_kwargs and self.lr_scheduler_type in ("linear", "constant", "constant_with_warmup"):
             yield f"{schedule} takes no lr_scheduler_kwargs."
 

@@ -68,7 +68,7 @@ class Timetable:
         if args.eval_strategy == "steps" and step >= args.eval_delay:
             control.should_evaluate |= is_last or step % state.eval_steps == 0
         if args.save_strategy == "steps":
-            control.should_save |= is_last or step % state.save_steps == 0
+            control.should_save |= is_last or (state.save_steps > 0 and step % state.save_steps == 0)
 
     def after_epoch(self, state: TrainerState, control: TrainerControl) -> None:
         control.should_log |= self.args.logging_strategy == "epoch"

@@ -31,7 +31,7 @@ def noisy_embeddings(model: Any, alpha: float) -> Iterator[None]:
             return embedded
         # The mask and the positions are not about a decoder's tokens, which may pass through the same embeddings.
         ids = inputs.get("input_ids")
-        is_described = ids is None or not positional or (ids.shape == positional[0].shape and ids.equal(positional[0]))
+        is_described = ids is None or not positional or _are_same(ids, positional[0])
         lengths = _lengths(embedded, **inputs) if is_described else _lengths(embedded)
         bound = alpha / (lengths * embedded.shape[-1]).sqrt()
         return embedded + (torch.empty_like(embedded).uniform_(-1, 1) * bound[..., None]).to(embedded.dtype)
@@ -43,6 +43,11 @@ def noisy_embeddings(model: Any, alpha: float) -> Iterator[None]:
         yield
 
 
+def _are_same(ids: Tensor, others: Tensor) -> bool:
+    """Comparing the values waits for the device, which comparing addresses mostly spares."""
+    return ids.shape == others.shape and (ids.data_ptr() == others.data_ptr() or ids.equal(others))
+
+
 def _lengths(embedded: Tensor, attention_mask: Any = None, position_ids: Any = None, **_: Any) -> Tensor:
     """Of the sequence that each token is in."""
     shape = embedded.shape[:-1]
@@ -51,6 +56,6 @@ def _lengths(embedded: Tensor, attention_mask: Any = None, position_ids: Any = N
     if isinstance(position_ids, Tensor) and position_ids.shape == shape:  # packed: each starts at position 0
         starts = position_ids == 0
         starts[..., 0] = True
-        sequence = starts.flatten().cumsum(0)
-        return sequence.bincount()[sequence].view(shape)
-    return torch.tensor(shape[-1], device=embedded.device)
+        sequence = starts.flatten().cumsum(0) - 1
+        return torch.zeros_like(sequence).index_add_(0, sequence, torch.ones_like(sequence))[sequence].view(shape)
+    return torch.full((), shape[-1], device=embedded.device)

@@ -10,7 +10,7 @@ from torch import nn
 
 from truestep.config.training import RunArguments
 from truestep.errors import InputError
-from truestep.processes.launch import current_launch, is_asked_by_accelerate
+from truestep.processes.device import choose_device
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Precision:
 
 
 def choose_precision(args: RunArguments) -> Precision:
-    device = choose_device(args)
+    device = choose_device(use_cpu=args.use_cpu)
     if args.tf32 is not None:
         _set_tf32(device, is_on=args.tf32)
     if args.fp16:
@@ -48,15 +48,6 @@ def _set_tf32(device: torch.device, *, is_on: bool) -> None:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = is_on
     elif is_on:
         log.info(f"tf32 has no effect: this {device.type} device has no TF32.")
-
-
-def choose_device(args: RunArguments) -> torch.device:
-    launch, use_cpu = current_launch(), args.use_cpu or is_asked_by_accelerate("ACCELERATE_USE_CPU")
-    if not use_cpu and torch.cuda.is_available():
-        if launch.size > 1:  # a scheduler may show each process only its own GPU
-            torch.cuda.set_device(launch.local_rank % torch.cuda.device_count())
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("mps" if not use_cpu and launch.size == 1 and torch.backends.mps.is_available() else "cpu")
 
 
 def has_fast_bf16(device: torch.device) -> bool:

@@ -44,7 +44,7 @@ class Head:
         """All rows against a band of the vocabulary at a time, which goes over the weight and its gradient once."""
         room = min(LOGITS_PER_CHUNK, _LOGITS_IN_A_CPU_CACHE) if states.is_cpu else LOGITS_PER_CHUNK
         width = max(room // len(states) // _NARROWEST_BAND * _NARROWEST_BAND, min(_NARROWEST_BAND, room // 64), 1)
-        starts = np.arange(0, self.vocabulary_size, width)
+        starts = np.arange(0, len(self.module.weight), width)
         counts = np.bincount(tokens // width, minlength=len(starts)).tolist()
         targets = (sent_to(states.device, it, torch.long).split(counts) for it in (rows, tokens % width))
         bands = [Band(slice(start, start + width), Targets(*its)) for start, *its in zip(starts, *targets, strict=True)]

@@ -27,7 +27,11 @@ class Embedding(Function):
         (ids,) = ctx.saved_tensors
         if ctx.padding is not None:
             grad = grad.masked_fill((ids == ctx.padding)[..., None], 0)
-        own_gradient(ctx.weight).index_add_(0, ids.flatten(), grad.reshape(ids.numel(), grad.shape[-1]))
+        total, rows = own_gradient(ctx.weight), grad.reshape(ids.numel(), grad.shape[-1])
+        if total.is_cuda:  # each of the two adds in a fixed order on only one kind of device
+            total.index_put_((ids.flatten(),), rows, accumulate=True)
+        else:
+            total.index_add_(0, ids.flatten(), rows)
         return None, None, None
 
 

@@ -16,7 +16,7 @@ from truestep.packing.head import Head
 from truestep.packing.layouts import Layout, lay_out
 from truestep.packing.planner import Planner, SequenceBatch
 from truestep.packing.scores import Detail, TokenScores
-from truestep.packing.stand_ins import StandIn, standing_in
+from truestep.packing.stand_ins import Measured, standing_in
 
 
 class Routing(NamedTuple):
@@ -33,7 +33,7 @@ class Scorer(nn.Module):
         head: Head,
         planner: Planner,
         precision: Precision,
-        stand_ins: Mapping[nn.Module, StandIn] | None = None,
+        stand_ins: Mapping[nn.Module, Measured] | None = None,
     ) -> None:
         super().__init__()
         self.model = model
@@ -41,6 +41,11 @@ class Scorer(nn.Module):
         self.planner = planner
         self.precision = precision
         self.stand_ins = stand_ins or {}
+
+    def was_measured_on(self, model: Any) -> bool:
+        """No longer so once the head has been replaced, as resizing the embeddings may do."""
+        head = self.head.module
+        return model is self.model and (isinstance(head, nn.Identity) or head is model.get_output_embeddings())
 
     @contextmanager
     def ready_for(self, batch: SequenceBatch) -> Iterator[None]:

@@ -7,7 +7,7 @@ while a micro-batch runs. All but the embedding's are for fp32 on a CPU.
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,23 +21,43 @@ StandIn = Callable[[Any, Tensor], Tensor | None]
 """Gives a module's output for an input, or None where it cannot."""
 
 
-def find_stand_ins(model: nn.Module, head: nn.Module) -> dict[nn.Module, StandIn]:
+class Measured(NamedTuple):
+    stand_in: StandIn
+    make_up: list[Any]
+    """Of the module when it was measured."""
+
+
+def find_stand_ins(model: nn.Module, head: nn.Module) -> dict[nn.Module, Measured]:
     with torch.no_grad(), in_mode(model, training=True), isolated(torch.device("cpu")):  # so that dropout would show
         found = {module: _stand_in_for(module) for module in model.modules() if module is not head}
-    return {module: stand_in for module, stand_in in found.items() if stand_in}
+    return {module: Measured(stand_in, _make_up(module)) for module, stand_in in found.items() if stand_in}
 
 
 @contextmanager
-def standing_in(stand_ins: Mapping[nn.Module, StandIn]) -> Iterator[None]:
-    """Hooks on a module still run. One on a part of it, which a stand-in would pass by, keeps the module as it is."""
-    modules = [it for it in stand_ins if "forward" not in vars(it) and all(map(is_unaltered, it.children()))]
+def standing_in(measured: Mapping[nn.Module, Measured]) -> Iterator[None]:
+    """A module that has been changed since, or has a hook on a part that a stand-in would pass by, stays as it is."""
+    modules = [
+        module
+        for module, (_, make_up) in measured.items()
+        if "forward" not in vars(module) and all(map(is_unaltered, module.children())) and _make_up(module) == make_up
+    ]
     try:
         for module in modules:
-            vars(module)["forward"] = partial(_forward, module, stand_ins[module])
+            vars(module)["forward"] = partial(_forward, module, measured[module].stand_in)
         yield
     finally:
         for module in modules:
             del module.forward
+
+
+def _make_up(module: nn.Module) -> list[Any]:
+    """The code and the plain settings of a module and its parts."""
+
+    def settings(part: nn.Module) -> dict[str, Any]:
+        plain = {name: it for name, it in vars(part).items() if isinstance(it, int | float | str) or callable(it)}
+        return {name: id(it) if callable(it) else it for name, it in plain.items() if name != "training"}
+
+    return [(type(part).forward, settings(part), getattr(part, "bias", None) is None) for part in module.modules()]
 
 
 def _forward(module: nn.Module, stand_in: StandIn, *inputs: Any, **named: Any) -> Any:

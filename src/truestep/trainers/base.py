@@ -235,8 +235,6 @@ class BaseTrainer(Evaluator):
         args, size = self.args, self._processes.size
         if self._processes.is_main and (earlier := self._output.saver.earlier_checkpoints()):
             log.warning(f"An earlier run's {first_few(earlier, ', ')} stay until this run saves at the same step.")
-        if args.eval_steps and args.eval_strategy != "steps":
-            log.warning(f"eval_steps has no effect with eval_strategy={args.eval_strategy!r}.")
         spread = f", over {size} processes ({'FSDP2' if args._shards else 'DDP'})" if size > 1 else ""
         log.info(f"Steps: {timetable.total_steps:,}; examples in a step: {timetable.order.step_size:,}{spread}.")
         if checkpoint:

@@ -114,11 +114,6 @@ def takes_compute_result(compute_metrics: Any) -> None:
         ) from None
 
 
-def model_is_unchanged(model: Any, probed: Any) -> None:
-    if model is not probed:
-        raise InputError("trainer.model was replaced after the trainer had measured it. Build a new trainer for it.")
-
-
 def evaluation_has_data(args: RunArguments, eval_set_names: Sequence[str]) -> None:
     if not eval_set_names and (args.eval_strategy != "no" or args.eval_on_start):
         setting = "eval_on_start" if args.eval_strategy == "no" else f"eval_strategy={args.eval_strategy!r}"

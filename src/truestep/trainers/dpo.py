@@ -186,7 +186,10 @@ class DPOTrainer(BaseTrainer):
 
     def _current_objective(self) -> DPOObjective:
         (args := self.args).validate()
-        checks.model_is_unchanged(self.model, self._objective.scorer.model)
+        if not self._objective.scorer.was_measured_on(self.model):
+            raise InputError(
+                "trainer.model was replaced, or its head was, after the trainer had measured it. Build a new trainer."
+            )
         if args.sync_ref_model and hasattr(self.model, "peft_config"):
             raise InputError(
                 "sync_ref_model cannot be used with an adapter: a mix of two adapters is no mix of models."

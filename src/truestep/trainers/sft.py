@@ -129,7 +129,7 @@ class SFTTrainer(CollatingTrainer):
     def _fast_objective(self) -> SFTObjective | None:
         if self._reasons_to_pad:
             return None
-        if self._scorer is None or self._scorer.model is not self.model:
+        if self._scorer is None or not self._scorer.was_measured_on(self.model):
             self._scorer = self._lm.probed(self.model)
         block_length = self.args.max_length if self.args.packing else None
         return SFTObjective(self._scorer, self.args.max_tokens_per_micro_batch, block_length, self._balancing)

@@ -8,14 +8,14 @@ import math
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from truestep.compat.accelerator import ProcessState
 from truestep.config.base import without_token
+from truestep.config.process_state import ProcessState
 
 if TYPE_CHECKING:
     import torch
 
 
-class AsInTransformers:
+class Queries:
     if TYPE_CHECKING:
         log_level: str
         log_level_replica: str

@@ -1,0 +1,49 @@
+"""What scripts ask about their process, under the names of accelerate's `PartialState`."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from truestep.processes.device import choose_device
+from truestep.processes.joining import join
+from truestep.processes.launch import current_launch
+
+if TYPE_CHECKING:
+    import torch
+
+
+class ProcessState:
+    def __init__(self, args: Any) -> None:
+        self._args, launch = args, current_launch()
+        self.num_processes, self.process_index, self.local_process_index = launch.size, launch.rank, launch.local_rank
+        self.is_main_process, self.is_local_main_process = launch.rank == 0, launch.local_rank == 0
+
+    @property
+    def device(self) -> "torch.device":
+        return choose_device(use_cpu=self._args.use_cpu)
+
+    def print(self, *values: Any, **options: Any) -> None:
+        """On process 0."""
+        if self.is_main_process:
+            print(*values, **options)
+
+    def wait_for_everyone(self) -> None:
+        join(self._args.ddp_timeout).gather("`wait_for_everyone`")
+
+    def main_process_first(self) -> AbstractContextManager[None]:
+        return self.first(False, "work")
+
+    def local_main_process_first(self) -> AbstractContextManager[None]:
+        return self.first(True, "work")
+
+    @contextmanager
+    def first(self, on_each_host: bool, work: str) -> Iterator[None]:
+        """A failure of the first process is raised on those that wait."""
+        processes, name = join(self._args.ddp_timeout), f"`main_process_first` ({work})"
+        is_first = self.is_local_main_process if on_each_host else self.is_main_process
+        with processes.calling(name):
+            if not is_first:
+                processes.gather(f"the turn in {name}")
+            yield
+            if is_first:
+                processes.gather(f"the turn in {name}")
