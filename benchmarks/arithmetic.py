@@ -4,6 +4,7 @@ import time
 
 import torch
 
+from truestep.packing.products import linear
 from truestep.packing.tree import build_tree
 
 
@@ -11,13 +12,10 @@ def matmul_rate(device, dtype):
     """FLOP/s: the best of ten short trials, so that a share of it errs on the low side."""
     rates = []
     for rows, inner, columns in [(8192,) * 3] * 10 if device == "cuda" else [(2048,) * 3, (1024, 576, 1536)] * 5:
-        left, right, out = (
-            torch.randn(shape, device=device, dtype=dtype)
-            for shape in ((rows, inner), (inner, columns), (rows, columns))
-        )
+        left, right = (torch.randn(count, inner, device=device, dtype=dtype) for count in (rows, columns))
         started, count = time.perf_counter(), 0
         while (seconds := time.perf_counter() - started) < 0.2:
-            torch.mm(left, right, out=out)[0, 0].item()
+            linear(left, right)[0, 0].item()
             count += 1
         rates.append(2 * rows * inner * columns * count / seconds)
     return max(rates)

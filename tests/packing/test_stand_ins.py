@@ -9,6 +9,7 @@ from support.models import tiny_model
 from support.oracle import gap, loss_and_gradient
 from support.runs import GradientWatcher, first_step, trainer
 from support.text import token_rows
+from truestep.packing import products
 from truestep.packing.stand_ins import find_stand_ins, standing_in
 
 
@@ -38,6 +39,16 @@ def test_modules_qualify_by_what_they_compute():
     assert "Changed" not in stood_in_for(with_mlps_changed(lambda mlp, it: functional.dropout(it, 0.01, mlp.training)))
 
 
+@pytest.fixture(params=["PyTorch's choice", "oneDNN"])
+def _by_either_library(request, monkeypatch):
+    if request.param == "oneDNN":
+        if not torch.backends.mkldnn.is_available():
+            pytest.skip("needs oneDNN")
+        monkeypatch.setattr(products, "LEAST_WEIGHTS", 0)
+        monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+
+
+@pytest.mark.usefixtures("_by_either_library")
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("frozen", ["nothing", "norm", "up_proj", "embed", "bias"])
 def test_the_gradient_is_the_plain_one(frozen, checkpointing):

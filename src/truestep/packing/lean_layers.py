@@ -12,6 +12,7 @@ from torch.autograd.function import Function, once_differentiable
 from torch.nn import functional
 
 from truestep.packing.in_place import add_product_to_gradient, own_gradient
+from truestep.packing.products import linear
 
 
 class Embedding(Function):
@@ -38,16 +39,17 @@ class Embedding(Function):
 class Linear(Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(rows)
+        ctx.save_for_backward(*([rows] if weight.requires_grad else []))
         ctx.weight = weight
-        return functional.linear(rows, weight, bias)
+        return linear(rows, weight, bias)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        wants_rows, _, wants_bias = ctx.needs_input_grad
-        add_product_to_gradient(ctx.weight, grad.T, ctx.saved_tensors[0])
-        return grad @ ctx.weight if wants_rows else None, None, grad.sum(dim=0) if wants_bias else None
+        wants_rows, wants_weight, wants_bias = ctx.needs_input_grad
+        if wants_weight:
+            add_product_to_gradient(ctx.weight, grad.T, ctx.saved_tensors[0])
+        return linear(grad, ctx.weight.T) if wants_rows else None, None, grad.sum(dim=0) if wants_bias else None
 
 
 class RMSNorm(Function):
@@ -82,10 +84,10 @@ class SwiGLU(Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-        gates, values = rows @ gate.T, rows @ up.T
+        gates, values = linear(rows, gate), linear(rows, up)
         ctx.save_for_backward(rows, gates, values)
         ctx.weights = gate, up, down
-        return functional.silu(gates).mul_(values) @ down.T
+        return linear(functional.silu(gates).mul_(values), down)
 
     @staticmethod
     @once_differentiable
@@ -93,9 +95,9 @@ class SwiGLU(Function):
         (rows, gates, values), (gate, up, down) = ctx.saved_tensors, ctx.weights
         opened = functional.silu(gates)
         add_product_to_gradient(down, grad.T, opened * values)
-        grad_inner = grad @ down
+        grad_inner = linear(grad, down.T)
         grad_values = opened.mul_(grad_inner)
         grad_gates = torch.ops.aten.silu_backward(grad_inner.mul_(values), gates)
         add_product_to_gradient(gate, grad_gates.T, rows)
         add_product_to_gradient(up, grad_values.T, rows)
-        return (grad_gates @ gate).addmm_(grad_values, up), None, None, None
+        return linear(grad_gates, gate.T).add_(linear(grad_values, up.T)), None, None, None

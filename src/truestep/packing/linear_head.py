@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn import functional
 
 from truestep.packing.in_place import add_product, own_gradient
+from truestep.packing.products import linear
 from truestep.packing.scores import Detail, LogitTransform, Targets, TokenScores
 
 LOGITS_KEPT = 2**26  # for the backward pass, 256 MB; any others are computed again
@@ -55,7 +55,7 @@ class LinearHead(torch.autograd.Function):
         states, room = states.to(ctx.dtype), LOGITS_KEPT if has_backward else 0
         sums, picked = [], []
         for number, band in enumerate(bands):
-            logits = transform(functional.linear(states, *_band_of(band, ctx.dtype, weight, bias)))
+            logits = transform(linear(states, *_band_of(band, ctx.dtype, weight, bias)))
             sums.append(_sums_of(logits, detail))
             picked.append(logits[band.targets])
             if (room := room - logits.numel()) >= 0:
@@ -82,12 +82,12 @@ class LinearHead(torch.autograd.Function):
         for number, (band, grad_targets) in enumerate(zip(ctx.bands, by_band, strict=True)):
             its_weight, its_bias = _band_of(band, ctx.dtype, weight, bias)
             if (logits := ctx.kept.pop(number, None)) is None:
-                logits = ctx.transform(functional.linear(states, its_weight, its_bias))
+                logits = ctx.transform(linear(states, its_weight, its_bias))
             slope = ctx.transform.slope(logits)
             grad = logits.sub_(ctx.top[:, None]).exp_().mul_(factors).index_put_(band.targets, grad_targets, True)
             grad = (grad if ctx.transform == LogitTransform() else grad.mul_(slope)).to(ctx.dtype)
             if grad_states is not None:
-                add_product(grad_states, grad, its_weight)
+                grad_states += linear(grad, its_weight.T)
             if weights_total is not None:
                 add_product(weights_total[band.columns], grad.T, states)
             if grad_bias is not None:

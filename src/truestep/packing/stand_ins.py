@@ -16,6 +16,7 @@ from truestep.models.modes import in_mode
 from truestep.models.randomness import isolated
 from truestep.packing import lean_layers
 from truestep.packing.in_place import can_add_in_place, is_plain, is_unaltered
+from truestep.packing.products import suits_onednn
 
 StandIn = Callable[[Any, Tensor], Tensor | None]
 """Gives a module's output for an input, or None where it cannot."""
@@ -69,7 +70,8 @@ def _stand_in_for(module: Any) -> StandIn | None:
     if type(module) is nn.Embedding:
         return _embedding
     if type(module) is nn.Linear:
-        return _linear if module.weight.is_cpu and module.weight.requires_grad else None
+        gains = module.weight.requires_grad or suits_onednn(module.weight)
+        return _linear if module.weight.is_cpu and gains else None
     if isinstance(_epsilon(module), float) and getattr(getattr(module, "weight", None), "ndim", 0) == 1:
         return _rms_norm if _agrees(module, _rms_norm, len(module.weight)) else None
     if all(is_plain(it, nn.Linear) for it in _projections(module)) and len(list(module.parameters())) == 3:
@@ -96,7 +98,9 @@ def _embedding(table: nn.Embedding, ids: Tensor) -> Tensor | None:
 
 
 def _linear(linear: nn.Linear, states: Tensor) -> Tensor | None:
-    return _by_rows(lean_layers.Linear, states, linear.weight, linear.bias) if can_add_in_place(linear.weight) else None
+    weight = linear.weight
+    is_frozen = type(weight) is nn.Parameter and not weight.requires_grad and suits_onednn(weight)
+    return _by_rows(lean_layers.Linear, states, weight, linear.bias) if is_frozen or can_add_in_place(weight) else None
 
 
 def _rms_norm(norm: Any, states: Tensor) -> Tensor | None:
