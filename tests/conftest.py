@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from support.hub import serving
 from support.models import tiny_model
 from support.text import tokenizer
 from truestep.tracking.console import show_messages
@@ -40,3 +41,9 @@ def model_folder(tmp_path_factory):
     tiny_model("llama").save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with serving(monkeypatch) as served:
+        yield served

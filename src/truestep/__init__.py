@@ -12,10 +12,10 @@ from truestep.errors import InputError, NonFiniteError, TruestepError
 
 if TYPE_CHECKING:
     from truestep.compat.parser import TrlParser
-    from truestep.compat.seq2seq import Seq2SeqTrainer
+    from truestep.objectives.loss_report import LossReport
     from truestep.objectives.preference_losses import Answers
-    from truestep.objectives.report import LossReport
     from truestep.trainers.dpo import DPOTrainer
+    from truestep.trainers.seq2seq import Seq2SeqTrainer
     from truestep.trainers.sft import SFTTrainer
     from truestep.trainers.trainer import Trainer
 
@@ -49,9 +49,9 @@ _LAZY_MODULES = {
     "Answers": "truestep.objectives.preference_losses",
     "DPOTrainer": "truestep.trainers.dpo",
     "SFTTrainer": "truestep.trainers.sft",
-    "LossReport": "truestep.objectives.report",
+    "LossReport": "truestep.objectives.loss_report",
     "Trainer": "truestep.trainers.trainer",
-    "Seq2SeqTrainer": "truestep.compat.seq2seq",
+    "Seq2SeqTrainer": "truestep.trainers.seq2seq",
     "TrlParser": "truestep.compat.parser",
 }
 
@@ -60,3 +60,7 @@ def __getattr__(name: str) -> Any:
     if name in _LAZY_MODULES:
         return getattr(import_module(_LAZY_MODULES[name]), name)
     raise AttributeError(f"module 'truestep' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

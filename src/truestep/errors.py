@@ -1,6 +1,7 @@
 """The errors that truestep raises on purpose."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -30,3 +31,18 @@ def first_few(items: Sequence[str], separator: str = "; ", shown: int = 5) -> st
 def one_line(error: BaseException) -> str:
     """Another library's error, fit to be quoted in one of ours."""
     return " ".join(str(error).split()) or type(error).__name__
+
+
+@contextmanager
+def explaining(failure: str) -> Iterator[None]:
+    """Around a library that has many kinds of error, as the hub client and the file formats do."""
+    try:
+        yield
+    except Exception as error:
+        raise InputError(f"{failure}: {one_line(error)}") from error
+
+
+def unknown_flags(unknown: Sequence[str], known: Iterable[str], owner: str) -> Iterator[str]:
+    """A sentence for each flag among the strings that a parser has left."""
+    for flag in [it.partition("=")[0] for it in unknown if it.startswith("--")] or unknown[:1]:
+        yield f"{flag} is not a flag of {owner}.{suggestion(flag, known)}"

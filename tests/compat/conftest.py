@@ -5,7 +5,6 @@ import accelerate
 import datasets
 import pytest
 
-from support.hub import serving
 from support.text import rows
 
 
@@ -15,12 +14,6 @@ def _offline_and_without_accelerate(monkeypatch, tmp_path):
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False, raising=False)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets-cache")
     monkeypatch.setattr(accelerate.PartialState, "_shared_state", {})
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    with serving(monkeypatch) as served:
-        yield served
 
 
 @pytest.fixture

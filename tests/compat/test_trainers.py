@@ -26,7 +26,6 @@ from truestep import DPOTrainer, InputError, Seq2SeqTrainer, SFTConfig, SFTTrain
 from truestep.compat.overrides import NEVER_CALLED
 from truestep.models import precision
 
-ROOT = Path(__file__).parents[2]
 RAW = {"dataset_kwargs": {"skip_prepare_dataset": True}}
 
 
@@ -299,8 +298,3 @@ def test_the_engine_does_not_import_compat():
     sources = [path for name in packages for path in (ROOT / "src/truestep" / name).rglob("*.py")]
     assert sources
     assert [path for path in sources if "truestep.compat" in path.read_text(encoding="utf-8")] == []
-
-
-def test_the_page_of_differences_is_current():
-    page = (ROOT / "docs/differences.md").read_text(encoding="utf-8")
-    assert runpy.run_path(str(ROOT / "docs/generate.py"))["regenerated"](page) == page, "run python docs/generate.py"

@@ -15,9 +15,9 @@ from support.runs import history, trainer
 from support.text import CHATML, rows, tokenizer
 from truestep import InputError
 from truestep.data import columns, json_files, summary
-from truestep.data.batching import Batcher
 from truestep.data.holdout import hold_out
 from truestep.data.tables import read_table
+from truestep.data.tokenizer_calls import Batcher
 
 
 def write(data, name="rows.jsonl"):

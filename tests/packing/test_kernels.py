@@ -18,11 +18,11 @@ from support.text import token_rows
 from truestep import InputError
 from truestep.data.examples import TokenSequence
 from truestep.models.precision import Precision
-from truestep.packing import blocks
-from truestep.packing.blocks import BLOCK, Blocks
+from truestep.packing import flex
+from truestep.packing.flex import BLOCK, Blocks
 from truestep.packing.planner import Planner, SequenceBatch
 from truestep.packing.probe import probe
-from truestep.packing.tiles import Scoring
+from truestep.packing.sdpa import Scoring
 from truestep.packing.tree import build_tree
 
 CPU = torch.device("cpu")
@@ -83,7 +83,7 @@ def test_trees_of_any_size_fall_into_a_few_buckets():
 @torch.no_grad()
 def test_flexattention_gives_the_plain_log_probs(family, monkeypatch):
     calls = []
-    monkeypatch.setattr(blocks, "compiled_kernel", lambda: calls.append(1) or flex_attention)
+    monkeypatch.setattr(flex, "compiled_kernel", lambda: calls.append(1) or flex_attention)
     model, sequences = asking_for("eager", family), forking(0, 5, 60)
     scorer = probe(model, Precision(CPU), "tree")
     scorer.planner = Planner("tree", attention="flex_attention")

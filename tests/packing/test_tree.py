@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from truestep.data.examples import TokenSequence
 from truestep.packing.layouts import lay_out
 from truestep.packing.planner import Budget, Planner
-from truestep.packing.tiles import Scoring, Tiles
+from truestep.packing.sdpa import Scoring, Tiles
 from truestep.packing.tree import build_tree
 
 CPU = torch.device("cpu")

@@ -11,7 +11,7 @@ from support.models import tiny_model
 from support.oracle import flat_weights, gap, loss_and_gradient
 from support.runs import first_step, history, trainer
 from support.text import rows, token_rows
-from truestep.packing import head, tiles
+from truestep.packing import head, sdpa
 
 OBJECTIVES = ["sft", "dpo"]
 LAYOUT_OF = {
@@ -25,7 +25,7 @@ LAYOUT_OF = {
 @pytest.fixture(autouse=True)
 def _small_tiles_and_chunks(monkeypatch):
     """So that tiny batches cross the boundaries that real ones do."""
-    monkeypatch.setattr(tiles, "_CPU_TILE", 16)
+    monkeypatch.setattr(sdpa, "_CPU_TILE", 16)
     monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 400 * 7)
 
 

@@ -10,7 +10,7 @@ from support.runs import trainer
 from support.tasks import pad, task
 from support.text import rows, token_rows
 from truestep.cli.main import main
-from truestep.packing import tiles
+from truestep.packing import sdpa
 
 
 @pytest.mark.parametrize("objective", ["sft", "dpo"])
@@ -47,9 +47,7 @@ def test_the_command_fails_on_a_fault_too_deep_for_the_probe(model_folder, monke
     assert main(command) == 0
     assert "tree, split as configured" in capsys.readouterr().out
 
-    mask = tiles.Tiles._mask
-    monkeypatch.setattr(
-        tiles.Tiles, "_mask", lambda self, queries, keys, _, dtype: mask(self, queries, keys, 12, dtype)
-    )
+    mask = sdpa.Tiles._mask
+    monkeypatch.setattr(sdpa.Tiles, "_mask", lambda self, queries, keys, _, dtype: mask(self, queries, keys, 12, dtype))
     assert main(command) == 1
     assert "DIFFERS" in capsys.readouterr().out

@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 
 from truestep.checkpoint.manifest import sync
 from truestep.errors import InputError, first_few
-from truestep.parallel.base import is_sharded, local, whole
-from truestep.processes.alone import Processes
+from truestep.models.devices import is_sharded, local, whole
+from truestep.models.parts import uncompiled, weights_of
+from truestep.processes.base import Processes
 
 _FOLDER = "optimizer"
 _ABOUT_THE_MACHINE = ("params", "param_names", "fused", "foreach", "capturable")
@@ -26,7 +27,7 @@ Piece = tuple[int, Any]
 def write_optimizer(optimizer: Optimizer, model: nn.Module, folder: Path, processes: Processes) -> dict[str, Any]:
     """All processes call it. It writes the tensors, and gives the rest."""
     saved, names = optimizer.state_dict(), _names(optimizer, model)
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    weights = weights_of(optimizer)
     shards, tensors, others = {}, {}, defaultdict[str, dict[str, Any]](dict)
     for number, state in saved["state"].items():
         for key, value in state.items():
@@ -65,7 +66,7 @@ def read_optimizer(
 ) -> None:
     """With `keeps_settings`, only the learning rate is taken from the stored groups."""
     names, current = _names(optimizer, model), optimizer.state_dict()
-    weights = dict(zip(names, (weight for group in optimizer.param_groups for weight in group["params"]), strict=True))
+    weights = dict(zip(names, weights_of(optimizer), strict=True))
     states = defaultdict[str, dict[str, Any]](dict, rest["state"])
     with ExitStack() as files:
         for key, pieces in _pieces(folder / _FOLDER, files).items():
@@ -89,13 +90,13 @@ def read_optimizer(
 
 def outside_weights(optimizer: Optimizer, model: nn.Module) -> dict[str, Tensor]:
     """Those that the optimizer trains although the model does not hold them."""
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    weights = weights_of(optimizer)
     return {name: it for name, it in zip(_names(optimizer, model), weights, strict=True) if name.startswith("#")}
 
 
 def _names(optimizer: Optimizer, model: nn.Module) -> list[str]:
-    known = {weight: name for name, weight in getattr(model, "_orig_mod", model).named_parameters()}
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    known = {weight: name for name, weight in uncompiled(model).named_parameters()}
+    weights = weights_of(optimizer)
     return [known.get(weight, f"#{number}") for number, weight in enumerate(weights)]
 
 

@@ -24,7 +24,7 @@ _MODEL_FILE = re.compile(
     r"|beside_adapter\.safetensors"
 )
 _TOKENIZER_EXTRA = re.compile(r"chat_template\.jinja|(added_tokens|special_tokens_map)\.json")
-_STAGING = ".staging-"
+STAGING = ".staging-"
 
 Writer = Callable[[Path], object]
 
@@ -68,8 +68,8 @@ class Saver:
     def clear_leftovers(self) -> None:
         """Of saves that were killed. Only for the job that has locked the folder."""
         for path in (
-            *self.folder.glob(f"{_STAGING}*"),
-            *self.folder.glob(f"reference/*/{_STAGING}*"),
+            *self.folder.glob(f"{STAGING}*"),
+            *self.folder.glob(f"reference/*/{STAGING}*"),
             *self.folder.glob(f"{REPLACED}*"),
         ):
             is_last_copy = path.name.startswith(REPLACED) and not path.with_name(path.name[len(REPLACED) :]).exists()
@@ -181,7 +181,7 @@ def explaining_failure(folder: Path) -> Iterator[None]:
 @contextmanager
 def _staging(folder: Path) -> Iterator[Path]:
     """An empty folder on the same file system as `folder`, so that moving out of it is atomic."""
-    (staged := folder / f"{_STAGING}{secrets.token_hex(6)}").mkdir(parents=True)
+    (staged := folder / f"{STAGING}{secrets.token_hex(6)}").mkdir(parents=True)
     try:
         yield staged
     finally:

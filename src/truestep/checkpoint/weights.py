@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import GenerationConfig
 
 from truestep.errors import one_line
+from truestep.models.parts import uncompiled
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ def model_writer(model: Any, tokenizer: Any, state: dict[str, Any] | None = None
 
 def write_weights(model: Any, folder: Path, state: dict[str, Any] | None = None) -> None:
     """`state` stands in for the `state_dict` of a model that is in shards."""
-    model = getattr(model, "_orig_mod", model)
+    model = uncompiled(model)
     if hasattr(model, "save_pretrained"):
         with _whatever_its_generation_config(model, folder):
             model.save_pretrained(folder, **({"state_dict": state} if state else {}))
@@ -88,7 +89,7 @@ def _whatever_its_generation_config(model: Any, folder: Path) -> Iterator[None]:
 
 def read_weights(model: Any, folder: Path) -> None:
     """Into the model that wrote them, in place."""
-    model = getattr(model, "_orig_mod", model)
+    model = uncompiled(model)
     if not hasattr(model, "save_pretrained"):
         model.load_state_dict(load_file(folder / _PLAIN_FILE))
     elif hasattr(model, "peft_config"):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from truestep.cli.options import Job
+from truestep.cli.job import Job
 from truestep.compat.datasets import get_dataset
 
 

@@ -33,7 +33,7 @@ class Inspect:
         from truestep.trainers.causal_lm import CausalLM
 
         model = CausalLM.for_data(job.model, job.settings)
-        prepare = model.pairs if job.command == "dpo" else model.tokenising.texts
+        prepare = model.tokenising.pairs if job.command == "dpo" else model.tokenising.texts
         train_rows = _first_rows(train_rows) if train_rows.is_stream else train_rows
         sets = {train_rows.name: prepare(train_rows, "--data", "train")}
         if eval_rows is not None:
@@ -58,8 +58,8 @@ def method_of(names: set[str], only_sft: set[str], only_dpo: set[str]) -> str | 
 
 
 def _holds_pairs(table: Any, chosen: dict[str, str]) -> bool:
+    from truestep.config.roles import ALIASES, normal
     from truestep.data.columns import head_of
-    from truestep.data.names import ALIASES, normal
 
     if chosen.keys() & {"chosen", "rejected", "completion", "text"}:
         return bool(chosen.keys() & {"chosen", "rejected"})

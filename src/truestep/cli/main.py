@@ -5,12 +5,12 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import truestep
 from truestep.cli.inputs import read_inputs
-from truestep.cli.options import Job, parse
+from truestep.cli.job import Job
+from truestep.cli.options import parse
 from truestep.compat.model_config import quantization_config
 from truestep.config.base import changed_names, notes_on_unused, own_values
 from truestep.errors import InputError, TruestepError
@@ -57,7 +57,7 @@ def _tracked(job: Job) -> int:
     if job.verifies:  # which writes nothing
         args.use_wandb, args.report_to, args.wandb_init_kwargs = False, None, None
         return _run(job)
-    folder, session = Path(args.output_dir or "trainer_output").expanduser(), Session(args, processes)
+    folder, session = args._folder, Session(args, processes)
     with ExitStack() as stack:
         if processes.is_main:
             saver = Saver(folder, may_overwrite=args.overwrite_output_dir)
@@ -84,15 +84,16 @@ def _run(job: Job) -> int:
     if job.verifies:
         return 0 if all(row["same"] for row in trainer.verify()) else _EXIT_FAILED
     trainer.train()
-    trainer._save_to(trainer._folder)  # before an evaluation can fail
+    trainer.save_model(_internal_call=True)  # before an evaluation can fail
     evaluated_steps = {row["step"] for row in trainer.state.log_history if "eval_loss" in row}
-    if eval_rows and (trainer.state.global_step not in evaluated_steps or job.settings.load_best_model_at_end):
+    has_the_best = job.settings.load_best_model_at_end and trainer.state.best_model_checkpoint
+    if eval_rows and not has_the_best and trainer.state.global_step not in evaluated_steps:
         trainer.evaluate()
     names = [it.path for it in job.mixture.datasets or () if not it.data_files] or job.data
     datasets = [it for it in ([names] if isinstance(names, str) else names) if is_hub_name(it)]
     trainer.create_model_card(dataset_name=datasets)
     if job.settings.push_to_hub:
-        trainer._upload_saved_model(trainer._folder)
+        trainer.push_to_hub()
     return 0
 
 

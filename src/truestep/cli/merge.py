@@ -35,7 +35,7 @@ class Merge:
             raise InputError(f"--model: {self.model} holds no adapter, so there is nothing to merge.")
         saver = Saver(Path(self.output_dir).expanduser(), may_overwrite=self.overwrite_output_dir)
         saver.check_folder()
-        with Display(plain=False).tidy():
+        with Display().tidy():
             model = merged(source.load()).to(getattr(torch, self.dtype))
             saver.save_model(saver.folder, model_writer(model, source.tokenizer()))
         log.info(f"Saved the merged model to {saver.folder}.")

@@ -18,7 +18,7 @@ _IN_FROM_PRETRAINED = {
 
 @dataclass(kw_only=True)
 class ModelFlags(ModelSettings):
-    peer_settings = {**ModelSettings.peer_settings, **OF_BUFFERS}  # noqa: RUF012
+    _peer_settings = {**ModelSettings._peer_settings, **OF_BUFFERS}  # noqa: RUF012
 
     device_map: dict[str, Any] | str | None = setting(None, "Load straight onto one device; `auto` is this process's.")
 

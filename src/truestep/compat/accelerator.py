@@ -7,6 +7,7 @@ from typing import Any
 
 from truestep.config.process_state import ProcessState
 from truestep.errors import InputError
+from truestep.models.parts import uncompiled
 from truestep.processes.joining import join
 from truestep.processes.launch import launch_refusals
 
@@ -18,7 +19,7 @@ class Accelerator(ProcessState):
 
     def unwrap_model(self, model: Any, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Any:
         """truestep never wraps a model, so only `torch.compile`'s wrapper can be there."""
-        return model if keep_torch_compile else getattr(model, "_orig_mod", model)
+        return model if keep_torch_compile else uncompiled(model)
 
     def __getattr__(self, name: str) -> Any:
         hint = ""

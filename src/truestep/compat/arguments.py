@@ -1,5 +1,6 @@
 """Older ways to call a trainer's constructor, which tutorials still show."""
 
+import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import fields
@@ -41,8 +42,9 @@ def takes_older_arguments(config_class: type[RunArguments]) -> Callable[[Constru
                 args = given["args"] = _as(config_class, args)
             if older and args is None:
                 args = given["args"] = config_class()
-            if isinstance(args, config_class):
-                vars(args).update(older)
+            if older and isinstance(args, config_class):
+                given["args"] = copy.copy(args)  # or else they would reach the caller's next trainer
+                vars(given["args"]).update(older)
             constructor(*call.args, **call.kwargs)
 
         return cast(Constructor, called)
@@ -58,7 +60,7 @@ def _as(config_class: type[RunArguments], args: TrainingArguments) -> Any:
     """What the class has no place for is refused by it, unless that was left as it is by default."""
     args.validate()
     names = {*declared_fields(RunArguments), *changed_names(args)}
-    names |= {name for name, peer in RunArguments.peer_settings.items() if not peer.newer_name}
+    names |= {name for name, peer in RunArguments._peer_settings.items() if not peer.newer_name}
     settings = config_class(**{name: getattr(args, name) for name in names})
     known = {field.name for field in fields(args)}  # any other attribute may be a misspelling, to be refused
     vars(settings).update({name: it for name, it in vars(args).items() if name not in known and name[0] != "_"})

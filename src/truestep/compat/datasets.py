@@ -21,7 +21,7 @@ OF_BUFFERS = peers.without_effect("buffers are not synchronised during a step", 
 class ScriptArguments(Settings):
     """Which dataset a script loads, under TRL's names. The script hands these on."""
 
-    peer_settings = OF_BUFFERS
+    _peer_settings = OF_BUFFERS
 
     dataset_name: str | None = setting(None, "Hub name or folder of the dataset.")
     dataset_config: str | None = setting(None, "Its configuration.")

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 class ModelSettings(LoraSettings):
     """All that scripts and the command line say about a model, but its name."""
 
-    peer_settings = peers.older(torch_dtype="dtype")
+    _peer_settings = peers.older(torch_dtype="dtype")
 
     model_revision: str | None = setting(None, "The branch, tag or commit of a hub model.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] | None = setting("float32", "To load the weights in.")

@@ -16,7 +16,7 @@ from truestep.compat.recipes import Recipe, read_recipe
 from truestep.config.base import raise_all
 from truestep.config.training import RunArguments
 from truestep.config.values import declaration_of
-from truestep.errors import InputError, suggestion
+from truestep.errors import InputError, unknown_flags
 from truestep.tracking.console import show_messages
 
 log = logging.getLogger(__name__)
@@ -92,7 +92,8 @@ class TrlParser(HfArgumentParser):
             self.dataclass_types = kinds
         values = vars(namespaces[0]) if namespaces else {}
         if not keeps_unknown:
-            problems = [*problems, *self._refusals_of(unknown)]
+            known = [flag for action in _actions(self) for flag in action.option_strings[:1]]
+            problems = [*problems, *unknown_flags(unknown, known, "this script")]
         instances = _built(kinds, values, problems)
         for settings in instances:
             if isinstance(settings, RunArguments):
@@ -100,11 +101,6 @@ class TrlParser(HfArgumentParser):
         fields = {name for kind in kinds for name in _names(kind)}
         further = {name: value for name, value in values.items() if name not in fields}
         return (*instances, *([argparse.Namespace(**further)] if further else []), unknown)
-
-    def _refusals_of(self, unknown: list[str]) -> Iterator[str]:
-        known = [flag for action in _actions(self) for flag in action.option_strings[:1]]
-        for flag in [it.partition("=")[0] for it in unknown if it.startswith("--")] or unknown[:1]:
-            yield f"{flag} is not a flag of this script.{suggestion(flag, known)}"
 
 
 def _built(kinds: list[Any], values: Mapping[str, Any], problems: list[str]) -> list[Any]:
@@ -127,7 +123,7 @@ def _names(kind: Any) -> list[str]:
 def _users_names(kind: Any) -> list[str]:
     """Of the fields that are not truestep's."""
     fields = (field for field in dataclasses.fields(kind) if field.init and not declaration_of(field))
-    return [it.name for it in fields if it.name not in getattr(kind, "peer_settings", ()) or it.repr]
+    return [it.name for it in fields if it.name not in getattr(kind, "_peer_settings", ()) or it.repr]
 
 
 def _actions(parser: argparse.ArgumentParser) -> Iterator[argparse.Action]:

@@ -1,35 +1,58 @@
 """What scripts call on a transformers trainer, besides training, evaluating and saving."""
 
 import json
+import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import fields
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from truestep.compat.accelerator import Accelerator
-from truestep.compat.publishing import Publishing
+from truestep.config.training import RunArguments
 from truestep.errors import TruestepError
+from truestep.processes.base import Processes
+from truestep.publishing.card import CARD, Names
+from truestep.publishing.publisher import Publisher
 from truestep.tracking.console import printable
 from truestep.tracking.run_files import as_json, plain
 
+log = logging.getLogger(__name__)
 
-class AsInTransformers(Publishing):
+
+class AsInTransformers:
     is_deepspeed_enabled = False
     deepspeed = None
 
     if TYPE_CHECKING:
+        args: RunArguments
+        model: Any
         processing_class: Any
         close: Callable[..., None]
+        _processes: Processes
+        _publisher: Publisher
+        _callbacks: Any
+        _save_to: Callable[[Path], None]
+        _upload: Callable[..., Any]
 
     @cached_property
     def accelerator(self) -> Accelerator:
         return Accelerator(self.args, in_shards=self.is_fsdp_enabled)
 
-    @cached_property
+    @property
     def tokenizer(self) -> Any:
         """The older name of `processing_class`."""
         return self.processing_class
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Any) -> None:
+        self.processing_class = tokenizer
+
+    @property
+    def hub_model_id(self) -> str | None:
+        """The repository's full name, once it has been opened."""
+        return self._publisher.repository_name
 
     @property
     def control(self) -> Any:
@@ -45,7 +68,7 @@ class AsInTransformers(Publishing):
 
     @cached_property
     def is_fsdp_enabled(self) -> bool:
-        return self.args._shards and self._processes.size > 1
+        return self.args._is_sharded
 
     def is_world_process_zero(self) -> bool:
         return self._processes.is_main
@@ -77,13 +100,43 @@ class AsInTransformers(Publishing):
         if combined:
             earlier = {}
             with suppress(OSError, ValueError, TypeError):
-                earlier = dict(json.loads((self._folder / "all_results.json").read_bytes()))
+                earlier = dict(json.loads((self.args._folder / "all_results.json").read_bytes()))
             self._write_json("all_results.json", earlier | dict(metrics))
 
     def save_state(self) -> None:
         """Write `trainer_state.json` in `output_dir`."""
         state = self._callbacks.state
         self._write_json("trainer_state.json", {field.name: getattr(state, field.name) for field in fields(state)})
+
+    def create_model_card(
+        self, model_name: str | None = None, dataset_name: Names = None, tags: Names = None, **details: Any
+    ) -> None:
+        """Write `README.md` in `output_dir`, with the settings and the results so far. Later cards keep the details.
+
+        Further ones are `finetuned_from`, `dataset`, `dataset_tags`, `dataset_args`, `tasks`, `language` and
+        `license`. A `README.md` that truestep did not write is never replaced.
+        """
+        self._publisher.note(details | {"model_name": model_name, "dataset_name": dataset_name, "tags": tags})
+        if not self._publisher.write_card(self.args._folder):
+            log.warning(f"{self.args._folder / CARD} is not a card that truestep wrote, so it is left as it is.")
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **details: Any,
+    ) -> Any:
+        """Save the model in `output_dir`, and upload it with its tokenizer and card, but nothing else from there.
+
+        Process 0 gets the commit, or without `blocking` a future of it. `details` go to `create_model_card`.
+        """
+        self._save_to(self.args._folder)
+        self.create_model_card(**details)
+        where = {"token": token, "revision": revision, "private": private}
+        return self._upload(self.args._folder, commit_message or "End of training", blocking=blocking, **where)
 
     def end(self) -> None:
         """transformers' name of `close`."""
@@ -92,7 +145,7 @@ class AsInTransformers(Publishing):
     def _write_json(self, name: str, content: Mapping[str, Any]) -> None:
         if self._processes.is_main:
             try:
-                self._folder.mkdir(parents=True, exist_ok=True)
-                (self._folder / name).write_text(json.dumps(as_json(content), indent=2) + "\n", encoding="utf-8")
+                self.args._folder.mkdir(parents=True, exist_ok=True)
+                (self.args._folder / name).write_text(json.dumps(as_json(content), indent=2) + "\n", encoding="utf-8")
             except OSError as error:
-                raise TruestepError(f"{self._folder / name} cannot be written: {error.strerror}.") from None
+                raise TruestepError(f"{self.args._folder / name} cannot be written: {error.strerror}.") from None

@@ -19,13 +19,13 @@ class _TakesPeerSettings(type):
         for setting, kind in annotations.items():
             if declaration := declaration_of(namespace.get(setting)):
                 declaration.kind = kind  # `HfArgumentParser` overwrites the field's own record of it
-        for setting, peer in namespace.get("peer_settings", {}).items():
+        for setting, peer in namespace.get("_peer_settings", {}).items():
             annotations[setting], namespace[setting] = Any, peer.as_field()
         return super().__new__(cls, name, bases, namespace, **options)
 
     def __call__(cls: Any, *positional: Any, **named: Any) -> Any:
         """Sorts the keywords out before `__init__`, which `@dataclass` writes anew for every subclass."""
-        known = [name for name, field in cls.__dataclass_fields__.items() if field.init and name != "peer_settings"]
+        known = [name for name, field in cls.__dataclass_fields__.items() if field.init and name != "_peer_settings"]
         problems = [
             f"{name!r} is not a setting of {cls.__name__}.{suggestion(name, known)}"
             for name in named
@@ -45,7 +45,7 @@ class _TakesPeerSettings(type):
 
 @dataclasses.dataclass
 class Settings(metaclass=_TakesPeerSettings):
-    peer_settings: ClassVar[Mapping[str, PeerSetting]] = {}
+    _peer_settings: ClassVar[Mapping[str, PeerSetting]] = {}
 
     def __post_init__(self) -> None:
         """For a subclass's own, which expects converted values after calling it. Problems are raised after that."""
@@ -69,6 +69,10 @@ class Settings(metaclass=_TakesPeerSettings):
         """A sentence for each setting that others leave without effect, where transformers lets that pass too."""
         return iter(())
 
+    def _idle_with(self, switch: str, *names: str) -> Iterator[str]:
+        if given := [name for name in changed_names(self) if name in names]:
+            yield f"{', '.join(given)} has no effect with {switch}={getattr(self, switch)!r}."
+
     def _conflicts_apart_from(self, faulty: Iterable[str]) -> Iterator[str]:
         """So that one message has them too. Faulty values are put back to their defaults, and blamed for nothing."""
         stand_in, fields = copy.copy(self), declared_fields(self)
@@ -89,7 +93,7 @@ class Settings(metaclass=_TakesPeerSettings):
         return faults
 
     def _take_peer_settings(self) -> Iterator[str]:
-        for name, peer in self.peer_settings.items():
+        for name, peer in self._peer_settings.items():
             if peer.newer_name:
                 yield from self._take_older_spelling(name, peer)
             elif refusal := peer.refusal(name, getattr(self, name)):
@@ -138,7 +142,7 @@ def declared_fields(settings: Any) -> dict[str, dataclasses.Field[Any]]:
 def notes_on_unused(settings: Settings) -> list[str]:
     """A sentence for each given setting that cannot matter here."""
     notes = list(settings._idle())
-    for name, peer in settings.peer_settings.items():
+    for name, peer in settings._peer_settings.items():
         if (given := getattr(settings, name)) in (None, peer.default):
             continue
         if peer.is_without_effect:

@@ -16,7 +16,7 @@ _OF_THE_REFERENCE = ("precompute_ref_log_probs", "precompute_ref_batch_size", "r
 class DPOConfig(LanguageModelArguments):
     """Settings of `DPOTrainer`, under TRL's names."""
 
-    peer_settings = LanguageModelArguments.peer_settings | peers.DPO
+    _peer_settings = LanguageModelArguments._peer_settings | peers.DPO
 
     learning_rate: float = setting(1e-6, "Peak learning rate.", least=0)
     beta: float = setting(0.1, "How strongly the policy is held to the reference.", above=0)

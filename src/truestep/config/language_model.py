@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from truestep.config import peers
+from truestep.config.roles import role_named
 from truestep.config.training import RunArguments
 from truestep.config.values import setting
-from truestep.data.names import role_named
 
 _PEERS = {
     **peers.without_effect("rows are tokenised in this process", "dataset_num_proc"),
@@ -24,7 +24,7 @@ _PEERS = {
 class LanguageModelArguments(RunArguments):
     """What SFT and DPO add alike."""
 
-    peer_settings = peers.RUN | _PEERS
+    _peer_settings = peers.RUN | _PEERS
 
     bf16: bool | None = setting(None, "Compute in bfloat16. Unset: where the device is fast at it.")
     logging_steps: float = setting(10, "Steps between logs; below 1, a share of all steps.", above=0)

@@ -31,13 +31,13 @@ class ProcessState:
         join(self._args.ddp_timeout).gather("`wait_for_everyone`")
 
     def main_process_first(self) -> AbstractContextManager[None]:
-        return self.first(False, "work")
+        return self._first(False, "work")
 
     def local_main_process_first(self) -> AbstractContextManager[None]:
-        return self.first(True, "work")
+        return self._first(True, "work")
 
     @contextmanager
-    def first(self, on_each_host: bool, work: str) -> Iterator[None]:
+    def _first(self, on_each_host: bool, work: str) -> Iterator[None]:
         """A failure of the first process is raised on those that wait."""
         processes, name = join(self._args.ddp_timeout), f"`main_process_first` ({work})"
         is_first = self.is_local_main_process if on_each_host else self.is_main_process

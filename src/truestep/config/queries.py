@@ -4,12 +4,12 @@ import dataclasses
 import enum
 import json
 import logging
-import math
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from truestep.config.base import without_token
 from truestep.config.process_state import ProcessState
+from truestep.config.values import in_steps
 
 if TYPE_CHECKING:
     import torch
@@ -81,11 +81,11 @@ class Queries:
         return logging.DEBUG if name == "detail" else logging.getLevelNamesMapping()[name.upper()]
 
     def get_warmup_steps(self, num_training_steps: int) -> int:
-        return int(self.warmup_steps) if self.warmup_steps >= 1 else math.ceil(self.warmup_steps * num_training_steps)
+        return in_steps(self.warmup_steps, num_training_steps)
 
     def main_process_first(self, local: bool = True, desc: str = "work") -> AbstractContextManager[None]:
         """The other processes run the block when the first has: the first of each host, or without `local` of all."""
-        return self.distributed_state.first(local, desc)
+        return self.distributed_state._first(local, desc)
 
     def to_dict(self) -> dict[str, Any]:
         """The settings, with those of a subclass, but no hub token. The class takes them back as keywords."""
@@ -93,7 +93,7 @@ class Queries:
         values = {
             field.name: without_token(getattr(self, field.name))
             for field in dataclasses.fields(settings)
-            if field.init and field.name not in settings.peer_settings
+            if field.init and field.name not in settings._peer_settings
         }
         return {name: it.value if isinstance(it, enum.Enum) else it for name, it in values.items()} | {
             "hub_token": None

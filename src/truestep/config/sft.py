@@ -23,7 +23,7 @@ _OF_PREPARATION = ("packing", "eval_packing", "shuffle_dataset", "assistant_only
 class SFTConfig(LanguageModelArguments, TrainingArguments):
     """Settings of `SFTTrainer`, under TRL's names."""
 
-    peer_settings = LanguageModelArguments.peer_settings | _PEERS
+    _peer_settings = LanguageModelArguments._peer_settings | _PEERS
 
     learning_rate: float = setting(2e-5, "Peak learning rate.", least=0)
     dataset_text_field: str = setting("text", "The field that holds plain text.")
@@ -43,6 +43,11 @@ class SFTConfig(LanguageModelArguments, TrainingArguments):
     @property
     def _skips_preparation(self) -> bool:
         return bool((self.dataset_kwargs or {}).get("skip_prepare_dataset"))
+
+    def _idle(self) -> Iterator[str]:
+        yield from super()._idle()
+        if not (self.packing or self.eval_packing):
+            yield from self._idle_with("packing", "packing_strategy")
 
     def _conflicts(self) -> Iterator[str]:
         yield from super()._conflicts()

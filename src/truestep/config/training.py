@@ -1,8 +1,9 @@
 """Settings, from those that every trainer has to those of a trainer for any model."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import KW_ONLY, Field, dataclass
+from pathlib import Path
 from typing import Any, Literal, cast
 
 from truestep.config import peers
@@ -38,6 +39,18 @@ OptimizerName = Literal[
 ]
 LogLevel = Literal["passive", "detail", "debug", "info", "warning", "error", "critical"]
 OPTIMIZERS_OF_SHARDS = ("adamw_torch_fused", "adamw_torch", "sgd")
+_TOPIC_FROM = {
+    "output_dir": "output and checkpoints",
+    "per_device_train_batch_size": "steps",
+    "optim": "loss and optimizer",
+    "use_cpu": "device and processes",
+    "logging_strategy": "logging",
+    "eval_strategy": "evaluation",
+    "save_strategy": "output and checkpoints",
+    "push_to_hub": "the Hub",
+    "do_train": "for scripts",
+}
+OF_ADAM = ("adam_beta1", "adam_beta2", "adam_epsilon")
 SCHEDULES_ON_A_METRIC = ("reduce_lr_on_plateau", "greedy")
 
 
@@ -45,7 +58,7 @@ SCHEDULES_ON_A_METRIC = ("reduce_lr_on_plateau", "greedy")
 class RunArguments(Settings, Queries):
     """The settings that every trainer has."""
 
-    peer_settings = peers.RUN
+    _peer_settings = peers.RUN
 
     output_dir: str | None = setting("trainer_output", "Folder for the model, checkpoints and metrics.")
     _: KW_ONLY
@@ -74,6 +87,10 @@ class RunArguments(Settings, Queries):
     lr_scheduler_kwargs: dict[str, Any] | None = setting(None, "Further arguments of the schedule.")
     warmup_steps: float = setting(0.0, "Steps of linear warm-up; below 1, a share of all steps.", least=0)
     neftune_noise_alpha: float | None = setting(None, "Add noise of this size to the embeddings (NEFTune).", least=0)
+    router_aux_loss_coef: float | None = setting(
+        None, "Weight of a mixture of experts' balancing loss. Unset: the model's own.", least=0
+    )
+    skip_non_finite_steps: bool = setting(False, "Skip and count a step whose loss or gradient is not finite.")
 
     use_cpu: bool = setting(False, "Train on the CPU even where there is a GPU.")
     bf16: bool | None = setting(False, "Compute in bfloat16. None: where the device is fast at it.")
@@ -122,7 +139,6 @@ class RunArguments(Settings, Queries):
     allow_changed: list[Literal["data", "batch", "reference", "base"]] | None = setting(
         None, "What may differ from the checkpoint that is resumed."
     )
-    skip_non_finite_steps: bool = setting(False, "Skip and count a step whose loss or gradient is not finite.")
     metric_for_best_model: str | None = setting(None, "The eval metric that says which checkpoint is best.")
     greater_is_better: bool | None = setting(None, "Of that metric. Unset: yes, unless its name ends in `loss`.")
     load_best_model_at_end: bool = setting(False, "Save each new best, and end training with the best weights.")
@@ -141,9 +157,9 @@ class RunArguments(Settings, Queries):
     do_eval: bool = setting(False, "For your script to read. An `eval_strategy` turns it on.")
     do_predict: bool = setting(False, "For your script to read.")
 
-    router_aux_loss_coef: float | None = setting(
-        None, "Weight of a mixture of experts' balancing loss. Unset: the model's own.", least=0
-    )
+    @property
+    def _folder(self) -> Path:
+        return Path(self.output_dir or "trainer_output").expanduser()
 
     @property
     def _step_size(self) -> int:
@@ -156,6 +172,10 @@ class RunArguments(Settings, Queries):
     @property
     def _shards(self) -> bool:
         return bool(self.fsdp) or is_asked_by_accelerate("ACCELERATE_USE_FSDP")
+
+    @property
+    def _is_sharded(self) -> bool:
+        return self._shards and current_launch().size > 1
 
     @property
     def _checkpoints_activations(self) -> bool:
@@ -190,7 +210,7 @@ class RunArguments(Settings, Queries):
             yield f"report_to takes {', '.join(known)} and objects with a `log` method, not {unknown[0]!r}."
         if self.fsdp not in (None, True, False, "full_shard", "full_shard auto_wrap"):
             yield f"fsdp must be true, false, 'full_shard' or 'full_shard auto_wrap', not {self.fsdp!r}."
-        if self._shards and current_launch().size > 1 and self.optim not in OPTIMIZERS_OF_SHARDS:
+        if self._is_sharded and self.optim not in OPTIMIZERS_OF_SHARDS:
             yield f"optim={self.optim!r} cannot update weights that fsdp has sharded. Use 'adamw_torch', or unset fsdp."
         if self.push_to_hub and self.hub_model_id and not re.fullmatch(r"([\w.-]+/)?[\w.-]+", self.hub_model_id):
             yield "hub_model_id must be `name` or `owner/name`, of letters, digits, `-`, `_` and `.`."
@@ -213,8 +233,14 @@ class RunArguments(Settings, Queries):
     def _idle(self) -> Iterator[str]:
         if self.warmup_steps and (schedule := self.lr_scheduler_type) in ("constant", *SCHEDULES_ON_A_METRIC):
             yield f"warmup_steps has no effect: the {schedule} schedule has no warm-up, unlike constant_with_warmup."
-        if self.eval_steps and self.eval_strategy != "steps":
-            yield f"eval_steps has no effect with eval_strategy={self.eval_strategy!r}."
+        if self.eval_strategy != "steps":
+            yield from self._idle_with("eval_strategy", "eval_steps")
+        if self.save_strategy != "steps":
+            yield from self._idle_with("save_strategy", "save_steps")
+        if self.optim in ("sgd", "adafactor"):
+            yield from self._idle_with("optim", *OF_ADAM)
+        if not self.sample_prompts:
+            yield from self._idle_with("sample_prompts", "sample_max_new_tokens")
 
     def _schedule_conflicts(self) -> Iterator[str]:
         schedule = f"lr_scheduler_type={self.lr_scheduler_type!r}"
@@ -222,6 +248,16 @@ class RunArguments(Settings, Queries):
             yield f"{schedule} follows an eval metric, so it needs an eval_strategy."
         if self.lr_scheduler_kwargs and self.lr_scheduler_type in ("linear", "constant", "constant_with_warmup"):
             yield f"{schedule} takes no lr_scheduler_kwargs."
+
+
+def by_topic(fields: Iterable[Field[Any]]) -> dict[str, dict[str, Field[Any]]]:
+    """Fields of `RunArguments`, which declares them a topic at a time."""
+    topics: dict[str, dict[str, Field[Any]]] = {}
+    topic = ""
+    for field in fields:
+        topic = _TOPIC_FROM.get(field.name, topic)
+        topics.setdefault(topic, {})[field.name] = field
+    return topics
 
 
 def _spelt_plainly(fsdp: Any) -> Any:
@@ -269,6 +305,11 @@ class TrainingArguments(RunArguments):
     def _compiles(self) -> bool:
         return bool(self.torch_compile or self.torch_compile_backend or self.torch_compile_mode)
 
+    def _idle(self) -> Iterator[str]:
+        yield from super()._idle()
+        if not self.predict_with_generate:
+            yield from self._idle_with("predict_with_generate", "generation_max_length", "generation_num_beams")
+
     def _conflicts(self) -> Iterator[str]:
         yield from super()._conflicts()
         for name in ("dataloader_prefetch_factor", "dataloader_multiprocessing_context"):
@@ -280,4 +321,4 @@ class TrainingArguments(RunArguments):
 class Seq2SeqTrainingArguments(TrainingArguments):
     """Settings of `Seq2SeqTrainer`. Those of generation are in `TrainingArguments` already."""
 
-    peer_settings = peers.RUN | peers.without_effect(peers.RUN["group_by_length"].reason, sortish_sampler=False)
+    _peer_settings = peers.RUN | peers.without_effect(peers.RUN["group_by_length"].reason, sortish_sampler=False)

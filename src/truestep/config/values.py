@@ -8,7 +8,7 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -79,6 +79,15 @@ def kind_of(field: dataclasses.Field[Any]) -> Any:
 def kinds_of(annotation: Any) -> tuple[Any, ...]:
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     return typing.get_args(annotation) if is_union else (annotation,)
+
+
+def choices_of(annotation: Any) -> Iterator[str]:
+    """The names that a setting takes, if it takes names."""
+    for kind in kinds_of(annotation):
+        if typing.get_origin(kind) is typing.Literal:
+            yield from typing.get_args(kind)
+        elif typing.get_origin(kind) is list:
+            yield from choices_of(typing.get_args(kind)[0])
 
 
 def checked(field: dataclasses.Field[Any], value: Any) -> Any:
@@ -164,3 +173,7 @@ def _describe(kind: Any) -> str:
     if typing.get_origin(kind) is list:
         return f"a list, each item {' or '.join(map(_describe, kinds_of(typing.get_args(kind)[0])))}"
     return _KIND_NAMES[typing.get_origin(kind) or kind]
+
+
+def in_steps(steps_or_share: float, total_steps: int) -> int:
+    return int(steps_or_share) if steps_or_share >= 1 else math.ceil(steps_or_share * total_steps)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from truestep.config.roles import ALIASES, normal
 from truestep.data.formats import Content, Format
-from truestep.data.names import ALIASES, normal
 from truestep.data.rows import RowError
 from truestep.data.tables import Part, Record, Table
 from truestep.errors import InputError, first_few, suggestion

@@ -9,9 +9,9 @@ from contextlib import suppress
 from itertools import dropwhile, islice
 from typing import IO, Any, NamedTuple
 
-from truestep.data.decoding import TextFile
 from truestep.data.headers import ROWS_SEARCHED, Header, find_header, is_blank, named_rows, passed_over
 from truestep.data.rows import MAX_CHARACTERS, TOO_LARGE, Records, RowError
+from truestep.data.text_files import TextFile
 
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"

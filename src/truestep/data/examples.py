@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+IGNORED_LABEL = -100
+
 
 class TokenSequence:
     """Token ids, and a mask of those to train."""

@@ -9,10 +9,10 @@ from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 
-from truestep.data.decoding import TextFile, open_bytes
 from truestep.data.delimited import delimited_records, find_dialect
 from truestep.data.json_files import json_records
 from truestep.data.rows import Records
+from truestep.data.text_files import TextFile, open_bytes
 from truestep.data.workbooks import workbook_records
 from truestep.errors import InputError, first_few, one_line, suggestion
 

@@ -9,12 +9,10 @@ from typing import Any
 import numpy as np
 
 from truestep.data import fields as read
-from truestep.data.examples import shared_length
+from truestep.data.examples import IGNORED_LABEL, shared_length
 from truestep.data.fields import Fields
 from truestep.data.messages import Message, holds_messages, messages, template_arguments, transcript, turn
 from truestep.data.rows import RowError
-
-IGNORED_LABEL = -100
 
 _FOR_TEMPLATE = ("tools", "chat_template_kwargs")
 _AROUND_A_PROMPT = ("context", "system", "history", *_FOR_TEMPLATE)

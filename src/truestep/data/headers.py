@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from truestep.data.names import ALIASES, KNOWN, normal
+from truestep.config.roles import ALIASES, KNOWN, normal
 from truestep.data.rows import Records, RowError
 
 ROWS_SEARCHED = 50

@@ -7,6 +7,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from truestep.config import roles
+
 
 def key_of(*facts: Any) -> str:
     return hashlib.sha256(json.dumps([_code(), *facts], default=repr).encode()).hexdigest()[:32]
@@ -34,6 +36,6 @@ def tokenizer_facts(tokenizer: Any) -> list[Any] | None:
 def _code() -> list[str]:
     """Any change to the code that makes tokens misses the cache, released or not."""
     hasher = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.glob("*.py")):
+    for path in [*sorted(Path(__file__).parent.glob("*.py")), Path(roles.__file__)]:
         hasher.update(path.read_bytes())
     return [hasher.hexdigest(), *map(version, ("truestep", "transformers", "tokenizers", "jinja2"))]

@@ -6,9 +6,9 @@ import reprlib
 from itertools import pairwise
 from typing import IO, Any
 
-from truestep.data.decoding import TextFile
-from truestep.data.names import KNOWN, normal
+from truestep.config.roles import KNOWN, normal
 from truestep.data.rows import MAX_CHARACTERS, MAX_DEPTH, TOO_DEEP, TOO_LARGE, Records, RowError, check_depth
+from truestep.data.text_files import TextFile
 from truestep.errors import InputError
 
 _CHUNK = 1 << 18

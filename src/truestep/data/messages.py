@@ -7,9 +7,9 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
+from truestep.config.roles import normal
 from truestep.data.fields import Fields, as_text, required, unpacked, wrong_shape
 from truestep.data.json_files import parse_json
-from truestep.data.names import normal
 from truestep.data.rows import RowError, check_depth
 
 Message = dict[str, Any]

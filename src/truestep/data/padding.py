@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from truestep.data.examples import Example
-from truestep.data.formats import IGNORED_LABEL
+from truestep.data.examples import IGNORED_LABEL, Example
 
 
 def labelled_rows(example: Example) -> list[dict[str, Any]]:

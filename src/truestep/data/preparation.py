@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from truestep.data.account import Account
-from truestep.data.batching import Batcher, Plan
 from truestep.data.columns import Read, Recogniser
-from truestep.data.encoding import Encoder
+from truestep.data.encoder import Encoder
 from truestep.data.examples import Example, TokenSequence
 from truestep.data.fields import as_text
 from truestep.data.formats import Completions, Content, Dialogue, Text, prompt_of
 from truestep.data.messages import has_null_argument
 from truestep.data.rows import RowError, row_count
 from truestep.data.tables import Record, Table
+from truestep.data.tokenizer_calls import Batcher, Plan
 from truestep.errors import InputError
 
 _MAYBE_FILLED_IN = "a tool call has a null argument, which Arrow may have filled in (store arguments as JSON text)"

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from truestep.data import blocks, store
+from truestep.data import packed_rows, store
 from truestep.data.columns import Recogniser
-from truestep.data.encoding import Encoder
+from truestep.data.encoder import Encoder
 from truestep.data.examples import Example
 from truestep.data.formats import pair_formats, sft_formats
 from truestep.data.identity import key_of, tokenizer_facts
@@ -20,7 +20,7 @@ from truestep.data.tables import Table
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TokenRecipe:
     """Every field but the tokenizer is part of the cache's key."""
 
     tokenizer: Any
@@ -63,7 +63,7 @@ class Recipe:
         )
 
     def packed(self, examples: Iterable[Example]) -> Iterator[Example]:
-        return blocks.pack(examples, *self.packing) if self.packing else iter(examples)
+        return packed_rows.pack(examples, *self.packing) if self.packing else iter(examples)
 
     def make(
         self, table: Table, advance: Callable[[int], None]

@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 from truestep.data.order import StepOrder
 from truestep.data.rows import Row, place_in_list
 from truestep.errors import InputError
-from truestep.models.randomness import Draws
+from truestep.randomness import Draws
 
 
 class Prepared:

@@ -21,6 +21,7 @@ import numpy as np
 import pyarrow as pa  # type: ignore[import-untyped, unused-ignore]
 from numpy.typing import NDArray
 
+from truestep.caches import cache_folder
 from truestep.data.examples import Example, TokenSequence, sequences_of
 from truestep.errors import TruestepError, one_line
 
@@ -186,7 +187,7 @@ def _checksum(path: Path) -> str:
 
 
 def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "truestep", _FOLDER)
+    return cache_folder() / _FOLDER
 
 
 def _folders_in_use() -> list[Path]:

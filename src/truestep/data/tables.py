@@ -12,10 +12,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from truestep.config.roles import KNOWN, normal
 from truestep.data.files import DataFile, find_files, has_data_suffix
-from truestep.data.names import KNOWN, normal
 from truestep.data.rows import RowError, place_in_list
-from truestep.errors import InputError, first_few, one_line
+from truestep.errors import InputError, explaining, first_few
 
 
 class Record(NamedTuple):
@@ -203,10 +203,8 @@ def _from_disk(folder: Path, reading: Reading) -> Any:
 
 
 def explained(failure: str, load: Callable[[], Any]) -> Any:
-    try:
+    with explaining(failure):
         return load()
-    except Exception as error:  # the hub client and each file format have errors of their own
-        raise InputError(f"{failure}: {one_line(error)}") from error
 
 
 def _split_of(splits: Mapping[str, Any], name: str, reading: Reading) -> Any:

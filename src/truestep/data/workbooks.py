@@ -12,9 +12,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from truestep.data.decoding import open_bytes
 from truestep.data.headers import ROWS_SEARCHED, find_header, is_blank, named_rows, passed_over
 from truestep.data.rows import Records
+from truestep.data.text_files import open_bytes
 from truestep.errors import InputError, first_few, one_line
 
 _NUMBER_FORMAT = re.compile(r'("[^"]*"|[$€£]?)(#,##)?(0+)(?:\.(0+))?(%?)')

@@ -7,7 +7,7 @@ from transformers import EarlyStoppingCallback, TrainerControl, TrainerState
 from transformers.trainer_callback import ExportableState
 
 from truestep.config.training import RunArguments
-from truestep.processes.alone import Processes
+from truestep.processes.base import Processes
 
 
 class Callbacks:

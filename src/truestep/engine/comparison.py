@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from truestep.engine.step import accumulate
 from truestep.engine.tally import Tally
+from truestep.models.devices import whole
 from truestep.models.modes import on_trial
 from truestep.objectives.base import MicroBatch, Objective
-from truestep.parallel.base import whole
 from truestep.parallel.sharded import for_trials
 
 

@@ -13,7 +13,7 @@ from truestep.errors import NonFiniteError, first_few
 from truestep.models.modes import in_mode
 from truestep.objectives.base import MicroBatch, Objective, Sums
 from truestep.parallel.shards import shards_of
-from truestep.processes.alone import ALONE, Processes
+from truestep.processes.base import ALONE, Processes
 
 
 class Search(NamedTuple):

@@ -13,9 +13,9 @@ from truestep.data.order import StepOrder
 from truestep.data.sets import ExampleSet, Prepared
 from truestep.data.shares import Step
 from truestep.engine.stopping import outlast_signals
-from truestep.models.randomness import seeded
 from truestep.objectives.base import MicroBatch, Share, Splitter
-from truestep.processes.alone import Processes
+from truestep.processes.base import Processes
+from truestep.randomness import seeded
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from transformers.optimization import GreedyLR
 from truestep.engine import best
 from truestep.engine.callbacks import Callbacks
 from truestep.engine.feed import Ahead, Feed, Work
-from truestep.engine.place import Place
+from truestep.engine.position import Position
 from truestep.engine.step import Stepper
 from truestep.engine.stopping import StopRequest
 from truestep.engine.tally import Means
@@ -32,7 +32,7 @@ class Loop:
     schedule: Any
     callbacks: Callbacks
     progress: TrainingProgress
-    place: Place
+    position: Position
     log: Callable[[dict[str, float]], None]
     evaluate: Callable[[], dict[str, float]]
     save: Callable[[], None]
@@ -44,39 +44,39 @@ class Loop:
     _started: float = 0.0
 
     def run(self) -> dict[str, float]:
-        """Train from `place`, and return the whole run's summary."""
-        state, place = self.callbacks.state, self.place
-        self._started = time.perf_counter() - place.seconds
+        """Train from `position`, and return the whole run's summary."""
+        state, position = self.callbacks.state, self.position
+        self._started = time.perf_counter() - position.seconds
         with self._request.listening():
             if self.timetable.args.eval_on_start and not state.global_step:
                 self.evaluate()
             self.callbacks.control.should_training_stop |= state.global_step >= state.max_steps
             self._agree()
-            if place.is_in_epoch:  # a resumed run finishes what it was at, even if it has no step left
+            if position.is_in_epoch:  # a resumed run finishes what it was at, even if it has no step left
                 self._run_epoch()
             else:
                 self._do_what_is_owed()
-            while place.epoch < state.num_train_epochs and not self.callbacks.control.should_training_stop:
+            while position.epoch < state.num_train_epochs and not self.callbacks.control.should_training_stop:
                 self._run_epoch()
 
         seconds = time.perf_counter() - self._started
-        if unlabelled := state.global_step - int(place.whole_run.weights["loss"]) - place.skipped_steps:
+        if unlabelled := state.global_step - int(position.whole_run.weights["loss"]) - position.skipped_steps:
             log.warning(f"{unlabelled:,} of {state.global_step:,} steps had no labels, and changed nothing.")
         return {
             "train_runtime": seconds,
-            "train_samples_per_second": place.examples_seen / seconds,
+            "train_samples_per_second": position.examples_seen / seconds,
             "train_steps_per_second": state.global_step / seconds,
             "train_tokens_per_second": state.num_input_tokens_seen / seconds,
-            "train_loss": place.whole_run.values().get("loss", 0.0),
+            "train_loss": position.whole_run.values().get("loss", 0.0),
         } | self._skips
 
     def _run_epoch(self) -> None:
-        callbacks, state, place = self.callbacks, self.callbacks.state, self.place
+        callbacks, state, position = self.callbacks, self.callbacks.state, self.position
         callbacks.control.should_epoch_stop = False
         callbacks.emit("on_epoch_begin")
-        place.is_in_epoch = True
+        position.is_in_epoch = True
         self._do_what_is_owed()
-        with closing(self.feed.epoch(place.epoch, place.steps_in_epoch)) as steps:
+        with closing(self.feed.epoch(position.epoch, position.steps_in_epoch)) as steps:
             ahead = Ahead(steps, self.feed.looks_ahead)
             while not (callbacks.control.should_epoch_stop or callbacks.control.should_training_stop):
                 if (work := ahead.take()) is None:
@@ -87,17 +87,17 @@ class Loop:
                 callbacks.emit("on_step_end")
                 self._do_what_is_due()
         is_cut_short = (
-            callbacks.control.should_training_stop and place.steps_in_epoch != self.feed.order.steps_per_epoch
+            callbacks.control.should_training_stop and position.steps_in_epoch != self.feed.order.steps_per_epoch
         )
         if not is_cut_short:  # or else a longer run goes on from here
-            place.epoch, place.steps_in_epoch = place.epoch + 1, 0
-        place.is_in_epoch = False
+            position.epoch, position.steps_in_epoch = position.epoch + 1, 0
+        position.is_in_epoch = False
         self.timetable.after_epoch(state, callbacks.control)
         callbacks.emit("on_epoch_end")
         self._do_what_is_due()
 
     def _take_step(self, work: Work, ahead: Ahead) -> None:
-        state, place = self.callbacks.state, self.place
+        state, position = self.callbacks.state, self.position
         self._is_saved = False
         result = self.stepper.take(work, state.global_step + 1, meanwhile=ahead.prepare)
         if not self._schedule_follows_a_metric:
@@ -105,25 +105,25 @@ class Loop:
                 self.schedule.step()  # which complains if the optimizer has not stepped yet
         state.global_step += 1
         state.num_input_tokens_seen += result.tally.tokens
-        place.count(result, work.example_count)
-        state.epoch = place.epoch + place.steps_in_epoch / self.timetable.steps_per_epoch
+        position.count(result, work.example_count)
+        state.epoch = position.epoch + position.steps_in_epoch / self.timetable.steps_per_epoch
         self.after_step()
         self.progress.step(result.tally.loss, result.tally.tokens, work.example_count)
 
     def _do_what_is_owed(self) -> None:
         """What was still due when the checkpoint was written."""
-        if owed := self.place.owed:
-            self.place.owed = []
+        if owed := self.position.owed:
+            self.position.owed = []
             for name in owed:
                 setattr(self.callbacks.control, name, True)
             self._do_what_is_due()
 
     def _do_what_is_due(self) -> None:
-        args, state, place = self.timetable.args, self.callbacks.state, self.place
+        args, state, position = self.timetable.args, self.callbacks.state, self.position
         self._agree()
-        if self._take_flag("should_log") and (means := place.since_log.values()):
-            place.since_log = Means()
-            self.log(means | place.latest | {"num_tokens": state.num_input_tokens_seen} | self._skips)
+        if self._take_flag("should_log") and (means := position.since_log.values()):
+            position.since_log = Means()
+            self.log(means | position.latest | {"num_tokens": state.num_input_tokens_seen} | self._skips)
             self._agree()
         if self.callbacks.control.should_evaluate:
             try:
@@ -140,10 +140,10 @@ class Loop:
 
     def _save(self) -> None:
         control = self.callbacks.control
-        self.place.owed = [it for it in ("should_log", "should_evaluate", "should_save") if getattr(control, it)]
-        self.place.seconds = time.perf_counter() - self._started
+        self.position.owed = [it for it in ("should_log", "should_evaluate", "should_save") if getattr(control, it)]
+        self.position.seconds = time.perf_counter() - self._started
         self.save()
-        self.place.owed, self._is_saved = [], True
+        self.position.owed, self._is_saved = [], True
         self.callbacks.emit("on_save")
 
     def _agree(self) -> None:
@@ -172,7 +172,7 @@ class Loop:
 
     @property
     def _skips(self) -> dict[str, float]:
-        return {"skipped_steps": self.place.skipped_steps} if self.stepper.skips_non_finite else {}
+        return {"skipped_steps": self.position.skipped_steps} if self.stepper.skips_non_finite else {}
 
     @property
     def _schedule_follows_a_metric(self) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,6 +26,17 @@ class Shortage(NamedTuple):
     size: int
     origins: Sequence[str]
     can_halve: bool
+
+
+class if_out_of_memory(AbstractContextManager[None]):
+    """Raises another error in its place. As a generator, it would keep the failed pass's tensors in a cycle."""
+
+    def __init__(self, instead: Callable[[], TruestepError]) -> None:
+        self._instead = instead
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error and is_out_of_memory(error):
+            raise self._instead() from error
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -1,7 +1,7 @@
 """The optimizer and its learning-rate schedule."""
 
-import math
 import re
+from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,7 +10,9 @@ from torch import nn
 from torch.optim import Optimizer
 from transformers import Adafactor, get_scheduler
 
-from truestep.config.training import SCHEDULES_ON_A_METRIC, RunArguments
+from truestep.config.base import changed_names
+from truestep.config.training import OF_ADAM, SCHEDULES_ON_A_METRIC, RunArguments
+from truestep.config.values import in_steps
 from truestep.errors import InputError, one_line
 
 _NORM_CLASS = re.compile(r"Norm(?![a-z])")
@@ -51,6 +53,18 @@ def _named_optimizer(args: RunArguments, model: nn.Module) -> tuple[type[Optimiz
     return AdamW8bit, options | {"embeddings": {it.weight for it in model.modules() if isinstance(it, nn.Embedding)}}
 
 
+def notes_on_own_optimizer(args: RunArguments, optimizer: Any, class_and_options: Any, schedule: Any) -> Iterator[str]:
+    """Of the settings that are given but that the user's own objects take the place of."""
+    replaced = {
+        "optimizer": ["optim", *OF_ADAM] if optimizer or class_and_options else [],
+        "schedule": ["lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"] if schedule else [],
+    }
+    replaced["optimizer"] += ["learning_rate", "weight_decay"] if optimizer else []
+    for kind, names in replaced.items():
+        if idle := [name for name in changed_names(args) if name in names]:
+            yield f"{', '.join(idle)} has no effect on your own {kind}."
+
+
 def check_optimizer_is_there(args: RunArguments) -> None:
     if args.optim.endswith("bit") and not find_spec("bitsandbytes"):
         raise InputError(f"optim={args.optim!r} needs bitsandbytes: pip install 'truestep[qlora]'.")
@@ -73,7 +87,3 @@ def build_schedule(optimizer: Optimizer, args: RunArguments, total_steps: int) -
 def check_schedule(args: RunArguments, total_steps: int) -> None:
     """Builds the schedule on a stand-in, so that a mistake shows before the model is loaded."""
     build_schedule(torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate), args, total_steps)
-
-
-def in_steps(steps_or_share: float, total_steps: int) -> int:
-    return int(steps_or_share) if steps_or_share >= 1 else math.ceil(steps_or_share * total_steps)

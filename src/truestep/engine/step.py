@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +15,14 @@ from torch.optim import Optimizer
 from truestep.engine.callbacks import Callbacks
 from truestep.engine.evaluation import non_finite_error, search
 from truestep.engine.feed import Work
-from truestep.engine.memory import Memory, OutOfRoom, Shortage, fatal, is_out_of_memory
+from truestep.engine.memory import Memory, OutOfRoom, Shortage, fatal, if_out_of_memory
 from truestep.engine.tally import Tally
 from truestep.errors import NonFiniteError
-from truestep.models.randomness import random_state, set_random_state
+from truestep.models.devices import local
+from truestep.models.parts import weights_of
 from truestep.objectives.base import MicroBatch, Objective
-from truestep.parallel.base import Backward, Parallel, Turn, local
+from truestep.parallel.base import Backward, Parallel, Turn
+from truestep.randomness import random_state, set_random_state
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +35,8 @@ def accumulate(
     between: Callable[[], None] = lambda: None,
 ) -> Tally:
     """Add to the weights' gradients that of the loss over all processes' micro-batches. The tally is of this one's."""
-    tally, batches = Tally(), objective.prepare(batches, parallel.processes)
+    with if_out_of_memory(partial(fatal, "Preparing a step", (), "that is not taken again")):
+        tally, batches = Tally(), objective.prepare(batches, parallel.processes)
     for batch in batches:
         tally.count(batch)
     step = Tally.total(parallel.processes.gather("the start of a step", tally))
@@ -46,13 +50,8 @@ def accumulate(
 
     turns = parallel.turns(batches)
     for number, turn in enumerate(turns, 1):
-        try:
-            with ExitStack() as stack:
-                parallel.differentiate(partial(loss_of, turn, stack), backward, is_last=number == len(turns))
-        except (RuntimeError, MemoryError) as error:
-            if is_out_of_memory(error):
-                raise OutOfRoom(turn.batch) from error
-            raise
+        with if_out_of_memory(partial(OutOfRoom, turn.batch)), ExitStack() as stack:
+            parallel.differentiate(partial(loss_of, turn, stack), backward, is_last=number == len(turns))
         if number < len(turns):
             between()
     parallel.finish(backward)
@@ -85,26 +84,32 @@ class Stepper:
         learning_rate, draws = float(self.optimizer.param_groups[0]["lr"]), random_state(self.device)
         try:
             while True:
-                outcome = self._attempt(work, number)
-                meanwhile()
-                outcomes = self.parallel.processes.gather("the end of a step", outcome)
-                if shortages := [it for it in outcomes if isinstance(it, Shortage)]:
-                    self.memory.make_room(number, shortages)
-                    self.parallel.leave_room_to_give_up()
-                elif (tally := Tally.total(outcomes)).loss is None:
+                tallies = self._gradient(work, number, meanwhile, draws)
+                if (tally := Tally.total(tallies)).loss is None:
                     return StepResult(tally, 0.0, learning_rate)
-                else:
-                    self.loss_scaler.unscale_(self.optimizer)
-                    grad_norm = self.parallel.norm(self._gradients)
-                    if math.isfinite(tally.loss) and grad_norm.isfinite():
-                        self._update(grad_norm, number)
-                        return StepResult(tally, grad_norm.item(), learning_rate)
-                    if not (math.isfinite(tally.loss) and self._lower_loss_scale()):
-                        self._refuse(self._non_finite_error(work, number, outcomes))
-                        return StepResult(Tally(), 0.0, learning_rate, is_skipped=True)
+                self.loss_scaler.unscale_(self.optimizer)
+                grad_norm = self.parallel.norm(self._gradients)
+                if math.isfinite(tally.loss) and grad_norm.isfinite():
+                    self._update(grad_norm, number)
+                    return StepResult(tally, grad_norm.item(), learning_rate)
+                if not (math.isfinite(tally.loss) and self._lower_loss_scale()):
+                    self._refuse(self._non_finite_error(work, number, tallies))
+                    return StepResult(Tally(), 0.0, learning_rate, is_skipped=True)
                 set_random_state(draws, self.device)
         finally:
             self._drop_gradients()
+
+    def _gradient(self, work: Work, number: int, meanwhile: Callable[[], None], draws: Any) -> list[Tally]:
+        """Leaves it in the weights, and gives each process's tally. If memory runs out, it starts again."""
+        while True:
+            outcome = self._attempt(work, number)
+            meanwhile()
+            outcomes = self.parallel.processes.gather("the end of a step", outcome)
+            if not (shortages := [it for it in outcomes if isinstance(it, Shortage)]):
+                return outcomes
+            self.memory.make_room(number, shortages)
+            self.parallel.leave_room_to_give_up()
+            set_random_state(draws, self.device)
 
     def _attempt(self, work: Work, number: int) -> Tally | Shortage:
         self._drop_gradients()
@@ -128,12 +133,8 @@ class Stepper:
             for gradient in self._gradients:
                 local(gradient).mul_(factor.to(gradient.device))
         self.callbacks.emit("on_pre_optimizer_step")
-        try:
+        with if_out_of_memory(partial(fatal, f"The optimizer, in step {number},", (), "no micro-batch is to blame")):
             self.loss_scaler.step(self.optimizer)
-        except (RuntimeError, MemoryError) as error:
-            if is_out_of_memory(error):
-                raise fatal(f"The optimizer, in step {number},", (), "no micro-batch is to blame") from error
-            raise
         self.loss_scaler.update()
         self.parallel.after_update()
         self.callbacks.emit("on_optimizer_step")
@@ -169,4 +170,4 @@ class Stepper:
 
     @property
     def _gradients(self) -> list[Tensor]:
-        return [it.grad for group in self.optimizer.param_groups for it in group["params"] if it.grad is not None]
+        return [it.grad for it in weights_of(self.optimizer) if it.grad is not None]

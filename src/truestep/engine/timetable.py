@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from transformers import TrainerControl, TrainerState
 
 from truestep.config.training import RunArguments
+from truestep.config.values import in_steps
 from truestep.data.order import StepOrder
-from truestep.engine.optimizers import in_steps
 from truestep.errors import InputError
 
 

@@ -10,6 +10,7 @@ from transformers import GenerationConfig
 
 from truestep.data.chat import ChatTemplate
 from truestep.errors import InputError, one_line
+from truestep.models.parts import tokenizer_of
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ def adopt_generation_config(model: Any, given: Any) -> None:
 
 def stop_where_trained(model: Any, processing_class: Any) -> None:
     """At the tokenizer's EOS, and at the token with which its template closes a turn, besides the model's own stops."""
-    tokenizer = getattr(processing_class, "tokenizer", processing_class)
+    tokenizer = tokenizer_of(processing_class)
     ends = [getattr(tokenizer, "eos_token_id", None)]
     if template := getattr(tokenizer, "chat_template", None) or getattr(processing_class, "chat_template", None):
         chat = ChatTemplate(tokenizer, source=template if isinstance(template, str) else None)

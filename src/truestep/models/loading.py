@@ -1,8 +1,8 @@
 """A causal language model from a hub name, a folder or an object. All that is cheap comes before the weights."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 from transformers.utils import has_file
 
 from truestep.data.examples import Example
-from truestep.errors import InputError, one_line
+from truestep.errors import InputError, explaining, one_line
 from truestep.models.adapters import peft, stored_adapter, vocabulary_of
 from truestep.models.templates import grow_embeddings
 
@@ -164,12 +164,8 @@ class ModelSource:
         if self.config.is_encoder_decoder or not model.can_generate():
             raise InputError(f"{self._argument} is a {type(model).__name__}, not a causal language model.")
 
-    @contextmanager
-    def _explaining_failure(self, failure: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # the hub client, the file formats and the configs each have errors of their own
-            raise InputError(f"{self._argument} {self.name!r} {failure}: {one_line(error)}") from error
+    def _explaining_failure(self, failure: str) -> AbstractContextManager[None]:
+        return explaining(f"{self._argument} {self.name!r} {failure}")
 
 
 def _is_for_images(config: Any) -> bool:

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from truestep.errors import InputError
-from truestep.models.randomness import isolated
+from truestep.randomness import isolated
 
 _NOISE_RATE = re.compile(r"dropout|pdrop|layerdrop|drop_prob|jitter")
 _DROPOUT_MODULES = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from truestep.data.shares import Step
-from truestep.processes.alone import Processes
+from truestep.processes.base import Processes
 
 
 @dataclass(frozen=True)

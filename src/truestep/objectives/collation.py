@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.data.formats import IGNORED_LABEL
+from truestep.data.examples import IGNORED_LABEL
 from truestep.data.shares import Step, by_cost, dealt
 from truestep.errors import InputError
-from truestep.models.randomness import seeded
 from truestep.objectives.base import MicroBatch, Share
+from truestep.randomness import seeded
 
 
 @dataclass(frozen=True)

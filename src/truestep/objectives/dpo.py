@@ -23,7 +23,7 @@ from truestep.objectives.sequences import SequenceSplitter
 from truestep.packing.planner import Group, SequenceBatch
 from truestep.packing.scorer import Scorer
 from truestep.packing.scores import Detail, TokenScores
-from truestep.processes.alone import Processes
+from truestep.processes.base import Processes
 
 # Smaller margins are rounding, and counting them would make the accuracy depend on the split.
 TIE_MARGIN = 1e-4
@@ -83,7 +83,7 @@ class DPOObjective:
             sequences = [sequence for batch in batches for sequence in batch.inputs.sequences]
             reference.ensure(list(zip(sequences[::2], sequences[1::2], strict=True)), processes)
         every = [_Pairs(it.inputs, reference.log_probs(it.inputs.sequences) if reference else None) for it in batches]
-        if sorting := [name for name in _terms(self.args) if name in SORTING]:
+        if sorting := [name for name, (loss, _) in _terms(self.args).items() if sorts(loss)]:
             self._find_partners(every, sorting, processes)
         return [replace(batch, inputs=pairs) for batch, pairs in zip(batches, every, strict=True)]
 
@@ -119,7 +119,7 @@ class DPOObjective:
     ) -> tuple[Tensor, str]:
         if loss == "sft":
             return -pairs.by_side(scores.log_probs)[0].sum(), "chosen_tokens"
-        if loss in SORTING:
+        if sorts(loss):
             lists = ranking.lists_of(loss, chosen, rejected)
             return ranking.ranked_loss(lists, sent_to(lists.device, pairs.partners[loss]), self.args).sum(), "pairs"
         losses = (loss if callable(loss) else OF_A_PAIR[loss])(chosen, rejected, self.args)
@@ -164,6 +164,11 @@ class DPOObjective:
             "rewards/margins": summed(wanted - unwanted),
             "rewards/accuracies": summed(wanted - unwanted > TIE_MARGIN),
         }
+
+
+def sorts(loss: Any) -> bool:
+    """Whether it ranks the whole step's pairs. A user's own loss need not be hashable."""
+    return isinstance(loss, str) and loss in SORTING
 
 
 def _terms(args: DPOConfig) -> dict[str, tuple[Any, float]]:

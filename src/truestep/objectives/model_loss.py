@@ -16,14 +16,14 @@ from torch import Tensor, nn
 from truestep.errors import InputError
 from truestep.models.devices import sent_to
 from truestep.models.modes import as_if_alone, without_cache
+from truestep.models.parts import Signature
 from truestep.models.precision import Precision
 from truestep.objectives.balancing import Balancing
 from truestep.objectives.base import MicroBatch, Sums, Term, summed
 from truestep.objectives.collation import Collation
-from truestep.objectives.default_loss import Signature
+from truestep.objectives.loss_report import LossReport
 from truestep.objectives.nested import map_tensors
-from truestep.objectives.report import LossReport
-from truestep.processes.alone import Processes
+from truestep.processes.base import Processes
 
 _LOGGED_ALREADY = ("loss", "grad_norm", "learning_rate", "num_tokens", "epoch", "step")
 

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from truestep.data.formats import IGNORED_LABEL
+from truestep.data.examples import IGNORED_LABEL
 from truestep.objectives.balancing import Balancing
 from truestep.objectives.base import MicroBatch, Sums, Term, summed
 from truestep.objectives.sequences import SequenceSplitter
 from truestep.packing.head import Head
 from truestep.packing.scorer import Scorer
 from truestep.packing.scores import LogitTransform, TokenScores
-from truestep.processes.alone import Processes
+from truestep.processes.base import Processes
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from truestep.models.modes import attending_by, is_flash
-from truestep.packing.blocks import Blocks
-from truestep.packing.branches import Branches
-from truestep.packing.tiles import Scoring, Tiles
+from truestep.packing.flash import Branches
+from truestep.packing.flex import Blocks
+from truestep.packing.sdpa import Scoring, Tiles
 from truestep.packing.tree import TokenTree
 
 _IMPLEMENTATION = "truestep_tree"

@@ -1,6 +1,7 @@
 """The vocabulary head, run only where a token is trained and on a part of the logits at a time."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
@@ -44,11 +45,11 @@ class Head:
         """All rows against a band of the vocabulary at a time, which goes over the weight and its gradient once."""
         room = min(LOGITS_PER_CHUNK, _LOGITS_IN_A_CPU_CACHE) if states.is_cpu else LOGITS_PER_CHUNK
         width = max(room // len(states) // _NARROWEST_BAND * _NARROWEST_BAND, min(_NARROWEST_BAND, room // 64), 1)
-        starts = np.arange(0, len(self.module.weight), width)
+        weight, bias = cast(Tensor, self.module.weight), self.module.bias
+        starts = np.arange(0, len(weight), width)
         counts = np.bincount(tokens // width, minlength=len(starts)).tolist()
         targets = (sent_to(states.device, it, torch.long).split(counts) for it in (rows, tokens % width))
         bands = [Band(slice(start, start + width), Targets(*its)) for start, *its in zip(starts, *targets, strict=True)]
-        weight, bias = self.module.weight, self.module.bias
         job = Job(
             self.transform, bands, detail, torch.is_grad_enabled(), self.adds_in_place and can_add_in_place(weight)
         )

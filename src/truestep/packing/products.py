@@ -22,7 +22,7 @@ def prefers_onednn() -> bool:
 
 def suits_onednn(weight: Tensor) -> bool:
     is_usual = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= LEAST_WEIGHTS
-    return is_usual and prefers_onednn() and torch.backends.mkldnn.enabled
+    return is_usual and prefers_onednn() and bool(torch.backends.mkldnn.enabled)
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -45,7 +45,8 @@ class Scorer(nn.Module):
     def was_measured_on(self, model: Any) -> bool:
         """No longer so once the head has been replaced, as resizing the embeddings may do."""
         head = self.head.module
-        return model is self.model and (isinstance(head, nn.Identity) or head is model.get_output_embeddings())
+        is_same = model is self.model
+        return is_same and (isinstance(head, nn.Identity) or head is model.get_output_embeddings())
 
     @contextmanager
     def ready_for(self, batch: SequenceBatch) -> Iterator[None]:

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from truestep.models.modes import in_mode
-from truestep.models.randomness import isolated
 from truestep.packing import lean_layers
 from truestep.packing.in_place import can_add_in_place, is_plain, is_unaltered
 from truestep.packing.products import suits_onednn
+from truestep.randomness import isolated
 
 StandIn = Callable[[Any, Tensor], Tensor | None]
 """Gives a module's output for an input, or None where it cannot."""

@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from truestep.objectives.base import MicroBatch
-from truestep.processes.alone import ALONE, Processes
+from truestep.processes.base import ALONE, Processes
 
 Forward = Callable[[], Tensor | None]
 """Runs the model, and gives a loss if there is one."""
@@ -60,18 +59,3 @@ class Root(nn.Module):
 
     def forward(self, run: Callable[[], Any]) -> Any:
         return run()
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This process's part of a tensor, for reading or for changing in place."""
-    with torch.no_grad():
-        return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
-
-
-def whole(tensor: Tensor) -> Tensor:
-    """A collective, if the tensor is sharded."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "device_mesh")

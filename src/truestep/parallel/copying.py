@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from truestep.processes.agreement import require_same
-from truestep.processes.alone import Processes
+from truestep.processes.base import Processes
 
 _ELEMENTS_AT_ONCE = 2**24
 

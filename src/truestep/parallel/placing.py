@@ -5,12 +5,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from truestep.errors import InputError
+from truestep.models.parts import uncompiled, weights_of
 from truestep.parallel.base import Parallel
 from truestep.parallel.copying import start_alike
 from truestep.parallel.replicated import Replicated
 from truestep.parallel.sharded import Sharded
 from truestep.parallel.shards import Shards, shards_of
-from truestep.processes.alone import Processes
+from truestep.processes.base import Processes
 
 
 def place(model: nn.Module, processes: Processes, device: torch.device, *, in_shards: bool) -> None:
@@ -31,18 +32,22 @@ def place(model: nn.Module, processes: Processes, device: torch.device, *, in_sh
     is_quantised = getattr(model, "is_quantized", False)
     if is_quantised and in_shards:
         raise InputError("fsdp cannot shard quantised weights. Train without it, under DDP.")
+    for module in model.modules() if is_quantised else ():
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            # Or else bitsandbytes repacks the weights at the first evaluation, in a form that has no backward pass.
+            vars(module)["support_avx512bf16_for_cpu"] = False
     if not in_shards and not (is_quantised and model.device == device):
         model.to(device)
     start_alike(model, processes, device)
     if in_shards:
-        Shards(getattr(model, "_orig_mod", model), processes, device)
+        Shards(uncompiled(model), processes, device)
 
 
 def parallel_for(model: nn.Module, optimizer: Optimizer, processes: Processes, device: torch.device) -> Parallel:
     if processes.size == 1:
         return Parallel()
     own = set(model.parameters())
-    outside = [weight for group in optimizer.param_groups for weight in group["params"] if weight not in own]
+    outside = [weight for weight in weights_of(optimizer) if weight not in own]
     if shards := shards_of(model):
         return Sharded(processes, shards, outside)
     return Replicated(processes, model, outside, device)

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from truestep.objectives.base import MicroBatch
 from truestep.parallel.base import Backward, Forward, Parallel, Root, Turn
 from truestep.parallel.copying import copy_from_main, stored_buffers
-from truestep.processes.alone import Processes
+from truestep.processes.base import Processes
 
 
 class Replicated(Parallel):

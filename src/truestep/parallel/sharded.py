@@ -7,11 +7,12 @@ from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
 from truestep.errors import InputError
+from truestep.models.devices import is_sharded, local
 from truestep.objectives.base import MicroBatch
-from truestep.parallel.base import Backward, Forward, Parallel, Turn, is_sharded, local
+from truestep.parallel.base import Backward, Forward, Parallel, Turn
 from truestep.parallel.copying import copy_from_main, stored_buffers
 from truestep.parallel.shards import Shards, shards_of
-from truestep.processes.alone import ALONE, Processes
+from truestep.processes.base import ALONE, Processes
 
 
 class Sharded(Parallel):

@@ -19,8 +19,10 @@ from torch.distributed.tensor import distribute_tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from truestep.errors import InputError
-from truestep.parallel.base import Root, is_sharded, whole
-from truestep.processes.alone import Processes
+from truestep.models.devices import is_sharded, whole
+from truestep.models.parts import uncompiled
+from truestep.parallel.base import Root
+from truestep.processes.base import Processes
 
 
 class Shards:
@@ -151,7 +153,7 @@ class Shards:
 
 
 def shards_of(model: nn.Module) -> Shards | None:
-    return vars(getattr(model, "_orig_mod", model)).get("_truestep_shards")
+    return vars(uncompiled(model)).get("_truestep_shards")
 
 
 def rest(model: nn.Module) -> None:

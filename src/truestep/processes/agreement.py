@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from truestep.errors import InputError, first_few
-from truestep.processes.alone import Processes
+from truestep.processes.base import Processes
 
 _SECONDS_FOR_A_FILE_TO_SHOW = 5  # on a network file system
 

@@ -19,7 +19,7 @@ import torch
 from torch import distributed
 
 from truestep.errors import InputError, NonFiniteError, TruestepError, one_line
-from truestep.processes.alone import Processes
+from truestep.processes.base import Processes
 from truestep.processes.launch import Launch, rendezvous_variables
 from truestep.processes.lifeline import Lifeline
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar, cast
 
-from truestep.processes.alone import ALONE, Processes
+from truestep.processes.base import ALONE, Processes
 from truestep.processes.launch import Launch, current_launch
 
 Arguments = ParamSpec("Arguments")

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from truestep.models.devices import local, whole
 from truestep.models.precision import Precision
-from truestep.parallel.base import local, whole
 
 # What a config records that cannot change a score.
 _INCIDENTAL = {

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from truestep.checkpoint.saving import write_tensors
 from truestep.errors import InputError, one_line
+from truestep.models.devices import is_sharded, local, whole
 from truestep.models.precision import Precision
 from truestep.packing.scorer import Scorer
-from truestep.parallel.base import is_sharded, local, whole
 from truestep.parallel.shards import rest, shard_like, shards_of
-from truestep.processes.alone import Processes
+from truestep.processes.base import Processes
 from truestep.reference.identity import checksums, fingerprint, tensors_of
 
 Weights = dict[str, Tensor]

@@ -1,7 +1,6 @@
 """The reference's scores: each sequence's once, from the run's folder, the cache or the model."""
 
 import logging
-import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from truestep.caches import cache_folder
 from truestep.config.dpo import DPOConfig
 from truestep.data.examples import TokenSequence
 from truestep.models.modes import in_mode
@@ -17,7 +17,7 @@ from truestep.packing.planner import Budget, Group, SequenceBatch, budget_for
 from truestep.packing.scorer import Scorer
 from truestep.packing.scores import Detail
 from truestep.packing.tree import sort_key
-from truestep.processes.alone import Processes
+from truestep.processes.base import Processes
 from truestep.reference.models import ReferenceModel
 from truestep.reference.score_files import ScoreFolder, Scores, key_of
 
@@ -90,8 +90,7 @@ class Reference:
 
     @property
     def _cache_folder(self) -> Path:
-        users = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "truestep")
-        return Path(self.args.ref_cache_dir or users).expanduser() / "reference-v1"
+        return Path(self.args.ref_cache_dir or cache_folder()).expanduser() / "reference-v1"
 
     def _missing(self, pairs: Iterable[Group]) -> list[Group]:
         by_keys = {tuple(map(key_of, pair)): pair for pair in pairs}

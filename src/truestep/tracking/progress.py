@@ -22,8 +22,8 @@ _LEFT_TO_THE_FILE = re.compile(r"step$|epoch$|per_second|num_tokens|entropy|(log
 class Display:
     """One live area, in which an evaluation's bar appears under that of training."""
 
-    def __init__(self, *, plain: bool) -> None:
-        self.has_bars = console.is_terminal and not console.is_dumb_terminal and not plain
+    def __init__(self, is_plain: Callable[[], bool] = lambda: False) -> None:
+        self._is_plain = is_plain
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=24),
@@ -33,6 +33,10 @@ class Display:
             transient=True,
             redirect_stdout=False,
         )
+
+    @property
+    def has_bars(self) -> bool:
+        return console.is_terminal and not console.is_dumb_terminal and not self._is_plain()
 
     @contextmanager
     def bar(self, description: str, total: int | None) -> Iterator[Callable[..., None]]:
@@ -44,7 +48,7 @@ class Display:
             yield lambda amount, status="": self._bars.update(task, advance=amount, status=status)
         finally:
             self._bars.remove_task(task)
-            if self.has_bars and not self._bars.tasks:
+            if self._bars.live.is_started and not self._bars.tasks:
                 self._bars.stop()
 
     @contextmanager

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from truestep.config.training import RunArguments
-from truestep.processes.alone import Processes
+from truestep.processes.base import Processes
 from truestep.tracking import secrets
 from truestep.tracking.console import printable
 from truestep.tracking.log_file import LogFile

@@ -13,11 +13,11 @@ from truestep.data.sets import ExampleSet
 from truestep.engine.comparison import Way, compare
 from truestep.engine.memory import OutOfRoom
 from truestep.errors import InputError
+from truestep.models.parts import Signature
 from truestep.models.precision import Precision, split_tolerance
-from truestep.models.randomness import seeded
 from truestep.objectives.base import MicroBatch
-from truestep.objectives.default_loss import Signature
 from truestep.objectives.model_loss import ModelLoss
+from truestep.randomness import seeded
 
 log = logging.getLogger(__name__)
 

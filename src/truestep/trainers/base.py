@@ -6,8 +6,8 @@ import os
 import secrets
 import tempfile
 from abc import abstractmethod
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,37 +18,37 @@ from transformers.trainer_utils import TrainOutput
 
 from truestep.checkpoint.finding import Checkpoint, run_of
 from truestep.checkpoint.manifest import Damaged, verified
+from truestep.checkpoint.saving import STAGING
 from truestep.checkpoint.weights import read_weights
 from truestep.data.sets import ExampleSet
 from truestep.engine.loop import Loop
 from truestep.engine.memory import Memory
-from truestep.engine.optimizers import build_optimizer, build_schedule
-from truestep.engine.place import Place
+from truestep.engine.optimizers import build_optimizer, build_schedule, notes_on_own_optimizer
+from truestep.engine.position import Position
+from truestep.engine.snapshot import Snapshot, write_trainer_state, write_training_state
 from truestep.engine.step import Stepper
 from truestep.engine.timetable import Timetable
 from truestep.errors import InputError, first_few
 from truestep.models.generation import restore_cache
 from truestep.models.modes import checkpointing_activations, in_mode
 from truestep.models.noise import noisy_embeddings
-from truestep.models.randomness import draw_apart
 from truestep.objectives.base import Objective
 from truestep.parallel.placing import parallel_for
 from truestep.parallel.sharded import point_at_shards
 from truestep.parallel.shards import rest
 from truestep.processes.agreement import require_shared_folder
-from truestep.processes.alone import Processes
+from truestep.processes.base import Processes
 from truestep.processes.joining import on_all_processes
+from truestep.randomness import draw_apart
 from truestep.tracking.progress import TrainingProgress
+from truestep.tracking.trackers.wandb import logged_models
 from truestep.trainers import checks, resuming
-from truestep.trainers.evaluator import Evaluator, Use
-from truestep.trainers.snapshot import Snapshot, write_trainer_state, write_training_state
-
-__all__ = ["BaseTrainer", "Use"]
+from truestep.trainers.core import TrainerCore
 
 log = logging.getLogger(__name__)
 
 
-class BaseTrainer(Evaluator):
+class BaseTrainer(TrainerCore):
     @abstractmethod
     def _training_objective(self) -> tuple[Objective, dict[str, Any]]:
         """The objective, and what was found out in choosing it, for `run.json`."""
@@ -75,13 +75,14 @@ class BaseTrainer(Evaluator):
 
         `True` takes the newest whole checkpoint in `output_dir`, and starts afresh if there is none at all.
         """
+        self._catch_up()
         args, timetable = self.args, self._timetable()
         wanted = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         wanted = os.fspath(wanted) if isinstance(wanted, os.PathLike) else wanted or False
         checks.settings_are_shared(args, self._processes)
-        self._finish_uploads()  # whose files would be cleared away as leftovers
+        self._publisher.finish()  # whose files would be cleared away as leftovers
         steps_before = self.state.global_step
-        if steps_before or self._output.folder != self._folder:
+        if steps_before or self._output.folder != self.args._folder:
             self._open_folder()  # a new run, to which the last one's files are another's
         self._output.saver.may_overwrite = args.overwrite_output_dir
         with ExitStack() as stack:
@@ -91,9 +92,9 @@ class BaseTrainer(Evaluator):
                     f"There is no checkpoint to resume, and this trainer's model has taken {steps_before} steps, so it "
                     "cannot start afresh either. Build a new trainer on the first model."
                 )
-            require_shared_folder(self._processes, self._folder)
-            self._session.log_file.open_in(self._folder)
-            self._prepare_uploads()
+            require_shared_folder(self._processes, self.args._folder)
+            self._session.log_file.open_in(self.args._folder)
+            self._publisher.prepare(args)
             restore_cache(self.model)
             self._session.open(checkpoint.manifest["trackers"] if checkpoint else None)
             stack.enter_context(self._session.failing_on_error())
@@ -104,17 +105,17 @@ class BaseTrainer(Evaluator):
             self.log(summary)
             self._callbacks.emit("on_train_end")
             self._send_final_model()
-            self._finish_uploads()
+            self._publisher.finish()
         return TrainOutput(self.state.global_step, summary["train_loss"], summary | {"epoch": self.state.epoch})
 
     def _ready_loop(self, timetable: Timetable, checkpoint: Checkpoint | None, stack: ExitStack) -> Loop:
-        self._begin_state(timetable.first_state())
-        rest(self.model)
-        objective, findings = self._training_objective()
-        self.state.log_history.clear()  # of what a user's loss logged while it was measured
-        is_built_from_settings = self._build_optimizer(timetable)
-        identity = self._identity(checkpoint)
-        snapshot = self._resumed(checkpoint, identity, timetable) if checkpoint else None
+        with self._new_state(timetable):
+            rest(self.model)
+            objective, findings = self._training_objective()
+            self.state.log_history.clear()  # of what a user's loss logged while it was measured
+            is_built_from_settings = self._build_optimizer(timetable)
+            identity = self._identity(checkpoint)
+            snapshot = self._resumed(checkpoint, identity, timetable) if checkpoint else None
         self._begin_record(timetable, checkpoint, identity, findings)
         self._before_steps(timetable, checkpoint)
         rest(self.model)
@@ -122,7 +123,7 @@ class BaseTrainer(Evaluator):
             with self._display.tidy():
                 snapshot.restore_weights(self.model, self.optimizer)
 
-        loop = self._loop(timetable, objective, snapshot.place if snapshot else Place(), identity, stack)
+        loop = self._loop(timetable, objective, snapshot.position if snapshot else Position(), identity, stack)
         device, rank = self._precision.device, self._processes.rank
         set_seed(self.args.seed)
         draw_apart(device, self.args.seed + self.state.global_step, rank)
@@ -134,18 +135,29 @@ class BaseTrainer(Evaluator):
             snapshot.restore_random_state(rank, device)
         return loop
 
+    @contextmanager
+    def _new_state(self, timetable: Timetable) -> Iterator[None]:
+        """A run that is refused leaves the last one's state as it was."""
+        before = self.state
+        self._begin_state(timetable.first_state())
+        try:
+            yield
+        except InputError:
+            self._callbacks.state = before
+            raise
+
     def _resumed(self, checkpoint: Checkpoint, identity: dict[str, Any], timetable: Timetable) -> Snapshot:
         """Refuses a checkpoint that does not fit, before anything is changed; and then takes over its progress."""
         snapshot, state = Snapshot(checkpoint.path), self.state
         snapshot.check(self.model, self.optimizer, self.lr_scheduler)
-        snapshot.place = place = resuming.place_in(checkpoint, snapshot.place, identity, self.args)
+        snapshot.position = position = resuming.position_in(checkpoint, snapshot.position, identity, self.args)
         snapshot.restore_state(state)
         if (best := state.best_model_checkpoint) and run_of(Path(best)) == checkpoint.manifest["run_id"]:
             copy_in = partial(self._output.saver.copy_in, Path(best))
             state.best_model_checkpoint = str(self._processes.from_main("the best checkpoint", copy_in))
-        if place.has_changed:  # and so the epochs no longer add up to the steps
-            left = state.max_steps - state.global_step + place.steps_in_epoch
-            state.num_train_epochs = place.epoch + math.ceil(left / (timetable.order.steps_per_epoch or 1))
+        if position.has_changed:  # and so the epochs no longer add up to the steps
+            left = state.max_steps - state.global_step + position.steps_in_epoch
+            state.num_train_epochs = position.epoch + math.ceil(left / (timetable.order.steps_per_epoch or 1))
         return snapshot
 
     def _begin_record(
@@ -160,7 +172,7 @@ class BaseTrainer(Evaluator):
         self._announce(timetable, checkpoint)
 
     def _loop(
-        self, timetable: Timetable, objective: Objective, place: Place, identity: dict[str, Any], stack: ExitStack
+        self, timetable: Timetable, objective: Objective, position: Position, identity: dict[str, Any], stack: ExitStack
     ) -> Loop:
         """`stack` puts the model back as it was."""
         args, device, total = self.args, self._precision.device, timetable.total_steps
@@ -193,7 +205,7 @@ class BaseTrainer(Evaluator):
             self.lr_scheduler,
             self._callbacks,
             progress,
-            place,
+            position,
             log=log_with_speed,
             evaluate=self.evaluate,
             save=lambda: self._write_checkpoint(loop, identity),
@@ -205,6 +217,8 @@ class BaseTrainer(Evaluator):
         """What the last run built is spent; what the user passed or assigned is theirs to manage, and gives False."""
         rest(self.model)
         optimizer, schedule = (None if it in self._built_here else it for it in (self.optimizer, self.lr_scheduler))
+        for note in notes_on_own_optimizer(self.args, optimizer, self._optimizer_class, schedule):
+            log.info(note)
         if optimizer:
             point_at_shards(optimizer, self.model)
         checks.something_is_trained(self.model, optimizer)
@@ -262,8 +276,9 @@ class BaseTrainer(Evaluator):
         with self._display.tidy():
             tokenizer, best = self._tokenizer_to_save, state.best_model_checkpoint
             self._output.save_checkpoint(facts, self.model, tokenizer, write_rest, args.save_total_limit, best)
-        self._session.send(lambda tracker: tracker.saved(path, is_checkpoint=True), is_slow=_logs_models())
-        self._upload_checkpoint(path)
+        if self._sends_models:
+            self._session.send(lambda tracker: tracker.saved(path, is_checkpoint=True), is_slow=True)
+        self._publisher.upload_checkpoint(args, self._saved_in(path), state.global_step)
 
     def _end_with_the_best(self) -> None:
         args, best = self.args, self.state.best_model_checkpoint
@@ -274,20 +289,18 @@ class BaseTrainer(Evaluator):
             return
         with self._display.tidy():
             read_weights(self.model, Path(best))
+        self._answered_at = None
         log.info(f"Loaded the best model, {best} ({args.metric_for_best_model} {self.state.best_metric:.4g}).")
 
+    @property
+    def _sends_models(self) -> bool:
+        return "wandb" in self._session.run_ids and bool(logged_models())
+
     def _send_final_model(self) -> None:
-        wanted = self._processes.from_main(
-            "the trackers' wishes", lambda: _logs_models() and "wandb" in self._session.run_ids
-        )
-        if wanted:
-            with self._display.tidy(), tempfile.TemporaryDirectory(prefix=".staging-", dir=self._folder) as folder:
+        if self._processes.from_main("the trackers' wishes", lambda: self._sends_models):
+            with self._display.tidy(), tempfile.TemporaryDirectory(prefix=STAGING, dir=self.args._folder) as folder:
                 self._output.save_model(Path(folder), self.model, self._tokenizer_to_save)
                 self._session.send(lambda tracker: tracker.saved(Path(folder), is_checkpoint=False), is_slow=True)
-
-
-def _logs_models() -> bool:
-    return os.environ.get("WANDB_LOG_MODEL", "").lower() in ("end", "checkpoint")
 
 
 def _fault_of(best: str | None, run_id: str) -> str | None:

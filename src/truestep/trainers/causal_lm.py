@@ -1,37 +1,28 @@
 """What the SFT and DPO trainers share: a causal language model with its tokenizer, and the ways to verify a step."""
 
 import logging
-from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 import torch
-from torch import nn
 
 from truestep.config.language_model import LanguageModelArguments
-from truestep.data.sets import ExampleSet
-from truestep.engine.comparison import Way
 from truestep.errors import InputError
 from truestep.models.adapters import check_continues, with_adapter
 from truestep.models.generation import adopt_generation_config, stop_where_trained
 from truestep.models.loading import ModelSource
+from truestep.models.parts import tokenizer_of
 from truestep.models.precision import Precision, prepare_trained_weights
 from truestep.models.templates import adopt_template, training_rows
-from truestep.objectives.base import Objective
-from truestep.packing.head import Head
-from truestep.packing.planner import Planner
 from truestep.packing.probe import probe
 from truestep.packing.scorer import Scorer
-from truestep.packing.scores import LogitTransform
 from truestep.parallel.shards import rest, shards_of
 from truestep.processes.joining import join
 from truestep.trainers import checks
 from truestep.trainers.tokenising import Tokenising
 
 log = logging.getLogger(__name__)
-
-_UNBOUNDED = 2**62
 
 
 class CausalLM:
@@ -50,16 +41,7 @@ class CausalLM:
     ) -> None:
         given = {"model": model} | ({} if ref_model is None else {"ref_model": ref_model})
         self._args, self._precision, self._peft_config = args, precision, peft_config
-        options = dict(args.model_init_kwargs or {})
-        if quantization_config is not None:
-            options["quantization_config"] = quantization_config
-        if options.get("use_cache") is False:  # as scripts pass it with gradient checkpointing
-            del options["use_cache"]
-            log.info("use_cache in model_init_kwargs has no effect: training keeps no cache either way.")
-        is_quantised = options.get("quantization_config") is not None
-        if options.get("device_map") == "auto" or (is_quantised and options.get("device_map") is None):
-            # Left to itself, `auto` would take every GPU in sight. A model that is to be sharded waits on the CPU.
-            options["device_map"] = {"": "cpu" if args._shards else precision.device}
+        options = _loading_options(args, quantization_config, precision.device)
         self.sources = [ModelSource(it, name, options, args.trust_remote_code, may_see) for name, it in given.items()]
         policy = self.sources[0]
         if quantization_config is not None:
@@ -70,13 +52,17 @@ class CausalLM:
             source.is_loaded for source in self.sources
         ):
             raise InputError("model_init_kwargs is set, but the model is loaded already. Pass its name, or unset it.")
-        self.processing_class = self.sources[0].tokenizer() if processing_class is None else processing_class
-        self.tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        self._template_tokens: list[int] = []
+        self._adopt_tokenizer(policy.tokenizer() if processing_class is None else processing_class)
+        self.tokenising = Tokenising(self.tokenizer, args, self.sources)
+
+    def _adopt_tokenizer(self, processing_class: Any) -> None:
+        args, policy, self.processing_class = self._args, self.sources[0], processing_class
+        self.tokenizer = tokenizer_of(self.processing_class)
         if self.tokenizer is not None and not hasattr(self.tokenizer, "apply_chat_template"):
             raise InputError(f"processing_class must be a tokenizer or a processor, not {processing_class!r:.80}.")
         for reference in self.sources[1:]:
             self._check_same_tokens(reference)
-        self._template_tokens: list[int] = []
         if args.chat_template_path:
             path, embedded = args.chat_template_path, policy.config.get_text_config().vocab_size
             self._template_tokens = adopt_template(self.tokenizer, path, embedded, args.trust_remote_code)
@@ -88,15 +74,11 @@ class CausalLM:
             if self.tokenizer is None or eos not in self.tokenizer.get_vocab():
                 raise InputError(f"eos_token={eos!r} is not one of the tokenizer's tokens.")
             self.tokenizer.eos_token = eos
-        self.tokenising = Tokenising(self.tokenizer, args, self.sources)
 
     @classmethod
     def for_data(cls, model: str, args: LanguageModelArguments) -> "CausalLM":
         """One that will only tokenise."""
         return cls(model, None, args, Precision(torch.device("cpu")), None, None)
-
-    def pairs(self, dataset: Any, name: str, use: str) -> ExampleSet:
-        return self.tokenising.pairs(dataset, name, use)
 
     def findings(self, scorer: Scorer | None = None) -> dict[str, Any]:
         """For `run.json`."""
@@ -143,33 +125,15 @@ class CausalLM:
                 )
 
 
-Rescorer = Callable[[Scorer], Scorer]
-
-
-def ways_of_scoring(
-    objective_with: Callable[[Rescorer, int | None], Objective],
-    examples: list[Any],
-    args: LanguageModelArguments,
-    layout: str,
-) -> Iterator[Way]:
-    """`objective_with` makes the trainer's objective with changed scorers and another token budget."""
-    ways = [
-        ("plain: a sequence at a time", _plain, 1),
-        (f"{layout}, whole", _without_autocast, _UNBOUNDED),
-        (f"{layout}, split as configured", _without_autocast, args.max_tokens_per_micro_batch),
-        (f"{layout}, an example at a time", _without_autocast, 1),
-    ]
-    for name, change, budget in ways:
-        objective = objective_with(change, budget)
-        yield Way(name, objective, objective.split(examples, args.per_device_train_batch_size))
-
-
-def _without_autocast(scorer: Scorer) -> Scorer:
-    return Scorer(scorer.model, scorer.head, scorer.planner, Precision(scorer.precision.device), scorer.stand_ins)
-
-
-def _plain(scorer: Scorer) -> Scorer:
-    """With the model's own attention and its own logits."""
-    own_logits = Head(nn.Identity(), LogitTransform(), scorer.head.vocabulary_size)
-    planner = Planner("alone", rope_limit=scorer.planner.rope_limit)
-    return Scorer(scorer.model, own_logits, planner, Precision(scorer.precision.device))
+def _loading_options(args: LanguageModelArguments, quantization_config: Any, device: torch.device) -> dict[str, Any]:
+    options = dict(args.model_init_kwargs or {})
+    if quantization_config is not None:
+        options["quantization_config"] = quantization_config
+    if options.get("use_cache") is False:  # as scripts pass it with gradient checkpointing
+        del options["use_cache"]
+        log.info("use_cache in model_init_kwargs has no effect: training keeps no cache either way.")
+    is_quantised = options.get("quantization_config") is not None
+    if options.get("device_map") == "auto" or (is_quantised and options.get("device_map") is None):
+        # Left to itself, `auto` would take every GPU in sight. A model that is to be sharded waits on the CPU.
+        options["device_map"] = {"": "cpu" if args._shards else device}
+    return options

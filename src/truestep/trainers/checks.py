@@ -12,7 +12,7 @@ from truestep.config.training import RunArguments
 from truestep.errors import InputError, suggestion
 from truestep.models.loading import ModelSource
 from truestep.processes.agreement import require_same
-from truestep.processes.alone import Processes
+from truestep.processes.base import Processes
 from truestep.processes.launch import current_launch, launch_refusals
 from truestep.tracking.run_files import as_json
 
@@ -27,7 +27,7 @@ _SETTLED = (
     *("max_length", "truncation_mode", "dataset_text_field", "eos_token", "completion_only_loss"),
     *("assistant_only_loss", "shuffle_dataset", "packing", "packing_strategy", "eval_packing"),
     *("columns", "encoding", "as_chat", "chat_template_path", "on_bad_row"),
-    *("tf32", "neftune_noise_alpha", "dataset_kwargs", "max_prompt_length"),
+    *("tf32", "neftune_noise_alpha", "dataset_kwargs", "max_prompt_length", "generation_config"),
 )
 # Between processes. `device_map` names each one's GPU, and the check of output_dir is by what it holds.
 _MAY_DIFFER = (

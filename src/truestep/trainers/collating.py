@@ -12,24 +12,26 @@ from transformers.trainer_utils import PredictionOutput
 
 from truestep.config.training import TrainingArguments
 from truestep.data.sets import ExampleSet, Streamed, open_dataset
-from truestep.engine.collection import Collection
 from truestep.engine.comparison import Way
 from truestep.engine.evaluation import predictions_for
 from truestep.errors import InputError
+from truestep.models.parts import Signature, tokenizer_of
 from truestep.models.precision import Precision
-from truestep.models.randomness import isolated, seeded
-from truestep.objectives.balancing import Balancing
+from truestep.objectives.balancing import Balancing, balancing_of
 from truestep.objectives.base import Objective
 from truestep.objectives.collation import Collation
-from truestep.objectives.default_loss import DefaultLoss, Signature, shifts_labels
+from truestep.objectives.default_loss import DefaultLoss, shifts_labels
 from truestep.objectives.model_loss import ModelLoss
-from truestep.objectives.prediction import BatchResult, Generation, Prediction
 from truestep.parallel.shards import rest
+from truestep.predictions.gathering import Collection
+from truestep.predictions.keeping import BatchResult, Generation, Prediction
+from truestep.predictions.metrics import Judge
 from truestep.processes.joining import on_all_processes
+from truestep.randomness import isolated, seeded
 from truestep.trainers import checks, resuming
 from truestep.trainers.averaging import Averaging, measure_averaging
-from truestep.trainers.base import BaseTrainer, Use
-from truestep.trainers.judging import Judge
+from truestep.trainers.base import BaseTrainer
+from truestep.trainers.core import Use
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ _EVAL_ROWS_PADDED_TOGETHER = 64  # fixed, so that a row's padding does not follo
 class CollatingTrainer(BaseTrainer):
     args: TrainingArguments
     _balancing: Balancing | None
+    _balances_by_default = False
     _describe: Any = None
     _shifts_labels = True
     """Whether a decoder's logits are for the next position's label. Measured only where labels are smoothed."""
@@ -63,6 +66,11 @@ class CollatingTrainer(BaseTrainer):
         if self.args.batch_eval_metrics and compute_metrics is not None:
             checks.takes_compute_result(compute_metrics)
 
+    def _adopt(self, model: Any) -> None:
+        super()._adopt(model)
+        weight, device = self.args.router_aux_loss_coef, self._precision.device
+        self._balancing = balancing_of(model, weight, device, by_default=self._balances_by_default)
+
     @abstractmethod
     def _collation(self) -> Collation: ...
 
@@ -80,6 +88,7 @@ class CollatingTrainer(BaseTrainer):
         self, test_dataset: Any, ignore_keys: Any = None, metric_key_prefix: str = "test", **generation: Any
     ) -> PredictionOutput:
         """The predictions for a dataset in its order, with its labels and metrics if it has labels."""
+        self._catch_up()
         examples = self._examples(test_dataset, "test_dataset", "predict")
         figures, results = self._predict(examples, ignore_keys, generation, needs_labels=True, keeps=True)
         metrics = self._published(figures, metric_key_prefix)
@@ -246,7 +255,7 @@ class CollatingTrainer(BaseTrainer):
         return Generation(self.model, options, self._pad_token_id())
 
     def _pad_token_id(self) -> int:
-        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        tokenizer = tokenizer_of(self.processing_class)
         sources = (tokenizer, getattr(self.model, "generation_config", None))
         ids = (getattr(source, name, None) for name in ("pad_token_id", "eos_token_id") for source in sources)
         return next((token for token in ids if isinstance(token, int)), 0)

@@ -12,7 +12,6 @@ import torch
 from truestep.checkpoint.finding import Checkpoint
 from truestep.compat.arguments import takes_older_arguments
 from truestep.config.dpo import DPOConfig
-from truestep.config.losses import SORTING
 from truestep.data.sets import ExampleSet, Prepared
 from truestep.engine.comparison import Way
 from truestep.engine.timetable import Timetable
@@ -20,19 +19,20 @@ from truestep.errors import InputError
 from truestep.models.modes import DropoutSwitch
 from truestep.objectives.balancing import balancing_of
 from truestep.objectives.base import Objective
-from truestep.objectives.dpo import DPOObjective
+from truestep.objectives.dpo import DPOObjective, sorts
 from truestep.packing.planner import Group
 from truestep.packing.scorer import Scorer
 from truestep.processes.joining import on_all_processes
+from truestep.reference.in_a_run import InRun
 from truestep.reference.models import EarlierPolicy, OtherModel, ReferenceModel
 from truestep.reference.scores import Reference
 from truestep.trainers import checks
-from truestep.trainers.base import BaseTrainer, Use
-from truestep.trainers.causal_lm import CausalLM, Rescorer, ways_of_scoring
+from truestep.trainers.base import BaseTrainer
+from truestep.trainers.causal_lm import CausalLM
+from truestep.trainers.core import Use
+from truestep.trainers.verifying import Rescorer, ways_of_scoring
 
 log = logging.getLogger(__name__)
-
-_SYNCED = "reference.safetensors"
 
 
 class DPOTrainer(BaseTrainer):
@@ -77,7 +77,7 @@ class DPOTrainer(BaseTrainer):
         self._take_data(train_dataset, eval_dataset)
 
         with self._display.tidy():
-            self._place(model := self._lm.load())
+            self._adopt(model := self._lm.load())
             policy = self._lm.probed(model)
             self._reference = (
                 Reference(self._reference_model(policy), args, self._processes) if args._needs_reference else None
@@ -94,48 +94,30 @@ class DPOTrainer(BaseTrainer):
         self._current_objective()
 
     def _examples(self, dataset: Any, name: str, use: Use) -> ExampleSet:
-        return self._lm.pairs(dataset, name, use)
+        return self._lm.tokenising.pairs(dataset, name, use)
 
     def _training_objective(self) -> tuple[Objective, dict[str, Any]]:
         objective = self._current_objective()
         identity = {"reference": self._reference.model.fingerprint} if objective.reference and self._reference else {}
         return objective, self._lm.findings(objective.scorer) | identity
 
-    def _identity(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
+    @property
+    def _reference_in_run(self) -> InRun | None:
         if not (self._reference and self.args._needs_reference):
-            return super()._identity(checkpoint)
-        model, own = self._reference.model, super()._identity(checkpoint)
-        then = checkpoint.manifest["identity"].get("reference", {}).get("fingerprint") if checkpoint else None
-        if checkpoint and then and self._takes_synced_reference(checkpoint):  # whatever it is now
-            return own | {"reference": {"fingerprint": then}}
-        if checkpoint and then and len(self._lm.sources) == 1 and model.fingerprint != then:
-            # The model that was given has been trained since, but the run may have kept the true reference.
-            stored = checkpoint.path.parent / "reference" / then / "weights.safetensors"
-            if stored.exists():
-                model.take_weights(stored)
-        return own | {"reference": {"fingerprint": model.fingerprint}}
+            return None
+        return InRun(self._reference, self.model, self.args, is_first_policy=len(self._lm.sources) == 1)
 
-    def _takes_synced_reference(self, checkpoint: Checkpoint) -> bool:
-        return self.args.sync_ref_model and _SYNCED in checkpoint.manifest["files"]
-
-    def _save_more(self, folder: Path) -> None:
-        if self._reference and self.args.sync_ref_model:
-            self._reference.model.write(folder / _SYNCED)
+    def _identity(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
+        own, in_run = super()._identity(checkpoint), self._reference_in_run
+        return own | ({"reference": {"fingerprint": in_run.fingerprint(checkpoint)}} if in_run else {})
 
     def _before_steps(self, timetable: Timetable, checkpoint: Checkpoint | None) -> None:
-        if not (self._reference and self.args._needs_reference):
+        if not (in_run := self._reference_in_run):
             return
-        reference, model, args = self._reference, self._reference.model, self.args
+        args = self.args
+        in_run.begin(checkpoint)
         if args.sync_ref_model:
-            reference.forget()
-            model.move_towards(self.model, 0)  # which checks that it can
-            if checkpoint and self._takes_synced_reference(checkpoint):
-                model.take_weights(checkpoint.path / _SYNCED)
             return
-        folder = self._folder / "reference" / model.fingerprint
-        if checkpoint:  # which may be in another folder
-            reference.keep_in(checkpoint.path.parent / "reference" / model.fingerprint)
-        reference.keep_in(folder)
         precomputes = args._precomputes and isinstance(self._training_examples, Prepared)
         if args.precompute_ref_log_probs and not precomputes:
             log.warning("precompute_ref_log_probs has no effect on a stream, whose pairs are scored as they come.")
@@ -143,18 +125,18 @@ class DPOTrainer(BaseTrainer):
             if precomputes:
                 reached = timetable.reached() if args.precompute_ref_log_probs is None else None
                 pairs = _pairs(self._training_examples, reached)
-                reference.precompute(
-                    pairs + [it for part in self._eval_sets.values() for it in _pairs(part)], self._display.counter
-                )
-            is_replaced = Path(self._lm.sources[-1].name).resolve() == self._folder.resolve()
-            model.store(folder / "weights.safetensors", even_if_loadable=is_replaced)
-            model.release() if precomputes else model.hold()
+                pairs += [pair for examples in self._eval_sets.values() for pair in _pairs(examples)]
+                in_run.reference.precompute(pairs, self._display.counter)
+            is_replaced = Path(self._lm.sources[-1].name).resolve() == args._folder.resolve()
+            in_run.put_away(is_needed=not precomputes, is_source_replaced=is_replaced)
 
     def _after_step(self) -> None:
-        if self._reference and self.args.sync_ref_model:
-            self._reference.forget()  # at every step, so that a resumed run scores exactly as an unbroken one
-            if self.state.global_step % self.args.ref_model_sync_steps == 0:
-                self._reference.model.move_towards(self.model, self.args.ref_model_mixup_alpha)
+        if in_run := self._reference_in_run:
+            in_run.after_step(self.state.global_step)
+
+    def _save_more(self, folder: Path) -> None:
+        if in_run := self._reference_in_run:
+            in_run.add_to_checkpoint(folder)
 
     def _assess(self, examples: ExampleSet, ignore_keys: Any, generation: dict[str, Any]) -> dict[str, Any]:
         checks.unsupported("DPO's evaluation makes no predictions", **generation)
@@ -168,8 +150,7 @@ class DPOTrainer(BaseTrainer):
         return figures
 
     def _eval_group_size(self, objective: Objective) -> int:
-        sorts = any(isinstance(loss, str) and loss in SORTING for loss in self.args.loss_type)
-        return 2**31 if sorts else super()._eval_group_size(objective)
+        return 2**31 if any(map(sorts, self.args.loss_type)) else super()._eval_group_size(objective)
 
     def _metric_names(self) -> Sequence[str]:
         return DPOObjective.metric_names(self.args)
@@ -185,7 +166,7 @@ class DPOTrainer(BaseTrainer):
         return ways_of_scoring(objective_with, examples, self.args, objective.scorer.planner.layout)
 
     def _current_objective(self) -> DPOObjective:
-        (args := self.args).validate()
+        args = self.args
         if not self._objective.scorer.was_measured_on(self.model):
             raise InputError(
                 "trainer.model was replaced, or its head was, after the trainer had measured it. Build a new trainer."

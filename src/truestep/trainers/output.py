@@ -11,7 +11,7 @@ from truestep.checkpoint.manifest import write_manifest
 from truestep.checkpoint.saving import Saver, Writer, explaining_failure
 from truestep.checkpoint.weights import model_writer
 from truestep.parallel.shards import shards_of
-from truestep.processes.alone import ALONE, Processes
+from truestep.processes.base import ALONE, Processes
 from truestep.tracking.run_files import RunFiles
 
 

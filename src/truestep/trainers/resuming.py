@@ -7,10 +7,10 @@ from typing import Any
 from truestep.checkpoint.finding import Checkpoint
 from truestep.config.training import RunArguments
 from truestep.data.sets import ExampleSet
-from truestep.engine.place import Place
+from truestep.engine.position import Position
 from truestep.errors import InputError
-from truestep.models.randomness import seeded
 from truestep.processes.agreement import digest
+from truestep.randomness import seeded
 from truestep.reference.identity import under_the_adapter
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def identity(args: RunArguments, data: dict[str, Any], model: Any) -> dict[str, 
     return {"data": data, "order": order, "batch": {"global_batch_size": args._step_size}, **base}
 
 
-def place_in(checkpoint: Checkpoint, place: Place, now: dict[str, Any], args: RunArguments) -> Place:
+def position_in(checkpoint: Checkpoint, position: Position, now: dict[str, Any], args: RunArguments) -> Position:
     """Where to go on. Refuses what has changed without leave."""
     then, refusals = checkpoint.manifest["identity"], []
     for part in then | now:
@@ -56,13 +56,13 @@ def place_in(checkpoint: Checkpoint, place: Place, now: dict[str, Any], args: Ru
             continue
         log.warning(account)
         if kind == "data":
-            place = replace(place, steps_in_epoch=0, has_changed=True)
+            position = replace(position, steps_in_epoch=0, has_changed=True)
         elif kind == "batch":  # rounded down, so that no example is left out
-            steps = place.steps_in_epoch * before["global_batch_size"] // after["global_batch_size"]
-            place = replace(place, steps_in_epoch=steps, has_changed=True)
+            steps = position.steps_in_epoch * before["global_batch_size"] // after["global_batch_size"]
+            position = replace(position, steps_in_epoch=steps, has_changed=True)
     if refusals:
         raise InputError("\n".join(refusals))
-    return place
+    return position
 
 
 def _content(example: Any) -> Any:

@@ -12,15 +12,15 @@ from truestep.data.padding import labelled_rows, pad_rows
 from truestep.data.sets import ExampleSet
 from truestep.engine.comparison import Way
 from truestep.errors import InputError
-from truestep.objectives.balancing import balancing_of
 from truestep.objectives.base import Objective
 from truestep.objectives.collation import Collation, Columns
 from truestep.objectives.sft import SFTObjective, metrics_of_padded_rows
 from truestep.processes.joining import on_all_processes
 from truestep.trainers import checks, resuming
-from truestep.trainers.base import Use
-from truestep.trainers.causal_lm import CausalLM, Rescorer, ways_of_scoring
+from truestep.trainers.causal_lm import CausalLM
 from truestep.trainers.collating import CollatingTrainer
+from truestep.trainers.core import Use
+from truestep.trainers.verifying import Rescorer, ways_of_scoring
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,7 @@ class SFTTrainer(CollatingTrainer):
 
     args: SFTConfig
     _method = "sft"
+    _balances_by_default = True
     _describe = staticmethod(metrics_of_padded_rows)
 
     @takes_older_arguments(SFTConfig)
@@ -60,6 +61,8 @@ class SFTTrainer(CollatingTrainer):
         super().__init__(args, train_dataset, optimizers, optimizer_cls_and_kwargs)
         self._take_functions(data_collator, compute_loss_func, compute_metrics, preprocess_logits_for_metrics)
         self._check_layout()
+        if not self._reasons_to_pad and args.dataloader_num_workers:
+            log.info("dataloader_num_workers has no effect on training: its rows are tokenised, and need no collator.")
         self._formatting_func = formatting_func
         self._collates_raw_rows = args._skips_preparation and data_collator is not None
         self._check_preparation()
@@ -77,8 +80,7 @@ class SFTTrainer(CollatingTrainer):
 
         with self._display.tidy():
             model = self._lm.load()
-        self._place(model)
-        self._balancing = balancing_of(model, args.router_aux_loss_coef, self._precision.device, by_default=True)
+        self._adopt(model)
         self._scorer = None if self._reasons_to_pad else self._lm.probed(model)
         if self._reasons_to_pad:
             log.info(f"Layout of the model: padded rows with whole logits, for {' and '.join(self._reasons_to_pad)}.")
@@ -108,8 +110,6 @@ class SFTTrainer(CollatingTrainer):
             )
         if not reasons and args.loss_averages_over != "auto":
             raise InputError("loss_averages_over describes a loss of your own, but there is none.")
-        if not reasons and args.dataloader_num_workers:
-            log.info("dataloader_num_workers has no effect on training: its rows are tokenised, and need no collator.")
 
     def _check_preparation(self) -> None:
         args = self.args
@@ -135,8 +135,8 @@ class SFTTrainer(CollatingTrainer):
         return SFTObjective(self._scorer, self.args.max_tokens_per_micro_batch, block_length, self._balancing)
 
     def _training_objective(self) -> tuple[Objective, dict[str, Any]]:
-        fast = self._fast_objective()
-        if fast:
+        self._check_layout()
+        if fast := self._fast_objective():
             return fast, self._lm.findings(fast.scorer)
         objective, findings = super()._training_objective()
         return objective, findings | self._lm.findings()

@@ -20,7 +20,7 @@ from truestep.data.account import Account
 from truestep.data.examples import Example, sequences_of
 from truestep.data.order import StepOrder
 from truestep.data.preparation import Truncation
-from truestep.data.recipe import Recipe
+from truestep.data.recipe import TokenRecipe
 from truestep.data.rendering import prints_date
 from truestep.data.rows import row_count
 from truestep.data.sets import ExampleSet, Prepared
@@ -65,6 +65,8 @@ class Tokenising:
         assert isinstance(args, SFTConfig)
         if format_row and recipe.columns:
             raise InputError("columns has no effect with formatting_func, which is given the whole row.")
+        if format_row and args.dataset_text_field != "text" and use == "train":
+            log.info("dataset_text_field has no effect with formatting_func, which is given the whole row.")
         eval_packs = args.packing if args.eval_packing is None else args.eval_packing
         # `bfd` only regroups rows, which an evaluation would show in nothing but the order of its predictions.
         packs = {"train": args.packing, "eval": eval_packs and args.packing_strategy != "bfd", "predict": False}[use]
@@ -86,9 +88,9 @@ class Tokenising:
         )
         return self._examples(dataset, name, use, recipe)
 
-    def _recipe(self) -> Recipe:
+    def _recipe(self) -> TokenRecipe:
         args = self._args
-        return Recipe(
+        return TokenRecipe(
             self._tokenizer,
             Truncation(args.max_length, keep_end=args.truncation_mode == "keep_end"),
             encoding=args.encoding,
@@ -98,7 +100,7 @@ class Tokenising:
             day=self.day,
         )
 
-    def _examples(self, dataset: Any, name: str, use: str, recipe: Recipe) -> ExampleSet:
+    def _examples(self, dataset: Any, name: str, use: str, recipe: TokenRecipe) -> ExampleSet:
         splits = ("train",) if use == "train" else ("test", "validation")
         expected = (*recipe.columns.values(), recipe.text_field)
         table = read_table(dataset, name, Reading(recipe.encoding, expected, default_splits=splits))
@@ -137,7 +139,7 @@ class Tokenising:
                 log.warning(f"{table.name}: in {row_count(overlap)}, the prompt is also in the training data.")
         return Prepared(examples, summary)
 
-    def _stored(self, table: Table, name: str, recipe: Recipe) -> store.Store:
+    def _stored(self, table: Table, name: str, recipe: TokenRecipe) -> store.Store:
         """Process 0 goes first. Then one process of each host that does not share its cache, then any that is left."""
         processes, key, names = join(), recipe.key(table), table.part_names
 
@@ -157,13 +159,13 @@ class Tokenising:
         require_same(processes, "data", {f"the digest of the tokens of {name}": stored.facts["summary"]["fingerprint"]})
         return stored
 
-    def _listed(self, table: Table, recipe: Recipe) -> tuple[list[Example], store.Manifest]:
+    def _listed(self, table: Table, recipe: TokenRecipe) -> tuple[list[Example], store.Manifest]:
         """In memory, since the columns that a collator wants may hold any object."""
         with self._progress(table) as advance:
             examples, manifest = recipe.make(table, advance)
             return list(examples), manifest()
 
-    def _streamed(self, table: Table, name: str, recipe: Recipe) -> ExampleSet:
+    def _streamed(self, table: Table, name: str, recipe: TokenRecipe) -> ExampleSet:
         if recipe.shuffle_seed is not None:
             raise InputError("shuffle_dataset cannot be used with a stream. Shuffle the stream itself.")
 
@@ -188,7 +190,7 @@ class Tokenising:
     @contextmanager
     def _progress(self, table: Table) -> Iterator[Callable[[int], None]]:
         """Small tables are done before anything shows."""
-        display = Display(plain=bool(self._args.disable_tqdm) or not join().is_main)
+        display = Display(lambda: bool(self._args.disable_tqdm) or not join().is_main)
         started = last_line = time.perf_counter()
         done, advance_bar = 0, None
 
@@ -207,7 +209,7 @@ class Tokenising:
             yield advance
 
     def _day_of_the_run(self) -> date:
-        folder = Path(self._args.output_dir or "trainer_output").expanduser()
+        folder = self._args._folder
         if isinstance(checkpoint := self._args.resume_from_checkpoint, str):
             folder = Path(checkpoint).expanduser().parent
         with suppress(OSError, ValueError, KeyError, TypeError):
@@ -223,7 +225,7 @@ def _refuse_images(table: Table) -> None:
         raise InputError(f"{table.name} has images, which truestep does not prepare. {WITH_IMAGES}")
 
 
-def _tell(name: str, summary: dict[str, Any], account: Account, recipe: Recipe) -> None:
+def _tell(name: str, summary: dict[str, Any], account: Account, recipe: TokenRecipe) -> None:
     kept = account.rows - account.count("bad_rows") - account.count("dropped_rows")
     tokens = f"{summary['tokens']:,} tokens, {summary['trained_tokens']:,} trained"
     log.info(f"{name}: {row_count(kept)} of {account.description}; {tokens}.")

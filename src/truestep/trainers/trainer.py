@@ -22,14 +22,13 @@ from truestep.errors import InputError
 from truestep.models.adapters import with_adapter
 from truestep.models.generation import adopt_generation_config
 from truestep.models.precision import prepare_trained_weights
-from truestep.objectives.balancing import balancing_of
 from truestep.objectives.base import Objective
 from truestep.objectives.collation import Collation, Columns
 from truestep.parallel.shards import shards_of
 from truestep.processes.joining import on_all_processes
 from truestep.trainers import checks, resuming
-from truestep.trainers.base import Use
 from truestep.trainers.collating import CollatingTrainer
+from truestep.trainers.core import Use
 
 log = logging.getLogger(__name__)
 
@@ -107,10 +106,9 @@ class Trainer(CollatingTrainer):
             )
         adopt_generation_config(model, self.args.generation_config)
         model = with_adapter(model, self._peft_config)
-        if self.args._shards and self._processes.size > 1 and not shards_of(model):  # shards cannot change their type
+        if self.args._is_sharded and not shards_of(model):  # shards cannot change their type
             prepare_trained_weights(model, self._precision, self.args.learning_rate)
-        self._place(model)
-        self._balancing = balancing_of(model, self.args.router_aux_loss_coef, self._precision.device, by_default=False)
+        self._adopt(model)
         return model
 
     def _name_unused_columns(self) -> None:

@@ -3,7 +3,6 @@
 import logging
 import os
 from importlib.util import find_spec
-from pathlib import Path
 
 from truestep.config.training import RunArguments
 from truestep.tracking.trackers.base import Tracker, UsersTracker
@@ -26,7 +25,7 @@ def chosen(args: RunArguments) -> list[Tracker]:
     if _uses_wandb(args, is_named="wandb" in names or given_run is not None):
         trackers.append(WandB(args, given_run))
     if "tensorboard" in names:
-        trackers.append(TensorBoard(Path(args.output_dir or "trainer_output").expanduser()))
+        trackers.append(TensorBoard(args._folder))
     if "mlflow" in names:
         trackers.append(MLflow(args.run_name))
     return trackers

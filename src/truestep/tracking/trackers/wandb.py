@@ -46,7 +46,7 @@ class WandB(Tracker):
         self._run = given_run or users_run()
         self._options = dict(args.wandb_init_kwargs or {})
         self._watches = _choice("WANDB_WATCH", ("gradients", "parameters", "all"))
-        self._logs_model = _choice("WANDB_LOG_MODEL", ("end", "checkpoint"))
+        self._logs_model = logged_models()
         self._written: dict[str, Any] = {}
         self._defined: set[str] = set()
         known = inspect.signature(self._wandb.init).parameters
@@ -144,6 +144,10 @@ class WandB(Tracker):
             raise InputError(
                 "W&B is asked for, but you are not logged in. Run `wandb login`, or set WANDB_MODE=offline."
             )
+
+
+def logged_models() -> str | None:
+    return _choice("WANDB_LOG_MODEL", ("end", "checkpoint"))
 
 
 def _choice(variable: str, allowed: Sequence[str]) -> str | None:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from truestep.engine.feed import Work
-from truestep.objectives.prediction import BatchResult
-from truestep.processes.alone import Processes
+from truestep.predictions.keeping import BatchResult
+from truestep.processes.base import Processes
 
 
 @dataclass

@@ -7,13 +7,13 @@ import torch
 
 from truestep.errors import InputError
 from truestep.models.modes import in_mode
+from truestep.models.parts import Signature, tokenizer_of
 from truestep.models.precision import Precision
-from truestep.models.randomness import isolated
-from truestep.objectives.default_loss import Signature
+from truestep.randomness import isolated
 
 
 def check_can_answer(model: Any, processing_class: Any) -> None:
-    if not hasattr(model, "generate") or not hasattr(_tokenizer(processing_class), "decode"):
+    if not hasattr(model, "generate") or not hasattr(tokenizer_of(processing_class), "decode"):
         raise InputError("sample_prompts needs a model that can generate, and its tokenizer as processing_class.")
 
 
@@ -21,7 +21,7 @@ def answers(
     model: Any, processing_class: Any, prompts: Sequence[str], max_new_tokens: int, precision: Precision
 ) -> list[tuple[str, str]]:
     """Greedy, so that a change is the model's. A prompt is a user's turn if the tokenizer has a chat template."""
-    tokenizer, found = _tokenizer(processing_class), []
+    tokenizer, found = tokenizer_of(processing_class), []
     options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "max_length": None, "do_sample": False}
     options["pad_token_id"] = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
     if getattr(model.config, "output_router_logits", False):
@@ -39,7 +39,3 @@ def answers(
             start = 0 if Signature(model).is_encoder_decoder else ids.shape[1]
             found.append((prompt, tokenizer.decode(tokens[start:], skip_special_tokens=True)))
     return found
-
-
-def _tokenizer(processing_class: Any) -> Any:
-    return getattr(processing_class, "tokenizer", processing_class)

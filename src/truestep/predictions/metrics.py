@@ -11,10 +11,10 @@ import torch
 from transformers import EvalPrediction
 
 from truestep.config.training import TrainingArguments
-from truestep.data.formats import IGNORED_LABEL
-from truestep.engine.predictions import NotArrays, as_arrays, as_batches, as_objects
+from truestep.data.examples import IGNORED_LABEL
 from truestep.objectives.nested import map_tensors
-from truestep.objectives.prediction import BatchResult, Generation
+from truestep.predictions.arrays import NotArrays, as_arrays, as_batches, as_objects
+from truestep.predictions.keeping import BatchResult, Generation
 
 log = logging.getLogger(__name__)
 

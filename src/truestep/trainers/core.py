@@ -6,7 +6,7 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -23,38 +23,44 @@ from truestep.data.sets import ExampleSet
 from truestep.engine import evaluation
 from truestep.engine.best import settle_metric
 from truestep.engine.callbacks import Callbacks
-from truestep.engine.comparison import Way, compare
+from truestep.engine.comparison import Way
 from truestep.engine.feed import Feed, Work
 from truestep.engine.optimizers import check_optimizer_is_there, check_schedule
 from truestep.engine.timetable import Timetable
 from truestep.errors import InputError, first_few, one_line
 from truestep.models.generation import restore_cache
 from truestep.models.noise import embeddings_of
-from truestep.models.precision import choose_precision, split_tolerance
-from truestep.models.randomness import isolated, seeded
+from truestep.models.precision import choose_precision
 from truestep.objectives.base import Objective
 from truestep.parallel.placing import place
 from truestep.parallel.shards import rest
 from truestep.processes.joining import join, on_all_processes
+from truestep.publishing.card import card_text
+from truestep.publishing.hub import tokenizer_files
+from truestep.publishing.publisher import Publisher, Saved
+from truestep.randomness import isolated, seeded
 from truestep.tracking.console import show_messages
 from truestep.tracking.progress import Display, show_row
 from truestep.tracking.run_files import plain
 from truestep.tracking.session import Session
-from truestep.tracking.tables import show_comparison
 from truestep.trainers import checks
 from truestep.trainers.output import Output
 from truestep.trainers.record import about_data, about_model, record_of
-from truestep.trainers.sampling import answers, check_can_answer
+from truestep.trainers.sample_prompts import answers, check_can_answer
+from truestep.trainers.verifying import verified
 
 log = logging.getLogger(__name__)
 
 Use = Literal["train", "eval", "predict"]
 
 
-class Evaluator(AsInTransformers, ABC):
+class TrainerCore(AsInTransformers, ABC):
     """A subclass calls `__init__`, `_take_data` and `_take_model` in turn, so mistakes show before weights load."""
 
     processing_class: Any
+    _answered_at: int | None
+    _method = ""
+    """For the card."""
 
     def __init__(
         self,
@@ -66,23 +72,27 @@ class Evaluator(AsInTransformers, ABC):
         show_messages()
         args.validate()
         self._processes = join()
-        if args.log_level != "passive" and self._processes.is_main:
-            logging.getLogger("truestep").setLevel(args.get_process_log_level())
+        self.args = args
+        self._apply_settings()
         self._session = Session.claim(args, self._processes)  # first, since a sweep changes the settings
         checks.launch_is_honoured(args)
         check_overrides_are_called(self)
         checks.optimizers_are_whole(optimizers, optimizer_cls_and_kwargs)
         for note in notes_on_unused(args):
             log.info(note)
-        self.args, self.hub_model_id = args, args.hub_model_id
-        self._processes.set_timeout(args.ddp_timeout)
         checks.settings_are_shared(args, self._processes)
         self.optimizer, self.lr_scheduler = optimizers
         self._built_here: list[Any] = []
         self._first_settings = own_values(args)
         self._optimizer_class = optimizer_cls_and_kwargs
         self._precision = choose_precision(args)
-        self._display = Display(plain=bool(args.disable_tqdm) or not self._processes.is_main)
+        self._display = Display(lambda: bool(self.args.disable_tqdm) or not self._processes.is_main)
+        self._publisher = Publisher(
+            self._processes,
+            lambda details: card_text(details, self._method, self.model, self.args, self.state),
+            is_card_overridden=type(self).create_model_card is not TrainerCore.create_model_card,
+            repository_name=args.hub_model_id,
+        )
         self._open_folder()
         if train_dataset is not None:
             self._output.check_writable()
@@ -127,6 +137,34 @@ class Evaluator(AsInTransformers, ABC):
         rest(model)
         self._callbacks.emit("on_init_end")
 
+    def _adopt(self, model: Any) -> None:
+        """Readies a model that was given to the trainer or assigned to it."""
+        self._place(model)
+        self._adopted = model
+
+    def _catch_up(self) -> None:
+        """With what a script has assigned since the trainer was built."""
+        self.args.validate()
+        checks.settled_settings_are_unchanged(self._first_settings, own_values(self.args))
+        self._apply_settings()
+        if self.model is not self._adopted:
+            self._adopt(self.model)
+
+    def _apply_settings(self) -> None:
+        self._processes.set_timeout(self.args.ddp_timeout)
+        if self.args.log_level != "passive" and self._processes.is_main:
+            logging.getLogger("truestep").setLevel(self.args.get_process_log_level())
+
+    def _place(self, model: Any) -> None:
+        device, found = self._precision.device, {weight.device for weight in model.parameters()}
+        place(model, self._processes, device, in_shards=self.args._is_sharded)
+        if left := [
+            str(it) for it in found if it.type != "cpu" and (it.type, it.index or 0) != (device.type, device.index or 0)
+        ]:
+            log.warning(
+                f"The model was moved from {' and '.join(sorted(left))} to {device}, where this process trains."
+            )
+
     @property
     def state(self) -> TrainerState:
         return self._callbacks.state
@@ -156,6 +194,7 @@ class Evaluator(AsInTransformers, ABC):
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval", **generation: Any
     ) -> dict[str, Any]:
         """The loss and metrics of a dataset, of each in a dict of datasets, or by default of `eval_dataset`."""
+        self._catch_up()
         if eval_dataset is None and not self._eval_sets:
             raise InputError("There is nothing to evaluate: pass an eval_dataset, here or to the trainer.")
         if isinstance(eval_dataset, str) and eval_dataset in self._eval_sets:
@@ -180,18 +219,11 @@ class Evaluator(AsInTransformers, ABC):
 
         Dropout and autocast are off, and nothing in the model changes.
         """
+        self._catch_up()
         rest(self.model)
         with seeded(0):
             examples = self._training_examples.sample(self.args._step_size)
-        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
-        tolerance = split_tolerance(self.model)
-        outcomes, is_random = compare(self.model, list(self._ways(examples)), weights)
-        if is_random:
-            log.warning("The loss is random even in eval mode, so the gaps are mostly its noise.")
-        rows = [asdict(it) | {"same": max(it.loss_gap, it.gradient_gap) <= tolerance} for it in outcomes]
-        if self._processes.is_main:
-            show_comparison(rows)
-        return rows
+        return verified(self.model, list(self._ways(examples)), prints=self._processes.is_main)
 
     def log(self, logs: Mapping[str, Any], start_time: float | None = None) -> None:
         """Add a row to `state.log_history`, `metrics.jsonl` and the trackers."""
@@ -209,13 +241,13 @@ class Evaluator(AsInTransformers, ABC):
 
         With `args.push_to_hub` they are uploaded too, unless transformers' `_internal_call` is set.
         """
-        self._save_to(folder := Path(output_dir).expanduser() if output_dir else self._folder)
+        self._save_to(folder := Path(output_dir).expanduser() if output_dir else self.args._folder)
         if self.args.push_to_hub and not _internal_call:
-            self._upload_saved_model(folder)
+            self._upload(folder, "Save the model")
 
     def close(self) -> None:
         """Wait for uploads, and finish this trainer's tracker runs, which exit and the next trainer's start do too."""
-        self._finish_uploads()
+        self._publisher.finish()
         self._session.close()
 
     def _save_to(self, folder: Path) -> None:
@@ -223,7 +255,7 @@ class Evaluator(AsInTransformers, ABC):
         self._output.saver.may_overwrite = self.args.overwrite_output_dir
         with self._display.tidy():
             self._output.save_model(folder, self.model, self._tokenizer_to_save)
-        self._write_card(folder)
+        self._publisher.write_card(folder)
         if beside := trained_beside_the_adapter(self.model):
             log.warning(
                 f"{first_few(beside, ', ', shown=2)} were trained outside the adapter, so PEFT will not load them. "
@@ -231,9 +263,14 @@ class Evaluator(AsInTransformers, ABC):
             )
         log.info(f"Saved the model to {folder}.")
 
-    @property
-    def _folder(self) -> Path:
-        return Path(self.args.output_dir or "trainer_output").expanduser()
+    def _upload(self, folder: Path, message: str, **options: Any) -> Any:
+        self._callbacks.emit("on_push_begin")
+        return self._publisher.upload(self.args, self._saved_in(folder), message, **options)
+
+    def _saved_in(self, folder: Path) -> Saved:
+        """Where the trainer has no tokenizer, the script may have saved one itself."""
+        scripts = tokenizer_files(folder) if self._tokenizer_to_save is None and self._processes.is_main else ()
+        return Saved(folder, sorted({*self._output.model_files, *scripts}))
 
     @property
     def _training_examples(self) -> ExampleSet:
@@ -242,21 +279,10 @@ class Evaluator(AsInTransformers, ABC):
         return self._train_set
 
     def _open_folder(self) -> None:
-        self._output = Output(self._folder, self._processes, may_overwrite=self.args.overwrite_output_dir)
-
-    def _place(self, model: Any) -> None:
-        in_shards = self.args._shards and self._processes.size > 1
-        device, found = self._precision.device, {weight.device for weight in model.parameters()}
-        place(model, self._processes, device, in_shards=in_shards)
-        if left := [
-            str(it) for it in found if it.type != "cpu" and (it.type, it.index or 0) != (device.type, device.index or 0)
-        ]:
-            log.warning(
-                f"The model was moved from {' and '.join(sorted(left))} to {device}, where this process trains."
-            )
+        self._output = Output(self.args._folder, self._processes, may_overwrite=self.args.overwrite_output_dir)
 
     def _begin_state(self, state: TrainerState) -> None:
-        self._answered_at: int | None = None
+        self._answered_at = None
         state.is_world_process_zero = self._processes.is_main
         state.is_local_process_zero = self._processes.local_rank == 0
         self._callbacks.state, self._callbacks.control = state, TrainerControl()
@@ -275,9 +301,7 @@ class Evaluator(AsInTransformers, ABC):
         return {name: self._examples(part, f"eval_dataset[{name!r}]", "eval") for name, part in dataset.items()}
 
     def _timetable(self) -> Timetable:
-        self.args.validate()
         settle_metric(self.args)
-        checks.settled_settings_are_unchanged(self._first_settings, own_values(self.args))
         checks.evaluation_has_data(self.args, list(self._eval_sets))
         checks.metric_exists(self.args, list(self._eval_sets), self._metric_names())
         timetable = Timetable.of(self.args, self._training_examples.count)

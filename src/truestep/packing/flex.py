@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from truestep.models.devices import sent_to
-from truestep.packing.tiles import Scoring
+from truestep.packing.sdpa import Scoring
 from truestep.packing.tree import TokenTree
 
 BLOCK = 128

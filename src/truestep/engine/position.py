@@ -8,7 +8,9 @@ from truestep.engine.tally import Means
 
 
 @dataclass
-class Place:
+class Position:
+    """Its fields' names are part of the checkpoint format."""
+
     epoch: int = 0
     steps_in_epoch: int = 0
     is_in_epoch: bool = False
@@ -38,6 +40,6 @@ class Place:
         return {name: it.as_plain() if isinstance(it, Means) else it for name, it in vars(self).items()}
 
     @staticmethod
-    def of(plain: dict[str, Any]) -> "Place":
+    def of(plain: dict[str, Any]) -> "Position":
         means: dict[str, Any] = {name: Means.of(plain[name]) for name in ("since_log", "whole_run")}
-        return Place(**plain | means)
+        return Position(**plain | means)

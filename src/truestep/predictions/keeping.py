@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import Cache
 
-from truestep.data.formats import IGNORED_LABEL
+from truestep.data.examples import IGNORED_LABEL
 from truestep.errors import InputError
-from truestep.objectives.default_loss import Signature
+from truestep.models.parts import Signature
 from truestep.objectives.nested import map_tensors
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from truestep.data.batching import Plan, Tokenised
 from truestep.data.chat import PLAIN_TEXT, ChatTemplate
 from truestep.data.examples import TokenSequence, shared_length
 from truestep.data.formats import Completions, Content, Dialogue, Text, Tokens
 from truestep.data.messages import Message
 from truestep.data.rows import RowError
+from truestep.data.tokenizer_calls import Plan, Tokenised
 from truestep.errors import InputError
 
 _PROMPT_IS_REWRITTEN = (

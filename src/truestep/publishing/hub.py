@@ -14,9 +14,10 @@ from typing import Any
 
 from huggingface_hub import CommitOperationAdd, HfApi
 
-from truestep.compat.card import CARD
+from truestep.checkpoint.saving import STAGING
 from truestep.config.training import RunArguments
 from truestep.errors import InputError, TruestepError, one_line
+from truestep.publishing.card import CARD
 from truestep.tracking import secrets
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ def open_repository(
     """Creates it, and the branch, if need be."""
     token, revision = token or args.hub_token, revision or args.hub_revision
     secrets.learn({"token": token})
-    name = args.hub_model_id or Path(args.output_dir or "trainer_output").expanduser().resolve().name
+    name = args.hub_model_id or args._folder.resolve().name
     private = args.hub_private_repo if private is None else private
     with _explaining(f"The repository {name} cannot be created or opened on the Hub"):
         name = HfApi().create_repo(name, token=token, private=private, exist_ok=True).repo_id
@@ -112,7 +113,7 @@ def warn_of_failure(job: Future[Any]) -> None:
 def _held(folder: Path, files: Sequence[str]) -> Path:
     """Links to the files as they are now, since a later save may replace or prune them during the upload."""
     beside = folder.parent if folder.name.startswith("checkpoint-") else folder
-    held = Path(tempfile.mkdtemp(prefix=".staging-upload-", dir=beside)).absolute()
+    held = Path(tempfile.mkdtemp(prefix=f"{STAGING}upload-", dir=beside)).absolute()
     for name in files:
         (held / name).parent.mkdir(parents=True, exist_ok=True)
         try:

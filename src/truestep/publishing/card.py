@@ -2,8 +2,7 @@
 
 import os
 import re
-import typing
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import yaml
 
 from truestep.config.base import changed_names, declared_fields
 from truestep.config.training import RunArguments
-from truestep.config.values import kind_of, kinds_of
+from truestep.config.values import choices_of, kind_of
 from truestep.tracking.run_files import versions
 from truestep.tracking.secrets import hidden
 
@@ -66,7 +65,7 @@ def card_text(details: CardDetails, method: str, model: Any, args: RunArguments,
         "license": details.license,
         "tags": _listed("generated_from_trainer", "truestep", method, getattr(model, "model_tags", None), details.tags),
     }
-    name = details.model_name or Path(args.hub_model_id or args.output_dir or "trainer_output").absolute().name
+    name = details.model_name or Path(args.hub_model_id or args._folder).absolute().name
     best = state.best_global_step if args.load_best_model_at_end else None
     origin = {
         "Base model": base,
@@ -94,19 +93,11 @@ def _settings(args: RunArguments) -> dict[str, Any]:
     fields, shown = declared_fields(args), {}
     for name in dict.fromkeys([*(it for it in _ALWAYS_SHOWN if it in fields), *changed_names(args)]):
         values = value if isinstance(value := getattr(args, name), list) else [value]
-        choices = list(_choices(kind_of(fields[name])))
+        choices = list(choices_of(kind_of(fields[name])))
         is_public = values and all(isinstance(it, int | float) or it in choices for it in values)
         if is_public and not _NOT_ABOUT_THE_MODEL.match(name):
             shown[name] = ", ".join(map(_figure, values))
     return shown
-
-
-def _choices(annotation: Any) -> Iterable[str]:
-    for kind in kinds_of(annotation):
-        if typing.get_origin(kind) is typing.Literal:
-            yield from typing.get_args(kind)
-        elif typing.get_origin(kind) is list:
-            yield from _choices(typing.get_args(kind)[0])
 
 
 def _results(history: Sequence[Mapping[str, Any]], best_step: int | None) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from truestep.objectives.nested import parts_of, rebuilt
-from truestep.objectives.prediction import BatchResult
+from truestep.predictions.keeping import BatchResult
 
 Counts = Sequence[int]
 

@@ -38,9 +38,9 @@ def seeded(*seeds: int) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def isolated(device: torch.device, seed: int = 0) -> Iterator[None]:
-    """As `seeded`, and the accelerator's generator is put back too."""
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type), seeded(seed):
+def isolated(device: torch.device) -> Iterator[None]:
+    """As `seeded(0)`, and the accelerator's generator is put back too."""
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type), seeded(0):
         yield
 
 

@@ -14,7 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from truestep.models.devices import sent_to
 from truestep.models.modes import attending_by
-from truestep.packing.tiles import Scoring
+from truestep.packing.sdpa import Scoring
 from truestep.packing.tree import TokenTree
 
 

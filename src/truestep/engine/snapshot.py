@@ -15,10 +15,10 @@ from transformers import TrainerState
 from truestep.checkpoint.optimizer import check_optimizer, outside_weights, read_optimizer, write_optimizer
 from truestep.checkpoint.weights import read_weights
 from truestep.engine.loop import Loop
-from truestep.engine.place import Place
+from truestep.engine.position import Position
 from truestep.errors import InputError, TruestepError, one_line
-from truestep.models.randomness import random_state, set_random_state
-from truestep.processes.alone import Processes
+from truestep.processes.base import Processes
+from truestep.randomness import random_state, set_random_state
 from truestep.tracking.run_files import as_json
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def write_training_state(loop: Loop, folder: Path, processes: Processes) -> None
         },
         "schedule": {"class": type(loop.schedule).__name__, "state": loop.schedule.state_dict()},
         "loss_scaler": stepper.loss_scaler.state_dict(),
-        "place": loop.place.as_plain(),
+        "place": loop.position.as_plain(),
         "random": processes.gather("the random states", random_state(stepper.device)),
         "memory": {
             "layout": _layout_of(loop),
@@ -76,7 +76,7 @@ class Snapshot:
             self._content = torch.load(self.folder / "training.pt", "cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             raise InputError(f"{self.folder / 'training.pt'} holds more than tensors and plain values.") from error
-        self.place = Place.of(self._content["place"])
+        self.position = Position.of(self._content["place"])
 
     def restore_state(self, state: TrainerState) -> None:
         for name in _PROGRESS:

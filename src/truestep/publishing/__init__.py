@@ -1,0 +1,1 @@
+"""The model card, and uploads to the Hugging Face Hub."""
