@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 DATA ?= ../shared/data
 
-.PHONY: setup demo test test-real lint bench bench-quick soak constraints
+.PHONY: setup demo test test-real test-lowest test-installs lint docs bench bench-quick results soak constraints
 
 setup: $(INSTALLED)
 
@@ -21,6 +21,17 @@ test: setup
 test-real: setup
 	$(BIN)/pytest -m real -s
 
+test-lowest:
+	$(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/pip install $$(.ci/lowest-versions | grep -E '^(torch|transformers)=') --editable '.[dev]'
+	.venv-lowest/bin/pytest --numprocesses 2
+
+test-installs: setup
+	.ci/installs
+
+docs: setup
+	$(BIN)/python docs/generate.py
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -31,6 +42,12 @@ bench: setup
 
 bench-quick: setup
 	$(BIN)/python benchmarks/against_trl.py $(DATA) --workloads short-pairs --repeats 1
+
+results: setup
+	$(BIN)/python benchmarks/gradient_error.py
+	$(BIN)/python benchmarks/loss_curves.py $(DATA)
+	$(BIN)/python benchmarks/banking77.py $(DATA)
+	$(BIN)/python benchmarks/sft_then_dpo.py $(DATA)
 
 soak: setup
 	$(BIN)/python benchmarks/soak.py

@@ -102,7 +102,7 @@ def word_problem(row):
 
 
 HEADLINE = {
-    "short-pairs": Workload("DPO", "rasbt_instruction-data-with-preference.json", instruction_pair, 48, 16, 4),
+    "short-pairs": Workload("DPO", "rasbt_instruction-data-with-preference.json", instruction_pair, 48, 16, 2),
     "dialogue-pairs": Workload("DPO", "hh_rmstatic_sample100_prettyprinted.jsonl", dialogue_pair, 24, 8, 1),
     "long-pairs": Workload("DPO", "orca_dpo_pairs_openai_preference_format.jsonl", openai_pair, 16, 8, 1),
     "short-sft": Workload("SFT", "rasbt_instruction-data.json", instruction, 96, 32, 8),
