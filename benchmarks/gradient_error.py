@@ -1,7 +1,7 @@
 """How far splitting a step moves its gradient, in truestep and in the installed transformers and TRL.
 
 Each library's gradient of 8 uneven rows, one at a time, is compared with its own of all 8 at once. The models are
-the tiny random ones of the tests.
+the tiny random ones of the tests. In brackets is what is left of a large error once both gradients have length 1.
 """
 
 import copy
@@ -40,7 +40,8 @@ def error(build):
             quiet = {"output_dir": folder, "report_to": "none", "disable_tqdm": True, "log_level": "error"}
             build(PLAIN | split | quiet, [watcher]).train()
     whole, split = watcher.gradients
-    return f"{gap(split, whole):.0e}" if gap(split, whole) < 0.01 else f"**{gap(split, whole):.2f}**"
+    size, direction = gap(split, whole), gap(split / split.norm(), whole / whole.norm())
+    return f"{size:.0e}" if size < 0.01 else f"**{size:.2f}** ({direction:.2f})"
 
 
 def error_of_trainer(library, task):
@@ -56,6 +57,8 @@ def error_of_method(library, method, family):
     trainer_class, config_class = (getattr(library, method[:3] + part) for part in ("Trainer", "Config"))
 
     def build(settings, callbacks):
+        if library is truestep:  # which would otherwise size its micro-batches by tokens
+            settings["max_tokens_per_micro_batch"] = 1 if settings["per_device_train_batch_size"] == 1 else 100_000
         return trainer_class(
             tiny_model(family),
             args=config_class(**settings, **more, activation_checkpointing=False),

@@ -12,18 +12,18 @@ from matplotlib import pyplot
 from workloads import MODEL
 
 FLAGS = "--global_batch_size 16 --max_steps 20 --learning_rate 1e-4 --bf16 false --logging_steps 1 --save_strategy no"
-SPLITS = {  # the processes, the rows of a micro-batch, and how the curve is drawn
-    "16 rows at once": (1, 16, {"color": "#9ecae1", "linewidth": 8}),
+SPLITS = {  # the processes, the tokens of a micro-batch (which holds at least a row), and how the curve is drawn
+    "16 rows at once": (1, 100_000, {"color": "#9ecae1", "linewidth": 8}),
     "1 row, 16 times": (1, 1, {"color": "#08306b", "linewidth": 1.5}),
-    "2 processes, 8 rows each": (2, 8, {"color": "#e6550d", "linestyle": "", "marker": "o", "markersize": 4}),
+    "2 processes": (2, 100_000, {"color": "#e6550d", "linestyle": "", "marker": "o", "markersize": 4}),
 }
 
 
-def losses(data, processes, micro_batch):
+def losses(data, processes, tokens):
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}"] * (processes > 1)
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--model", MODEL, "--data", data / "rasbt_instruction-data.json", "--output_dir", folder]
-        flags += [*FLAGS.split(), "--per_device_train_batch_size", str(micro_batch)]
+        flags += [*FLAGS.split(), "--max_tokens_per_micro_batch", str(tokens)]
         subprocess.run([sys.executable, *launcher, "-m", "truestep", "sft", *flags], check=True)
         log = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
         return np.array([row["loss"] for row in log if "loss" in row])
@@ -45,7 +45,7 @@ def main():
     parser.add_argument("data", type=Path, help="the folder with rasbt_instruction-data.json")
     parser.add_argument("--picture", type=Path, default=Path(__file__).parents[1] / "docs" / "loss-curves.svg")
     options = parser.parse_args()
-    curves = {name: losses(options.data, processes, rows) for name, (processes, rows, _) in SPLITS.items()}
+    curves = {name: losses(options.data, processes, tokens) for name, (processes, tokens, _) in SPLITS.items()}
     print(f"The losses of a step differ by at most {np.ptp(list(curves.values()), axis=0).max():.1e}.")
     draw(curves, options.picture)
 

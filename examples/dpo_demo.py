@@ -43,6 +43,7 @@ def main():
         learning_rate=1e-5,
         lr_scheduler_type="constant",
         num_train_epochs=1,
+        bf16=False,  # whose rounding would break the ties at the start
         logging_steps=4,
         save_strategy="no",
     )

@@ -100,6 +100,14 @@ def test_saving_over_anothers_weights_loses_neither_model():
     assert holds("final/unsaved-1", run.model)
 
 
+def test_saving_a_model_onto_itself_does_not_make_it_the_runs_to_replace():
+    tiny_model().save_pretrained("out")
+    run = trainer("sft", rows("text", 2), "out")
+    run.save_model()
+    with pytest.raises(InputError, match="holds an earlier run"):
+        run.train()
+
+
 def test_a_save_that_fails_halfway_leaves_the_last_one_whole(monkeypatch):
     def full_disk(*_):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -151,6 +151,8 @@ def test_of_an_older_and_a_newer_name_the_later_assignment_holds():
         SFTConfig(max_seq_length=64, max_length=32)
     with pytest.raises(InputError, match="warmup_ratio: it must be a number from 0 to 1"):
         SFTConfig(warmup_ratio=2)
+    with pytest.raises(InputError, match="warmup_ratio is the older name of warmup_steps"):
+        dataclasses.replace(SFTConfig(warmup_ratio=0.1), warmup_ratio=0.3)
     assert SFTConfig(warmup_ratio=0, warmup_steps=5).warmup_steps == 5
 
 

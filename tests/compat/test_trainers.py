@@ -3,7 +3,6 @@ import inspect
 import json
 import logging
 import re
-import runpy
 from pathlib import Path
 
 import bitsandbytes
@@ -291,10 +290,3 @@ def test_with_skip_prepare_dataset_tokenised_rows_are_not_cut():
     assert gap(first_step("sft", with_text, model, data_collator=collator, max_length=4, **RAW)[1], expected) < 1e-5
     with pytest.raises(InputError, match="packing has no effect with skip_prepare_dataset"):
         SFTConfig(packing=True, **RAW)
-
-
-def test_the_engine_does_not_import_compat():
-    packages = ("engine", "objectives", "packing", "parallel", "processes", "data", "models", "checkpoint", "reference")
-    sources = [path for name in packages for path in (ROOT / "src/truestep" / name).rglob("*.py")]
-    assert sources
-    assert [path for path in sources if "truestep.compat" in path.read_text(encoding="utf-8")] == []

@@ -50,8 +50,8 @@ def step(settings, **options):
 def test_loss_and_gradient_are_trls(settings):
     options = PLAIN | {"per_device_train_batch_size": 7, "activation_checkpointing": False, "disable_tqdm": True}
     theirs = trl.DPOTrainer(
-        tiny_model(),
-        near_reference(),
+        tiny_model().double(),  # so that the oracle's own rounding is not what is measured
+        near_reference().double(),
         trl.DPOConfig("trl", report_to="none", **options, **({"beta": 0.5} | settings)),
         train_dataset=datasets.Dataset.from_list(PAIRS),
         processing_class=tokenizer(),

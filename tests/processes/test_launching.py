@@ -81,7 +81,7 @@ def test_the_threads_of_the_last_meeting_end_before_python_does(fsdp):
 
     def train(rank):
         torch.distributed.init_process_group("gloo")
-        scripts_own = threads()
+        scripts_own = set(os.listdir("/proc/self/task"))  # which may not have named themselves yet
         run = trainer("sft", rows("text", 4), fsdp=fsdp)
         run.train()
         of_meetings = threads() - scripts_own

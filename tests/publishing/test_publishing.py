@@ -96,9 +96,9 @@ def test_names_in_a_card_stay_text():
 @pytest.mark.parametrize("peft_config", [None, LoraConfig(target_modules=["q_proj"])], ids=["full", "lora"])
 def test_a_readme_of_the_users_is_neither_replaced_nor_uploaded(hub, said, peft_config):
     Path("out").mkdir()
-    Path("out/README.md").write_text("my notes")
+    Path("out/README.md").write_text(notes := "---\ntags: [diary]\n---\nmy notes")
     trainer("sft", DATA, peft_config=peft_config).push_to_hub()
-    assert Path("out/README.md").read_text() == "my notes"
+    assert Path("out/README.md").read_text() == notes
     assert b"truestep" in hub.commits[0]["files"]["README.md"]
     assert "is not a card that truestep wrote" in said()
 
@@ -110,6 +110,14 @@ def test_a_card_that_the_user_has_edited_is_the_one_uploaded(hub):
     run.push_to_hub()
     assert hub.commits[0]["files"]["README.md"].decode() == edited
     assert (ModelCard(edited).data.datasets, "# Mine" in edited) == (["owner/set"], True)
+
+
+def test_pefts_blank_form_gives_way_to_the_card(hub, model_folder):
+    run = trainer("sft", DATA, model_folder, peft_config=LoraConfig(target_modules=["q_proj"]))
+    run.model.save_pretrained("out")
+    assert model_folder in Path("out/README.md").read_text()
+    run.push_to_hub()
+    assert model_folder.encode() not in hub.commits[0]["files"]["README.md"] == Path("out/README.md").read_bytes()
 
 
 @pytest.mark.parametrize("place", ["/srv/secret", "s3://secret/rows", "secret.jsonl", "a/secret/b", "C:\\secret"])

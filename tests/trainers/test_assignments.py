@@ -73,13 +73,29 @@ def test_a_model_that_is_assigned_is_treated_as_one_that_was_given():
     assert (found["eval_loss"], found["eval_aux_loss"]) == (expected["eval_loss"], expected["eval_aux_loss"])
 
 
-def test_a_refused_resume_leaves_the_last_runs_state():
-    run = trainer("sft", TEXTS, per_device_train_batch_size=2, save_strategy="steps")
+def test_an_assigned_model_is_not_trained_in_fp16():
+    run = trainer("sft", TEXTS)
+    run.model = run.model_wrapped = tiny_model().half()
     run.train()
-    run.args.per_device_train_batch_size = 1
+    assert run.model.dtype == torch.float32
+
+
+def test_an_idle_setting_that_is_assigned_later_is_named_once(said):
+    run = trainer("sft", TEXTS, eval_dataset=TEXTS)
+    run.args.warmup_steps = 5
+    run.train()
+    run.evaluate()
+    assert said().count("warmup_steps has no effect") == 1
+
+
+def test_a_refused_resume_leaves_the_last_runs_state_and_model():
+    options = {"data_collator": pad, "per_device_train_batch_size": 2, "save_strategy": "steps"}
+    run = trainer("any", token_rows("sft", 4), model_init=lambda: tiny_model(), **options)
+    run.train()
+    trained, run.args.per_device_train_batch_size = run.model, 1
     with pytest.raises(InputError, match="The batch has changed"):
         run.train(resume_from_checkpoint=True)
-    assert (run.state.global_step, len(history(run))) == (2, 2)
+    assert (run.state.global_step, len(history(run)), run.model) == (2, 2, trained)
 
 
 def test_a_keyword_does_not_change_the_callers_settings():

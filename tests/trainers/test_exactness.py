@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+import transformers
 from peft import LoraConfig, get_peft_model
 
 from support.models import tiny_model
@@ -18,7 +19,7 @@ LAYOUT_OF = {
     **dict.fromkeys(["llama", "qwen3", "gpt2", "mistral", "gemma2", "granite"], "tree"),
     **dict.fromkeys(["cohere", "phi", "gpt_oss", "mixtral"], "tree"),
     **dict.fromkeys(["bloom", "mamba", "lfm2"], "padded"),
-    "falcon": "packed",
+    "falcon": "padded" if transformers.__version__.startswith("5.23.") else "packed",
 }
 
 

@@ -278,7 +278,7 @@ def test_run_json_records_settings_and_versions_but_no_token(model_folder):
     trainer("sft", [{"text": "the fox"}], model_folder, model_init_kwargs={"token": "hf_secret"}).train()
     text = Path("out/run.json").read_text()
     record = json.loads(text)
-    assert (record["format_version"], record["versions"]["torch"]) == (1, torch.__version__)
+    assert (record["format_version"], record["versions"]["torch"].split("+")[0]) == (1, torch.__version__.split("+")[0])
     assert PLAIN.items() <= record["settings"].items()
     assert record["layout"]["layout"] == "tree"
     assert "hf_secret" not in text

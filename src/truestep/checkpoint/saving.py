@@ -95,7 +95,8 @@ class Saver:
                 path.replace(folder / path.name)
             for path in stale:  # `from_pretrained` could prefer them to the new files
                 path.unlink()
-        self._own_folders.add(folder.resolve())
+        if not foreign:  # which, though equal, may be the model that this one was loaded from
+            self._own_folders.add(folder.resolve())
 
     @property
     def next_serial(self) -> int:

@@ -86,14 +86,13 @@ def _run(job: Job) -> int:
     trainer.train()
     trainer.save_model(_internal_call=True)  # before an evaluation can fail
     evaluated_steps = {row["step"] for row in trainer.state.log_history if "eval_loss" in row}
-    has_the_best = job.settings.load_best_model_at_end and trainer.state.best_model_checkpoint
-    if eval_rows and not has_the_best and trainer.state.global_step not in evaluated_steps:
+    if eval_rows and (trainer.state.global_step not in evaluated_steps or job.settings.load_best_model_at_end):
         trainer.evaluate()
     names = [it.path for it in job.mixture.datasets or () if not it.data_files] or job.data
     datasets = [it for it in ([names] if isinstance(names, str) else names) if is_hub_name(it)]
     trainer.create_model_card(dataset_name=datasets)
     if job.settings.push_to_hub:
-        trainer.push_to_hub()
+        trainer._upload(job.settings._folder, "End of training")  # `push_to_hub` would save it again
     return 0
 
 

@@ -54,6 +54,10 @@ class AsInTransformers:
         """The repository's full name, once it has been opened."""
         return self._publisher.repository_name
 
+    @hub_model_id.setter
+    def hub_model_id(self, name: str | None) -> None:
+        self._publisher.repository_name = self.args.hub_model_id = name
+
     @property
     def control(self) -> Any:
         return self._callbacks.control
@@ -62,6 +66,10 @@ class AsInTransformers:
     def model_wrapped(self) -> Any:
         """truestep never wraps a model."""
         return self.model
+
+    @model_wrapped.setter
+    def model_wrapped(self, model: Any) -> None:
+        self.model = model
 
     def get_num_trainable_parameters(self) -> int:
         return sum(weight.numel() for weight in self.model.parameters() if weight.requires_grad)

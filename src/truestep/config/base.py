@@ -111,14 +111,15 @@ class Settings(metaclass=_TakesPeerSettings):
             yield f"{name}: {problem}"
             return
         defaults = (field.default, getattr(type(self), field.name, field.default))
+        gives_way = peer.gives_way_to(present)
         if taken.get(name) == given:
-            if present != value and (present in defaults or not peer.gives_way):
+            if present != value and not gives_way:
                 setattr(self, name, None)  # or else a copy made from the fields would bring the old value back
                 self._older_spellings = taken | {name: None}
             return
         if name in taken or present in (value, *defaults):
             setattr(self, field.name, value)
-        elif value not in defaults and not peer.gives_way:
+        elif value not in defaults and not gives_way:
             yield f"{name} is the older name of {field.name}, but they have different values. Give one."
             return
         self._older_spellings = taken | {name: given}
@@ -147,7 +148,7 @@ def notes_on_unused(settings: Settings) -> list[str]:
             continue
         if peer.is_without_effect:
             notes.append(f"{name} has no effect: {peer.reason}.")
-        elif peer.gives_way and given and peer.translate(given) != getattr(settings, peer.newer_name):
+        elif peer.newer_name and given and peer.gives_way_to(getattr(settings, peer.newer_name)):
             notes.append(f"{name} has no effect: {peer.newer_name} is set too.")
     return notes
 

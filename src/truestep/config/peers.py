@@ -19,8 +19,8 @@ class PeerSetting:
     newer_name: str = ""
     """Of the field that gets the value, by way of `translate`."""
     translate: Callable[[Any], Any] = lambda value: value
-    gives_way: bool = False
-    """Whether the newer name wins where both are given, as it did in transformers."""
+    gives_way_to: Callable[[Any], bool] = lambda _: False
+    """Whether this value of the newer name wins where both are given, as it did in transformers."""
 
     @property
     def is_without_effect(self) -> bool:
@@ -131,7 +131,9 @@ RUN = {
     ),
     **only("memory is not measured; read `torch.cuda.max_memory_allocated` in a callback", skip_memory_metrics=True),
     **older(evaluation_strategy="eval_strategy", no_cuda="use_cpu"),
-    "warmup_ratio": PeerSetting("", None, newer_name="warmup_steps", translate=_as_a_share, gives_way=True),
+    "warmup_ratio": PeerSetting(
+        "", None, newer_name="warmup_steps", translate=_as_a_share, gives_way_to=lambda steps: steps >= 1
+    ),
 }
 
 DPO = {

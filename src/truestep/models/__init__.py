@@ -1,1 +1,1 @@
-"""Loading a model, and choosing its device and precision."""
+"""Loading a model, its precision and its adapters, and states that it is put in for a while."""

@@ -17,6 +17,7 @@ from truestep.tracking.secrets import hidden
 
 CARD = "README.md"
 _MARK = "<!-- truestep writes this card anew at each save. Remove this line to keep changes of your own. -->"
+_BLANK_FORM = re.compile(rb"# Model Card for Model ID\s+<!--[^>]*-->\s+## Model Details")
 _ALWAYS_SHOWN = ("learning_rate", "lr_scheduler_type", "optim", "seed", "max_length", "beta", "loss_type")
 _NOT_ABOUT_THE_MODEL = re.compile(r"(hub|push|log|logging|save|do|disable_tqdm|use_wandb|overwrite|resume|ddp)(_|$)")
 _NOT_A_RESULT = re.compile(r"runtime$|_per_second$|^(step|epoch)$|num_tokens$")
@@ -43,15 +44,19 @@ class CardDetails:
 
 
 def is_users_own(card: Path) -> bool:
-    return card.exists() and _MARK.encode() not in card.read_bytes()
+    """Neither truestep's, nor the form that PEFT leaves beside an adapter with its summary still blank."""
+    text = card.read_bytes() if card.exists() else _MARK.encode()
+    return _MARK.encode() not in text and not _BLANK_FORM.search(text)
 
 
 def is_model_card(card: Path) -> bool:
-    """One opens with metadata. Any other README may be private notes."""
-    return card.read_bytes().removeprefix(b"\xef\xbb\xbf").startswith(b"---")
+    """One opens with the Hub's metadata. Any other README may be private notes."""
+    metadata = re.match(rb"(?s)(?:\xef\xbb\xbf)?---\r?\n(.*?)\n---", card.read_bytes())
+    return bool(metadata and re.search(rb"(?m)^(library_name|license|base_model|pipeline_tag|datasets):", metadata[1]))
 
 
-def card_text(details: CardDetails, method: str, model: Any, args: RunArguments, state: Any) -> str:
+def card_text(details: CardDetails, method: str, model: Any, args: RunArguments, state: Any, best: int | None) -> str:
+    """`best` is the step whose weights the model was put back to, if it was."""
     base = details.finetuned_from or getattr(getattr(model, "config", None), "name_or_path", None)
     base = base if _is_on_the_hub(base) or (details.finetuned_from and not _is_path(str(base))) else None
     datasets = [it for it in _listed(details.dataset_name, details.dataset, details.dataset_tags) if not _is_path(it)]
@@ -66,7 +71,6 @@ def card_text(details: CardDetails, method: str, model: Any, args: RunArguments,
         "tags": _listed("generated_from_trainer", "truestep", method, getattr(model, "model_tags", None), details.tags),
     }
     name = details.model_name or Path(args.hub_model_id or args._folder).absolute().name
-    best = state.best_global_step if args.load_best_model_at_end else None
     origin = {
         "Base model": base,
         "Data": ", ".join(_listed(datasets, details.dataset_args)),

@@ -23,8 +23,9 @@ from truestep.tracking import secrets
 log = logging.getLogger(__name__)
 
 _TOKENIZER_FILE = re.compile(
-    r"(tokenizer(_config)?|special_tokens_map|added_tokens|vocab|(pre)?processor_config)\.json"
+    r"(tokenizer(_config)?|special_tokens_map|added_tokens|vocab|((video_)?pre)?processor_config)\.json"
     r"|(vocab|merges)\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model|chat_template\.jinja"
+    r"|(source|target)\.spm|bpe\.codes"
 )
 
 
@@ -49,7 +50,7 @@ def open_repository(
         if not is_exposed and revision and revision != "main" and not revision.startswith("refs/"):
             HfApi().create_branch(name, branch=revision, token=token, exist_ok=True)
     if is_exposed:
-        raise InputError(f"A private repository is asked for, but {name} exists and is public. Nothing was uploaded.")
+        raise InputError(f"A private repository is asked for, but {name} exists and is public. Make it private first.")
     return Repository(name, token, revision)
 
 

@@ -137,13 +137,14 @@ class BaseTrainer(TrainerCore):
 
     @contextmanager
     def _new_state(self, timetable: Timetable) -> Iterator[None]:
-        """A run that is refused leaves the last one's state as it was."""
-        before = self.state
+        """A run that is refused leaves the trainer as it was, with the model that `model_init` had made before."""
+        state, attributes = self.state, dict(vars(self))
         self._begin_state(timetable.first_state())
         try:
             yield
         except InputError:
-            self._callbacks.state = before
+            self._callbacks.state = state
+            vars(self).update(attributes)
             raise
 
     def _resumed(self, checkpoint: Checkpoint, identity: dict[str, Any], timetable: Timetable) -> Snapshot:
@@ -289,7 +290,7 @@ class BaseTrainer(TrainerCore):
             return
         with self._display.tidy():
             read_weights(self.model, Path(best))
-        self._answered_at = None
+        self._answered_at, self._back_at = None, self.state.best_global_step
         log.info(f"Loaded the best model, {best} ({args.metric_for_best_model} {self.state.best_metric:.4g}).")
 
     @property

@@ -1,4 +1,4 @@
-"""What the SFT and DPO trainers share: a causal language model with its tokenizer, and the ways to verify a step."""
+"""What the SFT and DPO trainers share: a causal language model with its tokenizer."""
 
 import logging
 from contextlib import suppress
@@ -107,14 +107,15 @@ class CausalLM:
         model, peft_config = source.load(), None if source.adapter else self._peft_config
         if self._template_tokens and peft_config is not None and not hasattr(model, "peft_config"):
             peft_config = training_rows(peft_config, model, self._template_tokens)
-        model = with_adapter(model, peft_config)
+        return with_adapter(model, peft_config)
+
+    def make_ready(self, model: Any) -> None:
         if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
             raise InputError("peft_config: adapters that add virtual tokens are not supported. Use LoRA or the like.")
         if not shards_of(model):
             prepare_trained_weights(model, self._precision, self._args.learning_rate)
         adopt_generation_config(model, getattr(self._args, "generation_config", None))
         stop_where_trained(model, self.processing_class)
-        return model
 
     def _check_same_tokens(self, reference: ModelSource) -> None:
         if self.tokenizer is not None and not reference.is_loaded and (theirs := reference.tokenizer()) is not None:

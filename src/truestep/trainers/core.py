@@ -59,6 +59,8 @@ class TrainerCore(AsInTransformers, ABC):
 
     processing_class: Any
     _answered_at: int | None
+    _back_at: int | None
+    """The best step, once the weights have been put back to it."""
     _method = ""
     """For the card."""
 
@@ -78,8 +80,8 @@ class TrainerCore(AsInTransformers, ABC):
         checks.launch_is_honoured(args)
         check_overrides_are_called(self)
         checks.optimizers_are_whole(optimizers, optimizer_cls_and_kwargs)
-        for note in notes_on_unused(args):
-            log.info(note)
+        self._named_as_idle: list[str] = []
+        self._name_idle_settings()
         checks.settings_are_shared(args, self._processes)
         self.optimizer, self.lr_scheduler = optimizers
         self._built_here: list[Any] = []
@@ -89,7 +91,7 @@ class TrainerCore(AsInTransformers, ABC):
         self._display = Display(lambda: bool(self.args.disable_tqdm) or not self._processes.is_main)
         self._publisher = Publisher(
             self._processes,
-            lambda details: card_text(details, self._method, self.model, self.args, self.state),
+            lambda details: card_text(details, self._method, self.model, self.args, self.state, self._back_at),
             is_card_overridden=type(self).create_model_card is not TrainerCore.create_model_card,
             repository_name=args.hub_model_id,
         )
@@ -147,8 +149,14 @@ class TrainerCore(AsInTransformers, ABC):
         self.args.validate()
         checks.settled_settings_are_unchanged(self._first_settings, own_values(self.args))
         self._apply_settings()
+        self._name_idle_settings()
         if self.model is not self._adopted:
             self._adopt(self.model)
+
+    def _name_idle_settings(self) -> None:
+        for note in (it for it in notes_on_unused(self.args) if it not in self._named_as_idle):
+            log.info(note)
+            self._named_as_idle.append(note)
 
     def _apply_settings(self) -> None:
         self._processes.set_timeout(self.args.ddp_timeout)
@@ -282,7 +290,7 @@ class TrainerCore(AsInTransformers, ABC):
         self._output = Output(self.args._folder, self._processes, may_overwrite=self.args.overwrite_output_dir)
 
     def _begin_state(self, state: TrainerState) -> None:
-        self._answered_at = None
+        self._answered_at = self._back_at = None
         state.is_world_process_zero = self._processes.is_main
         state.is_local_process_zero = self._processes.local_rank == 0
         self._callbacks.state, self._callbacks.control = state, TrainerControl()

@@ -93,6 +93,10 @@ class DPOTrainer(BaseTrainer):
         self._take_model(model, callbacks)
         self._current_objective()
 
+    def _adopt(self, model: Any) -> None:
+        self._lm.make_ready(model)
+        super()._adopt(model)
+
     def _examples(self, dataset: Any, name: str, use: Use) -> ExampleSet:
         return self._lm.tokenising.pairs(dataset, name, use)
 

@@ -88,6 +88,10 @@ class SFTTrainer(CollatingTrainer):
             log.info("Evaluation uses padded rows with whole logits, for compute_metrics.")
         self._take_model(model, callbacks)
 
+    def _adopt(self, model: Any) -> None:
+        self._lm.make_ready(model)
+        super()._adopt(model)
+
     @property
     def _reasons_to_pad(self) -> list[str]:
         """What needs a batch, or its logits, in the usual form."""

@@ -106,10 +106,13 @@ class Trainer(CollatingTrainer):
             )
         adopt_generation_config(model, self.args.generation_config)
         model = with_adapter(model, self._peft_config)
-        if self.args._is_sharded and not shards_of(model):  # shards cannot change their type
-            prepare_trained_weights(model, self._precision, self.args.learning_rate)
         self._adopt(model)
         return model
+
+    def _adopt(self, model: Any) -> None:
+        if self.args._is_sharded and not shards_of(model):  # shards cannot change their type
+            prepare_trained_weights(model, self._precision, self.args.learning_rate)
+        super()._adopt(model)
 
     def _name_unused_columns(self) -> None:
         columns: Any = self._collation().rows_of
