@@ -32,7 +32,7 @@ def test_dpo_from_the_installed_command_prints_plain_lines(model_folder):
     write_rows("chat pair")
     command = [Path(sys.executable).with_name("truestep"), "dpo", "--model", model_folder, "--data", "rows.jsonl"]
     flags = ["--output_dir", "out", "--eval_fraction", "0.2", "--logging_first_step", "--learning_rate", "1e-3"]
-    done = subprocess.run([*command, *flags, "--no_bf16"], capture_output=True, env=ONE_THREAD)
+    done = subprocess.run([*command, *flags, "--no_bf16"], capture_output=True, env=ONE_THREAD | {"FORCE_COLOR": "1"})
     assert (done.returncode, done.stdout) == (0, b""), done.stderr
     assert re.search(rb"training 1/3  loss 0.6931  [\d,]+ tokens/s  0:00:\d\d left\n", done.stderr)
     assert not re.search(rb"[\r\x1b]", done.stderr)

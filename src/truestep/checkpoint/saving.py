@@ -51,7 +51,7 @@ class Saver:
         if earlier and not self.may_overwrite:
             raise InputError(
                 f"output_dir {self.folder} holds an earlier run ({first_few([path.name for path in earlier], ', ')}). "
-                "Choose another output_dir, or set resume_from_checkpoint=True or overwrite_output_dir=True."
+                "Choose another output_dir, or set resume_from_checkpoint or overwrite_output_dir."
             )
 
     def holds_run(self, run_id: str) -> bool:

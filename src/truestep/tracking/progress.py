@@ -36,7 +36,9 @@ class Display:
 
     @property
     def has_bars(self) -> bool:
-        return console.is_terminal and not console.is_dumb_terminal and not self._is_plain()
+        # Notebooks and CI services set FORCE_COLOR, but would keep every frame of a bar.
+        is_a_terminal = console.is_terminal and console.file.isatty() and not console.is_dumb_terminal
+        return is_a_terminal and not self._is_plain()
 
     @contextmanager
     def bar(self, description: str, total: int | None) -> Iterator[Callable[..., None]]:
