@@ -14,6 +14,8 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 _SECONDS_UNTIL_HUNG = 30  # the time within which a fault must end all processes
 
 
@@ -75,6 +77,7 @@ def _run(function, rank, variables, path):
             sys.stderr = errors
         _forget_the_parents_logging()
         atexit._clear()
+        torch.set_num_threads(1)  # renews torch's thread pool after the fork, for which gloo's threads would race
         try:
             result = function(rank), None
         except BaseException as error:

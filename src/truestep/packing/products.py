@@ -4,6 +4,7 @@ PyTorch gives them to MKL, which is slower than oneDNN on AMD's CPUs with AVX-51
 and not by a timing, so that a resumed run rounds as the first did.
 """
 
+import os
 from functools import cache
 
 import torch
@@ -28,5 +29,16 @@ def suits_onednn(weight: Tensor) -> bool:
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`rows @ weight.T + bias`, for use where autograd does not look."""
     if suits_onednn(weight):
+        _bound_the_caches()
         return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     return functional.linear(rows, weight, bias)
+
+
+@cache
+def _bound_the_caches() -> None:
+    """Each micro-batch has new shapes, and by default the kernels for 1,024 are kept, which takes over a gigabyte.
+
+    oneDNN and PyTorch's wrapper of it read these variables at their first use, and have no other switch.
+    """
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "64")
