@@ -10,6 +10,7 @@ from support.runs import StopAt, history, trainer
 from support.tasks import pad, task
 from support.text import token_rows
 from truestep import TruestepError
+from truestep.versions import is_checkpointing
 
 
 def with_room_for(tokens, model=None, in_backward=False):
@@ -20,7 +21,7 @@ def with_room_for(tokens, model=None, in_backward=False):
         torch.empty(2**60, dtype=torch.uint8)
 
     def see(_, __, states):
-        room = tokens * (2 if model.is_activation_checkpointing else 1)
+        room = tokens * (2 if is_checkpointing(model) else 1)
         if states.requires_grad and model.training and states.shape[:2].numel() > room:
             states.register_hook(exhaust) if in_backward else exhaust()
 
@@ -70,7 +71,7 @@ def test_the_random_state_is_restored_and_a_resumed_run_remembers(said):
 def test_at_one_example_activations_are_checkpointed_and_then_it_is_named(said):
     run = train("sft", with_room_for(15))
     assert "with activation checkpointing" in said()
-    assert not run.model.is_activation_checkpointing
+    assert not is_checkpointing(run.model)
     assert gap(flat_weights(run.model), flat_weights(train("sft", tiny_model()).model)) < 1e-6
     with pytest.raises(
         TruestepError, match=r"Step 1 ran out of memory on train_dataset, row \d+ \(index \d+\), .* Lower max_length"

@@ -7,6 +7,7 @@ from support.runs import first_step, trainer
 from support.text import rows, token_rows
 from truestep import InputError, SFTConfig
 from truestep.models.precision import choose_precision
+from truestep.versions import is_checkpointing
 
 
 def compute_dtypes(run):
@@ -73,4 +74,4 @@ def test_checkpointing_runs_the_layers_twice_and_is_off_again_afterwards(objecti
     run.model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(torch.is_grad_enabled()))
     run.train()
     assert sum(calls) == passes
-    assert not run.model.is_activation_checkpointing
+    assert not is_checkpointing(run.model)

@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 
 from truestep.errors import InputError
 from truestep.randomness import isolated
+from truestep.versions import checkpointing_method, is_checkpointing
 
 _NOISE_RATE = re.compile(r"dropout|pdrop|layerdrop|drop_prob|jitter")
 _DROPOUT_MODULES = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
@@ -130,13 +131,13 @@ class DropoutSwitch:
 def checkpointing_activations(model: Any, options: dict[str, Any] | None) -> Iterator[None]:
     if not getattr(model, "supports_gradient_checkpointing", False):
         raise InputError(f"gradient_checkpointing is set, but {type(model).__name__} does not support it.")
-    was_on = model.is_activation_checkpointing
+    was_on = is_checkpointing(model)
     options = {"use_reentrant": False, **(options or {})}
     model_options = {name: options.pop(name) for name in ("every_n_layers", "offload") if name in options}
-    model.activation_checkpointing_enable(options, **model_options)
+    checkpointing_method(model, "enable")(options, **model_options)
     try:
         yield
     finally:
         if not was_on:
-            model.activation_checkpointing_disable()
+            checkpointing_method(model, "disable")()
             model.disable_input_require_grads()

@@ -11,6 +11,7 @@ from truestep.objectives.base import MicroBatch
 from truestep.parallel.base import Backward, Forward, Parallel, Root, Turn
 from truestep.parallel.copying import copy_from_main, stored_buffers
 from truestep.processes.base import Processes
+from truestep.versions import DDP_WITHOUT_BUFFER_SYNC
 
 
 class Replicated(Parallel):
@@ -38,9 +39,9 @@ class Replicated(Parallel):
             self._ddp = DistributedDataParallel(
                 self._root,
                 init_sync=False,
-                forward_sync_buffers=False,
                 find_unused_parameters=True,
                 gradient_as_bucket_view=True,
+                **DDP_WITHOUT_BUFFER_SYNC,
             )
         self._has_synced = False
         return super().turns(batches)

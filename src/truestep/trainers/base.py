@@ -44,6 +44,7 @@ from truestep.tracking.progress import TrainingProgress
 from truestep.tracking.trackers.wandb import logged_models
 from truestep.trainers import checks, resuming
 from truestep.trainers.core import TrainerCore
+from truestep.versions import is_checkpointing
 
 log = logging.getLogger(__name__)
 
@@ -237,10 +238,7 @@ class BaseTrainer(TrainerCore):
             stack.enter_context(checkpointing_activations(model, options))
 
         def start() -> bool:
-            if (
-                can := getattr(model, "supports_gradient_checkpointing", False)
-                and not model.is_activation_checkpointing
-            ):
+            if can := getattr(model, "supports_gradient_checkpointing", False) and not is_checkpointing(model):
                 stack.enter_context(checkpointing_activations(model, options))
             return can
 
