@@ -3,6 +3,7 @@
 from inspect import signature
 from typing import Any
 
+import torch
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -30,3 +31,48 @@ DDP_WITHOUT_BUFFER_SYNC: dict[str, Any] = (
 VARLEN_WITH_GROUPED_QUERIES: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
 )
+
+
+def fsdp_groups(unit: Any) -> list[Any]:
+    """The groups of parameters that FSDP2 gathers for a module, without those of the units inside it."""
+    state = unit._get_fsdp_state()
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
+
+
+def reduce_unused_parameters(unit: Any) -> None:
+    """Have FSDP2 reduce zeros for a parameter that a rank did not use, so that all ranks reduce the same ones."""
+    if hasattr(unit, "set_reduce_scatter_unused_params"):
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
+        return
+    for group in fsdp_groups(unit):
+
+        def post_backward(*_: Any, group: Any = group) -> None:
+            for gathered in (getattr(it, "_unsharded_param", None) for it in group.fsdp_params):
+                if gathered is not None and gathered.requires_grad and gathered.grad is None:
+                    gathered.grad = torch.zeros_like(gathered)
+            type(group).post_backward(group)
+
+        group.post_backward = post_backward
+
+
+def reset_fsdp(root: Any) -> None:
+    """Reshard every unit, and have FSDP2 forget a pass that raised or that had no backward pass."""
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+        return
+    state = root._get_fsdp_state()
+    shared, streams, idle = state._state_ctx, state._comm_ctx, type(state._training_state).IDLE
+    for pending in (streams.all_gather_state, streams.reduce_scatter_state):
+        if pending is not None and pending.event is not None:  # its buffer is freed below
+            state._device_handle.current_stream().wait_event(pending.event)
+    streams.all_gather_state = streams.reduce_scatter_state = shared.iter_forward_root = None
+    streams.post_forward_order.clear()
+    shared.post_backward_final_callback_queued = False
+    for unit in shared.all_states:
+        unit._training_state = idle
+        if group := unit._fsdp_param_group:
+            group._training_state = idle
+            group.finalize_backward()  # waits for what it has in flight
+            group.reshard()

@@ -23,6 +23,7 @@ from truestep.models.devices import is_sharded, whole
 from truestep.models.parts import uncompiled
 from truestep.parallel.base import Root
 from truestep.processes.base import Processes
+from truestep.versions import reduce_unused_parameters, reset_fsdp
 
 
 class Shards:
@@ -48,7 +49,7 @@ class Shards:
         for unit in units:
             fully_shard(unit, mesh=mesh, ignored_params=scalars, reshard_after_forward=unit is not self.root)
         for before_it, unit in zip([units[0], *units], units, strict=False):
-            unit.set_reduce_scatter_unused_params(True, recurse=False)
+            reduce_unused_parameters(unit)
             # By default FSDP goes by this process's own passes, and those without gradients may differ.
             unit.set_modules_to_backward_prefetch([before_it])
         self.weights: dict[str, Any] = dict(model.named_parameters())
@@ -61,7 +62,7 @@ class Shards:
 
     def rest(self) -> None:
         """Leave only shards in the model, even after a pass that raised."""
-        self.root.reset_iter_state()
+        reset_fsdp(self.root)
 
     def open(self, *_: Any) -> None:
         """Gather the root's weights for passes without gradients, until the next `rest`."""
