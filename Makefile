@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 DATA ?= ../shared/data
+BENCH_FLAGS ?=
 
 .PHONY: setup demo test test-real test-lowest test-installs lint docs bench bench-quick results soak constraints
 
@@ -38,10 +39,10 @@ lint: setup
 	$(BIN)/mypy
 
 bench: setup
-	$(BIN)/python benchmarks/against_trl.py $(DATA)
+	$(BIN)/python benchmarks/against_trl.py $(DATA) $(BENCH_FLAGS)
 
 bench-quick: setup
-	$(BIN)/python benchmarks/against_trl.py $(DATA) --workloads short-pairs --repeats 1
+	$(BIN)/python benchmarks/against_trl.py $(DATA) --workloads short-pairs --repeats 1 $(BENCH_FLAGS)
 
 results: setup
 	$(BIN)/python benchmarks/gradient_error.py

@@ -6,6 +6,7 @@ loading, tokenising and the reference pass all count.
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from statistics import geometric_mean, median
 from workloads import ENCODER, HEADLINE, MODEL, WORKLOADS
 
 HERE = Path(__file__).parent
-LOSS_TOLERANCE = {"cpu": 1e-3, "cuda": 2e-2}  # a GPU computes in bf16
+LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 2e-2}
 
 
 def parse_options():
@@ -25,6 +26,13 @@ def parse_options():
     add("data", type=Path, help="the folder with the files that workloads.py names")
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(HEADLINE))
     add("--repeats", type=int, default=3)
+    precision = parser.add_mutually_exclusive_group()
+    for name, text in [("bf16", "the default on a device that is fast at it"), ("fp32", "the default elsewhere")]:
+        precision.add_argument(
+            f"--{name}", dest="precision", action="store_const", const=name, help=f"for both; {text}"
+        )
+    add("--no_onednn", action="store_true", help="leave truestep's fp32 products to the library that torch picks")
+    add("--json", type=Path, metavar="FILE", help="add a line to it for each run, as it ends")
     add("--alone", action="store_true", help="run only truestep")
     add("--settings", **as_json, help="for truestep")
     add("--peer_settings", **as_json)
@@ -33,7 +41,20 @@ def parse_options():
     add("--tune_allocator", action="store_true", help="for both, as the truestep command does")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--config", type=Path, help="of a model with random weights; on cuda, llama-1b.json unless given")
-    return parser.parse_args()
+    options = parser.parse_args()
+    options.precision = options.precision or default_precision(options.device)
+    return options
+
+
+def default_precision(device):
+    """What truestep would choose."""
+    if device == "cuda":
+        return "bf16"
+    import torch
+
+    from truestep.models.precision import has_fast_bf16
+
+    return "bf16" if has_fast_bf16(torch.device(device)) else "fp32"
 
 
 def model_for(options, folder):
@@ -44,12 +65,12 @@ def model_for(options, folder):
         return folder
     from huggingface_hub import snapshot_download
 
-    for name in (MODEL, ENCODER):
+    for name in {MODEL if WORKLOADS[it].peer == "trl" else ENCODER for it in options.workloads}:
         snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"], ignore_patterns="*/*")
     return MODEL
 
 
-def run(library, name, model, options):
+def run(library, name, model, options, counts_work=False):
     is_ours = library == "truestep"
     request = {
         "library_name": library,
@@ -57,16 +78,22 @@ def run(library, name, model, options):
         "data": str(options.data),
         "model": model,
         "device": options.device,
+        "precision": options.precision,
         "settings": options.settings if is_ours else options.peer_settings,
         "times_the_rows": options.times_the_rows,
         "with_defaults": options.peer_defaults and not is_ours,
+        "counts_work": counts_work,
         "tunes_allocator": options.tune_allocator,
+        "without_onednn": options.no_onednn and is_ours,
     }
     command = [sys.executable, HERE / "one_run.py", json.dumps(request)]
     done = subprocess.run(command, env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{library} failed with status {done.returncode}:\n{done.stderr}")
     result = json.loads(done.stdout.splitlines()[-1])
+    if options.json:
+        with options.json.open("a", encoding="utf-8") as file:
+            print(json.dumps(request | result), file=file)
     print(
         f"  {library:12} {result['seconds']:6.1f} s, {median(result['step_seconds']):.2f} s a step, "
         f"{result['peak_gb']:.2f} GB, losses {' '.join(f'{loss:.5f}' for loss in result['losses'][:3])}",
@@ -76,35 +103,42 @@ def run(library, name, model, options):
 
 
 def measure(name, model, options):
-    """Prints a workload's figures, and gives its ratio."""
-    print(name, flush=True)
+    """Prints a workload's figures, and gives its ratio and the largest gap between the two libraries' losses."""
+    print(f"{name}, {options.precision}", flush=True)
     ours, theirs = [], []
     for _ in range(options.repeats):
-        ours.append(run("truestep", name, model, options))
+        ours.append(run("truestep", name, model, options, counts_work=not ours))
         if not options.alone:
             theirs.append(run(WORKLOADS[name].peer, name, model, options))
-            gap = max(abs(a - b) for a, b in zip(ours[-1]["losses"], theirs[-1]["losses"], strict=True))
-            if not gap <= LOSS_TOLERANCE[options.device]:
-                sys.exit(f"The losses differ by {gap:.1e}, so the two runs did not do the same work.")
     if "flop" in (work := ours[0]):
-        share = median(it["flop"] / it["seconds"] / it["matmul_rate"] for it in ours)
-        rate = median(it["matmul_rate"] for it in ours) / 1e9
+        share = work["flop"] / median(it["seconds"] for it in ours) / work["matmul_rate"]
+        rate = work["matmul_rate"] / 1e9
         print(f"  {work['tokens']:,} tokens, {work['nodes']:,} in trees; {share:.0%} of {rate:.0f} GFLOP/s")
     if options.alone:
-        return None
+        return None, 0.0
+    gap = loss_gap(*([loss for it in runs for loss in it["losses"]] for runs in (ours, theirs)))
     ratios = [b["seconds"] / a["seconds"] for a, b in zip(ours, theirs, strict=True)]
     memory = median(it["peak_gb"] for it in ours) / median(it["peak_gb"] for it in theirs)
     print(f"  ratio {median(ratios):.2f} ({', '.join(f'{it:.2f}' for it in ratios)}), with {memory:.0%} of the memory")
-    return median(ratios)
+    print(f"  the losses differ by at most {gap:.1e}", flush=True)
+    return median(ratios), gap
+
+
+def loss_gap(ours, theirs):
+    """The largest difference at any step. A NaN counts as infinite, since `max` would pass over it."""
+    gaps = [abs(a - b) for a, b in zip(ours, theirs, strict=True)]
+    return math.inf if any(map(math.isnan, gaps)) else max(gaps)
 
 
 def main():
     options = parse_options()
     with tempfile.TemporaryDirectory() as folder:
         model = model_for(options, folder)
-        ratios = [measure(name, model, options) for name in options.workloads]
+        ratios, gaps = zip(*(measure(name, model, options) for name in options.workloads), strict=True)
     if len(ratios) > 1 and not options.alone:
         print(f"geometric mean {geometric_mean(ratios):.2f}")
+    if max(gaps) > LOSS_TOLERANCE[options.precision]:
+        sys.exit(f"The losses differ by {max(gaps):.1e}, so the two libraries did not do the same work.")
 
 
 if __name__ == "__main__":

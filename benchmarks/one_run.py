@@ -9,13 +9,14 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 from workloads import ENCODER, MAX_LENGTH, WORKLOADS, Classification
 
 from truestep.cli.allocator import tune_allocator
 
 
-def run(library_name, name, data, model, device, settings, times_the_rows=1, with_defaults=False):
+def run(library_name, name, data, model, device, precision, settings, times_the_rows, with_defaults, counts_work):
     import datasets
     import peft
     import torch
@@ -40,7 +41,7 @@ def run(library_name, name, data, model, device, settings, times_the_rows=1, wit
         "num_train_epochs": 1,
         "train_sampling_strategy": "sequential",
         "use_cpu": device == "cpu",
-        "bf16": device != "cpu",
+        "bf16": precision == "bf16",
         "logging_steps": 1,
         "save_strategy": "no",
         "report_to": "none",
@@ -50,8 +51,8 @@ def run(library_name, name, data, model, device, settings, times_the_rows=1, wit
         model, more = classifier(transformers, 1 + max(rows["label"])), {"processing_class": tokenizer}
     else:
         common |= {"max_length": MAX_LENGTH}
-        if not with_defaults:  # TRL pads to multiples of 128, which only slows a CPU
-            common |= {"activation_checkpointing": False, "pad_to_multiple_of": None}
+        if not with_defaults:
+            common |= {checkpointing_setting(config_class): False}
     if workload.lora:
         more["peft_config"] = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
 
@@ -73,11 +74,30 @@ def run(library_name, name, data, model, device, settings, times_the_rows=1, wit
         transformers.set_seed(0)
         started = now()
         trainer = trainer_class(model=model, args=args, train_dataset=rows, callbacks=[Clock()], **more)
+        autocasts = None if library_name == "truestep" else watch_autocast(trainer, device)
         trainer.train()
         result = {"seconds": now() - started, "step_seconds": step_seconds}
+        if autocasts not in (None, {precision == "bf16"}):
+            sys.exit(f"{library_name} was to compute in {precision}, but whether autocast was on is {autocasts}.")
         result["peak_gb"] = torch.cuda.max_memory_allocated() / 2**30 if device == "cuda" else peak_gb()
         result["losses"] = [row["loss"] for row in trainer.state.log_history if "loss" in row]
-        return result | (work_of(trainer, workload, device) if library_name == "truestep" and not classifies else {})
+        return result | (work_of(trainer, workload, device) if counts_work and not classifies else {})
+
+
+def checkpointing_setting(config_class):
+    """Its name, which differs between versions of transformers."""
+    is_newer = "activation_checkpointing" in config_class.__dataclass_fields__
+    return "activation_checkpointing" if is_newer else "gradient_checkpointing"
+
+
+def watch_autocast(trainer, device):
+    """A set that collects whether autocast is on at each forward pass of the model and of its reference."""
+    import torch
+
+    seen = set()
+    for model in filter(None, [trainer.model, getattr(trainer, "ref_model", None)]):
+        model.get_input_embeddings().register_forward_pre_hook(lambda *_: seen.add(torch.is_autocast_enabled(device)))
+    return seen
 
 
 def classifier(transformers, class_count):
@@ -110,4 +130,6 @@ if __name__ == "__main__":
     request = json.loads(sys.argv[1])
     if request.pop("tunes_allocator"):
         tune_allocator()
+    if request.pop("without_onednn"):
+        patch("truestep.packing.products.prefers_onednn", lambda: False).start()
     print(json.dumps(run(**request)))
