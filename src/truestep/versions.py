@@ -3,7 +3,6 @@
 from inspect import signature
 from typing import Any
 
-import torch
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -39,22 +38,6 @@ def fsdp_groups(unit: Any) -> list[Any]:
     if hasattr(state, "_fsdp_param_groups"):
         return list(state._fsdp_param_groups)
     return [state._fsdp_param_group] if state._fsdp_param_group else []
-
-
-def reduce_unused_parameters(unit: Any) -> None:
-    """Have FSDP2 reduce zeros for a parameter that a rank did not use, so that all ranks reduce the same ones."""
-    if hasattr(unit, "set_reduce_scatter_unused_params"):
-        unit.set_reduce_scatter_unused_params(True, recurse=False)
-        return
-    for group in fsdp_groups(unit):
-
-        def post_backward(*_: Any, group: Any = group) -> None:
-            for gathered in (getattr(it, "_unsharded_param", None) for it in group.fsdp_params):
-                if gathered is not None and gathered.requires_grad and gathered.grad is None:
-                    gathered.grad = torch.zeros_like(gathered)
-            type(group).post_backward(group)
-
-        group.post_backward = post_backward
 
 
 def reset_fsdp(root: Any) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from transformers import EarlyStoppingCallback, TrainerControl, TrainerState
+from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState
 from transformers.trainer_callback import ExportableState
 
 from truestep.config.training import RunArguments
@@ -59,6 +59,11 @@ class Callbacks:
     @property
     def _stateful(self) -> list[Any]:
         return [callback for callback in self._callbacks if isinstance(callback, ExportableState)]
+
+    def listen_for(self, event: str) -> bool:
+        """Whether any callback has code of its own for the event."""
+        methods = (getattr(callback, event, None) for callback in self._callbacks)
+        return any(getattr(it, "__func__", it) is not getattr(TrainerCallback, event) for it in methods)
 
     def emit(self, event: str, **details: Any) -> None:
         details |= self._context() | {"train_dataloader": None, "eval_dataloader": None}

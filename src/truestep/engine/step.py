@@ -32,7 +32,7 @@ def accumulate(
     batches: list[MicroBatch],
     parallel: Parallel,
     backward: Backward,
-    between: Callable[[], None] = lambda: None,
+    between: Callable[[], None] | None = None,
 ) -> Tally:
     """Add to the weights' gradients that of the loss over all processes' micro-batches. The tally is of this one's."""
     with if_out_of_memory(partial(fatal, "Preparing a step", (), "that is not taken again")):
@@ -48,11 +48,11 @@ def accumulate(
         terms = [step.divided(*term) for term in sums.losses.values()]
         return sum(terms[1:], terms[0]) * (not turn.is_filler) if terms else None
 
-    turns = parallel.turns(batches)
+    turns = parallel.turns(batches, objective, pauses=between is not None)
     for number, turn in enumerate(turns, 1):
         with if_out_of_memory(partial(OutOfRoom, turn.batch)), ExitStack() as stack:
             parallel.differentiate(partial(loss_of, turn, stack), backward, is_last=number == len(turns))
-        if number < len(turns):
+        if between and number < len(turns):
             between()
     parallel.finish(backward)
     return tally
@@ -113,7 +113,8 @@ class Stepper:
 
     def _attempt(self, work: Work, number: int) -> Tally | Shortage:
         self._drop_gradients()
-        batches, between = self.memory.fitted(work.batches), partial(self.callbacks.emit, "on_substep_end")
+        batches, event = self.memory.fitted(work.batches), "on_substep_end"
+        between = partial(self.callbacks.emit, event) if self.callbacks.listen_for(event) else None
         try:
             return accumulate(self.objective, batches, self.parallel, self._backward, between)
         except OutOfRoom as failure:

@@ -57,6 +57,10 @@ class Splitter(Protocol):
     @property
     def runs_users_code(self) -> bool: ...
 
+    @property
+    def is_separable(self) -> bool:
+        """Whether the loss is known not to depend on which examples share a micro-batch."""
+
     def __call__(self, examples: Sequence[Any], batch_size: int) -> list[MicroBatch]:
         """Micro-batches that hold each example once, and each need no more memory than a batch of the given size."""
 
@@ -73,6 +77,9 @@ class Objective(Protocol):
 
     def prepare(self, batches: list[MicroBatch], processes: Processes) -> list[MicroBatch]:
         """Adds what `forward` needs from outside a micro-batch. Each process calls it on its share of a step."""
+
+    def filler(self, batch: MicroBatch) -> MicroBatch:
+        """A small micro-batch with the route and the units of a prepared one, for a pass that counts for nothing."""
 
     def forward(self, batch: MicroBatch) -> AbstractContextManager[Sums]:
         """A context, so that the backward pass finds the model in the state that the forward pass ran in."""

@@ -1,7 +1,7 @@
 """Rows to batches through a user's collator, and what a batch holds of each unit that a loss may average over."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -60,6 +60,14 @@ class Collation:
         if not (self.is_separable and batch.size > 1 and _can_be_cut(batch, batch.size)):
             return []
         return self._cut(batch, _spans([(batch.size + 1) // 2], batch.size))
+
+    def filler(self, batch: MicroBatch) -> MicroBatch:
+        """One row that has all the batch's units, if the loss is separable. The model may need all of its length."""
+        if self.is_separable and _can_be_cut(batch, batch.size):
+            rows = (self._cut(batch, [(row, row + 1)])[0] for row in range(batch.size))
+            batch = next((it for it in rows if all(it.counts[unit] for unit, n in batch.counts.items() if n)), batch)
+        ids = batch.inputs.get("input_ids")
+        return replace(batch, tokens=ids.numel()) if isinstance(ids, Tensor) else batch
 
     def collate(self, examples: Sequence[Any]) -> MicroBatch:
         rows = [(row, example.origin) for example in examples for row in self.rows_of(example)]

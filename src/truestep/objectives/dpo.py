@@ -42,6 +42,7 @@ class _Pairs:
     """Chosen, rejected, chosen, rejected, ..."""
     reference: Tensor | None
     partners: dict[str, Tensor] = field(default_factory=dict)
+    is_filler: bool = False
 
     @property
     def lengths(self) -> list[int]:
@@ -87,12 +88,19 @@ class DPOObjective:
             self._find_partners(every, sorting, processes)
         return [replace(batch, inputs=pairs) for batch, pairs in zip(batches, every, strict=True)]
 
+    def filler(self, batch: MicroBatch) -> MicroBatch:
+        filler = self.split.filler(batch.inputs.batch, batch.origins)
+        return replace(filler, inputs=_Pairs(filler.inputs, None, is_filler=True))
+
     @contextmanager
     def forward(self, batch: MicroBatch) -> Iterator[Sums]:
         pairs: _Pairs = batch.inputs
         with self.scorer.ready_for(pairs.batch), self.dropout.off() if self.dropout else nullcontext():
             detail = Detail.COLLISIONS if self.args.use_weighting else Detail.METRICS
             scores, routings = self.scorer(pairs.batch, detail)
+            if pairs.is_filler:  # a preference loss need not be finite on such answers
+                yield Sums({"filler": Term(scores.log_probs.sum(), None)})
+                return
             chosen, rejected = self._answers(pairs, scores)
             sums = Sums({}, self._metrics(pairs, scores, chosen, rejected))
             for name, (loss, weight) in (terms := _terms(self.args)).items():

@@ -50,6 +50,9 @@ class ModelLoss:
     def prepare(self, batches: list[MicroBatch], processes: Processes) -> list[MicroBatch]:
         return batches
 
+    def filler(self, batch: MicroBatch) -> MicroBatch:
+        return self.split.filler(batch)
+
     @contextmanager
     def forward(self, batch: MicroBatch) -> Iterator[Sums]:
         inputs = map_tensors(partial(sent_to, self.precision.device), batch.inputs)

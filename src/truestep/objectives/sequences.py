@@ -3,17 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
-from truestep.data.examples import Example, sequences_of
+from truestep.data.examples import Example, TokenSequence, sequences_of
 from truestep.data.shares import Step
 from truestep.objectives.base import MicroBatch, Share
 from truestep.packing.planner import Planner, SequenceBatch, budget_for
 
+_FILLER_CONTEXT, _FILLER_TARGETS = 6, 2  # not 1, a size that torch.compile compiles anew
+
 
 @dataclass(frozen=True)
 class SequenceSplitter:
-    size_unit, runs_users_code = "tokens", False
+    size_unit, runs_users_code, is_separable = "tokens", False, True
 
     planner: Planner
     device: torch.device
@@ -39,6 +42,11 @@ class SequenceSplitter:
         parts = (slice(middle), slice(middle, None)) if middle else ()
         return [self._counted(replace(batch.inputs, sequences=sequences[part]), batch.origins[part]) for part in parts]
 
+    def filler(self, batch: SequenceBatch, origins: Sequence[str]) -> MicroBatch:
+        """A few tokens of the batch's first sequence or pair, which take as many passes through the model."""
+        count = max(len(batch.passes), 2 if self.in_pairs else 1)
+        return self._counted(replace(batch, sequences=list(map(_shortened, batch.sequences[:count]))), origins[:count])
+
     def share(self, step: Step, batch_size: int) -> Share:
         examples = step.fetch_all()
         places = self.planner.divide([example.sequences for example in examples], step.parts)[step.part]
@@ -50,4 +58,10 @@ class SequenceSplitter:
         if self.in_pairs:
             counts |= {"pairs": len(sequences) // 2, "chosen_tokens": sum(it.trained_count for it in sequences[::2])}
         tokens = sum(map(len, sequences))
-        return MicroBatch(batch, counts, tokens, route=len(batch.passes), size=tokens, origins=origins)
+        route = len(batch.passes), batch.layout == "alone"  # which may add a pass that resets RoPE
+        return MicroBatch(batch, counts, tokens, route, size=tokens, origins=origins)
+
+
+def _shortened(sequence: TokenSequence) -> TokenSequence:
+    context, targets = sequence.context[:_FILLER_CONTEXT], sequence.ids[sequence.targets[:_FILLER_TARGETS]]
+    return TokenSequence(np.concatenate([context, targets]), [False] * len(context) + [True] * len(targets))

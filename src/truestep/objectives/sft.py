@@ -37,6 +37,9 @@ class SFTObjective:
     def prepare(self, batches: list[MicroBatch], processes: Processes) -> list[MicroBatch]:
         return batches
 
+    def filler(self, batch: MicroBatch) -> MicroBatch:
+        return self.split.filler(batch.inputs, batch.origins)
+
     @contextmanager
     def forward(self, batch: MicroBatch) -> Iterator[Sums]:
         with self.scorer.ready_for(batch.inputs):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from truestep.objectives.base import MicroBatch
+from truestep.objectives.base import MicroBatch, Objective
 from truestep.processes.base import ALONE, Processes
 
 Forward = Callable[[], Tensor | None]
@@ -24,8 +24,8 @@ class Turn(NamedTuple):
 class Parallel:
     processes: Processes = ALONE
 
-    def turns(self, batches: list[MicroBatch]) -> list[Turn]:
-        """Called once before each step's passes."""
+    def turns(self, batches: list[MicroBatch], objective: Objective, *, pauses: bool) -> list[Turn]:
+        """Called once before each step's passes. `pauses` says that a user's code will run between them."""
         return [Turn(batch) for batch in batches]
 
     def differentiate(self, forward: Forward, backward: Backward, *, is_last: bool) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from truestep.objectives.base import MicroBatch
+from truestep.objectives.base import MicroBatch, Objective
 from truestep.parallel.base import Backward, Forward, Parallel, Root, Turn
 from truestep.parallel.copying import copy_from_main, stored_buffers
 from truestep.processes.base import Processes
@@ -32,7 +32,7 @@ class Replicated(Parallel):
         self._has_synced = False
         copy_from_main([*self._root.parameters(), *stored_buffers(model)], device)
 
-    def turns(self, batches: list[MicroBatch]) -> list[Turn]:
+    def turns(self, batches: list[MicroBatch], objective: Objective, *, pauses: bool) -> list[Turn]:
         # DDP syncs only the weights that were trained when it was built, and a callback may unfreeze others.
         if (trained := [weight.requires_grad for weight in self._root.parameters()]) != self._trained:
             self._trained = trained
@@ -44,7 +44,7 @@ class Replicated(Parallel):
                 **DDP_WITHOUT_BUFFER_SYNC,
             )
         self._has_synced = False
-        return super().turns(batches)
+        return super().turns(batches, objective, pauses=pauses)
 
     def differentiate(self, forward: Forward, backward: Backward, *, is_last: bool) -> None:
         self._pass(forward, backward, syncs=is_last and bool(self._overlaps))

@@ -1,17 +1,20 @@
 """A step on a model in shards. Every pass is a collective, so a process with less work makes up for it with filler."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
 from truestep.errors import InputError
 from truestep.models.devices import is_sharded, local
-from truestep.objectives.base import MicroBatch
+from truestep.objectives.base import MicroBatch, Objective
 from truestep.parallel.base import Backward, Forward, Parallel, Turn
 from truestep.parallel.copying import copy_from_main, stored_buffers
+from truestep.parallel.routes import Routes
 from truestep.parallel.shards import Shards, shards_of
+from truestep.parallel.turns import in_lockstep, kind_of
 from truestep.processes.base import ALONE, Processes
 
 
@@ -23,44 +26,45 @@ class Sharded(Parallel):
         super().__init__(processes)
         self._shards = shards
         self._weights = shards.weights | {f"#{number}": weight for number, weight in enumerate(outside)}
+        self._routes = Routes()
+        self._coming: Iterator[Turn] = iter(())
+        self._pauses = False
+        self._used: set[str] = set()
         copy_from_main(outside, shards.device)
 
-    def turns(self, batches: list[MicroBatch]) -> list[Turn]:
-        """Filler is a real micro-batch of this step, so it is finite whenever the step is."""
-        self._shards.used.clear()
-        own: dict[Hashable, list[MicroBatch]] = {}
-        for batch in batches:
-            own.setdefault(_kind(batch), []).append(batch)
-        counts = self.processes.gather("the plan of a step", {kind: len(alike) for kind, alike in own.items()})
-        lenders = {kind: rank for rank, theirs in enumerate(counts) for kind in theirs}
-        wanted = [kind for kind in lenders if not all(kind in theirs for theirs in counts)]
-        lent = {kind: own[kind][0] for kind in wanted if lenders[kind] == self.processes.rank}
-        borrowed = self.processes.gather("the filler of a step", lent) if wanted else []
-
-        turns = []
-        for kind, lender in lenders.items():
-            real = own.get(kind, [])
-            filler = Turn(min(real, key=lambda it: it.tokens) if real else borrowed[lender][kind], is_filler=True)
-            turns += [*map(Turn, real), *[filler] * (max(theirs.get(kind, 0) for theirs in counts) - len(real))]
+    def turns(self, batches: list[MicroBatch], objective: Objective, *, pauses: bool) -> list[Turn]:
+        turns, self._pauses = in_lockstep(batches, objective, self.processes, pauses=pauses)
+        self._coming, self._used = iter(turns), set()
         return turns
 
     def differentiate(self, forward: Forward, backward: Backward, *, is_last: bool) -> None:
         def loss() -> Tensor | None:
             return None if (own := forward()) is None else own * self.processes.size  # FSDP averages over them
 
+        shards, turn = self._shards, next(self._coming)
+        is_a_trial = self.processes is not shards.processes  # its errors are caught, so it must leave none waiting
+        expected = None if is_a_trial else self._routes.expected(kind_of(turn.batch))
         try:
-            if (scaled := self._shards.run(loss)) is not None:
-                with self._shards.in_backward():
+            if expected is None or self._pauses:  # another rank may be in a callback, and need this one's shards
+                shards.processes.gather("a training pass")
+            scaled, route = shards.run(loss, expected)
+            self._routes.add(kind_of(turn.batch), route)
+            if scaled is not None:
+                with shards.in_backward():
                     backward(scaled)
+            if not turn.is_filler:
+                self._used |= shards.used
         finally:
-            self._shards.rest()
+            shards.rest()
 
     def finish(self, backward: Backward) -> None:
         whole = {name: weight for name, weight in self._weights.items() if not is_sharded(weight)}
-        used_here = self._shards.used | {name for name, weight in whole.items() if weight.grad is not None}
-        flags = torch.tensor([name in used_here for name in self._weights], device=self._shards.device).int()
-        distributed.all_reduce(flags)
-        for (name, weight), is_used in zip(self._weights.items(), flags.tolist(), strict=True):
+        used = self._used | {name for name, weight in whole.items() if weight.grad is not None}
+        # Between the hosts, so that nothing waits for the device.
+        flags = np.packbits([name in used for name in self._weights]).tobytes()
+        theirs = self._shards.processes.gather("the end of a step's passes", flags)
+        anywhere = np.unpackbits(np.bitwise_or.reduce([np.frombuffer(it, np.uint8) for it in theirs]))
+        for (name, weight), is_used in zip(self._weights.items(), anywhere, strict=False):
             if not is_used:
                 weight.grad = None  # not FSDP's zeros, with which the optimizer would still move it
             elif name in whole:
@@ -99,8 +103,3 @@ def point_at_shards(optimizer: Optimizer, model: nn.Module) -> None:
         group["params"] = weights
         if len(set(map(is_sharded, weights))) > 1:  # kernels for many tensors take only one kind
             group |= {name: False for name in ("foreach", "fused") if name in group}
-
-
-def _kind(batch: MicroBatch) -> Hashable:
-    """Micro-batches of one kind run the same layers, and have the same loss terms."""
-    return batch.route, frozenset(unit for unit, count in batch.counts.items() if count)

@@ -1,14 +1,14 @@
 """A model whose weights lie in shards across the processes, under FSDP2.
 
-To run a layer, all processes must gather its weights at once. Without gradients, a process asks for the layer that it
-needs, and the others lend their shards, whether they are at another layer or done. So generation, evaluation and
-scoring need no equal shapes or lengths. With gradients, all must come to the same layer, which is checked.
+To run a layer, all ranks must gather its weights at once. With gradients they must all come to the same layer, which
+`routes.py` checks. Without, `lending.py` has the others lend their shards to a rank that needs them.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -22,8 +22,11 @@ from truestep.errors import InputError
 from truestep.models.devices import is_sharded, whole
 from truestep.models.parts import uncompiled
 from truestep.parallel.base import Root
+from truestep.parallel.lending import Lender
+from truestep.parallel.routes import Route, Stop, TrainingPass
+from truestep.parallel.units import Unit, are_stacked_experts, cast_by_autocast
 from truestep.processes.base import Processes
-from truestep.versions import reduce_unused_parameters, reset_fsdp
+from truestep.versions import reset_fsdp
 
 
 class Shards:
@@ -33,10 +36,13 @@ class Shards:
         self.processes, self.device = processes, device
         self.root: Any = Root(model)
         self.used: set[str] = set()
-        """The weights that a backward pass on this process has reached."""
+        """The weights that the last backward pass on this rank reached."""
         self._in_backward = False
-        self._errands: list[Any] = []
-        self._watched: set[Tensor] = set()
+        self._pass: TrainingPass | None = None
+        self._trained_blocks: set[Unit] = set()
+        """Those that this pass has run with gradients."""
+        self._depth = 0
+        """How many calls of the model, or of the models inside it, are running."""
 
         before, blocks = dict(model.named_parameters()), _blocks(model)
         if len({weight.dtype for weight in before.values() if weight.requires_grad}) > 1:
@@ -49,39 +55,46 @@ class Shards:
         for unit in units:
             fully_shard(unit, mesh=mesh, ignored_params=scalars, reshard_after_forward=unit is not self.root)
         for before_it, unit in zip([units[0], *units], units, strict=False):
-            reduce_unused_parameters(unit)
             # By default FSDP goes by this process's own passes, and those without gradients may differ.
             unit.set_modules_to_backward_prefetch([before_it])
         self.weights: dict[str, Any] = dict(model.named_parameters())
         self.replacements = WeakIdKeyDictionary({weight: self.weights[name] for name, weight in before.items()})
         self._in_root = [name for name in before if not name.startswith(tuple(f"{it}." for it in blocks))]
         self.root(lambda: None)  # the first module to run becomes FSDP's root
-        self.rest()
         self._add_hooks(model, blocks)
+        self.rest()
         vars(model)["_truestep_shards"] = self
 
     def rest(self) -> None:
         """Leave only shards in the model, even after a pass that raised."""
         reset_fsdp(self.root)
+        self._trained_blocks.clear()
+        self._depth = 0
+        for block in self._blocks:
+            block.training_dtype = None
+            block.set_dtype(None)
 
-    def open(self, *_: Any) -> None:
+    def open(self) -> None:
         """Gather the root's weights for passes without gradients, until the next `rest`."""
-        sample = next((name for name in self._in_root if self.weights[name].ndim), None)
-        if sample and is_sharded(self.root.model.get_parameter(sample)):
-            self.processes.ask(self._root_errand)
+        if not self._root_unit.is_gathered:
+            self._lender.gather(self._root_unit)
 
-    def run(self, forward: Callable[[], Any]) -> Any:
-        """A forward pass that all processes make, and that may be followed by a backward pass."""
+    def run(self, forward: Callable[[], Tensor | None], expected: Route | None) -> tuple[Tensor | None, Route | None]:
+        """A forward pass that all ranks make, and its route. Given the route to expect, it makes no host collective."""
 
-        def watched() -> Any:
-            self._watch(self.root.model, self._in_root, "")
+        def watched() -> Tensor | None:
+            self._root_unit.watch()
             return forward()
 
-        self.processes.gather("a training pass")
+        self.processes.check()
+        self.used.clear()
         self.root.reshard()
-        loss = self.root(watched)
-        self.processes.gather(f"the end of a training pass {'without' if loss is None else 'with'} a loss")
-        return loss
+        self._pass = TrainingPass(self.processes, self.device, expected)
+        try:
+            loss = self.root(watched)
+            return loss, self._pass.end(has_loss=loss is not None)
+        finally:
+            self._pass = None
 
     @contextmanager
     def in_backward(self) -> Iterator[None]:
@@ -104,46 +117,70 @@ class Shards:
         return {name: found for name, tensor in state.items() if (found := wholes.get(id(tensor))) is not None}
 
     def _add_hooks(self, model: nn.Module, blocks: dict[str, nn.Module]) -> None:
-        for name, block in blocks.items():
-            errand = self._offer(partial(_gather_block, block))
-            block.register_forward_pre_hook(
-                torch.compiler.disable(partial(self._before_block, name, errand)), prepend=True
-            )
-            block.register_forward_pre_hook(torch.compiler.disable(partial(self._watch_block, name)))
-        self._root_errand = self._offer(self._gather_root)
+        names, cast = {weight: name for name, weight in self.weights.items()}, cast_by_autocast(model)
+        # The root is gathered before any autocast begins, and its embeddings set the dtype of the residual stream.
+        self._root_unit = Unit("", self.root, names, set(), self.used)
+        self._blocks = [Unit(name, block, names, cast, self.used) for name, block in blocks.items()]
+        for block, following in pairwise(self._blocks):
+            if block.name.rpartition(".")[0] == following.name.rpartition(".")[0]:
+                block.next = following
+        self._lender = Lender(self.processes, self._root_unit, self._blocks, self._interrupt)
+
+        eagerly = torch.compiler.disable
+        for block in self._blocks:
+            block.module.register_forward_pre_hook(eagerly(partial(self._before_block, block)), prepend=True)
+            block.module.register_forward_pre_hook(eagerly(partial(_watch, block)))
+            block.module.register_forward_hook(eagerly(partial(self._after_block, block)), always_call=True)
         # Besides the model, those of its parts that `generate` or an adapter calls directly.
         for module in model.modules():
             if module is model or hasattr(module, "can_generate"):
-                module.register_forward_pre_hook(torch.compiler.disable(self.open), prepend=True)
+                module.register_forward_pre_hook(eagerly(self._before_model), prepend=True)
+                module.register_forward_hook(eagerly(self._after_model), always_call=True)
                 if hasattr(module, "generate"):  # or transformers evens out the lengths in a way of its own
                     vars(module)["_is_fsdp_managed_module"] = False
         model.register_load_state_dict_pre_hook(self._take_own_shards)
 
-    def _offer(self, errand: Callable[[bool], None]) -> int:
-        self._errands.append(errand)  # the processes hold it weakly, so that it does not outlive the model
-        return self.processes.offer(errand)
+    def _before_model(self, *_: Any) -> None:
+        self._depth += 1
+        self.open()
 
-    def _before_block(self, name: str, errand: int, *_: Any) -> None:
+    def _after_model(self, *_: Any) -> None:
+        self._depth = max(self._depth - 1, 0)
+        self._lender.settle()
+
+    def _before_block(self, block: Unit, *_: Any) -> None:
         if self._in_backward:
             return
-        if torch.is_grad_enabled():
-            self.processes.gather(f"the layer {name}")
+        kind = self.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        if self._pass and (torch.is_grad_enabled() or _is_in_an_autograd_function()):
+            self._lender.settle()
+            self._train_through(block, dtype, self._pass)
+        elif torch.is_grad_enabled():  # the script's own pass, whose backward pass may come at any time
+            self.processes.gather(f"the layer {block.name}")
         else:
-            self.processes.ask(errand)
+            self._lender.gather(block, dtype, with_following=self._depth > 0)
 
-    def _gather_root(self, _: bool) -> None:
-        self.root.reshard()  # or a process that has them whole would not join in
-        self.root.unshard()
+    def _train_through(self, block: Unit, dtype: torch.dtype | None, in_pass: TrainingPass) -> None:
+        if block in self._trained_blocks and dtype != block.training_dtype:
+            if block.training_dtype is not None:
+                raise InputError(
+                    f"Under fsdp, a loss cannot train {block.name} first under autocast and then outside it. "
+                    "Make the pass without autocast first."
+                )
+            dtype = None
+        in_pass.come_to(Stop(f"the layer {block.name}{f' in {dtype}' if dtype else ''}", block, dtype))
+        self._trained_blocks.add(block)
+        block.training_dtype = dtype
+        block.set_dtype(dtype)
 
-    def _watch_block(self, name: str, block: nn.Module, _: Any) -> None:
-        if torch.is_grad_enabled():
-            self._watch(block, [inner for inner, _ in block.named_parameters()], f"{name}.")
+    def _after_block(self, block: Unit, *_: Any) -> None:
+        if not self._in_backward:
+            block.set_dtype(block.training_dtype)
 
-    def _watch(self, module: nn.Module, names: list[str], prefix: str) -> None:
-        for name in names:
-            if (weight := module.get_parameter(name)).requires_grad and weight not in self._watched:
-                self._watched.add(weight)
-                weight.register_hook(lambda _, name=prefix + name: self.used.add(name))
+    def _interrupt(self) -> None:
+        if self._pass:
+            self._pass.interrupt()
 
     def _take_own_shards(self, model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
         """Lets `load_state_dict` take whole tensors."""
@@ -170,10 +207,20 @@ def shard_like(tensor: Tensor, like: Any) -> Tensor:
     return distribute_tensor(tensor.to(like.dtype), like.device_mesh, like.placements, src_data_rank=None)
 
 
-def _gather_block(block: Any, is_needed_here: bool) -> None:
-    block.unshard()
-    if not is_needed_here:
-        block.reshard()
+def casts_experts(model: nn.Module) -> bool:
+    """Whether sharding changes how the model rounds under autocast, which alone leaves stacked experts in fp32."""
+    own = ((module, weight) for module in model.modules() for weight in module.parameters(recurse=False))
+    return bool(shards_of(model)) and any(it[1].dtype == torch.float32 and are_stacked_experts(*it) for it in own)
+
+
+def _watch(block: Unit, *_: Any) -> None:
+    if torch.is_grad_enabled():
+        block.watch()
+
+
+def _is_in_an_autograd_function() -> bool:
+    """Where reentrant checkpointing runs a block that is being trained, with gradients off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def _blocks(model: nn.Module) -> dict[str, nn.Module]:

@@ -1,16 +1,24 @@
 """What the rest of truestep asks of a job's processes, as a job of one process answers it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 from truestep.processes.launch import Launch
 
 T = TypeVar("T")
-Errand = Callable[[bool], None]
-"""Something that all processes must do at once when any needs it. It is told whether this process asked."""
+
+
+class Errand(Protocol):
+    """Something that all processes must do at once when any asks for it."""
+
+    def run(self, requests: list[Any], own: Any, *, is_alone: bool) -> None:
+        """Serve the distinct `requests`. `own` is this process's, or None. `is_alone`: no other errand is run."""
+
+    def before_exchange(self) -> None:
+        """Finish any collectives that the other processes are waiting in, since this one is about to wait for them."""
 
 
 class Processes:
@@ -35,9 +43,9 @@ class Processes:
         self.errands[number := next(self._errand_numbers)] = errand
         return number
 
-    def ask(self, errand: int) -> None:
+    def ask(self, errand: int, request: Hashable) -> None:
         """Have all processes run an errand: those that wait at a meeting, and those that ask for another."""
-        self.errands[errand](True)
+        self.errands[errand].run([request], request, is_alone=True)
 
     def pickled(self, subject: str, value: Any) -> bytes:
         """Raises if the value could not be gathered."""

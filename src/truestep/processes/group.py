@@ -10,7 +10,7 @@ import pickle
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -35,6 +35,7 @@ class _Note(NamedTuple):
     payload: bytes | None = None
     """None if it is too large for the note."""
     errand: int | None = None
+    request: Hashable = None
     failure: str | None = None
     """The name of the error, with its message as the payload."""
 
@@ -79,8 +80,8 @@ class Group(Processes):
         payloads = (it.payload or self._broadcast(payload, it.size, rank) for rank, it in enumerate(notes))
         return [value if rank == self.rank else pickle.loads(data) for rank, data in enumerate(payloads)]
 
-    def ask(self, errand: int) -> None:
-        self._run_errands(self._exchange(_Note(errand=errand)), own=errand)
+    def ask(self, errand: int, request: Hashable) -> None:
+        self._run_errands(self._exchange(_Note(errand=errand, request=request)))
 
     def pickled(self, subject: str, value: Any) -> bytes:
         try:
@@ -117,6 +118,8 @@ class Group(Processes):
 
     def _exchange(self, note: _Note) -> list[_Note]:
         self.check()
+        for errand in list(self.errands.values()):
+            errand.before_exchange()
         notes = self._all_gather(note)
         for rank, it in enumerate(notes):
             if it.failure:
@@ -135,10 +138,12 @@ class Group(Processes):
         distributed.broadcast(torch.frombuffer(data, dtype=torch.uint8), sender, group=self._meetings)
         return data
 
-    def _run_errands(self, notes: list[_Note], own: int | None = None) -> bool:
+    def _run_errands(self, notes: list[_Note]) -> bool:
         errands = sorted({note.errand for note in notes if note.errand is not None})
         for errand in errands:
-            self.errands[errand](errand == own)
+            requests = list(dict.fromkeys(note.request for note in notes if note.errand == errand))
+            own = notes[self.rank].request if notes[self.rank].errand == errand else None
+            self.errands[errand].run(requests, own, is_alone=len(errands) == 1)
         return bool(errands)
 
     def _spread(self, error: BaseException) -> None:

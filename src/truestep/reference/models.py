@@ -18,7 +18,7 @@ from truestep.errors import InputError, one_line
 from truestep.models.devices import is_sharded, local, whole
 from truestep.models.precision import Precision
 from truestep.packing.scorer import Scorer
-from truestep.parallel.shards import rest, shard_like, shards_of
+from truestep.parallel.shards import casts_experts, rest, shard_like, shards_of
 from truestep.processes.base import Processes
 from truestep.reference.identity import checksums, fingerprint, tensors_of
 
@@ -67,6 +67,10 @@ class ReferenceModel(ABC):
             with self.present() as model:
                 self._fingerprint = self._processes.gather("the reference", fingerprint(model, self._precision))[0]
         return self._fingerprint
+
+    @property
+    def name_in_cache(self) -> str:
+        return self.fingerprint
 
     def store(self, path: Path, *, even_if_loadable: bool = False) -> None:
         """Write the weights, unless they can be loaded again or are there already."""
@@ -158,6 +162,12 @@ class EarlierPolicy(ReferenceModel):
 
     def scorer(self) -> Scorer:
         return self._policy
+
+    @property
+    def name_in_cache(self) -> str:
+        """Scores that were rounded otherwise than the policy's would give an untrained policy rewards."""
+        is_apart = self._precision.autocast_dtype is not None and casts_experts(self._policy.model)
+        return f"{self.fingerprint}-cast-experts" if is_apart else self.fingerprint
 
     def check(self) -> None:
         is_same = checksums(self._base_weights()) == self._checksums_of_base

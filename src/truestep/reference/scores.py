@@ -59,7 +59,7 @@ class Reference:
         """Every process is given all the pairs."""
         if not (missing := self._missing(pairs)):
             return
-        processes, cache = self._processes, ScoreFolder(self._cache_folder / self.model.fingerprint)
+        processes, cache = self._processes, ScoreFolder(self._cache_folder / self.model.name_in_cache)
         wanted = {key_of(sequence) for pair in missing for sequence in pair}
         self._add([processes.from_main("the reference's cache", lambda: cache.read(wanted))])
         cached, missing = len(missing) - len(self._missing(missing)), self._missing(missing)
