@@ -18,7 +18,6 @@ from truestep.engine.feed import Work
 from truestep.engine.memory import Memory, OutOfRoom, Shortage, fatal, if_out_of_memory
 from truestep.engine.tally import Tally
 from truestep.errors import NonFiniteError
-from truestep.models.devices import local
 from truestep.models.parts import weights_of
 from truestep.objectives.base import MicroBatch, Objective
 from truestep.parallel.base import Backward, Parallel, Turn
@@ -52,7 +51,7 @@ def accumulate(
     for number, turn in enumerate(turns, 1):
         with if_out_of_memory(partial(OutOfRoom, turn.batch)), ExitStack() as stack:
             parallel.differentiate(partial(loss_of, turn, stack), backward, is_last=number == len(turns))
-        if between and number < len(turns):
+        if between and number < len(turns) and not turns[number].batch.continues:
             between()
     parallel.finish(backward)
     return tally
@@ -88,15 +87,20 @@ class Stepper:
                 if (tally := Tally.total(tallies)).loss is None:
                     return StepResult(tally, 0.0, learning_rate)
                 self.loss_scaler.unscale_(self.optimizer)
-                grad_norm = self.parallel.norm(self._gradients)
-                if math.isfinite(tally.loss) and grad_norm.isfinite():
-                    self._update(grad_norm, number)
-                    return StepResult(tally, grad_norm.item(), learning_rate)
+                weights = [it for it in weights_of(self.optimizer) if it.grad is not None]
+                norm = self.parallel.norm([it.grad for it in weights])
+                grad_norm = norm.item()
+                if math.isfinite(tally.loss) and math.isfinite(grad_norm):
+                    if self.max_grad_norm and grad_norm > self.max_grad_norm:
+                        _clip(weights, self.max_grad_norm, norm)
+                    self._update(number)
+                    return StepResult(tally, grad_norm, learning_rate)
                 if not (math.isfinite(tally.loss) and self._lower_loss_scale()):
                     self._refuse(self._non_finite_error(work, number, tallies))
                     return StepResult(Tally(), 0.0, learning_rate, is_skipped=True)
                 set_random_state(draws, self.device)
         finally:
+            self.model.zero_grad(set_to_none=True)
             self._drop_gradients()
 
     def _gradient(self, work: Work, number: int, meanwhile: Callable[[], None], draws: Any) -> list[Tally]:
@@ -128,11 +132,7 @@ class Stepper:
     def _backward(self, loss: Tensor) -> None:
         self.loss_scaler.scale(loss).backward()
 
-    def _update(self, grad_norm: Tensor, number: int) -> None:
-        if self.max_grad_norm and grad_norm > self.max_grad_norm:
-            factor = self.max_grad_norm / (grad_norm + 1e-6)
-            for gradient in self._gradients:
-                local(gradient).mul_(factor.to(gradient.device))
+    def _update(self, number: int) -> None:
         self.callbacks.emit("on_pre_optimizer_step")
         with if_out_of_memory(partial(fatal, f"The optimizer, in step {number},", (), "no micro-batch is to blame")):
             self.loss_scaler.step(self.optimizer)
@@ -166,9 +166,14 @@ class Stepper:
         return scale > 1
 
     def _drop_gradients(self) -> None:
-        self.model.zero_grad(set_to_none=True)
-        self.optimizer.zero_grad(set_to_none=True)
+        for weight in weights_of(self.optimizer):
+            weight.grad = None
 
-    @property
-    def _gradients(self) -> list[Tensor]:
-        return [it.grad for it in weights_of(self.optimizer) if it.grad is not None]
+
+def _clip(weights: list[Any], max_norm: float, norm: Tensor) -> None:
+    """Scale the gradients down to `max_norm`, with one foreach kernel for each kind: dense, sparse and sharded."""
+    kinds: dict[tuple[type, bool], list[Tensor]] = {}
+    for weight in weights:
+        kinds.setdefault((type(weight.grad), weight.grad.is_sparse), []).append(weight)
+    for (_, is_sparse), alike in kinds.items():
+        nn.utils.clip_grads_with_norm_(alike, max_norm, norm, foreach=False if is_sparse else None)

@@ -51,9 +51,9 @@ def is_flash(implementation: str | None) -> bool:
 
 
 @contextmanager
-def without_cache(model: nn.Module) -> Iterator[None]:
+def without_cache(configs: list[Any]) -> Iterator[None]:
     """With a cache, transformers lets the sequences of a packed row see each other."""
-    caching = [config for config in configs_of(model) if getattr(config, "use_cache", False)]
+    caching = [config for config in configs if getattr(config, "use_cache", False)]
     try:
         for config in caching:
             config.use_cache = False

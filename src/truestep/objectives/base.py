@@ -24,6 +24,8 @@ class MicroBatch:
     size: int = 0
     """What its memory grows with, in the splitter's `size_unit`."""
     origins: Sequence[str] = ()
+    continues: bool = False
+    """Whether it and the one before it are parts of one of the user's micro-batches."""
 
 
 class Term(NamedTuple):

@@ -12,6 +12,7 @@ from truestep.data.examples import IGNORED_LABEL
 from truestep.data.shares import Step, by_cost, dealt
 from truestep.errors import InputError
 from truestep.objectives.base import MicroBatch, Share
+from truestep.objectives.trimming import Trimming
 from truestep.randomness import seeded
 
 
@@ -27,6 +28,10 @@ class Collation:
     """Collate a step once and cut that batch by rows, so that a row's padding does not depend on the split."""
     is_separable: bool = False
     """Whether the loss was shown not to depend on which examples share a micro-batch."""
+    can_halve: bool = False
+    """Whether a micro-batch that runs out of memory may be halved, which keeps the order of its rows."""
+    trimming: Trimming | None = None
+    """How to cut a micro-batch by length, for a loss that is known to allow it."""
 
     def __call__(self, examples: Sequence[Any], batch_size: int) -> list[MicroBatch]:
         """Exactly the user's micro-batches, unless the loss is separable: then texts of like length go together."""
@@ -35,7 +40,7 @@ class Collation:
             return self._cut(whole, spans)
         if self.is_separable and len(spans) > 1:
             examples = sorted(examples, key=lambda example: self._length(example) or 0, reverse=True)
-        return [self.collate(examples[start:stop]) for start, stop in spans]
+        return [part for start, stop in spans for part in self.trimmed(self.collate(examples[start:stop]))]
 
     def share(self, step: Step, batch_size: int) -> Share:
         if step.parts == 1:
@@ -57,9 +62,23 @@ class Collation:
         return Share(places, self(examples, batch_size) if examples else [])
 
     def halves(self, batch: MicroBatch) -> list[MicroBatch]:
-        if not (self.is_separable and batch.size > 1 and _can_be_cut(batch, batch.size)):
+        if not (self.can_halve and batch.size > 1 and _can_be_cut(batch, batch.size)):
             return []
-        return self._cut(batch, _spans([(batch.size + 1) // 2], batch.size))
+        first, second = self._cut(batch, _spans([(batch.size + 1) // 2], batch.size))
+        return [replace(first, continues=batch.continues), replace(second, continues=True)]
+
+    def trimmed(self, batch: MicroBatch) -> list[MicroBatch]:
+        """The batch in parts of like length, or whole. The collator has seen, and drawn for, the user's batch."""
+        trimming = self.trimming
+        if not (trimming and _can_be_cut(batch, batch.size)) or len(plan := trimming.parts(batch.inputs)) < 2:
+            return [batch]
+        parts = [
+            self._counted(trimming.select(batch.inputs, part), [batch.origins[row] for row in part.rows])
+            for part in plan
+        ]
+        if any(sum(part.counts[unit] for part in parts) != count for unit, count in batch.counts.items()):
+            return [batch]  # it has labels on its padding
+        return [parts[0], *(replace(part, continues=True) for part in parts[1:])]
 
     def filler(self, batch: MicroBatch) -> MicroBatch:
         """One row that has all the batch's units, if the loss is separable. The model may need all of its length."""

@@ -7,7 +7,7 @@ sum) of that micro-batch whether or not it uses the number. Times the count, tha
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from truestep.errors import InputError
 from truestep.models.devices import sent_to
-from truestep.models.modes import as_if_alone, without_cache
+from truestep.models.modes import as_if_alone, configs_of, without_cache
 from truestep.models.parts import Signature
 from truestep.models.precision import Precision
 from truestep.objectives.balancing import Balancing
@@ -58,7 +58,7 @@ class ModelLoss:
         inputs = map_tensors(partial(sent_to, self.precision.device), batch.inputs)
         sums = Sums({}, {})
         with self.precision.autocast():
-            with without_cache(self.model), as_if_alone(), self._watching(sums) as model_outputs:
+            with without_cache(self._configs), as_if_alone(), self._watching(sums) as model_outputs:
                 report, outputs = self._run(inputs, batch)
             if report is not None:
                 self._add_report(sums, report, batch)
@@ -67,6 +67,10 @@ class ModelLoss:
             loss = report.loss if report else None
             predictions = self.predict and self.predict(inputs, outputs, loss, batch.counts["examples"])
         yield Sums(sums.losses, sums.metrics, predictions)
+
+    @cached_property
+    def _configs(self) -> list[Any]:
+        return configs_of(self.model)
 
     def _run(self, inputs: dict[str, Any], batch: MicroBatch) -> tuple[LossReport | None, Any]:
         if self.needs_labels and self.split.labels_of(inputs) is None:
@@ -87,6 +91,9 @@ class ModelLoss:
     def _watching(self, sums: Sums) -> Iterator[list[Any]]:
         """Sees each output of the model before the user's code does."""
         outputs: list[Any] = []
+        if not (self.balancing or self.describe):
+            yield outputs
+            return
 
         def see(_: nn.Module, positional: Any, inputs: dict[str, Any], output: Any) -> None:
             outputs.append(output)

@@ -27,7 +27,7 @@ class RunFiles:
         self._folder, self._writes = folder, writes
         # Merely evaluating a model must not add to the record of the run that trained it.
         self._is_ours = not os.path.exists(folder / "metrics.jsonl")
-        self._has_begun = self._has_failed = False
+        self._has_begun = self._has_failed = self._is_training = False
         self._next_report = 0.0
 
     def begin(self, record: Mapping[str, Any], history: Sequence[Mapping[str, Any]], step: int) -> None:
@@ -42,7 +42,19 @@ class RunFiles:
     def append(self, row: Mapping[str, Any]) -> None:
         if self._is_ours:
             self._append("metrics.jsonl", row)
-            self.refresh_report(now="loss" not in row)
+            self.refresh_report(now=not self._is_training and "loss" not in row)
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Write the report only now and then, and at the end: each time it reads the whole history."""
+        self._is_training = True
+        try:
+            yield
+        except BaseException:  # or else the summary's row follows
+            self.refresh_report(now=True)
+            raise
+        finally:
+            self._is_training = False
 
     def note(self, row: Mapping[str, Any]) -> None:
         """For the report: what differs from run to run, as speed does, or is no metric, as samples are not."""

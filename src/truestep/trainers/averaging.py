@@ -145,7 +145,7 @@ def _gaps(objective: ModelLoss, examples: list[Any]) -> dict[str, float]:
         units = [*whole.counts, "nothing"]
         ways = [Way("whole", replace(objective, unit="examples"), [whole])]
         ways += [Way(unit, replace(objective, unit=unit), parts) for unit in units for parts in cuttings]
-        (first, *outcomes), is_random = compare(objective.model, ways, _last_weights(objective.model))
+        (first, *outcomes), is_random = compare(objective.model, ways, last_weights(objective.model))
     except InputError:
         raise
     except OutOfRoom:
@@ -163,7 +163,8 @@ def _gaps(objective: ModelLoss, examples: list[Any]) -> dict[str, float]:
     return {unit: max(max(it.loss_gap, it.gradient_gap) for it in outcomes if it.name == unit) for unit in units}
 
 
-def _last_weights(model: nn.Module) -> list[nn.Parameter]:
+def last_weights(model: nn.Module) -> list[nn.Parameter]:
+    """The trained weights whose gradients a trial compares."""
     return [weight for weight in model.parameters() if weight.requires_grad][-_WEIGHTS_COMPARED:]
 
 

@@ -179,6 +179,7 @@ class BaseTrainer(TrainerCore):
         """`stack` puts the model back as it was."""
         args, device, total = self.args, self._precision.device, timetable.total_steps
         stack.enter_context(in_mode(self.model, training=True))
+        stack.enter_context(self._output.files.training())
         if args.neftune_noise_alpha:
             stack.enter_context(noisy_embeddings(self.model, args.neftune_noise_alpha))
         stepper = Stepper(

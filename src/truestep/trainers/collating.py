@@ -22,6 +22,7 @@ from truestep.objectives.base import Objective
 from truestep.objectives.collation import Collation
 from truestep.objectives.default_loss import DefaultLoss, shifts_labels
 from truestep.objectives.model_loss import ModelLoss
+from truestep.objectives.trimming import Trimming
 from truestep.parallel.shards import rest
 from truestep.predictions.gathering import Collection
 from truestep.predictions.keeping import BatchResult, Generation, Prediction
@@ -32,6 +33,7 @@ from truestep.trainers import checks, resuming
 from truestep.trainers.averaging import Averaging, measure_averaging
 from truestep.trainers.base import BaseTrainer
 from truestep.trainers.core import Use
+from truestep.trainers.padding import has_transformers_loss, measure_trimming
 
 log = logging.getLogger(__name__)
 
@@ -130,8 +132,19 @@ class CollatingTrainer(BaseTrainer):
                 f"A step has {batches} of your micro-batches, which are kept whole for this loss, so not all "
                 f"{self._processes.size} processes have work. Lower per_device_train_batch_size."
             )
-        objective = replace(objective, split=replace(objective.split, is_separable=is_separable))
-        return objective, {"loss": self._averaging and asdict(self._averaging)}
+        trimming = self._trimming(objective) if is_separable else None
+        objective = replace(objective, split=replace(objective.split, is_separable=is_separable, trimming=trimming))
+        findings = {"loss": self._averaging and asdict(self._averaging)}
+        return objective, findings | ({"cut_by_length": asdict(trimming)} if trimming else {})
+
+    def _trimming(self, objective: ModelLoss) -> Trimming | None:
+        args = self.args
+        is_users_loss = self._overrides_compute_loss or self.compute_loss_func or not has_transformers_loss(self.model)
+        # In shards every pass gathers all the weights, and a compiled model would be compiled for each shape.
+        if is_users_loss or objective.split.together or args._is_sharded or args._compiles:
+            return None
+        found = measure_trimming(objective, self._training_examples, args.per_device_train_batch_size)
+        return self._processes.from_main("the measurement of the padding", lambda: found)
 
     def _assess(self, examples: ExampleSet, ignore_keys: Any, generation: dict[str, Any]) -> dict[str, Any]:
         # A loss whose model names no labels may need none, as in self-supervised training.
@@ -187,7 +200,7 @@ class CollatingTrainer(BaseTrainer):
             averaging = self._processes.from_main("the measurement of the loss", lambda: found)
         if averaging.exact is not None or not needs_labels:  # or else there may have been no loss to measure
             self._averaging = averaging
-        split = replace(objective.split, together=averaging.collated_together)
+        split = replace(objective.split, together=averaging.collated_together, can_halve=bool(averaging.exact))
         return replace(objective, unit=averaging.unit, split=split, model=self._compiled_model())
 
     def _compiled_model(self) -> Any:
