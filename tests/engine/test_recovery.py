@@ -1,5 +1,7 @@
 """Running out of memory, and steps that are not finite."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -119,3 +121,64 @@ def test_non_finite_steps_can_be_skipped_and_are_counted(size, options):
     found, counts = values(size, lambda _: weights(True, skip_non_finite_steps=True))[0]
     assert counts == [0, 1, 1, 1]
     assert gap(found, weights(False)[0]) < 1e-6
+
+
+def failing_without_gradients(tokens, model, message):
+    def see(_, __, states):
+        if not torch.is_grad_enabled() and states.shape[:2].numel() > tokens:
+            raise RuntimeError(message)
+
+    model.model.norm.register_forward_hook(see)
+
+
+@pytest.mark.parametrize(
+    ("objective", "options", "message"),
+    [
+        ("sft", {}, "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        ("dpo", {"precompute_ref_log_probs": False}, "cuDNN error: CUDNN_STATUS_ALLOC_FAILED"),
+        ("dpo", {"loss_type": "aot"}, "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+        ("any", {"data_collator": pad}, "CUDA out of memory"),
+    ],
+    ids=str,
+)
+def test_evaluation_and_the_reference_go_on_in_halves(objective, options, message, said, monkeypatch):
+    def figures(room):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(Path(f"cache-{room}").absolute()))
+        rows, seen = token_rows("dpo" if objective == "dpo" else "sft", 16), []
+        more = {"ref_model": tiny_model(seed=1)} if objective == "dpo" else {}
+        if objective == "any":
+            more["compute_metrics"] = lambda it: seen.append(it.label_ids) or {}
+        run = trainer(objective, rows, **options, **more)
+        run.evaluate(rows[:1])  # by which the models have been probed
+        for model in filter(None, (run.model, more.get("ref_model"))):
+            failing_without_gradients(room, model, message)
+        metrics = run.evaluate(rows)
+        return {name: it for name, it in metrics.items() if "second" not in name and "time" not in name}, seen
+
+    (expected, labels), (found, found_labels) = figures(9999), figures(70)
+    assert found == pytest.approx(expected, rel=1e-4, abs=1e-6)
+    assert [it.tolist() for it in found_labels] == [it.tolist() for it in labels]
+    assert "Evaluation ran out of memory. It goes on" in said()
+    assert ("The reference ran out of memory. It goes on" in said()) == (objective == "dpo")
+    with pytest.raises(TruestepError, match=r"(Evaluation|reference's pass .*) ran out of memory"):
+        figures(3)
+
+
+def test_another_failure_of_cublas_is_not_taken_for_want_of_memory():
+    run = trainer("sft", rows := token_rows("sft", 8))
+    failing_without_gradients(70, run.model, "CUDA error: CUBLAS_STATUS_EXECUTION_FAILED")
+    with pytest.raises(RuntimeError, match="EXECUTION_FAILED"):
+        run.evaluate(rows)
+
+
+def test_ddp_survives_a_last_backward_pass_that_is_its_largest_yet():
+    rows = [{"input_ids": [5 + n] * length, "labels": [5 + n] * length} for n, length in enumerate([8] * 12 + [20] * 4)]
+
+    def weights(room):
+        run = trainer("sft", rows, with_room_for(room, in_backward=True), global_batch_size=4)
+        run.train()
+        return flat_weights(run.model)
+
+    first, second = values(2, lambda rank: weights(30 if rank else 999))
+    assert torch.equal(first, second)
+    assert gap(first, weights(999)) < 1e-6

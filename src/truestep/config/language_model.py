@@ -47,7 +47,7 @@ class LanguageModelArguments(RunArguments):
         "auto", "How sequences are batched; never changes the step. `auto` takes the fastest that suits the model."
     )
     max_tokens_per_micro_batch: int | None = setting(
-        None, "Tokens in one forward pass; never changes the step. Unset: at most what the batch size implies.", least=1
+        None, "Tokens in one forward pass; never changes the step. Unset: what suits the device and fits.", least=1
     )
 
     @property

@@ -182,6 +182,10 @@ class RunArguments(Settings, Queries):
         by_launcher = self._shards and is_asked_by_accelerate("FSDP_ACTIVATION_CHECKPOINTING")
         return bool(self.gradient_checkpointing or self.activation_checkpointing or by_launcher)
 
+    @property
+    def _refuses_checkpointing(self) -> bool:
+        return False in (self.gradient_checkpointing, self.activation_checkpointing)
+
     def validate(self) -> None:
         self.fsdp = _spelt_plainly(self.fsdp)
         for name in ("report_to", "sample_prompts", "allow_changed"):

@@ -1,19 +1,26 @@
 """An objective's loss and metrics over a dataset, without gradients."""
 
+import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from truestep.engine.feed import Work
+from truestep.engine.memory import Memory
 from truestep.engine.tally import Tally
 from truestep.errors import NonFiniteError, first_few
 from truestep.models.modes import in_mode
+from truestep.models.out_of_memory import fatal, unless_out_of_memory
 from truestep.objectives.base import MicroBatch, Objective, Sums
 from truestep.parallel.shards import shards_of
 from truestep.processes.base import ALONE, Processes
+
+log = logging.getLogger(__name__)
 
 
 class Search(NamedTuple):
@@ -31,28 +38,31 @@ def evaluate(
     on_batch: Callable[[], None],
     on_part: Callable[[Work, list[Any]], None],
 ) -> Tally:
-    """`on_part` is given the predictions of this process's micro-batches. The tally is of all processes."""
+    """`on_part` is given this rank's micro-batches as they were run, and their predictions. The tally is of all."""
     tally = Tally(sums_per="examples")  # so that the loss does not grow with the dataset
+    memory = Memory(objective.split, start_checkpointing=lambda: False)
+    batches: list[MicroBatch] = []
     predictions: list[Any] = []
 
-    def keep(sums: Sums) -> None:
+    def keep(batch: MicroBatch, sums: Sums) -> None:
         processes.check()
+        batches.append(batch)
         predictions.append(sums.predictions)
         on_batch()
 
     for work in parts:
-        if not _stays_finite(tally, model, objective, objective.prepare(work.batches, processes), keep):
+        if not _stays_finite(tally, model, objective, objective.prepare(work.batches, processes), keep, memory):
             subject = f"The eval loss on process {processes.rank}" if processes.size > 1 else "The eval loss"
             raise non_finite_error(subject, [search(model, objective, work.examples())])
-        on_part(work, predictions)
-        predictions = []
+        on_part(replace(work, batches=batches), predictions)
+        batches, predictions = [], []
     return Tally.total(processes.gather("the end of an evaluation", tally))
 
 
 def predictions_for(model: nn.Module, objective: Objective, examples: Sequence[Any]) -> Any:
     """Of one batch, outside any evaluation."""
     seen: list[Sums] = []
-    _stays_finite(Tally(), model, objective, objective.split(examples, len(examples)), seen.append)
+    _stays_finite(Tally(), model, objective, objective.split(examples, len(examples)), lambda _, it: seen.append(it))
     return seen[0].predictions
 
 
@@ -62,7 +72,7 @@ def search(model: nn.Module, objective: Objective, examples: Sequence[Any]) -> S
         example.origin
         for example in examples
         if not _stays_finite(
-            Tally(), model, objective, objective.prepare(objective.split([example], 1), ALONE), lambda _: None
+            Tally(), model, objective, objective.prepare(objective.split([example], 1), ALONE), lambda *_: None
         )
     ]
     return Search([example.origin for example in examples], culprits)
@@ -79,14 +89,36 @@ def non_finite_error(subject: str, searches: Sequence[Search]) -> NonFiniteError
 
 
 def _stays_finite(
-    tally: Tally, model: nn.Module, objective: Objective, batches: list[MicroBatch], on_batch: Callable[[Sums], None]
+    tally: Tally,
+    model: nn.Module,
+    objective: Objective,
+    batches: list[MicroBatch],
+    on_batch: Callable[[MicroBatch, Sums], None],
+    memory: Memory | None = None,
 ) -> bool:
-    if batches and (shards := shards_of(model)):  # a user's loss may call the model's parts
+    """With `memory`, a micro-batch that runs out of it is halved, as are all later ones of its size."""
+    shards = shards_of(model)
+    if batches and shards:  # a user's loss may call the model's parts
         shards.open()
+    waiting = memory.fitted(batches) if memory else list(batches)
     with torch.no_grad(), in_mode(model, training=False):
-        for batch in batches:
-            tally.count(batch)
-            with objective.forward(batch) as sums:
+        while waiting:
+            batch = waiting[0]
+            if (sums := unless_out_of_memory(partial(_sums_of, objective, batch))) is not None:
+                tally.count(waiting.pop(0))
                 tally.add(sums)
-            on_batch(sums)
+                on_batch(batch, sums)
+            elif memory and not shards and memory.split.halves(batch):
+                memory.limit = (batch.size + 1) // 2
+                size = f"{memory.limit:,} {memory.split.size_unit}"
+                log.warning(f"Evaluation ran out of memory. It goes on with micro-batches of at most {size}.")
+                waiting = memory.fitted(waiting)
+            else:
+                reason = "a pass under FSDP2 is not taken again" if shards else "that micro-batch cannot be halved"
+                raise fatal("Evaluation", batch.origins, reason)
     return math.isfinite(tally.loss or 0)
+
+
+def _sums_of(objective: Objective, batch: MicroBatch) -> Sums:
+    with objective.forward(batch) as sums:
+        return sums

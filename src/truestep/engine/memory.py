@@ -1,24 +1,32 @@
-"""Running out of memory in a step: what to change before the step is taken again."""
+"""Running out of memory: what to change before a step or a micro-batch is taken again."""
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
-
-from truestep.errors import TruestepError, first_few
+from truestep.errors import TruestepError
+from truestep.models.out_of_memory import ADVICE, fatal
 from truestep.objectives.base import MicroBatch, Splitter
 
 log = logging.getLogger(__name__)
 
-_ADVICE = "Lower max_length or the batch size, or use bf16, an adapter, fsdp or gradient_checkpointing."
+
+class MemoryPlan(NamedTuple):
+    """What was chosen before step 1. Its fields' names are part of the checkpoint format."""
+
+    room: int
+    """The most tokens in a micro-batch, unless the user has set them."""
+    checkpointing: bool
+    """Whether activation checkpointing is turned on unasked."""
+    free_bytes: int
+    needed_bytes: int | None = None
+    """None where memory was so ample that nothing was measured."""
 
 
 class OutOfRoom(TruestepError):
     def __init__(self, batch: MicroBatch) -> None:
-        super().__init__(f"A micro-batch ran out of memory. {_ADVICE}")
+        super().__init__(f"A micro-batch ran out of memory. {ADVICE}")
         self.size, self.origins = batch.size, batch.origins
 
 
@@ -26,28 +34,6 @@ class Shortage(NamedTuple):
     size: int
     origins: Sequence[str]
     can_halve: bool
-
-
-class if_out_of_memory(AbstractContextManager[None]):
-    """Raises another error in its place. As a generator, it would keep the failed pass's tensors in a cycle."""
-
-    def __init__(self, instead: Callable[[], TruestepError]) -> None:
-        self._instead = instead
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if error and is_out_of_memory(error):
-            raise self._instead() from error
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("out of memory", "can't allocate memory", "not enough memory")
-    is_named = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
-    return is_named or isinstance(error, torch.OutOfMemoryError | MemoryError)
-
-
-def fatal(where: str, origins: Sequence[str], reason: str) -> TruestepError:
-    examples = f" on {first_few(list(dict.fromkeys(origins)))}" if origins else ""
-    return TruestepError(f"{where} ran out of memory{examples}, and {reason}. {_ADVICE}")
 
 
 @dataclass
@@ -60,6 +46,7 @@ class Memory:
     limit: int | None = None
     """On the size of a micro-batch."""
     has_started_checkpointing: bool = False
+    plan: MemoryPlan | None = None
 
     def fitted(self, batches: list[MicroBatch]) -> list[MicroBatch]:
         def parts(batch: MicroBatch) -> list[MicroBatch]:

@@ -15,6 +15,7 @@ from transformers import TrainerState
 from truestep.checkpoint.optimizer import check_optimizer, outside_weights, read_optimizer, write_optimizer
 from truestep.checkpoint.weights import read_weights
 from truestep.engine.loop import Loop
+from truestep.engine.memory import MemoryPlan
 from truestep.engine.position import Position
 from truestep.errors import InputError, TruestepError, one_line
 from truestep.processes.base import Processes
@@ -47,9 +48,10 @@ def write_training_state(loop: Loop, folder: Path, processes: Processes) -> None
         "place": loop.position.as_plain(),
         "random": processes.gather("the random states", random_state(stepper.device)),
         "memory": {
-            "layout": _layout_of(loop),
+            "layout": _layout_of_loop(loop),
             "limit": stepper.memory.limit,
             "checkpointing": stepper.memory.has_started_checkpointing,
+            "plan": stepper.memory.plan and stepper.memory.plan._asdict(),
         },
         "callbacks": json.dumps(loop.callbacks.states(), default=as_json),  # with infinities, which JSON lacks
     }
@@ -116,21 +118,31 @@ class Snapshot:
             log.info("The learning rate and its schedule go on as the checkpoint has them, whatever is set now.")
         if content["loss_scaler"]:
             stepper.loss_scaler.load_state_dict(content["loss_scaler"])
-        if (memory := content["memory"])["layout"] == _layout_of(loop):
+        if (memory := content["memory"])["layout"] == _layout_of_loop(loop):
             stepper.memory.limit = memory["limit"]
             stepper.memory.has_started_checkpointing = memory["checkpointing"] and stepper.memory.start_checkpointing()
         loop.callbacks.restore(json.loads(content["callbacks"]))
+
+    def memory_plan(self, args: Any, processes: Processes, unit: str) -> MemoryPlan | None:
+        """What the run chose before its first step, if it stored that and is still cut in the same way."""
+        memory = self._content["memory"]
+        is_alike = memory["layout"] == _layout_of(args, processes, unit)
+        return MemoryPlan(**memory["plan"]) if is_alike and memory.get("plan") else None
 
     def restore_random_state(self, rank: int, device: torch.device) -> None:
         if rank < len(states := self._content["random"]):  # a further process keeps the draws of its seed
             set_random_state(states[rank], device)
 
 
-def _layout_of(loop: Loop) -> dict[str, Any]:
-    """What running out of memory has taught holds only for this."""
+def _layout_of_loop(loop: Loop) -> dict[str, Any]:
+    return _layout_of(loop.timetable.args, loop.feed.processes, loop.stepper.memory.split.size_unit)
+
+
+def _layout_of(args: Any, processes: Processes, unit: str) -> dict[str, Any]:
+    """What was chosen for memory, or learnt by running out of it, holds only for this."""
     return {
-        "processes": loop.feed.processes.size,
-        "batch_size": loop.feed.batch_size,
-        "token_budget": getattr(loop.timetable.args, "max_tokens_per_micro_batch", None),
-        "unit": loop.stepper.memory.split.size_unit,
+        "processes": processes.size,
+        "batch_size": args.per_device_train_batch_size,
+        "token_budget": getattr(args, "max_tokens_per_micro_batch", None),
+        "unit": unit,
     }

@@ -15,9 +15,10 @@ from torch.optim import Optimizer
 from truestep.engine.callbacks import Callbacks
 from truestep.engine.evaluation import non_finite_error, search
 from truestep.engine.feed import Work
-from truestep.engine.memory import Memory, OutOfRoom, Shortage, fatal, if_out_of_memory
+from truestep.engine.memory import Memory, OutOfRoom, Shortage
 from truestep.engine.tally import Tally
 from truestep.errors import NonFiniteError
+from truestep.models.out_of_memory import fatal, if_out_of_memory
 from truestep.models.parts import weights_of
 from truestep.objectives.base import MicroBatch, Objective
 from truestep.parallel.base import Backward, Parallel, Turn

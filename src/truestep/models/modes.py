@@ -78,8 +78,8 @@ def as_if_alone() -> Iterator[None]:
 
 
 @contextmanager
-def on_trial(model: nn.Module, *, training: bool = False) -> Iterator[None]:
-    """For passes that must leave no trace in buffers or random state. Dropout is off; BatchNorm is as in training."""
+def keeping_buffers(model: nn.Module) -> Iterator[None]:
+    """Put the model's stored buffers back afterwards."""
     state = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
     buffers = [
         (module, name, buffer, buffer.clone())
@@ -87,7 +87,18 @@ def on_trial(model: nn.Module, *, training: bool = False) -> Iterator[None]:
         for name, buffer in module.named_buffers(recurse=False)
         if id(buffer) in state
     ]
+    try:
+        yield
+    finally:
+        for module, name, buffer, before in buffers:
+            setattr(module, name, buffer.copy_(before))
+
+
+@contextmanager
+def on_trial(model: nn.Module, *, training: bool = False) -> Iterator[None]:
+    """For passes that must leave no trace in buffers or random state. Dropout is off; BatchNorm is as in training."""
     with (
+        keeping_buffers(model),
         in_mode(model, training=True),
         DropoutSwitch(model).off(),
         isolated(next(model.parameters()).device),
@@ -96,11 +107,7 @@ def on_trial(model: nn.Module, *, training: bool = False) -> Iterator[None]:
     ):
         for module in model.modules():
             module.training &= training or isinstance(module, nn.modules.batchnorm._BatchNorm)
-        try:
-            yield
-        finally:
-            for module, name, buffer, before in buffers:
-                setattr(module, name, buffer.copy_(before))
+        yield
 
 
 class DropoutSwitch:

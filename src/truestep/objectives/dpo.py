@@ -13,8 +13,9 @@ from truestep.config.dpo import DPOConfig, name_of
 from truestep.config.losses import PER_TOKEN, SORTING, WITH_SFT
 from truestep.data.examples import TokenSequence
 from truestep.errors import InputError
-from truestep.models.devices import sent_to
+from truestep.models.devices import is_sharded, sent_to
 from truestep.models.modes import DropoutSwitch, in_mode
+from truestep.models.out_of_memory import fatal, unless_out_of_memory
 from truestep.objectives import ranking
 from truestep.objectives.balancing import Balancing
 from truestep.objectives.base import MicroBatch, Sums, Term, summed
@@ -43,6 +44,22 @@ class _Pairs:
     reference: Tensor | None
     partners: dict[str, Tensor] = field(default_factory=dict)
     is_filler: bool = False
+
+    @property
+    def sequences(self) -> list[TokenSequence]:
+        return self.batch.sequences
+
+    @property
+    def passes(self) -> list[list[TokenSequence]]:
+        return self.batch.passes
+
+    def part(self, start: int, stop: int) -> "_Pairs":
+        """The pairs of these sequences, with what was prepared for them."""
+        tokens = slice(sum(self.lengths[:start]), sum(self.lengths[:stop]))
+        partners = {name: values[:, start // 2 : stop // 2] for name, values in self.partners.items()}
+        return _Pairs(
+            self.batch.part(start, stop), None if self.reference is None else self.reference[tokens], partners
+        )
 
     @property
     def lengths(self) -> list[int]:
@@ -140,15 +157,28 @@ class DPOObjective:
 
     def _find_partners(self, every: list[_Pairs], names: list[str], processes: Processes) -> None:
         own = [torch.empty(len(names), 2, 0)]
-        for pairs in every:
-            with torch.no_grad(), in_mode(self.scorer, training=False), self.scorer.ready_for(pairs.batch):
-                answers = self._answers(pairs, self.scorer(pairs.batch, Detail.LOG_PROBS)[0])
-            own.append(torch.stack([ranking.lists_of(name, *answers) for name in names]).cpu())
+        own += [self._lists(pairs, names) for pairs in every]
         parts = processes.gather("the sorting of a step", torch.cat(own, dim=2))
         for name, lists in zip(names, torch.cat(parts, dim=2), strict=True):
             partners = ranking.partners_in(lists).split([part.shape[2] for part in parts], dim=1)[processes.rank]
             for pairs, theirs in zip(every, partners.split([it.shape[2] for it in own], dim=1)[1:], strict=True):
                 pairs.partners[name] = theirs
+
+    def _lists(self, pairs: _Pairs, names: list[str]) -> Tensor:
+        """What each sorting loss sorts, as [loss, upper or lower, pair]. It is halved if memory runs out."""
+
+        def compute() -> Tensor:
+            with torch.no_grad(), in_mode(self.scorer, training=False), self.scorer.ready_for(pairs.batch):
+                answers = self._answers(pairs, self.scorer(pairs.batch, Detail.LOG_PROBS)[0])
+            return torch.stack([ranking.lists_of(name, *answers) for name in names]).cpu()
+
+        if (lists := unless_out_of_memory(compute)) is not None:
+            return lists
+        count = len(pairs.sequences)
+        if count == 2 or any(map(is_sharded, self.scorer.parameters())):
+            raise fatal("The pass that sorts the pairs", (), "it cannot be taken again in halves")
+        halves = pairs.part(0, count // 4 * 2), pairs.part(count // 4 * 2, count)
+        return torch.cat([self._lists(half, names) for half in halves], dim=2)
 
     @torch.no_grad()
     def _metrics(

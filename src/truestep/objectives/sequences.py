@@ -9,7 +9,7 @@ import torch
 from truestep.data.examples import Example, TokenSequence, sequences_of
 from truestep.data.shares import Step
 from truestep.objectives.base import MicroBatch, Share
-from truestep.packing.planner import Planner, SequenceBatch, budget_for
+from truestep.packing.planner import Budget, Planner, SequenceBatch, budget_for
 
 _FILLER_CONTEXT, _FILLER_TARGETS = 6, 2  # not 1, a size that torch.compile compiles anew
 
@@ -24,23 +24,28 @@ class SequenceSplitter:
     routed: bool
     in_pairs: bool = False
     block_length: int | None = None
+    room: int | None = None
+    """The tokens that fit in memory, where that has been found out."""
 
     def __call__(self, examples: Sequence[Example], batch_size: int) -> list[MicroBatch]:
         if not (sequences := sequences_of(examples)):
             return []
-        longest = max(map(len, sequences))
-        implied = batch_size * (2 * longest if self.in_pairs else self.block_length or longest)
-        budget = budget_for(self.token_budget, implied, longest, self.device)
+        budget = self.budget(max(map(len, sequences)), batch_size)
         groups = [example.sequences for example in examples] if self.in_pairs else [(it,) for it in sequences]
         origins = {id(sequence): example.origin for example in examples for sequence in example.sequences}
         batches = self.planner.plan(groups, budget, routed=self.routed)
         return [self._counted(batch, [origins[id(it)] for it in batch.sequences]) for batch in batches]
 
+    def budget(self, longest: int, batch_size: int) -> Budget:
+        """The tokens in a micro-batch, for a step whose longest sequence has `longest`."""
+        implied = batch_size * (2 * longest if self.in_pairs else self.block_length or longest)
+        return budget_for(self.token_budget, implied, longest, self.device, self.room)
+
     def halves(self, batch: MicroBatch) -> list[MicroBatch]:
         sequences, group = batch.inputs.sequences, 2 if self.in_pairs else 1
         middle = len(sequences) // group // 2 * group
-        parts = (slice(middle), slice(middle, None)) if middle else ()
-        return [self._counted(replace(batch.inputs, sequences=sequences[part]), batch.origins[part]) for part in parts]
+        spans = ((0, middle), (middle, len(sequences))) if middle else ()
+        return [self._counted(batch.inputs.part(start, stop), batch.origins[start:stop]) for start, stop in spans]
 
     def filler(self, batch: SequenceBatch, origins: Sequence[str]) -> MicroBatch:
         """A few tokens of the batch's first sequence or pair, which take as many passes through the model."""

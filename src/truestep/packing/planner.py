@@ -1,8 +1,8 @@
 """Cutting a step into micro-batches. This decides speed and memory, never the result."""
 
-from bisect import bisect
+from bisect import bisect, bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ Group = Sequence[TokenSequence]
 # A CPU is no faster with more tokens than this in a forward pass; they would only take memory. Only to save computing
 # a shared prefix again does a pass grow beyond, to this many times the prefix, and up to the most.
 _AMPLE_ON_A_CPU, _TIMES_THE_PREFIX, _MOST_ON_A_CPU = 384, 12, 2048
+_AMPLE_ON_A_GPU, _MOST_ON_A_GPU = 8192, 32768
+_COST_OF_EVENNESS = 1.02  # the most by which evening the micro-batches out may multiply their tokens
 
 
 class Budget(NamedTuple):
@@ -41,6 +43,9 @@ class SequenceBatch:
     @property
     def passes(self) -> list[list[TokenSequence]]:
         return [[sequence] for sequence in self.sequences] if self.layout == "alone" else [self.sequences]
+
+    def part(self, start: int, stop: int) -> "SequenceBatch":
+        return replace(self, sequences=self.sequences[start:stop])
 
     def tokens_read(self, sequence: TokenSequence) -> NDArray[np.int32]:
         return sequence.ids if self.routed or self.layout == "alone" else sequence.context
@@ -91,31 +96,78 @@ class Planner:
         return self.layout
 
 
-def budget_for(asked: int | None, implied_tokens: int, longest: int, device: torch.device) -> Budget:
-    """Unasked, no more than the padded batch that the user's batch size implies."""
-    if asked or device.type != "cpu":
-        return Budget(asked or implied_tokens)
-    return Budget(min(implied_tokens, max(_MOST_ON_A_CPU, 2 * longest)), _AMPLE_ON_A_CPU)
+def budget_for(
+    asked: int | None, implied_tokens: int, longest: int, device: torch.device, room: int | None = None
+) -> Budget:
+    """The tokens in a micro-batch: those that were asked for, or what suits the device and has `room` in its memory.
+
+    A CPU, and a GPU whose room is not known, take no more than the padded batch that the user's batch size implies.
+    """
+    if asked:
+        return Budget(asked)
+    if device.type == "cpu":
+        most = min(implied_tokens, max(_MOST_ON_A_CPU, 2 * longest))
+        return Budget(min(most, room or most), _AMPLE_ON_A_CPU)
+    return Budget(min(room, _MOST_ON_A_GPU), _AMPLE_ON_A_GPU) if room else Budget(implied_tokens)
 
 
 def _fill(groups: list[Group], layout: Layout, routed: bool, budget: Budget) -> list[SequenceBatch]:
+    """As few micro-batches as the budget allows, of even size."""
     if layout == "tree":  # neighbours share the most
         groups = sorted(groups, key=lambda group: sort_key(group[0].ids))
     else:  # neighbours pad the least
         groups = sorted(groups, key=lambda group: max(map(len, group)), reverse=True)
-    batches = [SequenceBatch(layout, routed)]
-    tokens, size = _Tokens(batches[-1]), 0
-    for group in groups:
-        grown, alone = tokens.add(group), _Tokens(batches[-1]).add(group)
-        shared = alone - (grown - size)
-        is_ample = budget.ample and grown > budget.ample and size >= _TIMES_THE_PREFIX * shared
-        if batches[-1].sequences and (grown > budget.most or is_ample):
-            batches.append(SequenceBatch(layout, routed))
-            tokens = _Tokens(batches[-1])
-            grown = tokens.add(group)
-        batches[-1].sequences += group
-        size = grown
-    return batches
+    empty = SequenceBatch(layout, routed)
+    alone = [_Tokens(empty).add(group) for group in groups]
+    starts, sizes, added, tokens = [0], [0], [], _Tokens(empty)
+    for place, group in enumerate(groups):
+        added.append(tokens.add(group) - sizes[-1])
+        if place and _is_full(sizes[-1], added[place], alone[place], budget):
+            tokens = _Tokens(empty)
+            starts.append(place)
+            sizes.append(tokens.add(group))
+        else:
+            sizes[-1] += added[place]
+
+    def cut_at(places: list[int]) -> list[list[TokenSequence]]:
+        return [
+            [it for group in groups[start:stop] for it in group] for start, stop in pairwise([*places, len(groups)])
+        ]
+
+    parts = cut_at(starts)
+    if layout in ("tree", "packed") and (evened := _evened(starts, added, alone, budget)) != starts:
+        # What a group adds depends on its company, so count again. A cut may also have moved into a shared prefix.
+        counts = [_Tokens(empty).add(part) for part in cut_at(evened)]
+        lengths = np.diff([*evened, len(groups)])
+        is_within = all(count <= budget.most or length == 1 for count, length in zip(counts, lengths, strict=True))
+        if is_within and sum(counts) <= _COST_OF_EVENNESS * sum(sizes):
+            parts = cut_at(evened)
+    return [SequenceBatch(layout, routed, part) for part in parts]
+
+
+def _is_full(size: int, added: int, alone: int, budget: Budget) -> bool:
+    """Whether a micro-batch of `size` ends before a group that would add `added` tokens to it, and has `alone`."""
+    is_ample = bool(budget.ample and size + added > budget.ample and size >= _TIMES_THE_PREFIX * (alone - added))
+    return size + added > budget.most or is_ample
+
+
+def _evened(starts: list[int], added: list[int], alone: list[int], budget: Budget) -> list[int]:
+    """Where the micro-batches start under the lowest budget that needs no more of them."""
+
+    def starts_under(most: int) -> list[int]:
+        found, size, lower = [0], alone[0], Budget(most, budget.ample)
+        for place in range(1, len(alone)):
+            if _is_full(size, added[place], alone[place], lower):
+                found.append(place)
+                size = alone[place]
+            else:
+                size += added[place]
+        return found
+
+    if len(starts) == 1:
+        return starts
+    budgets = range(min(budget.most, sum(alone)))
+    return starts_under(bisect_left(budgets, True, key=lambda most: len(starts_under(most)) <= len(starts)))
 
 
 class _Tokens:

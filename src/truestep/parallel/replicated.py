@@ -30,6 +30,9 @@ class Replicated(Parallel):
         self._root.anchor = self._anchor = nn.Parameter(torch.zeros(1, device=device))
         self._trained: list[bool] = []
         self._has_synced = False
+        self._sizes: list[int] = []
+        self._largest_so_far: int | None = None
+        """Of the passes that have fitted in memory beside the optimizer's state, which the first update makes."""
         copy_from_main([*self._root.parameters(), *stored_buffers(model)], device)
 
     def turns(self, batches: list[MicroBatch], objective: Objective, *, pauses: bool) -> list[Turn]:
@@ -44,10 +47,14 @@ class Replicated(Parallel):
                 **DDP_WITHOUT_BUFFER_SYNC,
             )
         self._has_synced = False
+        self._sizes = [batch.tokens or batch.size for batch in batches]
         return super().turns(batches, objective, pauses=pauses)
 
     def differentiate(self, forward: Forward, backward: Backward, *, is_last: bool) -> None:
-        self._pass(forward, backward, syncs=is_last and bool(self._overlaps))
+        # A backward pass that syncs cannot be taken again, so it does so only at a size that is known to fit.
+        *earlier, last = self._sizes
+        is_proven = last <= max([self._largest_so_far or 0, *earlier])
+        self._pass(forward, backward, syncs=is_last and is_proven and bool(self._overlaps))
 
     def finish(self, backward: Backward) -> None:
         for weight in self._sparse:  # DDP cannot do without these
@@ -64,6 +71,7 @@ class Replicated(Parallel):
         self._overlaps = False
 
     def after_update(self) -> None:
+        self._largest_so_far = 0 if self._largest_so_far is None else max([self._largest_so_far, *self._sizes])
         copy_from_main(stored_buffers(self._root), self._device)
 
     def _pass(self, forward: Forward, backward: Backward, *, syncs: bool) -> None:

@@ -16,16 +16,18 @@ class Collection:
     """Is given each batch's result as soon as it can be had, and whether it is the last."""
     keeps: bool = True
 
-    _own: dict[int, BatchResult] = field(default_factory=dict)
+    _own: dict[tuple[int, int], BatchResult] = field(default_factory=dict)
     _gathered: list[BatchResult] = field(default_factory=list)
     _parts: int = 0
     _latest: BatchResult | None = None
 
     def add(self, work: Work, results: list[BatchResult]) -> None:
-        for index, result in zip(work.indices[:: self.batch_size], results, strict=True):
+        starts, index = iter(work.indices[:: self.batch_size]), 0
+        for number, (batch, result) in enumerate(zip(work.batches, results, strict=True)):
+            index = index if batch.continues else next(starts)  # a batch that ran out of memory comes in parts
             # Now, and not after an hour of evaluation.
             self.processes.pickled(f"the results of the batch that opens with example {index + 1}", result)
-            self._own[index] = result
+            self._own[index, number] = result
         self._parts += 1
         if self.stream_to and self._parts % self.processes.size == 0:  # by which each has had a turn
             self._gather()

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,12 @@ from truestep.caches import cache_folder
 from truestep.config.dpo import DPOConfig
 from truestep.data.examples import TokenSequence
 from truestep.models.modes import in_mode
+from truestep.models.out_of_memory import fatal, unless_out_of_memory
 from truestep.packing.planner import Budget, Group, SequenceBatch, budget_for
 from truestep.packing.scorer import Scorer
 from truestep.packing.scores import Detail
 from truestep.packing.tree import sort_key
+from truestep.parallel.shards import shards_of
 from truestep.processes.base import Processes
 from truestep.reference.models import ReferenceModel
 from truestep.reference.score_files import ScoreFolder, Scores, key_of
@@ -25,6 +28,7 @@ log = logging.getLogger(__name__)
 
 Bar = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 _ROOM_WITHOUT_GRADIENTS = 4  # times the tokens of a training pass, which keeps every layer's activations
+_ROOM_ON_A_GPU = 8192  # tokens
 _UNBOUNDED = Budget(2**62)
 
 
@@ -42,6 +46,8 @@ class Reference:
         self._processes, self._change = processes, change
         self._scores: Scores = {}
         self._runs_own: ScoreFolder | None = None
+        self._limit: int | None = None
+        """On a micro-batch's tokens before sharing, once memory has run out."""
 
     def log_probs(self, sequences: Sequence[TokenSequence]) -> Tensor:
         return torch.from_numpy(np.concatenate([self._scores[key_of(sequence)] for sequence in sequences]))
@@ -52,7 +58,7 @@ class Reference:
         if any(processes.gather("the reference's pairs", bool(missing))):
             with self.model.present():
                 scorer = self._change(self.model.scorer())
-                scores = _scores_of(scorer, self._plan(scorer, missing))
+                scores = self._scores_of(scorer, self._plan(scorer, missing))
                 self._add(self._processes.gather("the reference's scores", scores))
 
     def precompute(self, pairs: Sequence[Group], bar: Bar) -> None:
@@ -71,7 +77,7 @@ class Reference:
             batches = self._plan(scorer := self.model.scorer(), missing)
             for start in range(0, len(batches), processes.size):
                 turn = batches[start : start + processes.size]
-                own = _scores_of(scorer, turn[processes.rank : processes.rank + 1])
+                own = self._scores_of(scorer, turn[processes.rank : processes.rank + 1])
                 added = self._add(processes.gather("the reference's scores", own))
                 if processes.is_main:
                     cache.add(added)
@@ -110,20 +116,40 @@ class Reference:
             return [it for start in range(0, len(pairs), size) for it in plan(pairs[start : start + size], _UNBOUNDED)]
         longest = max((len(sequence) for pair in pairs for sequence in pair), default=0)
         implied = _ROOM_WITHOUT_GRADIENTS * 2 * args.per_device_train_batch_size * longest
-        budget = budget_for(args.max_tokens_per_micro_batch, implied, longest, scorer.precision.device)
+        device = scorer.precision.device
+        room = None if device.type == "cpu" else _ROOM_ON_A_GPU
+        budget = budget_for(args.max_tokens_per_micro_batch, implied, longest, device, room)
         return plan(pairs, Budget(budget.most))
 
+    def _scores_of(self, scorer: Scorer, batches: Iterable[SequenceBatch]) -> Scores:
+        scores: Scores = {}
+        for batch in batches:
+            sequences = batch.sequences
+            if (log_probs := self._if_it_fits(scorer, batch)) is None:
+                middle = len(sequences) // 4 * 2
+                scores |= self._scores_of(scorer, [batch.part(0, middle), batch.part(middle, len(sequences))])
+            elif log_probs.isnan().any() and len(sequences) > 2:  # it spreads to a pair's neighbours
+                pairs = list(zip(sequences[::2], sequences[1::2], strict=True))
+                scores |= self._scores_of(scorer, scorer.planner.plan(pairs, Budget(0)))
+            else:
+                parts = log_probs.split([sequence.trained_count for sequence in sequences])
+                scores |= {key_of(it): part.numpy().copy() for it, part in zip(sequences, parts, strict=True)}
+        return scores
 
-def _scores_of(scorer: Scorer, batches: Iterable[SequenceBatch]) -> Scores:
-    scores: Scores = {}
-    for batch in batches:
-        with torch.no_grad(), in_mode(scorer, training=False), scorer.ready_for(batch):
-            log_probs = scorer(batch, Detail.LOG_PROBS)[0].log_probs.cpu()
-        sequences = batch.sequences
-        if log_probs.isnan().any() and len(sequences) > 2:  # it spreads to a pair's neighbours
-            pairs = list(zip(sequences[::2], sequences[1::2], strict=True))
-            scores |= _scores_of(scorer, scorer.planner.plan(pairs, Budget(0)))
-        else:
-            parts = log_probs.split([sequence.trained_count for sequence in sequences])
-            scores |= {key_of(it): part.numpy().copy() for it, part in zip(sequences, parts, strict=True)}
-    return scores
+    def _if_it_fits(self, scorer: Scorer, batch: SequenceBatch) -> Tensor | None:
+        """The log-probs of a micro-batch, or None if it must be halved for want of memory."""
+        size, is_one_pair = sum(map(len, batch.sequences)), len(batch.sequences) <= 2
+        if self._limit and size > self._limit and not is_one_pair:
+            return None
+        if (log_probs := unless_out_of_memory(partial(_log_probs, scorer, batch))) is None:
+            if is_one_pair or shards_of(scorer.model):
+                reason = "that is a single pair" if is_one_pair else "a pass under FSDP2 is not taken again"
+                raise fatal(f"The reference's pass over {size:,} tokens", (), reason)
+            self._limit = (size + 1) // 2
+            log.warning(f"The reference ran out of memory. It goes on with at most {self._limit:,} tokens at a time.")
+        return log_probs
+
+
+def _log_probs(scorer: Scorer, batch: SequenceBatch) -> Tensor:
+    with torch.no_grad(), in_mode(scorer, training=False), scorer.ready_for(batch):
+        return scorer(batch, Detail.LOG_PROBS)[0].log_probs.cpu()

@@ -29,15 +29,22 @@ class RunFiles:
         self._is_ours = not os.path.exists(folder / "metrics.jsonl")
         self._has_begun = self._has_failed = self._is_training = False
         self._next_report = 0.0
+        self._record: dict[str, Any] = {}
 
     def begin(self, record: Mapping[str, Any], history: Sequence[Mapping[str, Any]], step: int) -> None:
         """A resumed run has a `history` up to its `step`. What was logged after that is taken back."""
         self._is_ours = self._has_begun = True
         notes = [note for note in read_lines(self._folder / "notes.jsonl") if step and note.get("step", 0) <= step]
-        self._replace("run.json", json.dumps({"format_version": _FORMAT_VERSION, **record}, indent=2) + "\n")
+        self._record = {"format_version": _FORMAT_VERSION}
+        self.add_to_record(record)
         self._replace("metrics.jsonl", "".join(map(_line, history)))
         self._replace("notes.jsonl", "".join(map(_line, notes)))
         self.refresh_report(now=True)
+
+    def add_to_record(self, facts: Mapping[str, Any]) -> None:
+        """Add to `run.json`."""
+        self._record |= facts
+        self._replace("run.json", json.dumps(self._record, indent=2) + "\n")
 
     def append(self, row: Mapping[str, Any]) -> None:
         if self._is_ours:

@@ -7,7 +7,7 @@ import secrets
 import tempfile
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from truestep.checkpoint.saving import STAGING
 from truestep.checkpoint.weights import read_weights
 from truestep.data.sets import ExampleSet
 from truestep.engine.loop import Loop
-from truestep.engine.memory import Memory
+from truestep.engine.memory import Memory, MemoryPlan
 from truestep.engine.optimizers import build_optimizer, build_schedule, notes_on_own_optimizer
 from truestep.engine.position import Position
 from truestep.engine.snapshot import Snapshot, write_trainer_state, write_training_state
@@ -33,6 +33,8 @@ from truestep.models.generation import restore_cache
 from truestep.models.modes import checkpointing_activations, in_mode
 from truestep.models.noise import noisy_embeddings
 from truestep.objectives.base import Objective
+from truestep.objectives.dpo import DPOObjective
+from truestep.objectives.sft import SFTObjective
 from truestep.parallel.placing import parallel_for
 from truestep.parallel.sharded import point_at_shards
 from truestep.parallel.shards import rest
@@ -43,6 +45,7 @@ from truestep.randomness import draw_apart
 from truestep.tracking.progress import TrainingProgress
 from truestep.tracking.trackers.wandb import logged_models
 from truestep.trainers import checks, resuming
+from truestep.trainers.budgeting import Budgeting
 from truestep.trainers.core import TrainerCore
 from truestep.versions import is_checkpointing
 
@@ -123,6 +126,7 @@ class BaseTrainer(TrainerCore):
         if snapshot:
             with self._display.tidy():
                 snapshot.restore_weights(self.model, self.optimizer)
+        self._memory_plan = self._plan_memory(objective, snapshot)
 
         loop = self._loop(timetable, objective, snapshot.position if snapshot else Position(), identity, stack)
         device, rank = self._precision.device, self._processes.rank
@@ -135,6 +139,25 @@ class BaseTrainer(TrainerCore):
         if snapshot:
             snapshot.restore_random_state(rank, device)
         return loop
+
+    def _plan_memory(self, objective: Objective, snapshot: Snapshot | None) -> MemoryPlan | None:
+        """Fit micro-batches that are counted in tokens to the memory that is free now, with any reference put away."""
+        if not isinstance(objective, SFTObjective | DPOObjective):
+            return None
+        args, processes, split = self.args, self._processes, objective.split
+        # Only on a CPU is a resumed run equal bit for bit. A GPU may be another one, and chooses anew.
+        is_on_cpu = self._precision.device.type == "cpu"
+        if plan := snapshot.memory_plan(args, processes, split.size_unit) if snapshot and is_on_cpu else None:
+            plan = plan._replace(checkpointing=plan.checkpointing and not args._refuses_checkpointing)
+            checkpointing = ", with activation checkpointing" if plan.checkpointing else ""
+            log.info(f"Memory: as in the checkpoint, micro-batches of at most {plan.room:,} tokens{checkpointing}.")
+        else:
+            examples = self._training_examples
+            plan = Budgeting(
+                objective.scorer, split, self.optimizer, examples, processes, args, self._checkpointing
+            ).plan()
+        self._output.files.add_to_record({"memory": plan._asdict()})
+        return plan
 
     @contextmanager
     def _new_state(self, timetable: Timetable) -> Iterator[None]:
@@ -189,7 +212,7 @@ class BaseTrainer(TrainerCore):
             self.optimizer,
             torch.amp.GradScaler(device.type, enabled=self._precision.autocast_dtype == torch.float16),
             self._callbacks,
-            Memory(objective.split, self._checkpointing_switch(stack)),
+            Memory(objective.split, self._checkpointing_switch(stack), plan=self._memory_plan),
             device,
             args.max_grad_norm,
             args.skip_non_finite_steps,
@@ -232,18 +255,21 @@ class BaseTrainer(TrainerCore):
         return optimizer is None and self._optimizer_class is None
 
     def _checkpointing_switch(self, stack: ExitStack) -> Callable[[], bool]:
-        """Turns activation checkpointing on if it is asked for, and gives a way to turn it on later."""
-        args, model = self.args, self.model
-        options = args.gradient_checkpointing_kwargs or args.activation_checkpointing_kwargs
-        if args._checkpoints_activations:
-            stack.enter_context(checkpointing_activations(model, options))
+        """Turns activation checkpointing on if it is asked for or needed, and gives a way to turn it on later."""
+        model = self.model
+        if self.args._checkpoints_activations or (self._memory_plan and self._memory_plan.checkpointing):
+            stack.enter_context(self._checkpointing())
 
         def start() -> bool:
             if can := getattr(model, "supports_gradient_checkpointing", False) and not is_checkpointing(model):
-                stack.enter_context(checkpointing_activations(model, options))
+                stack.enter_context(self._checkpointing())
             return can
 
         return start
+
+    def _checkpointing(self) -> AbstractContextManager[None]:
+        options = self.args.gradient_checkpointing_kwargs or self.args.activation_checkpointing_kwargs
+        return checkpointing_activations(self.model, options)
 
     def _announce(self, timetable: Timetable, checkpoint: Checkpoint | None) -> None:
         args, size = self.args, self._processes.size

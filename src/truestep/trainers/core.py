@@ -25,6 +25,7 @@ from truestep.engine.best import settle_metric
 from truestep.engine.callbacks import Callbacks
 from truestep.engine.comparison import Way
 from truestep.engine.feed import Feed, Work
+from truestep.engine.memory import MemoryPlan
 from truestep.engine.optimizers import check_optimizer_is_there, check_schedule
 from truestep.engine.timetable import Timetable
 from truestep.errors import InputError, first_few, one_line
@@ -32,6 +33,7 @@ from truestep.models.generation import restore_cache
 from truestep.models.noise import embeddings_of
 from truestep.models.precision import choose_precision
 from truestep.objectives.base import Objective
+from truestep.objectives.sequences import SequenceSplitter
 from truestep.parallel.placing import place
 from truestep.parallel.shards import rest
 from truestep.processes.joining import join, on_all_processes
@@ -61,6 +63,8 @@ class TrainerCore(AsInTransformers, ABC):
     _answered_at: int | None
     _back_at: int | None
     """The best step, once the weights have been put back to it."""
+    _memory_plan: MemoryPlan | None = None
+    """What the latest run chose, which its evaluations keep to as well."""
     _method = ""
     """For the card."""
 
@@ -350,7 +354,10 @@ class TrainerCore(AsInTransformers, ABC):
         rest(self.model)
 
     def _feed(self, examples: ExampleSet, order: StepOrder, objective: Objective, batch_size: int) -> Feed:
-        return Feed(examples, order, objective.split, batch_size, self._processes, self._loader_options(objective))
+        split = objective.split
+        if self._memory_plan and isinstance(split, SequenceSplitter):
+            split = replace(split, room=self._memory_plan.room)
+        return Feed(examples, order, split, batch_size, self._processes, self._loader_options(objective))
 
     def _pass_over(
         self, examples: ExampleSet, objective: Objective, collect: Callable[[Work, list[Any]], None] = lambda *_: None

@@ -25,7 +25,7 @@ def has_transformers_loss(model: Any) -> bool:
     no sample would show.
     """
     model = Signature(model).model
-    is_replaced = {"forward", "_loss_function"} & vars(model).keys() or model._forward_hooks or model._forward_pre_hooks
+    is_replaced = {"forward", "_loss_function"} & vars(model).keys() or model._forward_hooks
     has_own_criterion = any(type(module).__name__.endswith("Loss") for module in model.modules())
     return type(model).forward.__module__.startswith("transformers.") and not is_replaced and not has_own_criterion
 
