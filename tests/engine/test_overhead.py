@@ -81,7 +81,7 @@ def test_evaluations_do_not_each_write_the_report(monkeypatch):
     written = []
     monkeypatch.setattr(run_files, "write_report", lambda *_: written.append(True))
     monkeypatch.setattr(run_files, "_SECONDS_BETWEEN_REPORTS", 3600)
-    assert reports(1) == reports(5) == (2, 3)
+    assert reports(1) == reports(5) == (3, 4)  # the start, the first evaluation, the end
 
 
 def test_a_step_goes_over_the_models_modules_once():
@@ -90,7 +90,7 @@ def test_a_step_goes_over_the_models_modules_once():
             super().__init__()
             self.model = tiny_model()
 
-        def forward(self, input_ids, attention_mask, labels):
+        def forward(self, input_ids, labels, attention_mask=None):
             return {"loss": self.model(input_ids=input_ids, attention_mask=attention_mask, labels=labels).loss}
 
         def named_modules(self, *given, **named):

@@ -28,7 +28,8 @@ class RunFiles:
         # Merely evaluating a model must not add to the record of the run that trained it.
         self._is_ours = not os.path.exists(folder / "metrics.jsonl")
         self._has_begun = self._has_failed = self._is_training = False
-        self._next_report = 0.0
+        self._next_reports = {"training": 0.0, "other": 0.0}
+        """By the kind of row, so that an evaluation does not wait because a loss was logged just before it."""
         self._record: dict[str, Any] = {}
 
     def begin(self, record: Mapping[str, Any], history: Sequence[Mapping[str, Any]], step: int) -> None:
@@ -39,7 +40,7 @@ class RunFiles:
         self.add_to_record(record)
         self._replace("metrics.jsonl", "".join(map(_line, history)))
         self._replace("notes.jsonl", "".join(map(_line, notes)))
-        self.refresh_report(now=True)
+        self._write_report("training")
 
     def add_to_record(self, facts: Mapping[str, Any]) -> None:
         """Add to `run.json`."""
@@ -49,7 +50,9 @@ class RunFiles:
     def append(self, row: Mapping[str, Any]) -> None:
         if self._is_ours:
             self._append("metrics.jsonl", row)
-            self.refresh_report(now=not self._is_training and "loss" not in row)
+            kind = "training" if "loss" in row else "other"
+            if time.monotonic() > self._next_reports[kind] or (kind == "other" and not self._is_training):
+                self._write_report(kind)
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -58,7 +61,7 @@ class RunFiles:
         try:
             yield
         except BaseException:  # or else the summary's row follows
-            self.refresh_report(now=True)
+            self._write_report("other")
             raise
         finally:
             self._is_training = False
@@ -68,12 +71,13 @@ class RunFiles:
         if self._has_begun:
             self._append("notes.jsonl", row)
 
-    def refresh_report(self, *, now: bool) -> None:
-        if self._writes and self._has_begun and (now or time.monotonic() > self._next_report):
+    def _write_report(self, kind: str) -> None:
+        if self._writes and self._has_begun:
             started = time.monotonic()
             with suppress(InputError):  # the files that it reads or writes have failed, which has been said
                 write_report([self._folder], self._folder / "report.html")
-            self._next_report = time.monotonic() + max(_SECONDS_BETWEEN_REPORTS, 200 * (time.monotonic() - started))
+            ended = time.monotonic()
+            self._next_reports[kind] = ended + max(_SECONDS_BETWEEN_REPORTS, 200 * (ended - started))
 
     def _append(self, name: str, row: Mapping[str, Any]) -> None:
         if self._writes:

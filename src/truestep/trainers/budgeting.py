@@ -79,7 +79,7 @@ class Budgeting:
                 kept = self._growth(training=True)
 
         room = bisect_right(range(1, self._cap + 1), False, key=lambda tokens: not fits(tokens))
-        room = self._cap if room == self._cap else _rounded_down(max(room, 1))
+        room = self._cap if room == self._cap or self.split.token_budget else _rounded_down(max(room, 1))
         shortfall = None
         if not fits(largest):
             shortfall = f"the longest example, of up to {largest:,} tokens,"
@@ -110,7 +110,7 @@ class Budgeting:
         working = max(3 * of_all_layers / self._layers, 24 * max(map(max, self._matrices), default=0))
         logits = 16 * self.scorer.head.vocabulary_size * tokens
         if not isinstance(self.scorer.head.module, nn.Identity):
-            logits = min(logits, 0.6e9 if self.scorer.precision.device.type == "cpu" else 2e9)
+            logits = min(logits, 600 * 10**6 if self.scorer.precision.device.type == "cpu" else 2 * 10**9)
         return self._fixed + max(kept.constant, self._copies) + logits + tokens * (saved + working)
 
     @cached_property
