@@ -1,5 +1,6 @@
 """The budget of a micro-batch, and activation checkpointing, as chosen from free memory."""
 
+import gc
 import json
 from pathlib import Path
 
@@ -43,6 +44,7 @@ class Peak(TrainerCallback):
     """The most that the steps take from torch's allocator, by its own account."""
 
     def on_train_begin(self, *_, **__):
+        gc.collect()  # or what an earlier run frees would be taken off
         self.profile = profile(activities=[ProfilerActivity.CPU], profile_memory=True)
         self.profile.start()
 
