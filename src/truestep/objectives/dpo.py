@@ -45,14 +45,6 @@ class _Pairs:
     partners: dict[str, Tensor] = field(default_factory=dict)
     is_filler: bool = False
 
-    @property
-    def sequences(self) -> list[TokenSequence]:
-        return self.batch.sequences
-
-    @property
-    def passes(self) -> list[list[TokenSequence]]:
-        return self.batch.passes
-
     def part(self, start: int, stop: int) -> "_Pairs":
         """The pairs of these sequences, with what was prepared for them."""
         tokens = slice(sum(self.lengths[:start]), sum(self.lengths[:stop]))
@@ -174,7 +166,7 @@ class DPOObjective:
 
         if (lists := unless_out_of_memory(compute)) is not None:
             return lists
-        count = len(pairs.sequences)
+        count = len(pairs.batch.sequences)
         if count == 2 or any(map(is_sharded, self.scorer.parameters())):
             raise fatal("The pass that sorts the pairs", (), "it cannot be taken again in halves")
         halves = pairs.part(0, count // 4 * 2), pairs.part(count // 4 * 2, count)

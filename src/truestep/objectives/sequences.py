@@ -42,10 +42,16 @@ class SequenceSplitter:
         return budget_for(self.token_budget, implied, longest, self.device, self.room)
 
     def halves(self, batch: MicroBatch) -> list[MicroBatch]:
-        sequences, group = batch.inputs.sequences, 2 if self.in_pairs else 1
+        """Its inputs are a `SequenceBatch`, or once prepared may hold one as `batch` and have a `part` of their own."""
+        inputs = batch.inputs
+        whole = inputs if isinstance(inputs, SequenceBatch) else inputs.batch
+        sequences, group = whole.sequences, 2 if self.in_pairs else 1
         middle = len(sequences) // group // 2 * group
         spans = ((0, middle), (middle, len(sequences))) if middle else ()
-        return [self._counted(batch.inputs.part(start, stop), batch.origins[start:stop]) for start, stop in spans]
+        return [
+            replace(self._counted(whole.part(start, stop), batch.origins[start:stop]), inputs=inputs.part(start, stop))
+            for start, stop in spans
+        ]
 
     def filler(self, batch: SequenceBatch, origins: Sequence[str]) -> MicroBatch:
         """A few tokens of the batch's first sequence or pair, which take as many passes through the model."""
