@@ -11,7 +11,7 @@ from truestep.processes.base import Processes
 class _Load(NamedTuple):
     """What one rank has of one kind of micro-batch."""
 
-    count: int
+    batches: int
     last_cost: int
     filler_cost: int
 
@@ -36,10 +36,10 @@ def in_lockstep(
     counts, lenders = {}, {}
     for kind in dict.fromkeys(kind for plan in plans for kind in plan):
         having = {rank: plan[kind] for rank, plan in enumerate(plans) if kind in plan}
-        counts[kind] = max(it.count for it in having.values())
-        last_turn = max(it.last_cost for it in having.values() if it.count == counts[kind])
+        counts[kind] = max(it.batches for it in having.values())
+        last_turn = max(it.last_cost for it in having.values() if it.batches == counts[kind])
         least, lender = min((it.filler_cost, rank) for rank, it in having.items())
-        is_slow = any(it.count < counts[kind] and it.filler_cost > max(last_turn, least) for it in having.values())
+        is_slow = any(it.batches < counts[kind] and it.filler_cost > max(last_turn, least) for it in having.values())
         if is_slow or len(having) < len(plans):
             lenders[kind] = lender
     if lenders:
