@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.profiler import ProfilerActivity, profile
 
+from support.counting import peak_bytes
 from support.oracle import gap
 from truestep.packing import head as head_module
 from truestep.packing.head import Head
@@ -42,11 +42,14 @@ def test_chunks_give_the_scores_and_gradients_of_whole_logits(monkeypatch, name,
         assert gap(found, plain) < (2 * torch.finfo(torch.bfloat16).eps if autocast else 1e-6)
 
 
-def peak_bytes(work):
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        work()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]))
+def test_a_confident_token_keeps_its_small_gradient_in_bf16():
+    """It is the difference of two numbers near 1, which bf16 cannot tell apart."""
+    linear, states = nn.Linear(8, 8, bias=False), (8 * torch.eye(8)).requires_grad_()
+    nn.init.eye_(linear.weight)
+    with torch.autocast("cpu", torch.bfloat16):
+        scores = Head(linear, LogitTransform(), 8).score(states, np.arange(8), np.arange(8))
+    expected = torch.autograd.grad(states.log_softmax(-1).trace(), states)[0]
+    assert gap(torch.autograd.grad(scores.log_probs.sum(), states)[0], expected) < torch.finfo(torch.bfloat16).eps
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)

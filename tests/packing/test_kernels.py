@@ -18,7 +18,7 @@ from support.text import token_rows
 from truestep import InputError
 from truestep.data.examples import TokenSequence
 from truestep.models.precision import Precision
-from truestep.packing import flex
+from truestep.packing import attention, flex
 from truestep.packing.flex import BLOCK, Blocks
 from truestep.packing.planner import Planner, SequenceBatch
 from truestep.packing.probe import probe
@@ -79,11 +79,12 @@ def test_trees_of_any_size_fall_into_a_few_buckets():
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss"])
 @torch.no_grad()
 def test_flexattention_gives_the_plain_log_probs(family, monkeypatch):
     calls = []
     monkeypatch.setattr(flex, "compiled_kernel", lambda: calls.append(1) or flex_attention)
+    monkeypatch.setattr(attention, "passes", lambda *_: True)  # whose backward pass a CPU lacks
     model, sequences = asking_for("eager", family), forking(0, 5, 60)
     scorer = probe(model, Precision(CPU), "tree")
     scorer.planner = Planner("tree", attention="flex_attention")

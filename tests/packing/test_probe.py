@@ -3,6 +3,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from torch import nn
 from transformers import BertConfig, BertLMHeadModel, LlamaForCausalLM
 
 from support.models import tiny_model
@@ -75,6 +76,34 @@ def test_an_odd_model_gets_the_fastest_path_that_is_exact(said, forward, layout,
 )
 def test_the_verdict_holds_for_small_weights_in_either_precision(family, layout, dtype):
     assert probe(tiny_model(family, initializer_range=0.02).to(dtype), CPU, "auto").planner.layout == layout
+
+
+def leaks_a_little(plain, **inputs):
+    """Each token gets a fiftieth of the one before it in its row, which is less than bf16's tolerance for rounding."""
+    states = plain.__self__.model.embed_tokens(inputs.pop("input_ids"))
+    return plain(inputs_embeds=states + 0.02 * nn.functional.pad(states, (0, 0, 1, -1)), **inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("size", [12, 32_000, 128_256, 151_936, 262_144])
+def test_rounding_is_told_from_leaking_at_any_vocabulary_and_precision(size, dtype):
+    model = tiny_model(hidden_size=256, head_dim=64, initializer_range=0.02).to(dtype)
+    model.model.embed_tokens = nn.Embedding.from_pretrained(torch.randn(997, 256).to(dtype).repeat(263, 1)[:size] / 50)
+    model.config.vocab_size = size
+    assert probe(model, CPU, "auto").planner.layout == "tree"
+    model.__class__ = type(variant(leaks_a_little))
+    assert probe(model, CPU, "auto").planner.layout == "padded"
+
+
+def test_fused_layers_are_left_out_where_the_model_cannot_run_with_them(said):
+    def needs_fp32(_, __, inputs):
+        assert inputs["hidden_states"].dtype == torch.float32
+
+    model, rows = tiny_model(), token_rows("sft", 5)
+    model.model.layers[1].self_attn.register_forward_pre_hook(needs_fp32, with_kwargs=True)
+    gradient = first_step("sft", rows, model, bf16=True)[1]
+    assert said().count("runs without fused layers") == 1
+    assert gap(gradient, loss_and_gradient(model, rows)[1]) < 5 * torch.finfo(torch.bfloat16).eps
 
 
 @pytest.mark.parametrize(

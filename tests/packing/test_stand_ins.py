@@ -1,20 +1,29 @@
-"""Lean layers stand in only for modules that compute the same, and leave no trace."""
+"""Fused layers stand in only for modules that compute the same, and leave no trace."""
+
+import copy
+from collections import Counter
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.nn import functional
+from transformers import TrainerCallback
+from transformers.models.llama import modeling_llama
 
+from support.counting import Operations
 from support.models import tiny_model
-from support.oracle import gap, loss_and_gradient
+from support.oracle import flat_gradient, gap, loss_and_gradient
 from support.runs import GradientWatcher, first_step, trainer
 from support.text import token_rows
 from truestep.packing import products
-from truestep.packing.stand_ins import find_stand_ins, standing_in
+from truestep.packing.stand_ins import StandIns, find_stand_ins, standing_in
 
 
 def stood_in_for(model):
-    return {type(it).__name__ for it in find_stand_ins(model, model.lm_head)} - {"Linear", "Embedding"}
+    found = find_stand_ins(model)
+    names = {type(it).__name__ for it in found.modules} - {"Linear", "Embedding"}
+    return names | ({"rotary"} if found.rotaries else set())
 
 
 def with_mlps_changed(change):
@@ -30,10 +39,11 @@ def with_mlps_changed(change):
 
 
 def test_modules_qualify_by_what_they_compute():
-    assert stood_in_for(tiny_model()) == {"LlamaRMSNorm", "LlamaMLP"}
-    assert stood_in_for(tiny_model(hidden_act="gelu")) == stood_in_for(tiny_model(mlp_bias=True)) == {"LlamaRMSNorm"}
-    assert stood_in_for(tiny_model("gemma2")) == set()  # whose norms scale by 1 + weight
-    assert stood_in_for(tiny_model("cohere")) == {"CohereMLP"}  # whose norms subtract the mean
+    assert stood_in_for(tiny_model()) == {"LlamaRMSNorm", "LlamaMLP", "rotary"}
+    assert stood_in_for(tiny_model(hidden_act="gelu", mlp_bias=True).bfloat16()) == stood_in_for(tiny_model())
+    assert stood_in_for(tiny_model(hidden_act="relu")) == {"LlamaRMSNorm", "rotary"}
+    assert stood_in_for(tiny_model("gemma2")) == {"Gemma2RMSNorm", "Gemma2MLP", "rotary"}
+    assert stood_in_for(tiny_model("cohere")) == {"CohereMLP"}  # whose norms centre, and which rotates neighbours
     assert "Changed" in stood_in_for(with_mlps_changed(lambda _, gates: gates))
     assert "Changed" not in stood_in_for(with_mlps_changed(lambda _, gates: gates.clamp(max=70)))
     assert "Changed" not in stood_in_for(with_mlps_changed(lambda mlp, it: functional.dropout(it, 0.01, mlp.training)))
@@ -61,9 +71,86 @@ def test_the_gradient_is_the_plain_one(frozen, checkpointing):
     assert gap(found, loss_and_gradient(model, rows)[1]) < 1e-5
 
 
+def with_lora(model, **options):
+    return get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **options))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"use_rslora": True}, {"bias": "all"}, {"use_dora": True}, {"lora_bias": True}]
+)
+def test_the_gradient_of_an_adapter_is_the_plain_one(options):
+    rows, model = token_rows("sft", 6), with_lora(tiny_model("qwen3", attention_bias=True), **options)
+    found = first_step("sft", rows, model, max_tokens_per_micro_batch=30)[1]
+    assert gap(found, loss_and_gradient(model, rows)[1]) < 1e-5
+
+
+def test_an_adapters_dropout_draws_as_pefts_does():
+    def gradient(stand_ins):
+        model.zero_grad()
+        torch.manual_seed(0)
+        with standing_in(stand_ins):
+            model(ids, labels=ids).loss.backward()
+        return flat_gradient(model)
+
+    model, ids = with_lora(tiny_model(), lora_dropout=0.5).train(), torch.arange(20)[None]
+    assert gap(gradient(find_stand_ins(model)), gradient(StandIns())) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "lora", "lora on bf16"])
+def test_under_autocast_a_weight_is_cast_once_a_step_and_the_layers_are_fused(kind):
+    class Counting(TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            steps.append(Operations().__enter__())
+
+        def on_pre_optimizer_step(self, *_, **__):
+            steps[-1].__exit__(None, None, None)
+
+    model = tiny_model("llama" if "lora" in kind else kind).to(torch.bfloat16 if "bf16" in kind else torch.float32)
+    model, steps = with_lora(model) if "lora" in kind else model, []
+    options = {"global_batch_size": 4, "max_tokens_per_micro_batch": 1, "bf16": True, "optim": "adamw_torch_fused"}
+    trainer("sft", token_rows("sft", 8), model, callbacks=[Counting()], **options).train()
+    names = {it.data_ptr(): name for name, it in model.named_parameters() if it.ndim == 2}
+    matrices = [
+        name for name in names.values() if not name.endswith(("embed_tokens.weight", "wte.weight", "wpe.weight"))
+    ]
+    assert len(steps) == 2
+    for step in steps:
+        cast = Counter(names.get(it.inputs[0].data_ptr()) for it in step.named("aten::_to_copy"))
+        del cast[None]
+        assert set(cast.values()) == {1}
+        assert set(cast) >= {name for name in matrices if model.get_parameter(name).dtype == torch.float32}
+        fused = Counter(it.name.removeprefix("truestep::") for it in step.seen)
+        per_pass = [fused[name] / 4 for name in ("gate", "gate_backward", "rotate", "rms_norm")]
+        assert per_pass == {"gpt2": [0] * 4, "gemma2": [2, 2, 4, 9]}.get(kind, [2, 2, 4, 5])
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gemma2", "lora"])
+def test_in_bf16_later_steps_are_as_close_to_fp32_as_plain_autocast_is(kind):
+    """A copy of a weight that outlived an update would give the gradient at the old weights."""
+
+    class Comparing(GradientWatcher):
+        def on_pre_optimizer_step(self, args, state, control, model, **_):
+            exact = loss_and_gradient(copy_of(model), rows)[1]
+            with torch.autocast("cpu", torch.bfloat16):
+                rounded = loss_and_gradient(copy_of(model), rows)[1]
+            ratios.append(gap(flat_gradient(model), exact) / gap(rounded, exact))
+
+    def copy_of(model):
+        twin = copy.deepcopy(model)
+        twin.zero_grad()
+        return twin
+
+    rows, ratios = token_rows("sft", 6), []
+    model = with_lora(tiny_model()) if kind == "lora" else tiny_model(kind, attn_logit_softcapping=None)
+    options = {"max_tokens_per_micro_batch": 30, "optim": "adamw_torch_fused", "learning_rate": 3e-3}
+    trainer("sft", rows, model, bf16=True, num_train_epochs=2, callbacks=[Comparing()], **options).train()
+    assert len(ratios) == 2
+    assert max(ratios) < 1.5
+
+
 def test_hooks_that_a_user_adds_still_run_and_the_model_is_left_as_it_was():
     run, seen = trainer("sft", token_rows("sft", 2)), set()
-    layers = run.model.model.layers
+    layers, rotary = run.model.model.layers, modeling_llama.apply_rotary_pos_emb
     layers[0].mlp.act_fn.register_forward_hook(lambda *_: seen.add("activation"))
     layers[0].input_layernorm.register_forward_hook(lambda *_: seen.add("norm"))
     layers[1].mlp.up_proj.weight.register_hook(lambda grad: seen.add("gradient") if grad is not None else None)
@@ -71,6 +158,7 @@ def test_hooks_that_a_user_adds_still_run_and_the_model_is_left_as_it_was():
     run.train()
     assert seen == {"activation", "norm", "gradient", "head"}
     assert not any("forward" in vars(module) for module in run.model.modules())
+    assert modeling_llama.apply_rotary_pos_emb is rotary
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"], ids=["untied", "tied"])
@@ -102,13 +190,13 @@ def test_a_layer_keeps_a_third_less_for_its_backward_pass():
         return sum(storages.values())
 
     model = tiny_model(intermediate_size=86)
-    assert kept(find_stand_ins(model, model.lm_head)) < 0.7 * kept({})
+    assert kept(find_stand_ins(model)) < 0.7 * kept(StandIns())
 
 
 def test_an_output_may_be_changed_in_place():
     model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True))
     states = torch.randn(2, 3, 4)
     expected = torch.autograd.grad(model(states).sum(), model[0].weight)[0]
-    with standing_in(find_stand_ins(model, nn.Identity())):
+    with standing_in(find_stand_ins(model)):
         model(states).sum().backward()
     torch.testing.assert_close(model[0].weight.grad, expected)

@@ -4,6 +4,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from support.counting import peak_bytes
 from truestep.data.examples import TokenSequence
 from truestep.packing.layouts import lay_out
 from truestep.packing.planner import Budget, Planner
@@ -59,9 +60,14 @@ def test_attention_over_the_tree_is_causal_attention_over_each_sequence(sequence
         torch.testing.assert_close(found[0, path].transpose(0, 1), scores.softmax(-1) @ values)
 
 
-def test_a_long_sequence_keeps_few_copies_of_its_keys():
-    tiles = Tiles(tree_of([[0] * 20_000]), CPU)
-    assert sum(tiles.key_counts) < 4 * 20_000
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_memory_is_linear_in_a_rows_tokens(dtype):
+    def peak(length):
+        inputs = [torch.randn(1, heads, length, 8, dtype=dtype, requires_grad=True) for heads in (2, 1, 1)]
+        return peak_bytes(lambda: Tiles(tree_of([[0] * length]), CPU).attend(*inputs, Scoring(0.5)).sum().backward())
+
+    short, long = peak(2_000), peak(8_000)
+    assert long < min(4 * short, 8_000**2 / 2)  # a causal mask of one byte a pair
 
 
 @pytest.mark.parametrize("layout", ["tree", "packed", "padded"])

@@ -92,3 +92,8 @@ def token_rows(objective, count, seed=0):
         ]
     parts = [(opening + tokens(8), tokens(12)) for _ in range(count)]
     return [{"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer} for prompt, answer in parts]
+
+
+def rows_of_a_wide_tree():
+    """Many short answers to one long prompt."""
+    return [{"input_ids": [*range(10, 70), 100 + n, 5, 6], "labels": [-100] * 61 + [5, 6]} for n in range(20)]

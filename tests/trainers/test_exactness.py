@@ -27,6 +27,7 @@ LAYOUT_OF = {
 def _small_tiles_and_chunks(monkeypatch):
     """So that tiny batches cross the boundaries that real ones do."""
     monkeypatch.setattr(sdpa, "_CPU_TILE", 16)
+    monkeypatch.setattr(sdpa, "_DEEP", 18)
     monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 400 * 7)
 
 

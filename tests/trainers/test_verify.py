@@ -48,6 +48,6 @@ def test_the_command_fails_on_a_fault_too_deep_for_the_probe(model_folder, monke
     assert "tree, split as configured" in capsys.readouterr().out
 
     mask = sdpa.Tiles._mask
-    monkeypatch.setattr(sdpa.Tiles, "_mask", lambda self, queries, keys, _, dtype: mask(self, queries, keys, 12, dtype))
+    monkeypatch.setattr(sdpa.Tiles, "_mask", lambda self, tile, keys, _, *form: mask(self, tile, keys, 12, *form))
     assert main(command) == 1
     assert "DIFFERS" in capsys.readouterr().out

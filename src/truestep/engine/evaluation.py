@@ -14,6 +14,7 @@ from truestep.engine.feed import Work
 from truestep.engine.memory import Memory
 from truestep.engine.tally import Tally
 from truestep.errors import NonFiniteError, first_few
+from truestep.models.casts import keeping_casts
 from truestep.models.modes import in_mode
 from truestep.models.out_of_memory import fatal, unless_out_of_memory
 from truestep.objectives.base import MicroBatch, Objective, Sums
@@ -101,7 +102,7 @@ def _stays_finite(
     if batches and shards:  # a user's loss may call the model's parts
         shards.open()
     waiting = memory.fitted(batches) if memory else list(batches)
-    with torch.no_grad(), in_mode(model, training=False):
+    with torch.no_grad(), in_mode(model, training=False), keeping_casts():
         while waiting:
             batch = waiting[0]
             if (sums := unless_out_of_memory(partial(_sums_of, objective, batch))) is not None:

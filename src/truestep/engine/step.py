@@ -18,6 +18,7 @@ from truestep.engine.feed import Work
 from truestep.engine.memory import Memory, OutOfRoom, Shortage
 from truestep.engine.tally import Tally
 from truestep.errors import NonFiniteError
+from truestep.models.casts import keeping_casts
 from truestep.models.out_of_memory import fatal, if_out_of_memory
 from truestep.models.parts import weights_of
 from truestep.objectives.base import MicroBatch, Objective
@@ -49,11 +50,12 @@ def accumulate(
         return sum(terms[1:], terms[0]) * (not turn.is_filler) if terms else None
 
     turns = parallel.turns(batches, objective, pauses=between is not None)
-    for number, turn in enumerate(turns, 1):
-        with if_out_of_memory(partial(OutOfRoom, turn.batch)), ExitStack() as stack:
-            parallel.differentiate(partial(loss_of, turn, stack), backward, is_last=number == len(turns))
-        if between and number < len(turns) and not turns[number].batch.continues:
-            between()
+    with keeping_casts():
+        for number, turn in enumerate(turns, 1):
+            with if_out_of_memory(partial(OutOfRoom, turn.batch)), ExitStack() as stack:
+                parallel.differentiate(partial(loss_of, turn, stack), backward, is_last=number == len(turns))
+            if between and number < len(turns) and not turns[number].batch.continues:
+                between()
     parallel.finish(backward)
     return tally
 

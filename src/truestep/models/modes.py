@@ -123,6 +123,14 @@ class DropoutSwitch:
             if _NOISE_RATE.search(name) or (name == "p" and isinstance(owner, _DROPOUT_MODULES))
         ]
 
+    def of_attention(self) -> list[str]:
+        """The config's settings that turn dropout of attention weights on."""
+        return [
+            f"{name}={rate}"
+            for owner, name, rate in self._rates
+            if isinstance(owner, PreTrainedConfig) and name.startswith(("attention", "attn"))
+        ]
+
     @contextmanager
     def off(self) -> Iterator[None]:
         try:

@@ -31,6 +31,10 @@ class Signature:
         return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
     @property
+    def takes_any_keyword(self) -> bool:
+        return any(it.kind == it.VAR_KEYWORD for it in inspect.signature(self.model.forward).parameters.values())
+
+    @property
     def label_names(self) -> list[str]:
         return [name for name in self.arguments if "label" in name or name in ("start_positions", "end_positions")]
 

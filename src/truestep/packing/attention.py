@@ -8,9 +8,12 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from truestep.models.casts import compute_dtype
+from truestep.models.devices import is_a_gpu
 from truestep.models.modes import attending_by, is_flash
-from truestep.packing.flash import Branches
-from truestep.packing.flex import Blocks
+from truestep.packing.flash import Branches, is_wide
+from truestep.packing.flex import Blocks, bucket_of
+from truestep.packing.kernel_check import FLEX, VARLEN, Variant, passes
 from truestep.packing.sdpa import Scoring, Tiles
 from truestep.packing.tree import TokenTree
 
@@ -21,22 +24,42 @@ class TreePattern:
     """Which nodes of a tree see which, in the form that a kernel takes. It is built once, and used by every layer."""
 
     def __init__(self, tree: TokenTree, device: torch.device, kernel: str = "sdpa") -> None:
-        """`kernel` is named as an `attn_implementation`."""
+        """`kernel` is the one to prefer, as `kernel_for_trees` names it."""
         self._tree, self._device, self._kernel = tree, device, kernel
         self.windows_used: set[int | None] = set()
+        self.kernels_used: set[str] = set()
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        dtype = compute_dtype(value)
+        query, key, value = (it.to(dtype) for it in (query, key, value))
+        kernel = self._kernel_for(query, key, value, scoring)
         self.windows_used.add(scoring.window)
-        is_half = query.element_size() == 2 or torch.is_autocast_enabled(query.device.type)
-        if is_flash(self._kernel) and is_half:
-            return self._branches.attend(self._kernel, layer, query, key, value, scoring)
-        if self._kernel == "flex_attention" and not scoring.dropout and scoring.sinks is None:
-            return self._blocks.attend(query, key, value, scoring)
-        return self._tiles.attend(query, key, value, scoring, fused=self._kernel != "eager")
+        self.kernels_used.add(kernel)
+        if is_flash(kernel):
+            return self._branches.attend_by(kernel, layer, query, key, value, scoring)
+        layout = self._branches if kernel == VARLEN else self._blocks if kernel == FLEX else self._tiles
+        return layout.attend(query, key, value, scoring)
+
+    def _kernel_for(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> str:
+        """The fastest kernel that suits the layer and the tree, and that has passed its check."""
+        is_half = query.element_size() == 2
+        if self._kernel == "eager" or (is_flash(self._kernel) and is_half):
+            return self._kernel
+        if self._kernel not in (VARLEN, FLEX) or scoring.dropout:
+            return "sdpa"
+        is_usual = is_half and scoring.softcap is None and scoring.sinks is None and query.shape[3] == value.shape[3]
+        suits_varlen = self._kernel == VARLEN and is_usual and not self._is_wide
+        if suits_varlen and passes(VARLEN, Variant.of(query, key, value, scoring)):
+            return VARLEN
+        return FLEX if passes(FLEX, Variant.of(query, key, value, scoring, bucket_of(self._tree))) else "sdpa"
+
+    @cached_property
+    def _is_wide(self) -> bool:
+        return is_wide(self._tree)
 
     @cached_property
     def _tiles(self) -> Tiles:
-        return Tiles(self._tree, self._device)
+        return Tiles(self._tree, self._device, is_fused=self._kernel != "eager")
 
     @cached_property
     def _blocks(self) -> Blocks:
@@ -48,9 +71,12 @@ class TreePattern:
 
 
 def kernel_for_trees(implementation: str, device: torch.device) -> str:
-    """The model's own attention if a tree can run on it, and otherwise SDPA."""
-    is_flex = implementation == "flex_attention" and device.type == "cuda"  # elsewhere it has no backward pass
-    return implementation if implementation == "eager" or is_flex or is_flash(implementation) else "sdpa"
+    """The kernel to prefer for a model with this `attn_implementation`."""
+    if implementation == "eager" or is_flash(implementation):
+        return implementation
+    if not is_a_gpu(device):  # elsewhere `varlen_attn` does not run, and FlexAttention has no backward pass
+        return "sdpa"
+    return FLEX if implementation == FLEX else VARLEN
 
 
 def tree_attention(
@@ -61,6 +87,7 @@ def tree_attention(
     attention_mask: Tensor | None,
     *,
     tree_pattern: TreePattern | None = None,
+    packed_pattern: TreePattern | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -69,12 +96,12 @@ def tree_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, nodes, width] and gives [1, nodes, heads, width], as transformers expects."""
-    if tree_pattern is None:
+    if (pattern := tree_pattern or packed_pattern) is None:
         raise NotImplementedError("its layers do not hand extra arguments on to attention")
     if attention_mask is not None:
         raise NotImplementedError("its layers make attention masks of their own")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return tree_pattern.attend(module, query, key, value, Scoring(scale, dropout, sliding_window, softcap, s_aux)), None
+    return pattern.attend(module, query, key, value, Scoring(scale, dropout, sliding_window, softcap, s_aux)), None
 
 
 def attending_over_trees(model: nn.Module) -> AbstractContextManager[None]:

@@ -1,44 +1,74 @@
-"""Attention over a tree through FlashAttention.
+"""Attention over a tree through FlashAttention: torch's own `varlen_attn`, or the package that a model asks for.
 
 The nodes fall into runs without a jump, one for each leaf. A run's keys are its ancestors and itself, which is one
 path, so it is one of FlashAttention's sequences of varying length, whose causal mask is aligned at the last key.
 """
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import Function, once_differentiable
+from torch.nn.attention.varlen import varlen_attn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from truestep.models.devices import sent_to
 from truestep.models.modes import attending_by
 from truestep.packing.sdpa import Scoring
 from truestep.packing.tree import TokenTree
+from truestep.versions import VARLEN_WITH_GROUPED_QUERIES
+
+# Up to here, the copies of keys and values take less memory than a quarter of a usual layer's activations.
+_MOST_KEYS_A_NODE = 8
+
+
+def is_wide(tree: TokenTree) -> bool:
+    """Whether so many leaves share so long a prefix that each cannot have its own copy of the keys."""
+    return int((tree.depths[np.array(_run_bounds(tree)[1:]) - 1] + 1).sum()) > _MOST_KEYS_A_NODE * len(tree)
+
+
+def sequence_bounds(queries: Sequence[int], keys: Sequence[int], device: torch.device) -> dict[str, Any]:
+    """For sequences of these lengths, end to end: what FlashAttention needs, under transformers' names."""
+    return {
+        "cu_seq_lens_q": sent_to(device, np.cumsum([0, *queries]), torch.int32),
+        "cu_seq_lens_k": sent_to(device, np.cumsum([0, *keys]), torch.int32),
+        "max_length_q": max(queries),
+        "max_length_k": max(keys),
+    }
 
 
 class Branches:
     def __init__(self, tree: TokenTree, device: torch.device) -> None:
-        bounds = [0, *(np.flatnonzero(np.diff(tree.depths) != 1) + 1), len(tree)]
-        keys = [tree.seen_from(start, stop) for start, stop in pairwise(bounds)]
-        self._keys = sent_to(device, np.concatenate(keys))
-        self._lengths: dict[str, Any] = {
-            "cu_seq_lens_q": sent_to(device, bounds, torch.int32),
-            "cu_seq_lens_k": sent_to(device, np.cumsum([0, *map(len, keys)]), torch.int32),
-            "max_length_q": int(np.diff(bounds).max()),
-            "max_length_k": max(map(len, keys)),
-        }
+        bounds = _run_bounds(tree)
+        paths = [tree.seen_from(start, stop) for start, stop in pairwise(bounds)]
+        keys = np.concatenate(paths)
+        self._keys = sent_to(device, keys) if len(keys) > len(tree) else None
+        self._bounds = sequence_bounds(np.diff(bounds).tolist(), list(map(len, paths)), device)
 
-    def attend(
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        output: Any = varlen_attn(
+            _by_token(query).contiguous(),
+            self._along_paths(key),
+            self._along_paths(value),
+            *self._bounds.values(),
+            scale=scoring.scale,
+            window_size=(scoring.window - 1 if scoring.window else -1, 0),
+            **VARLEN_WITH_GROUPED_QUERIES,
+        )
+        return output[None]
+
+    def attend_by(
         self, kernel: str, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:
+        """Through transformers' wrapper of the FlashAttention that `kernel` names."""
         with attending_by(layer, lambda _: kernel):  # transformers picks the version by the layer's config
             return ALL_ATTENTION_FUNCTIONS[kernel](
                 layer,
                 query,
-                key.index_select(2, self._keys),
-                value.index_select(2, self._keys),
+                *(self._along_paths(it).transpose(0, 1)[None] for it in (key, value)),
                 None,
                 scaling=scoring.scale,
                 dropout=scoring.dropout,
@@ -46,5 +76,31 @@ class Branches:
                 softcap=scoring.softcap,
                 s_aux=scoring.sinks,
                 is_causal=True,
-                **self._lengths,
+                **self._bounds,
             )[0]
+
+    def _along_paths(self, states: Tensor) -> Tensor:
+        return _by_token(states).contiguous() if self._keys is None else _Copies.apply(_by_token(states), self._keys)
+
+
+class _Copies(Function):
+    """`index_select` whose backward pass adds in fp32: in bf16, a prefix's many small gradients would round away."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, index: Tensor) -> Tensor:
+        ctx.index, ctx.shape = index, states.shape
+        return states.index_select(0, index)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.new_zeros(ctx.shape, dtype=torch.float32).index_add_(0, ctx.index, grad.float()), None
+
+
+def _by_token(states: Tensor) -> Tensor:
+    """From [1, heads, nodes, width] to [nodes, heads, width]."""
+    return states.squeeze(0).transpose(0, 1)
+
+
+def _run_bounds(tree: TokenTree) -> list[int]:
+    return [0, *(np.flatnonzero(np.diff(tree.depths) != 1) + 1).tolist(), len(tree)]

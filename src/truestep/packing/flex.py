@@ -9,36 +9,51 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from truestep.models.devices import sent_to
+from truestep.packing.compiling import MOST_VARIANTS
 from truestep.packing.sdpa import Scoring
 from truestep.packing.tree import TokenTree
 
 BLOCK = 128
 _SMALLEST_BUCKET = 1024
 _NO_WINDOW = 2**30
-_MOST_VARIANTS = 128  # of size, type and mode. Past its own limit of 8, torch would run it uncompiled
+
+
+def bucket_of(tree: TokenTree) -> int:
+    """The size that a tree is padded to: a power of two, so that few sizes are compiled."""
+    return max(_SMALLEST_BUCKET, 1 << (len(tree) - 1).bit_length())
 
 
 class Blocks:
-    """Inputs are padded to a power of two, so that few sizes are compiled. No block of padding is computed."""
+    """No block of padding is computed."""
 
-    def __init__(self, tree: TokenTree, device: torch.device) -> None:
-        self.size = max(_SMALLEST_BUCKET, 1 << (len(tree) - 1).bit_length())
+    def __init__(self, tree: TokenTree, device: torch.device, size: int | None = None) -> None:
+        self.size = size or bucket_of(tree)
         self._node_count, self._device = len(tree), device
         self._depths, self._ends = (np.pad(it, (0, self.size - len(tree))) for it in (tree.depths, tree.ends))
         self._masks: dict[int | None, BlockMask] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        device, cap = query.device.type, scoring.softcap
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
-        padding = (0, 0, 0, self.size - self._node_count)
-        padded = (functional.pad(it.to(dtype), padding).contiguous() for it in (query, key, value))
+        cap, sinks, count = scoring.softcap, scoring.sinks, self._node_count
         capped = None if cap is None else lambda score, *_: cap * torch.tanh(score / cap)
-        with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
-            output = compiled_kernel()(*padded, capped, self.mask(scoring.window), scoring.scale, enable_gqa=True)
-        return output[:, :, : self._node_count].transpose(1, 2).contiguous()
+        options = {"enable_gqa": True, "return_aux": None if sinks is None else AuxRequest(lse=True)}
+        # Always as if all three inputs were trained, so that a bucket is one program to compile and to check.
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS),
+        ):
+            padded = [functional.pad(it, (0, 0, 0, self.size - count)).contiguous() for it in (query, key, value)]
+            padded = [it.requires_grad_() if it.is_cuda else it for it in padded]  # a CPU has no backward pass for it
+            output = compiled_kernel()(*padded, capped, self.mask(scoring.window), scoring.scale, **options)
+        if sinks is not None:  # a sink takes its share of each query's weights, and has no value
+            output, extras = output
+            shares = (extras.lse[:, :, :count] - sinks.float()[:, None]).sigmoid()
+            output = (output[:, :, :count] * shares[..., None]).to(value.dtype)
+        output = output[:, :, :count].transpose(1, 2).contiguous()
+        return output if torch.is_grad_enabled() else output.detach()
 
     def mask(self, window: int | None) -> BlockMask:
         if window not in self._masks:

@@ -4,16 +4,23 @@ Autograd gives each use of a weight a gradient of the weight's full size, and ad
 whole model allocated and gone over once more in every micro-batch, and a tied embedding twice.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from truestep.packing.products import add_product, product
+
+
+class FusedForward(partial[Any]):
+    """A `forward` that is set on a module for a while, and computes what the module's class does."""
+
 
 def is_unaltered(module: nn.Module) -> bool:
     """Whether calling the module does just what its class does."""
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    return not any(hooks) and "forward" not in vars(module)
+    return not any(hooks) and isinstance(vars(module).get("forward"), FusedForward | None)
 
 
 def is_plain(module: Any, kind: type[nn.Module]) -> bool:
@@ -35,14 +42,7 @@ def own_gradient(weight: Tensor) -> Tensor:
 
 
 def add_product_to_gradient(weight: Tensor, left: Tensor, right: Tensor) -> None:
-    if weight.grad is None:
-        weight.grad = torch.mm(left, right, out=torch.empty_like(weight))
+    if weight.grad is None and weight.is_contiguous():
+        weight.grad = product(left, right).to(weight.dtype)
     else:
-        own_gradient(weight).addmm_(left, right)
-
-
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if total.dtype == left.dtype:
-        total.addmm_(left, right)
-    else:  # under autocast
-        total += left @ right
+        add_product(own_gradient(weight), left, right)

@@ -7,11 +7,14 @@ from truestep.packing.layouts import Layout
 
 
 def row_limit(config: Any, layout: Layout, windows_handled: Collection[int | None]) -> int | None:
-    """How many tokens may share one row of a tree or a packed batch before the model would compute something else."""
+    """How many tokens may share one row of a tree or a packed batch before the model would compute something else.
+
+    `windows_handled` are those that the layers gave the tree's attention, and none where the model's own runs.
+    """
     limits = [getattr(config, name, None) for name in ("attention_chunk_size", "index_topk", "keep_window_size")]
     if getattr(config, "attn_temperature_tuning", False):  # scales queries by their index in the row
         limits.append(config.floor_scale - 1)
-    if layout == "packed":  # some families keep a causal mask of this size
+    if not windows_handled:  # some families keep a causal mask of this size
         limits.append(getattr(config, "max_position_embeddings", None))
     elif (window := _sliding_window(config)) not in windows_handled:
         limits.append(window)

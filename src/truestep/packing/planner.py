@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from truestep.data.examples import TokenSequence, shared_length
 from truestep.data.shares import Shares, by_cost, in_runs
-from truestep.packing.layouts import Layout
+from truestep.packing.layouts import Layout, Packing
 from truestep.packing.tree import sort_key
 
 Group = Sequence[TokenSequence]
@@ -59,7 +59,8 @@ class Planner:
     rope_limit: int | None = None
     """Groups with a sequence this long run alone."""
     attention: str = "sdpa"
-    """What runs it, named as an `attn_implementation`."""
+    """The kernel to prefer."""
+    packing: Packing = "bounds"
 
     def plan(self, groups: Sequence[Group], budget: Budget, *, routed: bool = False) -> list[SequenceBatch]:
         """Micro-batches within the budget, but never less than one group."""

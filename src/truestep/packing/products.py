@@ -1,7 +1,7 @@
-"""fp32 matrix products on a CPU, by the library that is faster on it.
+"""Matrix products, on a CPU by the library that is faster on it.
 
-PyTorch gives them to MKL, which is slower than oneDNN on AMD's CPUs with AVX-512. The choice goes by the kind of CPU
-and not by a timing, so that a resumed run rounds as the first did.
+PyTorch gives those in fp32 to MKL, which is slower than oneDNN on AMD's CPUs with AVX-512. The choice goes by the kind
+of CPU and not by a timing, so that a resumed run rounds as the first did.
 """
 
 import os
@@ -21,17 +21,33 @@ def prefers_onednn() -> bool:
     return is_there and "AMD" in str(cpu.get("cpu_name")) and bool(cpu.get("avx512_f"))
 
 
-def suits_onednn(weight: Tensor) -> bool:
-    is_usual = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= LEAST_WEIGHTS
-    return is_usual and prefers_onednn() and bool(torch.backends.mkldnn.enabled)
-
-
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`rows @ weight.T + bias`, for use where autograd does not look."""
-    if suits_onednn(weight):
-        _bound_the_caches()
+    if _suits_onednn(weight, weight.numel()):
         return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     return functional.linear(rows, weight, bias)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, where the result has a weight's size."""
+    if _suits_onednn(left, len(left) * right.shape[1]):
+        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    return left @ right
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`. Under autocast the total has more digits than the product."""
+    if total.dtype == left.dtype and not _suits_onednn(left, total.numel()):
+        total.addmm_(left, right)
+    else:
+        total += product(left, right)
+
+
+def _suits_onednn(operand: Tensor, weights: int) -> bool:
+    if not operand.is_cpu or weights < LEAST_WEIGHTS:
+        return False
+    _bound_the_caches()  # PyTorch gives oneDNN the products in half precision by itself
+    return operand.dtype == torch.float32 and prefers_onednn() and bool(torch.backends.mkldnn.enabled)
 
 
 @cache

@@ -1,6 +1,6 @@
 """The one module between an objective and the user's model: sequences in, scores of their trained tokens out."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -13,10 +13,10 @@ from truestep.data.examples import TokenSequence
 from truestep.models.precision import Precision
 from truestep.packing.attention import attending_over_trees
 from truestep.packing.head import Head
-from truestep.packing.layouts import Layout, lay_out
+from truestep.packing.layouts import Layout, Packing, has_pattern, lay_out
 from truestep.packing.planner import Planner, SequenceBatch
 from truestep.packing.scores import Detail, TokenScores
-from truestep.packing.stand_ins import Measured, standing_in
+from truestep.packing.stand_ins import StandIns, standing_in
 
 
 class Routing(NamedTuple):
@@ -33,14 +33,14 @@ class Scorer(nn.Module):
         head: Head,
         planner: Planner,
         precision: Precision,
-        stand_ins: Mapping[nn.Module, Measured] | None = None,
+        stand_ins: StandIns | None = None,
     ) -> None:
         super().__init__()
         self.model = model
         self.head = head
         self.planner = planner
         self.precision = precision
-        self.stand_ins = stand_ins or {}
+        self.stand_ins = stand_ins or StandIns()
 
     def was_measured_on(self, model: Any) -> bool:
         """No longer so once the head has been replaced, as resizing the embeddings may do."""
@@ -51,7 +51,7 @@ class Scorer(nn.Module):
     @contextmanager
     def ready_for(self, batch: SequenceBatch) -> Iterator[None]:
         """Must span the backward pass too, in which activation checkpointing runs the layers again."""
-        with attention_for(self.model, batch.layout), standing_in(self.stand_ins):
+        with attention_for(self.model, batch.layout, self.planner.packing), standing_in(self.stand_ins):
             yield
 
     def forward(self, batch: SequenceBatch, detail: Detail = Detail.METRICS) -> tuple[TokenScores, list[Routing]]:
@@ -68,9 +68,8 @@ class Scorer(nn.Module):
             # Dynamic RoPE keeps the frequencies of the longest sequence so far, until it sees a short one.
             with torch.no_grad():
                 head_input(self.model, self.head.module, lay_out([sequences[0].ids[:1]], layout, device).model_inputs)
-        laid_out = lay_out(
-            [batch.tokens_read(sequence) for sequence in sequences], layout, device, self.planner.attention
-        )
+        read = [batch.tokens_read(sequence) for sequence in sequences]
+        laid_out = lay_out(read, layout, device, self.planner.attention, self.planner.packing)
         inputs = laid_out.model_inputs | ({"output_router_logits": True} if batch.routed else {})
         states, output = head_input(self.model, self.head.module, inputs)
         places = [at[sequence.targets - 1] for sequence, at in zip(sequences, laid_out.places, strict=True)]
@@ -79,8 +78,8 @@ class Scorer(nn.Module):
         return scores, Routing(output.get("router_logits", ()), laid_out.places)
 
 
-def attention_for(model: nn.Module, layout: Layout) -> AbstractContextManager[None]:
-    return attending_over_trees(model) if layout == "tree" else nullcontext()
+def attention_for(model: nn.Module, layout: Layout, packing: Packing) -> AbstractContextManager[None]:
+    return attending_over_trees(model) if has_pattern(layout, packing) else nullcontext()
 
 
 def head_input(model: nn.Module, head: nn.Module, model_inputs: dict[str, Any]) -> tuple[Tensor, Any]:

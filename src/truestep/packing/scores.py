@@ -16,13 +16,19 @@ class LogitTransform:
     cap: float | None = None
 
     def __call__(self, raw: Tensor) -> Tensor:
-        if self.cap is not None:
-            return raw.float().mul(self.scale / self.cap).tanh_() * self.cap
-        return raw.float() if self.scale == 1 else raw.float() * self.scale
+        return transformed(raw, self.scale, self.cap)
 
-    def slope(self, logits: Tensor) -> Tensor | float:
-        """The derivative, from the transform's output."""
-        return self.scale if self.cap is None else logits.square().mul_(-self.scale / self.cap**2).add_(self.scale)
+
+def transformed(raw: Tensor, scale: float, cap: float | None) -> Tensor:
+    """The logits in fp32. This and `slope` take plain numbers, so that they can be compiled."""
+    if cap is not None:
+        return raw.float().mul(scale / cap).tanh_() * cap
+    return raw.float() if scale == 1 else raw.float() * scale
+
+
+def slope(logits: Tensor, scale: float, cap: float | None) -> Tensor | float:
+    """The transform's derivative, from its output."""
+    return scale if cap is None else logits.square().mul_(-scale / cap**2).add_(scale)
 
 
 class Detail(IntEnum):

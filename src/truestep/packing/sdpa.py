@@ -3,6 +3,9 @@
 The nodes are cut into consecutive tiles. In depth-first order, whatever a tile's nodes see outside the tile is an
 ancestor of its first node. So a tile attends to that one path and to itself, under a small mask, and the cost grows
 with the tree's size times its depth, not with its size squared.
+
+Memory is linear in the nodes. A shallow tile has a bounded number of keys, so its mask and its copy of them are kept.
+A deep tile keeps nothing, and is computed again in the backward pass.
 """
 
 from typing import NamedTuple
@@ -11,12 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from truestep.models.devices import sent_to
 from truestep.packing.tree import TokenTree
 
 # A smaller tile wastes less work on masked pairs, a larger one makes fewer kernel calls.
 _CPU_TILE, _ACCELERATOR_TILE = 64, 1024
+_DEEP = 1024
+MOST_KEYS_KEPT = _DEEP + _ACCELERATOR_TILE
+"""How many keys a shallow tile can have."""
 
 
 class Scoring(NamedTuple):
@@ -30,67 +37,103 @@ class Scoring(NamedTuple):
     """For each head, a learnt score for attending to nothing."""
 
 
+class _Tile(NamedTuple):
+    start: int
+    stop: int
+    is_deep: bool
+
+
 class Tiles:
-    def __init__(self, tree: TokenTree, device: torch.device, tile_size: int | None = None) -> None:
-        tile_size = tile_size or (_CPU_TILE if device.type == "cpu" else _ACCELERATOR_TILE)
-        self.query_counts: list[int] = []
-        keys, start = [], 0
-        while start < len(tree):
-            # Every tile copies its ancestors' keys, so deep tiles are larger: the copies stay under three a node.
-            stop = min(start + max(tile_size, int(tree.depths[start]) // 2), len(tree))
-            keys.append(tree.seen_from(start, stop))
-            self.query_counts.append(stop - start)
-            start = stop
-        self.key_counts = list(map(len, keys))
+    def __init__(
+        self, tree: TokenTree, device: torch.device, tile_size: int | None = None, *, is_fused: bool = True
+    ) -> None:
+        self._tree, self._device, self._is_fused = tree, device, is_fused
+        self._tiles = _cut(tree, tile_size or (_CPU_TILE if device.type == "cpu" else _ACCELERATOR_TILE))
+        kept = [np.arange(0) if is_deep else tree.seen_from(start, stop) for start, stop, is_deep in self._tiles]
+        self.key_counts = list(map(len, kept))
         self._keys, self._depths, self._ends = (
-            sent_to(device, it) for it in (np.concatenate(keys), tree.depths, tree.ends)
+            sent_to(device, it) for it in (np.concatenate(kept), tree.depths, tree.ends)
         )
-        self._masks: dict[tuple[int | None, torch.dtype], list[Tensor]] = {}
+        self._masks: dict[tuple[int | None, torch.dtype, int], list[Tensor]] = {}
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, *, fused: bool = True) -> Tensor:
-        fused &= scoring.softcap is None and scoring.sinks is None
-        # Only the CPU's fused kernel takes both a mask and fewer key heads than query heads.
-        repeats = 1 if fused and query.is_cpu else query.shape[1] // key.shape[1]
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """Takes [1, heads, nodes, width] and gives [1, nodes, heads, width]."""
+        # In half precision, the CPU's fused kernel takes about four times as long as the products written out.
+        is_slow = query.is_cpu and query.element_size() < 4
+        is_fused = self._is_fused and not is_slow and scoring.softcap is None and scoring.sinks is None
+        kernel, group = (_fused, 1) if is_fused else (_written_out, query.shape[1] // key.shape[1])
+        query, key, value = (it.squeeze(0).transpose(0, 1) for it in (query, key, value))
 
-        def gathered(states: Tensor) -> tuple[Tensor, ...]:
-            # One gather and one split for all tiles: slicing tile by tile makes a full-size gradient for each.
-            states = states.index_select(2, self._keys)
-            return (states.repeat_interleave(repeats, dim=1) if repeats > 1 else states).split(self.key_counts, dim=2)
+        def from_afar(queries: Tensor, key: Tensor, value: Tensor, tile: _Tile) -> Tensor:
+            seen = sent_to(self._device, self._tree.seen_from(tile.start, tile.stop))
+            mask = self._mask(tile, seen, scoring.window, value.dtype, group)
+            return kernel(queries, key.index_select(0, seen), value.index_select(0, seen), mask, scoring)
 
-        outputs = []
-        queries, masks = query.split(self.query_counts, dim=2), self._masks_for(scoring.window, value.dtype)
-        for q, k, v, mask in zip(queries, gathered(key), gathered(value), masks, strict=True):
-            if fused:
-                output = functional.scaled_dot_product_attention(
-                    q, k, v, mask, scoring.dropout, scale=scoring.scale, enable_gqa=q.shape[1] != k.shape[1]
-                )
-            else:
-                output = functional.dropout(_weights(q @ k.mT, mask, scoring), scoring.dropout).to(v.dtype) @ v
-            outputs.append(output.transpose(1, 2))
-        return torch.cat(outputs, dim=1)
+        # One gather and one split for all tiles: slicing tile by tile makes a full-size gradient for each.
+        keys, values = (it.index_select(0, self._keys).split(self.key_counts) for it in (key, value))
+        queries = query.split([tile.stop - tile.start for tile in self._tiles])
+        masks = self._kept_masks(scoring.window, value.dtype, group)
+        outputs = [
+            checkpoint(from_afar, q, key, value, tile, use_reentrant=False)
+            if tile.is_deep
+            else kernel(q, k, v, mask, scoring)
+            for tile, q, k, v, mask in zip(self._tiles, queries, keys, values, masks, strict=True)
+        ]
+        return torch.cat(outputs).view(1, *query.shape[:2], -1)
 
-    def _masks_for(self, window: int | None, dtype: torch.dtype) -> list[Tensor]:
-        """For each tile, what is added to its [queries, keys] scores."""
-        if (window, dtype) not in self._masks:
-            self._masks[window, dtype] = [
-                self._mask(keys[-query_count:, None], keys, window, dtype)
-                for query_count, keys in zip(self.query_counts, self._keys.split(self.key_counts), strict=True)
-            ]
-        return self._masks[window, dtype]
+    def _kept_masks(self, window: int | None, dtype: torch.dtype, group: int) -> list[Tensor]:
+        if (form := (window, dtype, group)) not in self._masks:
+            keys = self._keys.split(self.key_counts)
+            self._masks[form] = [self._mask(tile, seen, *form) for tile, seen in zip(self._tiles, keys, strict=True)]
+        return self._masks[form]
 
-    def _mask(self, queries: Tensor, keys: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
-        visible = (keys <= queries) & (queries < self._ends[keys])
+    def _mask(self, tile: _Tile, keys: Tensor, window: int | None, dtype: torch.dtype, group: int) -> Tensor:
+        """What is added to a tile's [queries, keys] scores, with each query's row `group` times."""
+        queries = torch.arange(tile.start, tile.stop, device=self._device).repeat_interleave(group)[:, None]
+        is_hidden = (queries < keys).logical_or_(self._ends[keys] <= queries)
         if window:
-            visible &= self._depths[queries] - window < self._depths[keys]
-        return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+            is_hidden |= self._depths[keys] <= self._depths[queries] - window
+        return torch.zeros_like(is_hidden, dtype=dtype).masked_fill_(is_hidden, -torch.inf)
 
 
-def _weights(products: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
-    scores = products * scoring.scale
-    if scoring.softcap is not None:
-        scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
-    scores = scores.float() + mask
+def _cut(tree: TokenTree, size: int) -> list[_Tile]:
+    tiles, start = [], 0
+    while start < len(tree):
+        # A shallow tile keeps a copy of its ancestors' keys. It grows with them, so the copies stay under three a node.
+        is_deep = (depth := int(tree.depths[start])) >= _DEEP
+        stop = min(start + (2 * size if is_deep else max(size, depth // 2)), len(tree))
+        tiles.append(_Tile(start, stop, is_deep))
+        start = stop
+    return tiles
+
+
+def _fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+    """Takes and gives [nodes, heads, width]."""
+    group = queries.shape[1] // keys.shape[1]
+    if group > 1 and not queries.is_cpu:  # only the CPU's kernel takes both a mask and fewer key heads
+        keys, values = (it.repeat_interleave(group, dim=1) for it in (keys, values))
+    q, k, v = (it.transpose(0, 1)[None] for it in (queries, keys, values))
+    output = functional.scaled_dot_product_attention(
+        q, k, v, mask, scoring.dropout, scale=scoring.scale, enable_gqa=q.shape[1] != k.shape[1]
+    )
+    return output.squeeze(0).transpose(0, 1)
+
+
+def _written_out(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+    """Takes [nodes, heads, width], and gives [nodes, key heads, group, width].
+
+    The query heads of a group become rows of one product, so that their keys are not repeated.
+    """
+    count, key_heads, cap = len(queries), keys.shape[1], scoring.softcap
+    rows = queries.unflatten(1, (key_heads, -1)).transpose(0, 1).flatten(1, 2)
+    if cap is None:
+        scores = torch.baddbmm(mask, rows, keys.permute(1, 2, 0), alpha=scoring.scale)
+    else:
+        scores = cap * torch.tanh((rows @ keys.permute(1, 2, 0)).float() * (scoring.scale / cap)) + mask
     if scoring.sinks is None:
-        return scores.softmax(dim=-1)
-    sinks = scoring.sinks.float().view(-1, 1, 1)
-    return (scores - torch.logaddexp(scores.logsumexp(dim=-1, keepdim=True), sinks)).exp()
+        weights = scores.softmax(dim=-1)
+    else:
+        scores, sinks = scores.float(), scoring.sinks.float().view(key_heads, -1, 1).repeat(1, count, 1)
+        weights = (scores - torch.logaddexp(scores.logsumexp(dim=-1, keepdim=True), sinks)).exp()
+    output = functional.dropout(weights, scoring.dropout).to(values.dtype) @ values.transpose(0, 1)
+    return output.unflatten(1, (count, -1)).transpose(0, 1)

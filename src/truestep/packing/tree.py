@@ -33,14 +33,15 @@ def sort_key(tokens: NDArray[np.int32]) -> bytes:
     return tokens.tobytes()
 
 
-def build_tree(sequences: Sequence[NDArray[np.int32]]) -> TokenTree:
+def build_tree(sequences: Sequence[NDArray[np.int32]], *, shares: bool = True) -> TokenTree:
+    """Merges the sequences' common prefixes. Without `shares`, they only lie end to end, in the order given."""
     capacity = sum(map(len, sequences))
     tokens, depths, ends = np.empty((3, capacity), dtype=np.int64)
     paths = {}
     size, previous, path = 0, np.empty(0, dtype=np.int32), np.empty(0, dtype=np.int64)
-    for index in sorted(range(len(sequences)), key=lambda index: sort_key(sequences[index])):
+    for index in sorted(range(len(sequences)), key=lambda index: sort_key(sequences[index]) if shares else b""):
         sequence = sequences[index]
-        shared = shared_length(previous, sequence)
+        shared = shared_length(previous, sequence) if shares else 0
         ends[path[shared:]] = size  # no later sequence passes through these
         branch = np.arange(size, size + len(sequence) - shared)
         tokens[branch], depths[branch] = sequence[shared:], np.arange(shared, len(sequence))

@@ -13,6 +13,7 @@ from torch import Tensor
 from truestep.caches import cache_folder
 from truestep.config.dpo import DPOConfig
 from truestep.data.examples import TokenSequence
+from truestep.models.casts import keeping_casts
 from truestep.models.modes import in_mode
 from truestep.models.out_of_memory import fatal, unless_out_of_memory
 from truestep.packing.planner import Budget, Group, SequenceBatch, budget_for
@@ -56,7 +57,7 @@ class Reference:
         """Each of the `processes` scores those of its own pairs that are new."""
         missing = self._missing(pairs)
         if any(processes.gather("the reference's pairs", bool(missing))):
-            with self.model.present():
+            with self.model.present(), keeping_casts():
                 scorer = self._change(self.model.scorer())
                 scores = self._scores_of(scorer, self._plan(scorer, missing))
                 self._add(self._processes.gather("the reference's scores", scores))
@@ -72,7 +73,7 @@ class Reference:
         log.info(f"The reference: {len(missing):,} pairs to score, {cached:,} from the cache.")
         if not missing:
             return
-        with self.model.present(), bar("reference", len(missing)) as advance:
+        with self.model.present(), keeping_casts(), bar("reference", len(missing)) as advance:
             self.model.check()
             batches = self._plan(scorer := self.model.scorer(), missing)
             for start in range(0, len(batches), processes.size):

@@ -20,7 +20,10 @@ from truestep.engine.memory import MemoryPlan, OutOfRoom
 from truestep.models.modes import configs_of
 from truestep.objectives.sequences import SequenceSplitter
 from truestep.objectives.sft import SFTObjective
+from truestep.packing.head import workspace_bytes
+from truestep.packing.layouts import has_pattern
 from truestep.packing.scorer import Scorer
+from truestep.packing.sdpa import MOST_KEYS_KEPT
 from truestep.parallel.shards import rest, shards_of
 from truestep.processes.base import Processes
 from truestep.versions import is_checkpointing
@@ -103,14 +106,17 @@ class Budgeting:
     def _bytes(self, tokens: int, plain: Growth, kept: Growth | None = None) -> float:
         """The peak of a step in micro-batches of `tokens`. `kept` is what is saved, if less is than in `plain`."""
         kept = kept or plain
-        # A packed row has one mask over all its tokens. Elsewhere a token attends to its own sequence only.
-        attended = tokens if self.scorer.planner.layout == "packed" else min(tokens, self._longest)
+        planner, attended = self.scorer.planner, min(tokens, self._longest)
+        if has_pattern(planner.layout, planner.packing):
+            attended = min(attended, MOST_KEYS_KEPT)
+        elif planner.layout == "packed":  # the model's own attention has one mask over the whole row
+            attended = tokens
         saved, of_all_layers = (it.linear + it.quadratic * attended for it in (kept, plain))
         # In the backward pass one layer at a time has all its activations, and their gradients.
         working = max(3 * of_all_layers / self._layers, 24 * max(map(max, self._matrices), default=0))
         logits = 16 * self.scorer.head.vocabulary_size * tokens
         if not isinstance(self.scorer.head.module, nn.Identity):
-            logits = min(logits, 600 * 10**6 if self.scorer.precision.device.type == "cpu" else 2 * 10**9)
+            logits = min(logits, workspace_bytes(self.scorer.precision.device))
         return self._fixed + max(kept.constant, self._copies) + logits + tokens * (saved + working)
 
     @cached_property
@@ -128,11 +134,11 @@ class Budgeting:
 
     @cached_property
     def _copies(self) -> int:
-        """Under autocast, each trained fp32 matrix has a half-precision copy for the length of a step."""
+        """Under autocast, each fp32 matrix has a half-precision copy for the length of a step."""
         model = self.scorer.model
         if not self.scorer.precision.autocast_dtype or shards_of(model):
             return 0
-        return sum(2 * it.numel() for it in model.parameters() if it.requires_grad and it.element_size() == 4)
+        return sum(2 * it.numel() for it in model.parameters() if it.ndim > 1 and it.element_size() == 4)
 
     def _bound(self) -> Growth:
         """Well over what a model of these shapes saves, without running it."""
@@ -141,7 +147,7 @@ class Budgeting:
         floats *= 1 if planner.layout == "tree" else 16  # it may be a recurrent model, with a state for each token
         makes_scores = any(getattr(it, name, None) for it in configs_of(model) for name in _NEEDS_WHOLE_SCORES)
         makes_scores |= planner.attention == "eager" or planner.layout != "tree"
-        per_pair = 4 * getattr(self._config, "num_attention_heads", 1) if makes_scores else 1
+        per_pair = (4 if makes_scores else 1) * getattr(self._config, "num_attention_heads", 1)
         copies = 2 * sum(map(math.prod, self._matrices)) if self.scorer.precision.autocast_dtype else 0
         return Growth(copies, 4 * floats, 4 * per_pair * self._layers)
 

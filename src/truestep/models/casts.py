@@ -1,0 +1,43 @@
+"""Weights in the type that autocast computes in, cast once for all of a step's passes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+# For each open scope, the copies by weight. It is not thread-local, as a GPU's backward pass runs on another thread.
+_scopes: list[dict[Tensor, tuple[tuple[object, ...], Tensor]]] = []
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """The type that autocast computes in on the device, or None where it is off."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """The type in which a matrix product would take the tensor. Autocast leaves fp64 alone."""
+    return tensor.dtype if tensor.dtype == torch.float64 else autocast_dtype(tensor.device) or tensor.dtype
+
+
+@contextmanager
+def keeping_casts() -> Iterator[None]:
+    """Keeps the copies that `cast` makes. It must not span an update, which fused optimizers make without a trace."""
+    _scopes.append({})
+    try:
+        yield
+    finally:
+        _scopes.pop().clear()
+
+
+def cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """The weight's values in `dtype`, for use where autograd does not look."""
+    if weight.dtype == dtype:
+        return weight
+    if not _scopes:
+        return weight.detach().to(dtype)
+    copies, state = _scopes[-1], (dtype, weight.data_ptr(), weight._version)
+    if weight not in copies or copies[weight][0] != state:
+        copies[weight] = state, weight.detach().to(dtype)
+    return copies[weight][1]
