@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, cast
 
 import numpy as np
@@ -23,9 +23,7 @@ class Draws:
         if self._states:
             set_random_state(self._states)
         else:
-            np.random.seed(self._seeds)
-            random.seed(int(np.random.randint(2**31)))
-            torch.default_generator.manual_seed(int(np.random.randint(2**31)))
+            _seed(self._seeds)
         try:
             yield
         finally:
@@ -33,8 +31,21 @@ class Draws:
             set_random_state(outer)
 
 
-def seeded(*seeds: int) -> AbstractContextManager[None]:
-    return Draws(*seeds).resumed()
+@contextmanager
+def seeded(*seeds: int) -> Iterator[None]:
+    """Draw on the CPU from these seeds, and then go on as before."""
+    outer = random_state()
+    _seed(seeds)
+    try:
+        yield
+    finally:
+        set_random_state(outer)
+
+
+def _seed(seeds: tuple[int, ...]) -> None:
+    np.random.seed(seeds)
+    random.seed(int(np.random.randint(2**31)))
+    torch.default_generator.manual_seed(int(np.random.randint(2**31)))
 
 
 @contextmanager
