@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import GenerationConfig
 
 from truestep.errors import one_line
+from truestep.models.deferred import deferred_file, deferring
 from truestep.models.parts import uncompiled
 
 log = logging.getLogger(__name__)
@@ -107,9 +108,11 @@ def read_weights(model: Any, folder: Path) -> None:
             model.load_state_dict(load_file(folder / _BESIDE_THE_ADAPTER), strict=False)
     elif _holds_just(shards := sorted(folder.glob("model*.safetensors")), model):
         for shard in shards:  # what the files lack is tied to what they hold
-            model.load_state_dict(load_file(shard), strict=False)
+            model.load_state_dict(deferred_file(shard), strict=False)
     else:  # the family stores its weights in another form than it holds them
-        model.load_state_dict(type(model).from_pretrained(folder, dtype=model.dtype).state_dict())
+        with deferring():
+            stored = type(model).from_pretrained(folder, dtype=model.dtype)
+        model.load_state_dict(stored.state_dict())
 
 
 def _holds_just(shards: list[Path], model: Any) -> bool:

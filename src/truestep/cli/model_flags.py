@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from truestep.compat.datasets import OF_BUFFERS
 from truestep.compat.model_config import ModelSettings
@@ -20,6 +20,9 @@ _IN_FROM_PRETRAINED = {
 class ModelFlags(ModelSettings):
     _peer_settings = {**ModelSettings._peer_settings, **OF_BUFFERS}  # noqa: RUF012
 
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] | None = setting(
+        None, "To load the weights in. Unset: float32, but under bf16 the frozen ones in bfloat16."
+    )
     device_map: dict[str, Any] | str | None = setting(None, "Load straight onto one device; `auto` is this process's.")
 
     def added_to(self, model_init_kwargs: dict[str, Any] | None) -> dict[str, Any] | None:

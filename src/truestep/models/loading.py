@@ -1,7 +1,8 @@
 """A causal language model from a hub name, a folder or an object. All that is cheap comes before the weights."""
 
+import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,10 @@ from transformers.utils import has_file
 from truestep.data.examples import Example
 from truestep.errors import InputError, explaining, one_line
 from truestep.models.adapters import peft, stored_adapter, vocabulary_of
+from truestep.models.deferred import deferring, is_deferred, read_in
 from truestep.models.templates import grow_embeddings
+
+log = logging.getLogger(__name__)
 
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
 WITH_IMAGES = "To train on images, give SFTTrainer a data_collator and dataset_kwargs={'skip_prepare_dataset': True}."
@@ -31,6 +35,8 @@ class ModelSource:
         self._argument, self._may_see = argument, may_see
         self._options = {"trust_remote_code": trust_remote_code, **_loading_options(options or {})}
         self._object, self.is_loaded, self._least_vocabulary = None, False, 0
+        self._is_dtype_asked_for = not {"dtype", "torch_dtype"}.isdisjoint(options or ())
+        self._has_said_why = False
         self.adapter: dict[str, Any] | None = None
         """Its config, where the name is an adapter's."""
         if isinstance(given, str | os.PathLike):
@@ -92,20 +98,66 @@ class ModelSource:
                         f"{self._argument}. Set max_length={positions}."
                     )
 
-    def load(self) -> Any:
-        model = self._as_stored()
+    @property
+    def may_be_rounded(self) -> bool:
+        """Whether the user has left the type of its weights open."""
+        return not (self.is_loaded or self._is_dtype_asked_for)
+
+    @property
+    def has_device_map(self) -> bool:
+        return "device_map" in self._options
+
+    def load(self, adapt: Callable[[Any], Any] = lambda model: model) -> Any:
+        """`adapt` adds an adapter."""
+        return adapt(self._grown(self._options))
+
+    def load_deferred(self, adapt: Callable[[Any], Any] = lambda model: model) -> Any:
+        """As `load`, but with the weights left in their files where that can be done. Says so once where it cannot."""
+        if self.is_loaded:
+            return self.load(adapt)
+        if "quantization_config" in self._options or getattr(self.config, "quantization_config", None):
+            return self.load(adapt)  # a quantiser works on each weight as it is read
+        random_state = torch.get_rng_state()
+        try:
+            with deferring():
+                model = self._grown({name: it for name, it in self._options.items() if name != "device_map"})
+            was_deferred = _is_mostly_deferred(model)
+            model = adapt(model)
+        except Exception as error:  # a family's or an adapter's own code; a real fault is raised again below
+            cause = one_line(error.__cause__ or error)
+        else:
+            read_in(model, lambda it: not (is_deferred(it) and isinstance(it, torch.nn.Parameter) and it.ndim))
+            if not _is_mostly_deferred(model):
+                self._say_why_whole(
+                    "its adapter rewrites or replaces most weights"
+                    if was_deferred
+                    else "most weights do not come from safetensors files as they are"
+                )
+            return model
+        torch.set_rng_state(random_state)
+        model = self.load(adapt)
+        self._say_why_whole(f"reading it weight by weight failed ({cause:.200})")
+        return model
+
+    def _say_why_whole(self, reason: str) -> None:
+        if not self._has_said_why:
+            log.warning(f"The {self._argument} is first loaded whole into each process's memory, as {reason}.")
+        self._has_said_why = True
+
+    def _grown(self, options: dict[str, Any]) -> Any:
+        model = self._as_stored(options)
         if self._least_vocabulary:
             grow_embeddings(model, self._least_vocabulary)
         return model
 
-    def _as_stored(self) -> Any:
+    def _as_stored(self, options: dict[str, Any]) -> Any:
         if self._object is not None:
             return self._object
         auto_class = transformers.AutoModelForImageTextToText if self._sees else AutoModelForCausalLM
         with self._explaining_failure("cannot be loaded"):
             if self.adapter is None:
-                return auto_class.from_pretrained(self.name, **self._options)
-            options = {name: it for name, it in self._options.items() if name not in _HUB_OPTIONS} | self._base_options
+                return auto_class.from_pretrained(self.name, **options)
+            options = {name: it for name, it in options.items() if name not in _HUB_OPTIONS} | self._base_options
             base = auto_class.from_pretrained(self._base, **options)
             grow_embeddings(base, self._least_vocabulary)
             with suppress(OSError):  # PEFT keeps none, but truestep saves one beside the adapter
@@ -166,6 +218,14 @@ class ModelSource:
 
     def _explaining_failure(self, failure: str) -> AbstractContextManager[None]:
         return explaining(f"{self._argument} {self.name!r} {failure}")
+
+
+def _is_mostly_deferred(model: Any) -> bool:
+    """Leaving aside an adapter's weights, and the embeddings and the head, which may have been grown."""
+    ends = {it for end in (model.get_input_embeddings(), model.get_output_embeddings()) for it in end.parameters()}
+    adapters = getattr(model, "peft_config", {}).keys()
+    weights = [it for name, it in model.named_parameters() if it not in ends and adapters.isdisjoint(name.split("."))]
+    return 2 * sum(it.numel() for it in weights if is_deferred(it)) >= sum(map(torch.numel, weights))
 
 
 def _is_for_images(config: Any) -> bool:

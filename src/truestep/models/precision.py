@@ -10,6 +10,8 @@ from torch import nn
 
 from truestep.config.training import RunArguments
 from truestep.errors import InputError
+from truestep.models.deferred import is_deferred, opening
+from truestep.models.frozen import rounded_weights
 from truestep.processes.device import choose_device
 
 log = logging.getLogger(__name__)
@@ -91,12 +93,15 @@ def prepare_trained_weights(model: nn.Module, precision: Precision, learning_rat
     weights = " and ".join(sorted({_NAMES.get(weight.dtype, str(weight.dtype)) for weight in trained}))
     autocast = f", {_NAMES[precision.autocast_dtype]} autocast" if precision.autocast_dtype else ""
     log.info(f"{sum(map(torch.numel, trained)):,} trained weights on {precision.device}: {weights}{autocast}.")
+    if frozen := sum(map(torch.numel, rounded_weights(model))):
+        log.info(f"{frozen:,} frozen weights are held in bf16.")
 
 
 def _share_too_coarse(weights: list[nn.Parameter], update: float) -> float:
     stuck = 0.0
     for weight in weights:
         if weight.dtype == torch.bfloat16 and weight.numel():
-            sample = weight.detach().flatten()[:: weight.numel() // 4096 + 1]
+            step = weight.numel() // 4096 + 1
+            sample = opening(weight) if is_deferred(weight) else weight.detach().flatten()[::step]
             stuck += weight.numel() * ((sample.float() + update).to(sample.dtype) == sample).float().mean().item()
     return stuck / sum(map(torch.numel, weights))

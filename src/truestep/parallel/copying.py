@@ -5,19 +5,24 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, distributed, nn
 
-from truestep.processes.agreement import require_same
+from truestep.models.deferred import is_deferred, opening
+from truestep.processes.agreement import digest, require_same
 from truestep.processes.base import Processes
 
 _ELEMENTS_AT_ONCE = 2**24
 
 
 def start_alike(model: nn.Module, processes: Processes, device: torch.device) -> None:
-    """Processes that made new weights without a seed have different ones."""
+    """Processes that made new weights without a seed have different ones.
+
+    Each reads a deferred weight from its own files, so those are compared by how each weight starts.
+    """
     if processes.size > 1:
         tensors = dict([*model.named_parameters(), *model.named_buffers()])
         forms = {name: f"{it.dtype} {list(it.shape)}{' trained' * it.requires_grad}" for name, it in tensors.items()}
-        require_same(processes, "models", forms)
-        copy_from_main(tensors.values(), device)
+        starts = {f"the start of {name}": digest(opening(it)) for name, it in tensors.items() if is_deferred(it)}
+        require_same(processes, "models", forms | starts)
+        copy_from_main([it for it in tensors.values() if not is_deferred(it)], device)
 
 
 def stored_buffers(model: nn.Module) -> list[Tensor]:

@@ -5,6 +5,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from truestep.errors import InputError
+from truestep.models.deferred import is_deferred, move_unread, read_in
 from truestep.models.parts import uncompiled, weights_of
 from truestep.parallel.base import Parallel
 from truestep.parallel.copying import start_alike
@@ -15,7 +16,10 @@ from truestep.processes.base import Processes
 
 
 def place(model: nn.Module, processes: Processes, device: torch.device, *, in_shards: bool) -> None:
-    """Every process ends with process 0's weights. A model in shards is never whole on the device."""
+    """Every process ends with process 0's weights. A model in shards is never whole on the device.
+
+    Deferred weights are read here, straight to the device; under FSDP2, only each rank's rows of them.
+    """
     if shards := shards_of(model):
         if not in_shards:
             raise InputError("The model was sharded by an earlier trainer, so this one needs fsdp=True too.")
@@ -36,6 +40,8 @@ def place(model: nn.Module, processes: Processes, device: torch.device, *, in_sh
         if getattr(module, "support_avx512bf16_for_cpu", False):
             # Or else bitsandbytes repacks the weights at the first evaluation, in a form that has no backward pass.
             vars(module)["support_avx512bf16_for_cpu"] = False
+    move_unread(model, device)
+    read_in(model, lambda tensor: not (in_shards and is_deferred(tensor) and tensor.ndim))
     if not in_shards and not (is_quantised and model.device == device):
         model.to(device)
     start_alike(model, processes, device)

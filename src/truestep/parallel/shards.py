@@ -15,10 +15,11 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from truestep.errors import InputError
+from truestep.models.deferred import read
 from truestep.models.devices import is_sharded, whole
 from truestep.models.parts import uncompiled
 from truestep.parallel.base import Root
@@ -203,8 +204,11 @@ def rest(model: nn.Module) -> None:
 def shard_like(tensor: Tensor, like: Any) -> Tensor:
     """A whole tensor in the type, place and sharding of `like`."""
     if not is_sharded(like):
-        return tensor.to(like)
-    return distribute_tensor(tensor.to(like.dtype), like.device_mesh, like.placements, src_data_rank=None)
+        return read(tensor.to(like))
+    mesh, strides = like.device_mesh, torch.empty(tensor.shape, device="meta").stride()
+    own = [*tensor.detach().chunk(mesh.size()), *[tensor.detach()[:0]] * mesh.size()][mesh.get_local_rank()]
+    own = read(own.to(like.device, like.dtype, copy=True)).contiguous()
+    return DTensor.from_local(own, mesh, like.placements, shape=tensor.shape, stride=strides)
 
 
 def casts_experts(model: nn.Module) -> bool:

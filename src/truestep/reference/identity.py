@@ -3,14 +3,16 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from truestep.models.devices import local, whole
+from truestep.models.devices import local
+from truestep.models.frozen import rounded_weights
 from truestep.models.precision import Precision
+from truestep.processes.base import Processes
+from truestep.reference.hashing import bytes_of, hash_tensors, openings
 
 # What a config records that cannot change a score.
 _INCIDENTAL = {
@@ -18,11 +20,16 @@ _INCIDENTAL = {
     *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision", "runtime_config"),
     *("init_lora_weights", "task_type"),
 }
-_TENSORS_AT_ONCE = 8
+_TENSORS_IN_A_GROUP = 8  # part of the fingerprint's definition
+
+Digests = dict[str, bytes]
 
 
-def fingerprint(model: Any, precision: Precision) -> str:
-    """Of all that decides a model's scores, whatever its name, device or sharding."""
+def fingerprint(model: Any, precision: Precision, processes: Processes, known: Digests) -> str:
+    """Of all that decides a model's scores, whatever its name, device or sharding. All processes call it.
+
+    A weight that truestep has rounded to bf16 counts as fp32: by its digest from before, if that is `known`.
+    """
     adapters = _adapter_settings(model)
     facts = {
         "config": [model.config.model_type, _unusual(model.config, type(model.config).to_dict)],
@@ -30,35 +37,43 @@ def fingerprint(model: Any, precision: Precision) -> str:
         "precision": [precision.autocast_dtype, torch.backends.cuda.matmul.fp32_precision == "tf32"],
     }
     hasher = hashlib.sha256(json.dumps(_essential(facts), sort_keys=True, default=str).encode())
-    # Unsaved buffers count too: casting a model rounds RoPE's. Dynamic RoPE changes one, but keeps the original.
-    saved, buffers = model.state_dict(keep_vars=True), dict(model.named_buffers(remove_duplicate=False))
-    buffers = {name: buffers.get(name.replace("inv_freq", "original_inv_freq"), it) for name, it in buffers.items()}
-    # And those are computed, so their last bits may depend on the machine.
-    buffers = {name: it.half() if it.is_floating_point() and name not in saved else it for name, it in buffers.items()}
-    state = {id(it): (name, it) for name, it in saved.items() if name not in buffers}
-    tensors = [*state.values(), *buffers.items()]
-    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        for start in range(0, len(tensors), _TENSORS_AT_ONCE):
-            some = tensors[start : start + _TENSORS_AT_ONCE]
-            hasher.update(repr([(name, it.dtype, tuple(it.shape)) for name, it in some]).encode())
-            contents = [_bytes_of(whole(it.data)).cpu().numpy() for _, it in some]
-            hasher.update(b"".join(threads.map(lambda content: hashlib.sha256(content).digest(), contents)))
-    return hasher.hexdigest()[:32]
+    tensors, rounded = _deciding_tensors(model), rounded_weights(model)
+    dtypes = {name: torch.float32 if it in rounded else it.dtype for name, it in tensors.items()}
+    digests = known | hash_tensors({name: it for name, it in tensors.items() if name not in known}, processes, dtypes)
+    names = list(tensors)
+    for start in range(0, len(names), _TENSORS_IN_A_GROUP):
+        group = names[start : start + _TENSORS_IN_A_GROUP]
+        hasher.update(repr([(name, dtypes[name], tuple(tensors[name].shape)) for name in group]).encode())
+        hasher.update(b"".join(digests[name] for name in group))
+    return processes.from_main("the reference", hasher.hexdigest)[:32]
 
 
-def under_the_adapter(model: Any) -> dict[str, Any]:
+def digests_of(model: Any, weights: Iterable[Tensor], processes: Processes) -> Digests:
+    """Those weights' part in the fingerprint. All processes call it."""
+    wanted = set(weights)
+    return hash_tensors({name: it for name, it in _deciding_tensors(model).items() if it in wanted}, processes)
+
+
+def under_the_adapter(model: Any, processes: Processes) -> dict[str, Any]:
     """What an adapter's checkpoint depends on but does not hold. The start of each weight tells bases apart."""
-    hasher = hashlib.sha256()
-    for name, weight in model.named_parameters():
-        if not weight.requires_grad and model.peft_config.keys().isdisjoint(name.split(".")):
-            hasher.update(_bytes_of(whole(weight.data))[:4096].cpu().numpy().tobytes())
+    weights = [
+        weight
+        for name, weight in model.named_parameters()
+        if not weight.requires_grad and model.peft_config.keys().isdisjoint(name.split("."))
+    ]
+    hasher, rounded = hashlib.sha256(), rounded_weights(model)
+    for weight, start in zip(weights, openings(weights, processes), strict=True):
+        if (before := rounded.get(weight)) is not None:  # so that it is the same base with bf16 on or off
+            now = torch.frombuffer(bytearray(start), dtype=torch.bfloat16)[: len(before)]
+            start = bytes_of(before if torch.equal(before.bfloat16(), now) else now.float()).numpy().tobytes()
+        hasher.update(start)
     adapters = json.dumps(_essential(_adapter_settings(model)), sort_keys=True, default=str)
     return {"weights": hasher.hexdigest()[:32], "adapters": adapters}
 
 
 def checksums(tensors: Iterable[Tensor]) -> list[int]:
     """Of this process's parts. Far quicker than a fingerprint, and enough to tell whether they have been changed."""
-    contents = (_bytes_of(local(tensor).data) for tensor in tensors)
+    contents = (bytes_of(local(tensor).data) for tensor in tensors)
     return [int((it if len(it) % 8 or it.storage_offset() % 8 else it.view(torch.int64)).sum()) for it in contents]
 
 
@@ -66,6 +81,15 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     """Its weights, each once, and the buffers that are saved."""
     saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
     return {name: it for name, it in (*model.named_parameters(), *model.named_buffers()) if id(it) in saved}
+
+
+def _deciding_tensors(model: nn.Module) -> dict[str, Tensor]:
+    # Unsaved buffers count too: casting a model rounds RoPE's. Dynamic RoPE changes one, but keeps the original.
+    saved, buffers = model.state_dict(keep_vars=True), dict(model.named_buffers(remove_duplicate=False))
+    buffers = {name: buffers.get(name.replace("inv_freq", "original_inv_freq"), it) for name, it in buffers.items()}
+    # And those are computed, so their last bits may depend on the machine.
+    buffers = {name: it.half() if it.is_floating_point() and name not in saved else it for name, it in buffers.items()}
+    return dict({id(it): (name, it) for name, it in saved.items() if name not in buffers}.values()) | buffers
 
 
 def _adapter_settings(model: Any) -> dict[str, Any]:
@@ -80,10 +104,6 @@ def _unusual(config: Any, as_dict: Callable[[Any], dict[str, Any]]) -> dict[str,
     except Exception:  # some configs need arguments
         usual = {}
     return {name: value for name, value in as_dict(config).items() if name not in usual or usual[name] != value}
-
-
-def _bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().flatten().view(torch.uint8) if tensor.numel() else torch.zeros(0, dtype=torch.uint8)
 
 
 def _essential(value: Any) -> Any:

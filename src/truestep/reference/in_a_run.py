@@ -50,7 +50,7 @@ class InRun:
         model = self.reference.model
         path = _folder_in(self.args._folder, model.fingerprint) / "weights.safetensors"
         model.store(path, even_if_loadable=is_source_replaced)
-        model.hold() if is_needed else model.release()
+        model.hold_for_scoring() if is_needed else model.release()
 
     def after_step(self, step: int) -> None:
         if self.args.sync_ref_model:

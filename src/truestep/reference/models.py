@@ -6,27 +6,36 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from truestep.checkpoint.saving import write_tensors
 from truestep.errors import InputError, one_line
+from truestep.models.deferred import deferred_file, is_deferred, read
 from truestep.models.devices import is_sharded, local, whole
+from truestep.models.frozen import multiplied_weights
 from truestep.models.precision import Precision
 from truestep.packing.scorer import Scorer
 from truestep.parallel.shards import casts_experts, rest, shard_like, shards_of
 from truestep.processes.base import Processes
-from truestep.reference.identity import checksums, fingerprint, tensors_of
+from truestep.reference.identity import Digests, checksums, fingerprint, tensors_of
 
 Weights = dict[str, Tensor]
 _CHANGED = (
     "The reference's weights are no longer those that this trainer began with, so it cannot score new pairs. "
     "Build a new trainer, with the true reference as ref_model."
 )
+
+
+class Rounding(NamedTuple):
+    """Of a `ref_model` that is held in bf16."""
+
+    digests: Digests
+    """Of the weights before it."""
+    load_unrounded: Callable[[], Any]
 
 
 class ReferenceModel(ABC):
@@ -58,6 +67,19 @@ class ReferenceModel(ABC):
     def _held_weights(self) -> Weights:
         """Those that set the reference apart."""
 
+    @abstractmethod
+    def _known_digests(self) -> Digests:
+        """Of weights that have been rounded since."""
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether it computes in bf16 even where the policy is made to compute in fp32."""
+        return False
+
+    def hold_for_scoring(self) -> None:
+        """Keep in memory what scoring needs, once `store` has made sure that the weights can be had again."""
+        self.hold()
+
     def check(self) -> None:  # noqa: B027
         """Raises if the user has changed the weights, whose scores would then be cached under the wrong name."""
 
@@ -65,7 +87,7 @@ class ReferenceModel(ABC):
     def fingerprint(self) -> str:
         if self._fingerprint is None:
             with self.present() as model:
-                self._fingerprint = self._processes.gather("the reference", fingerprint(model, self._precision))[0]
+                self._fingerprint = fingerprint(model, self._precision, self._processes, self._known_digests())
         return self._fingerprint
 
     @property
@@ -121,7 +143,7 @@ class ReferenceModel(ABC):
 
     def _read(self, path: Path) -> Weights:
         try:
-            return load_file(path)
+            return deferred_file(path)
         except (OSError, SafetensorError) as error:
             raise InputError(f"The reference cannot be read back from {path}: {one_line(error)}") from error
 
@@ -129,14 +151,19 @@ class ReferenceModel(ABC):
 class EarlierPolicy(ReferenceModel):
     """The policy itself, with its first weights put back for a while. Under an adapter, only the adapter's are kept."""
 
-    def __init__(self, policy: Scorer, processes: Processes, load_again: Callable[[], Any] | None) -> None:
+    def __init__(
+        self, policy: Scorer, processes: Processes, load_again: Callable[[], Any] | None, digests: Digests
+    ) -> None:
+        """`digests` are of the policy's frozen weights before they were rounded."""
         self._has_adapter = hasattr(policy.model, "peft_config")
         super().__init__(processes, policy.precision, None if self._has_adapter else load_again)
-        self._policy = policy
+        self._policy, self._digests = policy, digests
         tensors = tensors_of(policy.model)
         is_fixed = {id(it) for it in policy.model.parameters() if self._has_adapter and not it.requires_grad}
         self._names = [name for name, tensor in tensors.items() if id(tensor) not in is_fixed]
         self._weights: Weights | None = None
+        self._in_bf16: list[str] = []
+        """Those of the held weights that are only good for scoring."""
         self._checksums_of_base = checksums(self._base_weights())
         self._is_as_it_was(self._policys_weights())
         if not self._load_again:
@@ -152,13 +179,18 @@ class EarlierPolicy(ReferenceModel):
         if self._weights is None and self._is_as_it_was(current):
             yield model
             return
-        first = self._weights or self._fetched()
-        _exchange(current, first)
+        first, exchanged = self._weights or self._fetched(), []
         try:
+            for name, weight in current.items():
+                first[name] = _exchange(weight, first[name])
+                exchanged.append(name)
             self._processes.gather("the reference's turn")  # a shard is lent only when all have changed theirs
             yield model
         finally:
-            _exchange(self._policys_weights(), first)
+            current = self._policys_weights()
+            for name in exchanged:
+                first[name] = _exchange(current[name], first[name])
+            self._round()
 
     def scorer(self) -> Scorer:
         return self._policy
@@ -170,13 +202,20 @@ class EarlierPolicy(ReferenceModel):
         return f"{self.fingerprint}-cast-experts" if is_apart else self.fingerprint
 
     def check(self) -> None:
-        is_same = checksums(self._base_weights()) == self._checksums_of_base
-        if not all(self._processes.gather("a check of the reference", is_same)):
+        if not self._has_its_base():
             raise InputError(_CHANGED)
 
+    def hold_for_scoring(self) -> None:
+        if not self._in_bf16:
+            self.hold()
+        if self._precision.autocast_dtype == torch.bfloat16 and not self._has_adapter:
+            weights, multiplied = self._policys_weights(), set(multiplied_weights(self._policy.model))
+            self._in_bf16 = [name for name, weight in weights.items() if weight in multiplied]
+            self._round()
+
     def hold(self) -> None:
-        if self._weights is None:
-            current = self._policys_weights()
+        if self._weights is None or self._in_bf16:
+            self._weights, self._in_bf16, current = None, [], self._policys_weights()
             is_untrained = self._is_as_it_was(current)
             self._weights = (
                 {name: it.detach().clone() for name, it in current.items()} if is_untrained else self._fetched()
@@ -184,11 +223,22 @@ class EarlierPolicy(ReferenceModel):
 
     def release(self) -> None:
         if (self._load_again or self._file) and not self._has_adapter:
-            self._weights = None
+            self._weights, self._in_bf16 = None, []
 
     def _held_weights(self) -> Weights:
         assert self._weights is not None
         return self._weights
+
+    def _round(self) -> None:
+        for name in self._in_bf16:
+            self._held_weights()[name] = self._held_weights()[name].bfloat16()
+
+    def _known_digests(self) -> Digests:
+        return self._digests if self._digests and self._has_its_base() else {}
+
+    def _has_its_base(self) -> bool:
+        is_same = checksums(self._base_weights()) == self._checksums_of_base
+        return all(self._processes.gather("a check of the reference", is_same))
 
     def _has_moved(self) -> None:
         super()._has_moved()
@@ -228,13 +278,28 @@ class OtherModel(ReferenceModel):
         load_again: Callable[[], Any] | None,
         place: Callable[[Any], None],
         probe: Callable[[Any], Scorer],
+        rounding: Rounding | None = None,
     ) -> None:
         super().__init__(processes, precision, load_again)
-        self._model, self._place, self._probe = model, place, probe
+        self._model, self._place, self._probe, self._rounding = model, place, probe, rounding
         self._home, self._is_placed = model.device, False
         self._scorer: Scorer | None = None
         can_be_rebuilt = not (getattr(model, "is_quantized", False) or shards_of(model))
         self._skeleton = _without_weights(model) if can_be_rebuilt else None
+        if any(map(is_deferred, model.parameters())):  # while its files are sure to be there
+            self.hold()
+
+    @property
+    def is_rounded(self) -> bool:
+        return self._rounding is not None
+
+    def move_towards(self, policy: nn.Module, share: float) -> None:
+        if self._rounding:  # sync_ref_model was set after the trainer was built, and mixing needs fp32
+            if not self._load_again:
+                raise InputError("sync_ref_model needs the ref_model in fp32, but it is in bf16. Build a new trainer.")
+            self.release()
+            self._load_again, self._rounding, self._checksums = self._rounding.load_unrounded, None, None
+        super().move_towards(policy, share)
 
     @contextmanager
     def present(self) -> Iterator[nn.Module]:
@@ -277,6 +342,9 @@ class OtherModel(ReferenceModel):
         rest(self._model)
         return tensors_of(self._model)
 
+    def _known_digests(self) -> Digests:
+        return self._rounding.digests if self._rounding else {}
+
     def _rebuilt(self) -> Any:
         if self._load_again:
             return self._load_again()
@@ -284,9 +352,9 @@ class OtherModel(ReferenceModel):
         stored, skeleton = self._read(self._file), self._skeleton
         assert skeleton is not None
         filled = {
-            id(tensor): nn.Parameter(stored[name], tensor.requires_grad)
+            id(tensor): nn.Parameter(stored[name].to(tensor.dtype), tensor.requires_grad)
             if isinstance(tensor, nn.Parameter)
-            else stored[name]
+            else read(stored[name])
             for name, tensor in tensors_of(skeleton).items()
         }
         return copy.deepcopy(skeleton, filled)
@@ -297,12 +365,11 @@ def _without_weights(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, empty)
 
 
-def _exchange(own: Weights, others: Weights) -> None:
-    for name, weight in own.items():
-        if is_sharded(weight):  # FSDP keeps a view of the shard
-            first, second = local(weight).data, local(others[name]).data
-            kept = first.clone()
-            first.copy_(second)
-            second.copy_(kept)
-        else:
-            weight.data, others[name].data = others[name].data, weight.data
+def _exchange(weight: Tensor, other: Tensor) -> Tensor:
+    """Gives `weight` the other's values, and returns those that it had. Its type stays, which DDP relies on."""
+    if is_sharded(weight):  # FSDP keeps a view of the shard
+        kept = weight.detach().clone()
+        local(weight).data.copy_(local(other).data)
+    else:
+        kept, weight.data = weight.data, other.data.to(weight.dtype)
+    return kept

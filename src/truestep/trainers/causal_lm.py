@@ -1,6 +1,7 @@
 """What the SFT and DPO trainers share: a causal language model with its tokenizer."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -10,6 +11,8 @@ import torch
 from truestep.config.language_model import LanguageModelArguments
 from truestep.errors import InputError
 from truestep.models.adapters import check_continues, with_adapter
+from truestep.models.deferred import move_unread, read_in
+from truestep.models.frozen import frozen_weights, hold_in_bf16, multiplied_weights
 from truestep.models.generation import adopt_generation_config, stop_where_trained
 from truestep.models.loading import ModelSource
 from truestep.models.parts import tokenizer_of
@@ -23,6 +26,9 @@ from truestep.trainers import checks
 from truestep.trainers.tokenising import Tokenising
 
 log = logging.getLogger(__name__)
+
+BeforeRounding = Callable[[Any, list[torch.nn.Parameter]], None]
+"""Is shown a model, and those of its weights that are about to be rounded to bf16."""
 
 
 class CausalLM:
@@ -102,9 +108,39 @@ class CausalLM:
                 return probe(model, self._precision, layout)
         raise InputError(f"neftune_noise_alpha needs packed or padded rows, and neither suits {type(model).__name__}.")
 
-    def load(self) -> Any:
+    def load(self, before_rounding: BeforeRounding = lambda *_: None) -> Any:
+        """The policy. Its weights may still be deferred, for `place` to read."""
         source = self.sources[0]
-        model, peft_config = source.load(), None if source.adapter else self._peft_config
+        rounds = self.rounds(source) and (self._peft_config is not None or source.adapter is not None)
+        model = (source.load_deferred if rounds or self._args._is_sharded else source.load)(self._adapted)
+        if rounds:
+            before_rounding(model, weights := frozen_weights(model))
+            hold_in_bf16(model, weights)
+        return model
+
+    def load_reference(self, policy: Any, *, rounds: bool, before_rounding: BeforeRounding = lambda *_: None) -> Any:
+        """The `ref_model`, or else the policy as it was given. Only weights that will be sharded stay deferred."""
+        source, is_sharded = self.sources[-1], self._args._is_sharded
+        model = source.load_deferred() if rounds or is_sharded else source.load()
+        # It is to compute as the policy does, so that rewards start at 0.
+        if rounds:
+            is_in_bf16 = next(policy.get_input_embeddings().parameters()).dtype == torch.bfloat16
+            before_rounding(model, weights := frozen_weights(model) if is_in_bf16 else multiplied_weights(model))
+            hold_in_bf16(model, weights)
+        elif (model.dtype, policy.dtype) == (torch.float16, torch.float32):
+            model.float()
+        if source.has_device_map and not is_sharded:
+            move_unread(model, self._precision.device)
+        if not is_sharded:
+            read_in(model)
+        return model
+
+    def rounds(self, source: ModelSource) -> bool:
+        """Whether its frozen weights are to be held in bf16."""
+        return self._precision.autocast_dtype == torch.bfloat16 and source.may_be_rounded
+
+    def _adapted(self, model: Any) -> Any:
+        peft_config = None if self.sources[0].adapter else self._peft_config
         if self._template_tokens and peft_config is not None and not hasattr(model, "peft_config"):
             peft_config = training_rows(peft_config, model, self._template_tokens)
         return with_adapter(model, peft_config)

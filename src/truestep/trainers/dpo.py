@@ -23,8 +23,9 @@ from truestep.objectives.dpo import DPOObjective, sorts
 from truestep.packing.planner import Group
 from truestep.packing.scorer import Scorer
 from truestep.processes.joining import on_all_processes
+from truestep.reference.identity import Digests, digests_of
 from truestep.reference.in_a_run import InRun
-from truestep.reference.models import EarlierPolicy, OtherModel, ReferenceModel
+from truestep.reference.models import EarlierPolicy, OtherModel, ReferenceModel, Rounding
 from truestep.reference.scores import Reference
 from truestep.trainers import checks
 from truestep.trainers.base import BaseTrainer
@@ -77,11 +78,12 @@ class DPOTrainer(BaseTrainer):
         self._take_data(train_dataset, eval_dataset)
 
         with self._display.tidy():
-            self._adopt(model := self._lm.load())
+            digests: Digests = {}
+            model = self._lm.load(partial(self._add_digests, digests)) if ref_model is None else self._lm.load()
+            self._adopt(model)
             policy = self._lm.probed(model)
-            self._reference = (
-                Reference(self._reference_model(policy), args, self._processes) if args._needs_reference else None
-            )
+            reference = self._reference_model(policy, digests) if args._needs_reference else None
+            self._reference = Reference(reference, args, self._processes) if reference else None
         self._objective = DPOObjective(
             policy,
             self._reference,
@@ -161,10 +163,12 @@ class DPOTrainer(BaseTrainer):
 
     def _ways(self, examples: list[Any]) -> Iterator[Way]:
         objective = self._current_objective()
+        model = self._reference.model if self._reference and objective.reference else None
+        # One that is rounded cannot score finely enough to be compared with itself.
+        scored_once = Reference(model, self.args, self._processes) if model and model.is_rounded else None
 
         def objective_with(change: Rescorer, budget: int | None) -> Objective:
-            shared = self._reference if objective.reference else None
-            reference = Reference(shared.model, self.args, self._processes, change) if shared else None
+            reference = scored_once or (Reference(model, self.args, self._processes, change) if model else None)
             return replace(objective, scorer=change(objective.scorer), reference=reference, token_budget=budget)
 
         return ways_of_scoring(objective_with, examples, self.args, objective.scorer.planner.layout)
@@ -188,24 +192,27 @@ class DPOTrainer(BaseTrainer):
         reference = self._reference if args._needs_reference else None
         return replace(self._objective, args=args, reference=reference, token_budget=args.max_tokens_per_micro_batch)
 
-    def _reference_model(self, policy: Scorer) -> ReferenceModel:
-        source = self._lm.sources[-1]
-        if len(self._lm.sources) == 1:
-            return EarlierPolicy(policy, self._processes, None if source.is_loaded else source.load)
+    def _reference_model(self, policy: Scorer, digests: Digests) -> ReferenceModel:
+        """`digests` are of the policy's rounded weights."""
+        lm, source = self._lm, self._lm.sources[-1]
+        load = partial(lm.load_reference, policy.model, rounds=False)
+        if len(lm.sources) == 1:
+            return EarlierPolicy(policy, self._processes, None if source.is_loaded else load, digests)
 
-        def load() -> Any:
-            model = source.load()
-            # As the policy was, so that rewards start at 0.
-            return model.float() if (model.dtype, policy.model.dtype) == (torch.float16, torch.float32) else model
-
-        trained = {weight for weight in policy.parameters() if weight.requires_grad}
-        if not trained.isdisjoint((model := load()).parameters()):
+        rounds, digests = lm.rounds(source) and not self.args.sync_ref_model, {}
+        model = load(rounds=rounds, before_rounding=partial(self._add_digests, digests))
+        if not {weight for weight in policy.parameters() if weight.requires_grad}.isdisjoint(model.parameters()):
             raise InputError("ref_model shares trained weights with model, so it would move. Leave it None for a copy.")
         source.let_go()
-        probe = partial(self._lm.probed, role="reference")
-        return OtherModel(
-            model, self._processes, self._precision, None if source.is_loaded else load, self._place, probe
-        )
+        load_again = None if source.is_loaded else partial(load, rounds=rounds)
+        probe = partial(lm.probed, role="reference")
+        rounding = Rounding(digests, load) if rounds else None
+        return OtherModel(model, self._processes, self._precision, load_again, self._place, probe, rounding)
+
+    def _add_digests(self, digests: Digests, model: Any, weights: list[torch.nn.Parameter]) -> None:
+        """A reference is known by its weights as they were loaded, whatever type they are then held in."""
+        if self.args._needs_reference:
+            digests |= digests_of(model, weights, self._processes)
 
 
 def _pairs(examples: ExampleSet, indices: list[int] | None = None) -> list[Group]:

@@ -10,6 +10,7 @@ from truestep.data.sets import ExampleSet
 from truestep.engine.position import Position
 from truestep.errors import InputError
 from truestep.processes.agreement import digest
+from truestep.processes.joining import join
 from truestep.randomness import seeded
 from truestep.reference.identity import under_the_adapter
 
@@ -34,7 +35,7 @@ def fingerprint(examples: ExampleSet, rows: Any = None) -> dict[str, Any]:
 
 def identity(args: RunArguments, data: dict[str, Any], model: Any) -> dict[str, Any]:
     order = {"seed": args._order_seed, "sampling": args.train_sampling_strategy, "drop_last": args.dataloader_drop_last}
-    base = {"base": under_the_adapter(model)} if hasattr(model, "peft_config") else {}
+    base = {"base": under_the_adapter(model, join())} if hasattr(model, "peft_config") else {}
     return {"data": data, "order": order, "batch": {"global_batch_size": args._step_size}, **base}
 
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from truestep.config.language_model import LanguageModelArguments
 from truestep.engine.comparison import Way, compare
+from truestep.models.frozen import rounded_weights
 from truestep.models.precision import Precision, split_tolerance
 from truestep.objectives.base import Objective
 from truestep.packing.head import Head
@@ -58,14 +59,19 @@ def ways_of_scoring(
 
 
 def _without_autocast(scorer: Scorer) -> Scorer:
-    return Scorer(scorer.model, scorer.head, scorer.planner, Precision(scorer.precision.device), scorer.stand_ins)
+    return Scorer(scorer.model, scorer.head, scorer.planner, _finest(scorer), scorer.stand_ins)
 
 
 def _plain(scorer: Scorer) -> Scorer:
     """With the model's own attention and its own logits."""
     own_logits = Head(nn.Identity(), LogitTransform(), scorer.head.vocabulary_size)
     planner = Planner("alone", rope_limit=scorer.planner.rope_limit)
-    return Scorer(scorer.model, own_logits, planner, Precision(scorer.precision.device))
+    return Scorer(scorer.model, own_logits, planner, _finest(scorer))
+
+
+def _finest(scorer: Scorer) -> Precision:
+    """A model with some weights rounded to bf16 cannot do without autocast."""
+    return scorer.precision if rounded_weights(scorer.model) else Precision(scorer.precision.device)
 
 
 def _show(rows: Iterable[Mapping[str, Any]]) -> None:
