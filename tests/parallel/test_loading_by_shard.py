@@ -134,18 +134,17 @@ def test_a_ranks_peak_on_four_processes_is_its_shards(family):
     """Through all that loads a model: the policy with a reference by name, a checkpoint, and the first policy again."""
     sizes = {"hidden_size": 256, "intermediate_size": 4096 if family == "llama" else 1024, "num_hidden_layers": 8}
     (model := tiny_model(family, **sizes)).save_pretrained("base")
+    tiny_model(family).save_pretrained("tiny")
     whole = 4 * model.num_parameters()
 
     def peaks(_):
-        trainer("sft", None, tiny_model(family), fsdp=True)  # libraries take their own memory
+        trainer("sft", None, "tiny", fsdp=True)  # libraries take their own memory
         run, two_models = peak_growth(lambda: trainer("dpo", None, "base", ref_model="base", fsdp=True))
         resumed = peak_growth(lambda: read_weights(run.model, Path("base")))[1]
         first_policy = trainer("dpo", None, "base", fsdp=True)._reference.model
         return two_models / 2, resumed, peak_growth(first_policy._fetched)[1]
 
-    found = values(4, peaks)
-    print(whole, found)
-    assert max(map(max, found)) < whole * (1 / 4 + 1 / 8)
+    assert max(map(max, values(4, peaks))) < whole * (1 / 4 + 1 / 8)
 
 
 def write_hollow_model(config, folder):
@@ -198,7 +197,6 @@ def test_a_rank_of_64_holds_a_64th_of_llama_70b(monkeypatch):
         return peak_growth(load)
 
     [((weights, read_here, held), besides)] = values(1, rank, variables=lambda *_: {})
-    print(besides)
     assert (weights, read_here, held) == (70_553_706_496, weights // 64, 4 * weights // 64)
     assert besides < 2 * 8192 * 28672  # less than one matrix of a layer, as it is stored
 
