@@ -133,7 +133,7 @@ def test_ranks_whose_files_differ_are_refused():
 def test_a_ranks_peak_on_four_processes_is_its_shards(family):
     """Through all that loads a model: the policy with a reference by name, a checkpoint, and the first policy again."""
     sizes = {"hidden_size": 256, "intermediate_size": 4096 if family == "llama" else 1024, "num_hidden_layers": 8}
-    (model := tiny_model(family, **sizes)).save_pretrained("base")
+    (model := tiny_model(family, router_aux_loss_coef=0.0, **sizes)).save_pretrained("base")
     tiny_model(family).save_pretrained("tiny")
     whole = 4 * model.num_parameters()
 

@@ -86,7 +86,7 @@ class Deferred(Tensor):
         args, kwargs = tree_map_only(Deferred, read, (args, kwargs))
         return func(*args, **kwargs)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return super().data
 

@@ -22,7 +22,7 @@ def hash_tensors(
     def digest(name: str, parts: Iterable[Tensor]) -> bytes:
         hasher, dtype = hashlib.sha256(), (dtypes or {}).get(name, tensors[name].dtype)
         for block in (block for part in parts for block in blocks_of(part)):
-            hasher.update(bytes_of(block.cpu().to(dtype)).numpy())
+            hasher.update(bytes_of(block.cpu().to(dtype)).numpy().data)
         return hasher.digest()
 
     names = sorted(tensors, key=lambda name: -tensors[name].numel())  # dealt in turn, the ranks get like shares
