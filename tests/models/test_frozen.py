@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import re
 import shutil
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from support.stored_runs import PAIRS, bf16_run
 from support.text import token_rows
 from truestep import InputError
 from truestep.cli.main import main
-from truestep.reference import scores
+from truestep.reference.scores import Reference
 
 IDS = torch.tensor([[5, 9, 33, 7, 12]])
 EPS = torch.finfo(torch.bfloat16).eps
@@ -37,6 +38,7 @@ ADAPTERS = {
 
 def saved(family="llama", **changes):
     """With no weight that bf16 holds exactly."""
+    changes |= {"num_experts_per_tok": 4} if family == "mixtral" else {}  # all: rounding would flip a close choice
     model = tiny_model(family, **changes)
     for weight in model.parameters():
         weight.data += 0.02 * torch.randn_like(weight)
@@ -129,13 +131,14 @@ class Census(TrainerCallback):
     """Counts the copies, by type, of one matrix that is in memory during a step."""
 
     def on_step_begin(self, *_, **__):
-        self.found = copies_of((37, 32))
+        self.found = copies_of((56, 32))
 
 
 @pytest.mark.parametrize("fsdp", [False, True], ids=["alone", "fsdp"])
 @pytest.mark.parametrize("reference", [None, "base"], ids=["first policy", "ref_model"])
-def test_a_held_reference_is_bf16_and_gives_the_scores_of_fp32_weights(reference, fsdp):
-    saved(intermediate_size=37)
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_held_reference_is_bf16_and_gives_the_scores_of_fp32_weights(family, reference, fsdp):
+    saved(family, intermediate_size=56)
 
     def train(_):
         options = {"bf16": True, "global_batch_size": 2, "fsdp": fsdp, "overwrite_output_dir": True}
@@ -150,13 +153,13 @@ def test_a_held_reference_is_bf16_and_gives_the_scores_of_fp32_weights(reference
 
     found, (rewards, expected) = values(2, train)[0] if fsdp else train(0)
     assert rewards == expected
-    assert fsdp or found == {torch.float32: 4, torch.bfloat16: 4}
+    assert fsdp or family == "mixtral" or found == {torch.float32: 4, torch.bfloat16: 4}
 
 
 @pytest.mark.parametrize("reference", [None, "base"], ids=["first policy", "ref_model"])
 @pytest.mark.parametrize("is_set_later", [False, True])
 def test_a_synced_reference_stays_fp32(reference, is_set_later):
-    saved(intermediate_size=37)
+    saved(intermediate_size=56)
     options = {"ref_model": reference, "bf16": True, "callbacks": [it := Census()], "overwrite_output_dir": True}
     run = trainer("dpo", token_rows("dpo", 2), "base", sync_ref_model=not is_set_later, **options)
     run.args.sync_ref_model = True
@@ -180,6 +183,15 @@ def test_rewards_start_as_near_0_as_with_fp32_weights(adapter, reference):
     assert first_reward() <= first_reward(model_init_kwargs={"dtype": "float32"}) + 1e-6
 
 
+@pytest.mark.parametrize("reference", [None, "base"], ids=["first policy", "ref_model"])
+def test_scores_of_a_base_in_bf16_are_cached_apart_from_those_of_one_in_fp32(reference, said):
+    saved()
+    for dtype in ({"dtype": "float32"}, None, None):
+        options = {"peft_config": LoraConfig(r=2), "ref_model": reference, "model_init_kwargs": dtype}
+        trainer("dpo", None, "base", bf16=True, **options).evaluate(token_rows("dpo", 2))
+    assert re.findall(r"(\d) from the cache", said()) == ["0", "0", "2"]
+
+
 @pytest.mark.parametrize(
     ("kind", "seed"),
     # Another seed makes another adapter, so the reference must then come from the run's stored weights.
@@ -189,7 +201,7 @@ def test_runs_that_held_fp32_weights_under_bf16_resume_with_their_stored_scores(
     shutil.copytree(Path(__file__).parents[1] / "checkpoint" / "version-1", ".", dirs_exist_ok=True)
     run = bf16_run(kind, seed=seed, data_seed=42)
     with monkeypatch.context() as patch:
-        patch.delattr(scores, "_scores_of")
+        patch.delattr(Reference, "_scores_of")
         run.train(resume_from_checkpoint=True)
     expected = json.loads(Path(kind, "expected.json").read_text())
     assert history(run) == pytest.approx(expected["losses"], rel=EPS)

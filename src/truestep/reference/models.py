@@ -16,14 +16,16 @@ from truestep.checkpoint.saving import write_tensors
 from truestep.errors import InputError, one_line
 from truestep.models.deferred import deferred_file, is_deferred, read
 from truestep.models.devices import is_sharded, local, whole
-from truestep.models.frozen import multiplied_weights
+from truestep.models.frozen import frozen_weights, rounded_weights
 from truestep.models.precision import Precision
 from truestep.packing.scorer import Scorer
 from truestep.parallel.shards import casts_experts, rest, shard_like, shards_of
+from truestep.parallel.units import are_stacked_experts, cast_by_autocast
 from truestep.processes.base import Processes
 from truestep.reference.identity import Digests, checksums, fingerprint, tensors_of
 
 Weights = dict[str, Tensor]
+_IN_BF16 = "-in-bf16"  # ends the name of scores from bf16 activations, which round otherwise
 _CHANGED = (
     "The reference's weights are no longer those that this trainer began with, so it cannot score new pairs. "
     "Build a new trainer, with the true reference as ref_model."
@@ -198,6 +200,8 @@ class EarlierPolicy(ReferenceModel):
     @property
     def name_in_cache(self) -> str:
         """Scores that were rounded otherwise than the policy's would give an untrained policy rewards."""
+        if rounded_weights(self._policy.model):
+            return self.fingerprint + _IN_BF16
         is_apart = self._precision.autocast_dtype is not None and casts_experts(self._policy.model)
         return f"{self.fingerprint}-cast-experts" if is_apart else self.fingerprint
 
@@ -209,7 +213,8 @@ class EarlierPolicy(ReferenceModel):
         if not self._in_bf16:
             self.hold()
         if self._precision.autocast_dtype == torch.bfloat16 and not self._has_adapter:
-            weights, multiplied = self._policys_weights(), set(multiplied_weights(self._policy.model))
+            weights, model = self._policys_weights(), self._policy.model
+            multiplied = set(multiplied_weights(model, with_experts=casts_experts(model)))
             self._in_bf16 = [name for name, weight in weights.items() if weight in multiplied]
             self._round()
 
@@ -283,6 +288,7 @@ class OtherModel(ReferenceModel):
         super().__init__(processes, precision, load_again)
         self._model, self._place, self._probe, self._rounding = model, place, probe, rounding
         self._home, self._is_placed = model.device, False
+        self._embeds_in_bf16 = next(model.get_input_embeddings().parameters()).dtype == torch.bfloat16
         self._scorer: Scorer | None = None
         can_be_rebuilt = not (getattr(model, "is_quantized", False) or shards_of(model))
         self._skeleton = _without_weights(model) if can_be_rebuilt else None
@@ -292,6 +298,10 @@ class OtherModel(ReferenceModel):
     @property
     def is_rounded(self) -> bool:
         return self._rounding is not None
+
+    @property
+    def name_in_cache(self) -> str:
+        return self.fingerprint + _IN_BF16 * (self.is_rounded and self._embeds_in_bf16)
 
     def move_towards(self, policy: nn.Module, share: float) -> None:
         if self._rounding:  # sync_ref_model was set after the trainer was built, and mixing needs fp32
@@ -358,6 +368,15 @@ class OtherModel(ReferenceModel):
             for name, tensor in tensors_of(skeleton).items()
         }
         return copy.deepcopy(skeleton, filled)
+
+
+def multiplied_weights(model: nn.Module, *, with_experts: bool) -> list[nn.Parameter]:
+    """The matrices that a pass rounds to bf16 in any case. Stacked experts are rounded only under FSDP2."""
+    places = ((name, model.get_submodule(name.rpartition(".")[0])) for name in cast_by_autocast(model))
+    names = {
+        name for name, owner in places if with_experts or not are_stacked_experts(owner, model.get_parameter(name))
+    }
+    return frozen_weights(model, among=names)
 
 
 def _without_weights(model: nn.Module) -> nn.Module:

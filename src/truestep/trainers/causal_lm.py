@@ -12,7 +12,7 @@ from truestep.config.language_model import LanguageModelArguments
 from truestep.errors import InputError
 from truestep.models.adapters import check_continues, with_adapter
 from truestep.models.deferred import move_unread, read_in
-from truestep.models.frozen import frozen_weights, hold_in_bf16, multiplied_weights
+from truestep.models.frozen import frozen_weights, hold_in_bf16
 from truestep.models.generation import adopt_generation_config, stop_where_trained
 from truestep.models.loading import ModelSource
 from truestep.models.parts import tokenizer_of
@@ -22,6 +22,7 @@ from truestep.packing.probe import probe
 from truestep.packing.scorer import Scorer
 from truestep.parallel.shards import rest, shards_of
 from truestep.processes.joining import join
+from truestep.reference.models import multiplied_weights
 from truestep.trainers import checks
 from truestep.trainers.tokenising import Tokenising
 
@@ -125,7 +126,8 @@ class CausalLM:
         # It is to compute as the policy does, so that rewards start at 0.
         if rounds:
             is_in_bf16 = next(policy.get_input_embeddings().parameters()).dtype == torch.bfloat16
-            before_rounding(model, weights := frozen_weights(model) if is_in_bf16 else multiplied_weights(model))
+            weights = frozen_weights(model) if is_in_bf16 else multiplied_weights(model, with_experts=is_sharded)
+            before_rounding(model, weights)
             hold_in_bf16(model, weights)
         elif (model.dtype, policy.dtype) == (torch.float16, torch.float32):
             model.float()
