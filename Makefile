@@ -3,8 +3,11 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 DATA ?= ../shared/data
 BENCH_FLAGS ?=
+GPU_CHECK_JSON ?= runs/gpu-check.json
+GPU_CHECK_FLAGS ?=
+WHEELS ?= .wheels
 
-.PHONY: setup demo test test-real test-lowest test-installs lint docs bench bench-quick results soak constraints
+.PHONY: setup demo test test-real test-lowest test-installs lint docs bench bench-quick gpu-check gpu-wheels results soak constraints
 
 setup: $(INSTALLED)
 
@@ -24,7 +27,8 @@ test-real: setup
 
 test-lowest:
 	$(PYTHON) -m venv .venv-lowest
-	.venv-lowest/bin/pip install $$(.ci/lowest-versions | grep -E '^(torch|transformers)=') --editable '.[dev]'
+	.venv-lowest/bin/pip install $$(.ci/lowest-versions | grep -E '^(torch|transformers)=') 'huggingface_hub==1.33.*' \
+		--editable '.[dev]'
 	.venv-lowest/bin/pytest --numprocesses 2
 
 test-installs: setup
@@ -43,6 +47,18 @@ bench: setup
 
 bench-quick: setup
 	$(BIN)/python benchmarks/against_trl.py $(DATA) --workloads short-pairs --repeats 1 $(BENCH_FLAGS)
+
+# It uses the machine's own Python and libraries, and installs nothing.
+gpu-check:
+	PYTHONPATH=src:tests:benchmarks$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m gpu_check \
+		--json '$(GPU_CHECK_JSON)' --wheels '$(WHEELS)' $(GPU_CHECK_FLAGS)
+
+# TRL, and what it needs beyond a machine with transformers, accelerate, pandas, pyarrow and xxhash. All are pure Python.
+gpu-wheels:
+	mkdir -p '$(WHEELS)'
+	rm -f '$(WHEELS)'/*.whl
+	$(PYTHON) -m pip download --no-deps --only-binary=:all: --python-version 3.12 --platform any \
+		--constraint constraints.txt --dest '$(WHEELS)' trl datasets dill multiprocess
 
 results: setup
 	$(BIN)/python benchmarks/gradient_error.py

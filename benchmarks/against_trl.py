@@ -6,7 +6,6 @@ loading, tokenising and the reference pass all count.
 
 import argparse
 import json
-import math
 import os
 import subprocess
 import sys
@@ -14,10 +13,10 @@ import tempfile
 from pathlib import Path
 from statistics import geometric_mean, median
 
+from losses import LOSS_TOLERANCE, loss_gap
 from workloads import ENCODER, HEADLINE, MODEL, WORKLOADS
 
 HERE = Path(__file__).parent
-LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 2e-2}
 
 
 def parse_options():
@@ -59,9 +58,10 @@ def default_precision(device):
 
 def model_for(options, folder):
     if config := options.config or (options.device == "cuda" and HERE / "llama-1b.json"):
-        from random_model import save_random_model
+        from random_model import learnt_tokenizer, read_config, save_random_model
 
-        save_random_model(config, [options.data / it.file for it in HEADLINE.values()], folder)
+        config, files = read_config(config), [options.data / it.file for it in HEADLINE.values()]
+        save_random_model(config, learnt_tokenizer(files, config.vocab_size), folder, "cpu")
         return folder
     from huggingface_hub import snapshot_download
 
@@ -122,12 +122,6 @@ def measure(name, model, options):
     print(f"  ratio {median(ratios):.2f} ({', '.join(f'{it:.2f}' for it in ratios)}), with {memory:.0%} of the memory")
     print(f"  the losses differ by at most {gap:.1e}", flush=True)
     return median(ratios), gap
-
-
-def loss_gap(ours, theirs):
-    """The largest difference at any step. A NaN counts as infinite, since `max` would pass over it."""
-    gaps = [abs(a - b) for a, b in zip(ours, theirs, strict=True)]
-    return math.inf if any(map(math.isnan, gaps)) else max(gaps)
 
 
 def main():

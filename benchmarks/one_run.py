@@ -3,10 +3,8 @@
 import importlib
 import json
 import os
-import resource
 import sys
 import tempfile
-import time
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
@@ -19,8 +17,8 @@ from truestep.cli.allocator import tune_allocator
 def run(library_name, name, data, model, device, precision, settings, times_the_rows, with_defaults, counts_work):
     import datasets
     import peft
-    import torch
     import transformers
+    from runs import checkpointing_setting, common_settings, now, peak_gb, watch_autocast
 
     library, workload = importlib.import_module(library_name), WORKLOADS[name]
     workload = replace(workload, rows=workload.rows * times_the_rows)
@@ -35,17 +33,7 @@ def run(library_name, name, data, model, device, precision, settings, times_the_
     if with_defaults:
         micro_batch = config_class.per_device_train_batch_size
     micro_batch = settings.get("per_device_train_batch_size", micro_batch)
-    common = {
-        "per_device_train_batch_size": micro_batch,
-        "gradient_accumulation_steps": workload.step_size // micro_batch,
-        "num_train_epochs": 1,
-        "train_sampling_strategy": "sequential",
-        "use_cpu": device == "cpu",
-        "bf16": precision == "bf16",
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-    }
+    common = common_settings(workload.step_size, micro_batch, device, precision)
     more = {}
     if classifies:
         model, more = classifier(transformers, 1 + max(rows["label"])), {"processing_class": tokenizer}
@@ -58,46 +46,25 @@ def run(library_name, name, data, model, device, precision, settings, times_the_
 
     class Clock(transformers.TrainerCallback):
         def on_step_begin(self, *_, **__):
-            step_seconds.append(-now())
+            step_seconds.append(-now(device))
 
         def on_step_end(self, *_, **__):
-            step_seconds[-1] += now()
-
-    def now():
-        if device == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter()
+            step_seconds[-1] += now(device)
 
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_CACHE_HOME"] = folder
         args, step_seconds = config_class(output_dir=folder, **(common | settings)), []
         transformers.set_seed(0)
-        started = now()
+        started = now(device)
         trainer = trainer_class(model=model, args=args, train_dataset=rows, callbacks=[Clock()], **more)
         autocasts = None if library_name == "truestep" else watch_autocast(trainer, device)
         trainer.train()
-        result = {"seconds": now() - started, "step_seconds": step_seconds}
+        result = {"seconds": now(device) - started, "step_seconds": step_seconds}
         if autocasts not in (None, {precision == "bf16"}):
             sys.exit(f"{library_name} was to compute in {precision}, but whether autocast was on is {autocasts}.")
-        result["peak_gb"] = torch.cuda.max_memory_allocated() / 2**30 if device == "cuda" else peak_gb()
+        result["peak_gb"] = peak_gb(device)
         result["losses"] = [row["loss"] for row in trainer.state.log_history if "loss" in row]
         return result | (work_of(trainer, workload, device) if counts_work and not classifies else {})
-
-
-def checkpointing_setting(config_class):
-    """Its name, which differs between versions of transformers."""
-    is_newer = "activation_checkpointing" in config_class.__dataclass_fields__
-    return "activation_checkpointing" if is_newer else "gradient_checkpointing"
-
-
-def watch_autocast(trainer, device):
-    """A set that collects whether autocast is on at each forward pass of the model and of its reference."""
-    import torch
-
-    seen = set()
-    for model in filter(None, [trainer.model, getattr(trainer, "ref_model", None)]):
-        model.get_input_embeddings().register_forward_pre_hook(lambda *_: seen.add(torch.is_autocast_enabled(device)))
-    return seen
 
 
 def classifier(transformers, class_count):
@@ -120,10 +87,6 @@ def work_of(trainer, workload, device):
     steps = [sequences_of(examples[it : it + workload.step_size]) for it in range(0, len(examples), workload.step_size)]
     rate = matmul_rate(device, torch.bfloat16 if trainer.args.bf16 else torch.float32)
     return necessary_work(trainer.model, steps, workload.method == "DPO") | {"matmul_rate": rate}
-
-
-def peak_gb():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
 if __name__ == "__main__":

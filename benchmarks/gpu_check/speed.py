@@ -1,0 +1,165 @@
+"""One timed run of one library on rows of one shape, in bf16 with fp32 weights and AdamW."""
+
+from collections import Counter
+from itertools import pairwise
+from statistics import median
+from unittest.mock import patch
+
+import torch
+from arithmetic import necessary_work
+from runs import checkpointing_setting, common_settings, now, peak_gb, watch_autocast
+from torch._dynamo.utils import calculate_time_spent
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback
+
+import truestep
+from gpu_check import plain_loop
+from gpu_check.shapes import steps_of
+from truestep.data.examples import TokenSequence
+from truestep.reference import scores
+
+WARM_UP_STEPS, TIMED_STEPS = 2, 5
+LEARNING_RATE = {"SFT": 1e-5, "DPO": 1e-6}
+_STEPS = WARM_UP_STEPS + TIMED_STEPS
+_KERNELS_KEPT = 25
+
+
+class Clock(TrainerCallback):
+    """Times from the end of one step to the end of the next, and reports when the last timed step has ended."""
+
+    def __init__(self, report, steps, device):
+        self.reference_seconds = 0.0
+        """What scoring all the steps took, where that is done before step 1."""
+        self._report, self._device = report, device
+        self._tokens = [sum(row.tokens for row in rows) for rows in steps]
+        self._started, self._marks, self._losses = now(device), [], []
+
+    def on_step_begin(self, *_, **__):
+        if not self._marks:
+            self._marks.append(now(self._device))
+            self._report(start_up_seconds=self._marks[0] - self._started)
+
+    def on_step_end(self, *_, **__):
+        self._marks.append(now(self._device))
+        if len(self._marks) != _STEPS + 1:
+            return
+        seconds = [after - before for before, after in pairwise(self._marks)]
+        reference = self.reference_seconds / sum(self._tokens)
+        per_token = [took / tokens + reference for took, tokens in zip(seconds, self._tokens, strict=False)]
+        self._report(
+            tokens_per_second=1 / median(per_token[WARM_UP_STEPS:]),
+            step_seconds=seconds,
+            step_tokens=self._tokens[:_STEPS],
+            warm_up_seconds=sum(seconds[:WARM_UP_STEPS]),
+            compile_seconds=calculate_time_spent()["total_wall_time"],
+            reference_seconds=self.reference_seconds,
+            peak_gb=peak_gb(self._device),
+        )
+
+    def on_log(self, args, state, control, logs, **_):
+        if "loss" in logs:
+            self._losses.append(float(logs["loss"]))
+            self._report(losses=self._losses[:_STEPS])
+
+
+class Profiler(TrainerCallback):
+    """Profiles the step after the timed ones. It is read after training, so that its failure costs no timing."""
+
+    def __init__(self, device):
+        self._device = device
+        self._profile = profile(activities=[ProfilerActivity.CUDA if device == "cuda" else ProfilerActivity.CPU])
+
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step == _STEPS:
+            self._profile.start()
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step > _STEPS:
+            now(self._device)
+            self._profile.stop()
+
+    def findings(self):
+        kind = DeviceType.CUDA if self._device == "cuda" else DeviceType.CPU
+        seconds, calls = Counter(), Counter()
+        for event in self._profile.events():
+            if event.device_type == kind and not event.is_user_annotation:
+                inside = sum(it.time_range.elapsed_us() for it in event.cpu_children)  # a GPU's kernel has none
+                seconds[event.name] += (event.time_range.elapsed_us() - inside) / 1e6
+                calls[event.name] += 1
+        top = [{"name": it, "seconds": took, "calls": calls[it]} for it, took in seconds.most_common(_KERNELS_KEPT)]
+        return {"kernel_seconds": seconds.total(), "kernel_calls": calls.total(), "kernels": top}
+
+
+def time_truestep(report, model, shape, device):
+    """With its defaults, and one more step for the profile."""
+    steps = steps_of(shape, _STEPS + 1)
+    report(**_work_of(model, steps, shape))
+    trainer_class, rows = getattr(truestep, f"{shape.method}Trainer"), [it.as_text() for step in steps for it in step]
+    args = getattr(truestep, f"{shape.method}Config")("run", **_settings(shape, shape.step_size, device))
+    clock, profiler = Clock(report, steps, device), Profiler(device)
+    with _timing_the_reference(clock, device):
+        trainer_class(model, args=args, train_dataset=rows, callbacks=[clock, profiler]).train()
+    if shape.method == "DPO" and not clock.reference_seconds:
+        raise RuntimeError("The reference was not scored where it is timed, so the speed may leave it out.")
+    report(profile=profiler.findings())
+
+
+def time_peer(report, model, shape, device, trial):
+    steps = steps_of(shape, _STEPS)
+    torch.backends.cuda.enable_cudnn_sdp(trial.cudnn)
+    if trial.library == "trl":
+        _train_with_trl(report, model, steps, shape, device, trial)
+    else:
+        clock, rate = Clock(report, steps, device), LEARNING_RATE[shape.method]
+        report(losses=plain_loop.train(model, steps, shape.method, trial, rate, device, clock))
+
+
+def _train_with_trl(report, model, steps, shape, device, trial):
+    import datasets
+    import trl
+
+    config_class, trainer_class = (getattr(trl, shape.method + part) for part in ("Config", "Trainer"))
+    options = {checkpointing_setting(config_class): trial.checkpointing, "padding_free": trial.padding_free}
+    options |= {"pad_to_multiple_of": 128 if trial.cudnn else None, "disable_tqdm": True}
+    args = config_class("run", **_settings(shape, trial.micro_batch, device), **options)
+    rows = datasets.Dataset.from_list([row.as_text() for step in steps for row in step])
+    clock, more = Clock(report, steps, device), {}
+    if shape.method == "DPO":  # left to itself, TRL would hold it in fp32 and cast it for each micro-batch
+        more["ref_model"] = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
+    trainer = trainer_class(model, args=args, train_dataset=rows, callbacks=[clock], **more)
+    autocasts = watch_autocast(trainer, device)
+    trainer.train()
+    if autocasts != {True}:
+        raise RuntimeError(f"TRL was to compute in bf16, but whether autocast was on is {autocasts}.")
+
+
+def _settings(shape, micro_batch, device):
+    schedule = {"learning_rate": LEARNING_RATE[shape.method], "lr_scheduler_type": "constant"}
+    return common_settings(shape.step_size, micro_batch, device, "bf16") | schedule | {"max_length": None}
+
+
+def _timing_the_reference(clock, device):
+    """truestep scores all pairs before step 1 and the peers at each step, so that time is charged to the steps."""
+    score = scores._scores_of
+
+    def timed(*arguments):
+        if not clock.reference_seconds:
+            score(*arguments)  # as a warm-up
+        started = now(device) - calculate_time_spent()["total_wall_time"]
+        scored = score(*arguments)
+        clock.reference_seconds += now(device) - calculate_time_spent()["total_wall_time"] - started
+        return scored
+
+    return patch.object(scores, "_scores_of", timed)
+
+
+def _work_of(folder, steps, shape):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+
+    def sequences(row):
+        return [TokenSequence(row.prompt + it, [False] * len(row.prompt) + [True] * len(it)) for it in row.answers]
+
+    timed = [[it for row in rows for it in sequences(row)] for rows in steps[WARM_UP_STEPS:_STEPS]]
+    return necessary_work(model, timed, shape.method == "DPO")
