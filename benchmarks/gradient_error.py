@@ -24,7 +24,7 @@ import truestep
 from support import tasks
 from support.models import tiny_model
 from support.oracle import gap
-from support.runs import PLAIN, GradientWatcher
+from support.runs import NO_CHECKPOINTING, PLAIN, GradientWatcher
 from support.text import rows, tokenizer
 
 FAMILIES = ("llama", "qwen3", "gpt2", "gemma2", "mixtral")
@@ -61,7 +61,7 @@ def error_of_method(library, method, family):
             settings["max_tokens_per_micro_batch"] = 1 if settings["per_device_train_batch_size"] == 1 else 100_000
         return trainer_class(
             tiny_model(family),
-            args=config_class(**settings, **more, activation_checkpointing=False),
+            args=config_class(**settings, **more, **NO_CHECKPOINTING),
             train_dataset=datasets.Dataset.from_list(rows(kind, 8)),
             processing_class=tokenizer(),
             callbacks=callbacks,

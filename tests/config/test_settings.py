@@ -41,6 +41,8 @@ def test_every_field_of_the_peers_is_known_and_has_its_default(peer, name):
     theirs = {field.name: default_of(field) for field in dataclasses.fields(getattr(peer, name)) if field.init}
     getattr(truestep, name)(**theirs)
     ours = {field.name: field.default for field in declared_fields(getattr(truestep, name)).values()}
+    if theirs.get("gradient_checkpointing") is False:  # before it became the older name, which is None unless given
+        del theirs["gradient_checkpointing"]
     assert {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]} == DIFFERENT_DEFAULTS & ours.keys()
 
 

@@ -11,7 +11,7 @@ from torch.nn.functional import logsigmoid
 from support.models import tiny_model
 from support.oracle import gap, token_log_probs
 from support.processes import values
-from support.runs import PLAIN, GradientWatcher, first_step, history, trainer
+from support.runs import NO_CHECKPOINTING, PLAIN, GradientWatcher, first_step, history, trainer
 from support.text import rows, token_rows, tokenizer
 from truestep import DPOConfig, InputError
 
@@ -48,7 +48,7 @@ def step(settings, **options):
 
 @pytest.mark.parametrize("settings", IN_TRL, ids=str)
 def test_loss_and_gradient_are_trls(settings):
-    options = PLAIN | {"per_device_train_batch_size": 7, "activation_checkpointing": False, "disable_tqdm": True}
+    options = PLAIN | NO_CHECKPOINTING | {"per_device_train_batch_size": 7, "disable_tqdm": True}
     theirs = trl.DPOTrainer(
         tiny_model().double(),  # so that the oracle's own rounding is not what is measured
         near_reference().double(),

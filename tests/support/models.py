@@ -43,4 +43,6 @@ def tiny_model(family="llama", seed=0, **changes):
     tokens = {"pad_token_id": None, "bos_token_id": 0, "eos_token_id": 1}
     config = AutoConfig.for_model(family, **(common | tokens | _FAMILIES[family] | changes))
     torch.manual_seed(seed)
-    return AutoModelForCausalLM.from_config(config).eval()
+    # Older transformers gives Gemma 2 SDPA, which ignores its soft cap.
+    attention = {"attn_implementation": "eager"} if family == "gemma2" else {}
+    return AutoModelForCausalLM.from_config(config, **attention).eval()

@@ -5,6 +5,7 @@ import inspect
 from pathlib import Path
 
 import torch
+import transformers
 from transformers import TrainerCallback
 
 from support.models import tiny_model
@@ -25,6 +26,9 @@ PLAIN = {
     "logging_steps": 1,
     "save_strategy": "no",
 }
+# TRL turns it on unasked, under the name that the installed transformers has for it.
+_HAS_NEWER_NAME = "activation_checkpointing" in transformers.TrainingArguments.__dataclass_fields__
+NO_CHECKPOINTING = {"activation_checkpointing" if _HAS_NEWER_NAME else "gradient_checkpointing": False}
 SHARED_DATA = Path(__file__).parents[3] / "shared" / "data"
 _CLASSES = {"sft": (SFTTrainer, SFTConfig), "dpo": (DPOTrainer, DPOConfig), "any": (Trainer, TrainingArguments)}
 

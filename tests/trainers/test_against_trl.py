@@ -5,7 +5,7 @@ import pytest
 import trl
 
 import truestep
-from support.runs import history
+from support.runs import NO_CHECKPOINTING, history
 from support.text import rows
 
 SETTINGS = {
@@ -18,7 +18,7 @@ SETTINGS = {
     "train_sampling_strategy": "sequential",
     "use_cpu": True,
     "bf16": False,
-    "activation_checkpointing": False,
+    **NO_CHECKPOINTING,
     "pad_to_multiple_of": None,
     "logging_steps": 1,
     "save_strategy": "no",

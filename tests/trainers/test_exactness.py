@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from peft import LoraConfig, get_peft_model
 
 from support.models import tiny_model
@@ -19,7 +20,7 @@ LAYOUT_OF = {
     **dict.fromkeys(["llama", "qwen3", "gpt2", "mistral", "gemma2", "granite"], "tree"),
     **dict.fromkeys(["cohere", "phi", "gpt_oss", "mixtral"], "tree"),
     **dict.fromkeys(["bloom", "mamba", "lfm2"], "padded"),
-    "falcon": "padded" if transformers.__version__.startswith("5.23.") else "packed",
+    "falcon": "padded" if Version(transformers.__version__) < Version("5.24") else "packed",
 }
 
 
