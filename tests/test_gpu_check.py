@@ -16,11 +16,19 @@ from truestep.packing.tree import build_tree
 
 ROOT = Path(__file__).parents[1]
 OPTIONAL = ["bitsandbytes", "flash_attn", "mlflow", "openpyxl", "playwright", "pydantic", "wandb"]
+NOT_INSTALLED = """
+import sys
+from importlib.metadata import Distribution
+
+sys.modules.update(dict.fromkeys({libraries!r}))
+from_name = Distribution.from_name
+Distribution.from_name = lambda name: from_name(name.replace("truestep", "truestep-is-not-installed"))
+"""
 
 
 def gpu_check(flags, without):
-    """Its findings, on a machine that lacks those libraries."""
-    Path("sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({without!r}))\n")
+    """Its findings, on a machine that lacks those libraries and where truestep is not installed."""
+    Path("sitecustomize.py").write_text(NOT_INSTALLED.format(libraries=without))
     found = Path("found.json").resolve()
     variables = [f"PYTHON={sys.executable}", f"GPU_CHECK_JSON={found}", f"GPU_CHECK_FLAGS=--tiny --seconds 400 {flags}"]
     environment = os.environ | {"PYTHONPATH": str(Path.cwd()), "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}

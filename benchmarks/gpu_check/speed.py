@@ -17,7 +17,7 @@ import truestep
 from gpu_check import plain_loop
 from gpu_check.shapes import steps_of
 from truestep.data.examples import TokenSequence
-from truestep.reference import scores
+from truestep.reference.scores import Reference
 
 WARM_UP_STEPS, TIMED_STEPS = 2, 5
 LEARNING_RATE = {"SFT": 1e-5, "DPO": 1e-6}
@@ -141,17 +141,18 @@ def _settings(shape, micro_batch, device):
 
 def _timing_the_reference(clock, device):
     """truestep scores all pairs before step 1 and the peers at each step, so that time is charged to the steps."""
-    score = scores._scores_of
+    score = Reference._scores_of
 
     def timed(*arguments):
-        if not clock.reference_seconds:
-            score(*arguments)  # as a warm-up
-        started = now(device) - calculate_time_spent()["total_wall_time"]
-        scored = score(*arguments)
+        with patch.object(Reference, "_scores_of", score):  # it calls itself for a batch that it halves
+            if not clock.reference_seconds:
+                score(*arguments)  # as a warm-up
+            started = now(device) - calculate_time_spent()["total_wall_time"]
+            scored = score(*arguments)
         clock.reference_seconds += now(device) - calculate_time_spent()["total_wall_time"] - started
         return scored
 
-    return patch.object(scores, "_scores_of", timed)
+    return patch.object(Reference, "_scores_of", timed)
 
 
 def _work_of(folder, steps, shape):

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from truestep import __version__
 from truestep.config import roles
 
 
@@ -38,4 +39,4 @@ def _code() -> list[str]:
     hasher = hashlib.sha256()
     for path in [*sorted(Path(__file__).parent.glob("*.py")), Path(roles.__file__)]:
         hasher.update(path.read_bytes())
-    return [hasher.hexdigest(), *map(version, ("truestep", "transformers", "tokenizers", "jinja2"))]
+    return [hasher.hexdigest(), __version__, *map(version, ("transformers", "tokenizers", "jinja2"))]
