@@ -229,7 +229,7 @@ class TrainerCore(AsInTransformers, ABC):
     def verify(self) -> list[dict[str, Any]]:
         """Compute a step whole and split, fast and plain; print the differences, and return the table's rows.
 
-        Dropout and autocast are off, and nothing in the model changes.
+        Dropout is off, as is autocast unless frozen weights are held in bf16. Nothing in the model changes.
         """
         self._catch_up()
         rest(self.model)
