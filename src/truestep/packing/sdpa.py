@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -22,6 +23,7 @@ from truestep.packing.tree import TokenTree
 # A smaller tile wastes less work on masked pairs, a larger one makes fewer kernel calls.
 _CPU_TILE, _ACCELERATOR_TILE = 64, 1024
 _DEEP = 1024
+_KEYS_MULTIPLE = 32
 MOST_KEYS_KEPT = _DEEP + _ACCELERATOR_TILE
 """How many keys a shallow tile can have."""
 
@@ -49,7 +51,7 @@ class Tiles:
     ) -> None:
         self._tree, self._device, self._is_fused = tree, device, is_fused
         self._tiles = _cut(tree, tile_size or (_CPU_TILE if device.type == "cpu" else _ACCELERATOR_TILE))
-        kept = [np.arange(0) if is_deep else tree.seen_from(start, stop) for start, stop, is_deep in self._tiles]
+        kept = [np.arange(0) if tile.is_deep else _keys_of(tile, tree) for tile in self._tiles]
         self.key_counts = list(map(len, kept))
         self._keys, self._depths, self._ends = (
             sent_to(device, it) for it in (np.concatenate(kept), tree.depths, tree.ends)
@@ -65,7 +67,7 @@ class Tiles:
         query, key, value = (it.squeeze(0).transpose(0, 1) for it in (query, key, value))
 
         def from_afar(queries: Tensor, key: Tensor, value: Tensor, tile: _Tile) -> Tensor:
-            seen = sent_to(self._device, self._tree.seen_from(tile.start, tile.stop))
+            seen = sent_to(self._device, _keys_of(tile, self._tree))
             mask = self._mask(tile, seen, scoring.window, value.dtype, group)
             return kernel(queries, key.index_select(0, seen), value.index_select(0, seen), mask, scoring)
 
@@ -99,12 +101,22 @@ class Tiles:
 def _cut(tree: TokenTree, size: int) -> list[_Tile]:
     tiles, start = [], 0
     while start < len(tree):
-        # A shallow tile keeps a copy of its ancestors' keys. It grows with them, so the copies stay under three a node.
+        # A shallow tile keeps a copy of its ancestors' keys. It grows with them, so the copies stay under four a node.
         is_deep = (depth := int(tree.depths[start])) >= _DEEP
-        stop = min(start + (2 * size if is_deep else max(size, depth // 2)), len(tree))
+        stop = min(start + (2 * size if is_deep else size * max(1, depth // (2 * size))), len(tree))
         tiles.append(_Tile(start, stop, is_deep))
         start = stop
     return tiles
+
+
+def _keys_of(tile: _Tile, tree: TokenTree) -> NDArray[np.int64]:
+    """All that a tile sees, padded with the node after it, which it does not see.
+
+    A CPU builds a kernel for each shape of product, so tiles should have few shapes.
+    """
+    keys = tree.seen_from(tile.start, tile.stop)
+    padding = -len(keys) % _KEYS_MULTIPLE if tile.stop < len(tree) else 0
+    return np.pad(keys, (0, padding), constant_values=tile.stop)
 
 
 def _fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
