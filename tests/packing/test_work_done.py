@@ -76,6 +76,7 @@ def rows_after(prompt_length, own_length, count):
 
 def test_a_cpu_takes_small_micro_batches_unless_a_long_prefix_would_be_computed_again():
     assert first_step("sft", rows_after(4, 95, 8), tiny_model())[2].sizes == [4 + 4 * 95] * 2
+    assert first_step("sft", rows_after(4, 95, 8), tiny_model(), bf16=True)[2].sizes == [4 + 8 * 95]
     assert first_step("sft", rows_after(300, 95, 8), tiny_model())[2].sizes == [300 + 8 * 95]
 
 

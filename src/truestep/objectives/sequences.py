@@ -39,7 +39,7 @@ class SequenceSplitter:
     def budget(self, longest: int, batch_size: int) -> Budget:
         """The tokens in a micro-batch, for a step whose longest sequence has `longest`."""
         implied = batch_size * (2 * longest if self.in_pairs else self.block_length or longest)
-        return budget_for(self.token_budget, implied, longest, self.device, self.room)
+        return budget_for(self.token_budget, implied, longest, self.device, self.room, is_half=self.planner.is_half)
 
     def halves(self, batch: MicroBatch) -> list[MicroBatch]:
         """Its inputs are a `SequenceBatch`, or once prepared may hold one as `batch` and have a `part` of their own."""

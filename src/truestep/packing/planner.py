@@ -18,9 +18,10 @@ from truestep.packing.tree import sort_key
 Group = Sequence[TokenSequence]
 """Sequences that must be in one micro-batch, such as the two of a pair."""
 
-# A CPU is no faster with more tokens than this in a forward pass; they would only take memory. Only to save computing
-# a shared prefix again does a pass grow beyond, to this many times the prefix, and up to the most.
-_AMPLE_ON_A_CPU, _TIMES_THE_PREFIX, _MOST_ON_A_CPU = 384, 12, 2048
+# A CPU is little faster with more tokens than this in a forward pass, or twice as many in half precision; they would
+# only take memory. Only to save computing a shared prefix again does a pass grow beyond, to this many times the prefix,
+# and up to the most.
+_AMPLE_ON_A_CPU, _TIMES_THE_PREFIX, _MOST_ON_A_CPU = 512, 12, 2048
 _AMPLE_ON_A_GPU, _MOST_ON_A_GPU = 8192, 32768
 _COST_OF_EVENNESS = 1.02  # the most by which evening the micro-batches out may multiply their tokens
 
@@ -61,6 +62,8 @@ class Planner:
     attention: str = "sdpa"
     """The kernel to prefer."""
     packing: Packing = "bounds"
+    is_half: bool = False
+    """Whether activations are in half precision."""
 
     def plan(self, groups: Sequence[Group], budget: Budget, *, routed: bool = False) -> list[SequenceBatch]:
         """Micro-batches within the budget, but never less than one group."""
@@ -98,7 +101,13 @@ class Planner:
 
 
 def budget_for(
-    asked: int | None, implied_tokens: int, longest: int, device: torch.device, room: int | None = None
+    asked: int | None,
+    implied_tokens: int,
+    longest: int,
+    device: torch.device,
+    room: int | None = None,
+    *,
+    is_half: bool = False,
 ) -> Budget:
     """The tokens in a micro-batch: those that were asked for, or what suits the device and has `room` in its memory.
 
@@ -108,7 +117,7 @@ def budget_for(
         return Budget(asked)
     if device.type == "cpu":
         most = min(implied_tokens, max(_MOST_ON_A_CPU, 2 * longest))
-        return Budget(min(most, room or most), _AMPLE_ON_A_CPU)
+        return Budget(min(most, room or most), _AMPLE_ON_A_CPU * (2 if is_half else 1))
     return Budget(min(room, _MOST_ON_A_GPU), _AMPLE_ON_A_GPU) if room else Budget(implied_tokens)
 
 

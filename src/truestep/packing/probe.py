@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -47,7 +46,8 @@ def probe(model: Any, precision: Precision, requested: str, role: str = "model")
         row_limit = limits.row_limit(config, planner.layout, trial.windows_handled)
         is_ours = has_pattern(planner.layout, planner.packing)
         attention = _preferred_kernel(model, own, device) if is_ours else own
-        planner = replace(planner, row_limit=row_limit, rope_limit=limits.rope_limit(config), attention=attention)
+        is_half = (precision.autocast_dtype or model.dtype).itemsize < 4
+        planner = Planner(planner.layout, row_limit, limits.rope_limit(config), attention, planner.packing, is_half)
 
         with attending_by(model, lambda it: own if is_flash(own) else it):
             if is_flash(own):

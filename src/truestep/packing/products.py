@@ -56,5 +56,5 @@ def _bound_the_caches() -> None:
 
     oneDNN and PyTorch's wrapper of it read these variables at their first use, and have no other switch.
     """
-    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(variable, "64")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256")  # all that one layer uses, attention included
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
