@@ -139,7 +139,7 @@ def failing_without_gradients(tokens, model, message):
         ("dpo", {"loss_type": "aot"}, "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
         ("any", {"data_collator": pad}, "CUDA out of memory"),
     ],
-    ids=str,
+    ids=["sft", "reference", "aot", "any"],
 )
 def test_evaluation_and_the_reference_go_on_in_halves(objective, options, message, said, monkeypatch):
     def figures(room):
