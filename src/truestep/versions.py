@@ -16,6 +16,8 @@ def checkpointing_method(model: Any, action: str) -> Any:
 
 def is_checkpointing(model: Any) -> bool:
     """Whether activation checkpointing is on."""
+    if not getattr(model, "supports_gradient_checkpointing", False):
+        return False
     is_newer = hasattr(model, "is_activation_checkpointing")
     return model.is_activation_checkpointing if is_newer else model.is_gradient_checkpointing
 

@@ -225,3 +225,72 @@ def test_a_run_resumes_with_bf16_switched_but_not_on_another_base(objective, fir
     saved(seed=1)
     with pytest.raises(InputError, match="The base has changed"):
         run(bf16=True).train(resume_from_checkpoint=True)
+
+
+def lora_run(objective="sft", **options):
+    adapter = LoraConfig(r=2, target_modules="all-linear")
+    return trainer(objective, token_rows(objective, 4), "base", peft_config=adapter, **{"bf16": True, **options})
+
+
+@pytest.mark.parametrize("is_by_a_callback", [False, True])
+def test_a_weight_that_is_unfrozen_later_is_trained_in_fp32(is_by_a_callback):
+    class Unfreezing(TrainerCallback):
+        def on_step_begin(self, args, state, control, optimizer, **_):
+            weight.requires_grad_()
+
+    saved()
+    run = lora_run(callbacks=[Unfreezing()])
+    weight = run.model.get_base_model().model.norm.weight.requires_grad_(not is_by_a_callback)
+    run.optimizer, before = torch.optim.Adam(run.model.parameters(), lr=1e-4), weight.detach().float()
+    run.train()
+    assert (weight != before).float().mean() > 0.9
+
+
+def test_under_fsdp_such_a_weight_is_refused():
+    def train(_):
+        run = lora_run(fsdp=True)
+        run.model.get_base_model().model.layers[0].input_layernorm.requires_grad_()
+        with pytest.raises(InputError, match="--dtype float32"):
+            run.train()
+
+    saved()
+    values(2, train)
+
+
+def test_pefts_own_merge_keeps_a_small_update():
+    saved()
+    (run := lora_run(learning_rate=1e-2)).train()
+    layer = run.model.get_base_model().model.layers[0].mlp.up_proj
+    before, update = layer.weight.detach().float(), layer.get_delta_weight("default").detach()
+    merged = run.model.merge_and_unload()
+    assert {it.dtype for it in merged.parameters()} == {torch.float32}
+    assert gap(merged.model.layers[0].mlp.up_proj.weight - before, update) < 1e-2
+
+
+def test_a_users_loss_keeps_the_base_in_fp32_so_that_class_weights_show(said):
+    def weighted(outputs, labels, num_items_in_batch):
+        weights = torch.linspace(1, 2, outputs.logits.shape[-1])
+        return torch.nn.functional.cross_entropy(outputs.logits[:, :-1].mT.float(), labels[:, 1:], weights)
+
+    saved()
+    lora_run(compute_loss_func=weighted).train()
+    assert "depends on which examples share a micro-batch" in said()
+
+
+def test_quantised_weights_that_are_stored_as_fp32_are_not_rounded():
+    def loss(storage):
+        shutil.rmtree("out", ignore_errors=True)
+        run = lora_run(quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_storage=storage))
+        return run.train().training_loss
+
+    saved(hidden_size=64, intermediate_size=128, head_dim=16)
+    assert loss("float32") == pytest.approx(loss("uint8"), rel=EPS, abs=0)
+
+
+def test_a_new_run_does_not_take_the_fp32_bases_scores_that_are_in_its_folder():
+    saved()
+    lora_run("dpo", model_init_kwargs={"dtype": "float32"}).train()
+    (again := lora_run("dpo")).train()
+    (elsewhere := lora_run("dpo", ref_cache_dir="empty")).args.output_dir = "other"
+    elsewhere.train()
+    assert history(again) == history(elsewhere)

@@ -13,6 +13,8 @@ ROWS, WIDE = token_rows("sft", 6), rows_of_a_wide_tree()
 
 
 def error_of(model, rows=ROWS, **options):
+    if model.config.model_type == "gemma2" and model._supports_sdpa:  # older versions leave its cap out of SDPA
+        model.config._attn_implementation = "flex_attention"
     found = first_step("sft", rows, model, **options)[1]
     model.config._attn_implementation = "eager"  # SDPA would leave out a soft cap
     return gap(found, loss_and_gradient(model, rows)[1])

@@ -12,14 +12,20 @@ from support.models import tiny_model
 from support.oracle import gap, loss_and_gradient
 from support.runs import first_step, trainer
 from support.text import rows_of_a_wide_tree, token_rows
+from truestep.packing import kernel_check
+from truestep.packing.compiling import Kernel
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
 
 
 @pytest.fixture(autouse=True)
-def _nothing_falls_back(said):
+def _nothing_falls_back(said, caplog, monkeypatch):
+    monkeypatch.setattr(Kernel, "has_failed", False)
+    monkeypatch.setattr(kernel_check, "_verdicts", {})
     yield
-    assert not re.search("fails its check|uncompiled|without fused layers", said())
+    messages = [record.getMessage() for record in caplog.get_records("call")]
+    assert [it for it in messages if re.search("fails its check|uncompiled|without fused layers", it)] == []
+    assert all(kernel_check._verdicts.values())
 
 
 def assert_as_close_as_bf16_is(objective, rows, model):
@@ -46,11 +52,13 @@ def test_an_adapter_runs_on_fused_layers():
 
 def test_a_wide_tree_runs_on_flexattention():
     assert_as_close_as_bf16_is("sft", rows_of_a_wide_tree(), tiny_model(head_dim=16))
+    assert "flex_attention" in {kernel for kernel, _ in kernel_check._verdicts}
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
 def test_fp32_gives_the_plain_gradient_with_windows_caps_and_sinks(family, said):
     data, model = token_rows("sft", 6), tiny_model(family, head_dim=16)
+    model.config._attn_implementation = "flex_attention"  # older versions of transformers leave a cap out of SDPA
     found = first_step("sft", data, model, use_cpu=False)[1]
     model.config._attn_implementation = "eager"
     assert gap(found, loss_and_gradient(model, data)[1]) <= 1e-5

@@ -16,6 +16,7 @@ from support.models import tiny_model
 from support.oracle import flat_gradient, gap, loss_and_gradient
 from support.runs import GradientWatcher, first_step, trainer
 from support.text import token_rows
+from truestep.models import casts
 from truestep.packing import products
 from truestep.packing.stand_ins import StandIns, find_stand_ins, standing_in
 
@@ -47,6 +48,25 @@ def test_modules_qualify_by_what_they_compute():
     assert "Changed" in stood_in_for(with_mlps_changed(lambda _, gates: gates))
     assert "Changed" not in stood_in_for(with_mlps_changed(lambda _, gates: gates.clamp(max=70)))
     assert "Changed" not in stood_in_for(with_mlps_changed(lambda mlp, it: functional.dropout(it, 0.01, mlp.training)))
+
+
+def test_dropout_at_a_rate_in_the_config_is_not_fused_away():
+    model = with_mlps_changed(lambda mlp, it: functional.dropout(it, mlp.config.hidden_dropout, mlp.training))
+    model.config.hidden_dropout = 0.5
+    assert len({first_step("sft", token_rows("sft", 2), model, seed=seed)[0] for seed in (1, 2)}) == 2
+
+
+@pytest.mark.parametrize(("dtype", "checkpointing"), [(torch.float16, False), (torch.float32, True)])
+def test_no_copy_is_kept_of_half_precision_weights_or_under_checkpointing(dtype, checkpointing):
+    class Looking(TrainerCallback):
+        def on_substep_end(self, *_, **__):
+            kept.extend(weight for weight in casts._scopes[-1] or () if not weight.requires_grad)
+            looks.append(1)
+
+    kept, looks, options = [], [], {"max_tokens_per_micro_batch": 1, "gradient_checkpointing": checkpointing}
+    model = with_lora(tiny_model().to(dtype))
+    trainer("sft", token_rows("sft", 2), model, bf16=True, callbacks=[Looking()], **options).train()
+    assert (len(kept), len(looks)) == (0, 1)
 
 
 @pytest.fixture(params=["PyTorch's choice", "oneDNN"])

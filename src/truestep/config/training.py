@@ -64,7 +64,9 @@ class RunArguments(Settings, Queries):
     _: KW_ONLY
     overwrite_output_dir: bool = setting(False, "Allow replacing the weights that an earlier run left in a folder.")
 
-    per_device_train_batch_size: int = setting(8, "Examples for a process at a time. Bounds memory.", least=1)
+    per_device_train_batch_size: int = setting(
+        8, "Examples for a process at a time. Bounds memory, except for SFT and DPO on a GPU.", least=1
+    )
     gradient_accumulation_steps: int = setting(1, "Multiplies the number of examples in a step.", least=1)
     global_batch_size: int | None = setting(
         None, "Examples in a step, in place of the product of those two and the number of processes.", least=1
@@ -128,7 +130,9 @@ class RunArguments(Settings, Queries):
     eval_steps: float | None = setting(None, "Steps between evaluations. Unset: `logging_steps`.", above=0)
     eval_delay: float = setting(0.0, "Steps or epochs, by `eval_strategy`, before the first evaluation.", least=0)
     eval_on_start: bool = setting(False, "Evaluate before step 1.")
-    per_device_eval_batch_size: int = setting(8, "Examples evaluated at a time. Bounds memory.", least=1)
+    per_device_eval_batch_size: int = setting(
+        8, "Examples evaluated at a time. Bounds memory in the same way.", least=1
+    )
     save_strategy: Literal["no", "steps", "epoch", "best"] = setting("steps", "When to write a `checkpoint-N/`.")
     save_steps: float = setting(500, "Steps between checkpoints; below 1, a share of all; 0, only the last.", least=0)
     save_total_limit: int | None = setting(None, "Keep only this many of the run's newest checkpoints.", least=1)

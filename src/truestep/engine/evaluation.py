@@ -20,6 +20,7 @@ from truestep.models.out_of_memory import fatal, unless_out_of_memory
 from truestep.objectives.base import MicroBatch, Objective, Sums
 from truestep.parallel.shards import shards_of
 from truestep.processes.base import ALONE, Processes
+from truestep.versions import is_checkpointing
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +103,7 @@ def _stays_finite(
     if batches and shards:  # a user's loss may call the model's parts
         shards.open()
     waiting = memory.fitted(batches) if memory else list(batches)
-    with torch.no_grad(), in_mode(model, training=False), keeping_casts():
+    with torch.no_grad(), in_mode(model, training=False), keeping_casts(unless=is_checkpointing(model)):
         while waiting:
             batch = waiting[0]
             if (sums := unless_out_of_memory(partial(_sums_of, objective, batch))) is not None:

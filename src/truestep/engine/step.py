@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -19,11 +19,13 @@ from truestep.engine.memory import Memory, OutOfRoom, Shortage
 from truestep.engine.tally import Tally
 from truestep.errors import NonFiniteError
 from truestep.models.casts import keeping_casts
+from truestep.models.frozen import rounded_weights, widen
 from truestep.models.out_of_memory import fatal, if_out_of_memory
 from truestep.models.parts import weights_of
 from truestep.objectives.base import MicroBatch, Objective
 from truestep.parallel.base import Backward, Parallel, Turn
 from truestep.randomness import random_state, set_random_state
+from truestep.versions import is_checkpointing
 
 log = logging.getLogger(__name__)
 
@@ -50,12 +52,11 @@ def accumulate(
         return sum(terms[1:], terms[0]) * (not turn.is_filler) if terms else None
 
     turns = parallel.turns(batches, objective, pauses=between is not None)
-    with keeping_casts():
-        for number, turn in enumerate(turns, 1):
-            with if_out_of_memory(partial(OutOfRoom, turn.batch)), ExitStack() as stack:
-                parallel.differentiate(partial(loss_of, turn, stack), backward, is_last=number == len(turns))
-            if between and number < len(turns) and not turns[number].batch.continues:
-                between()
+    for number, turn in enumerate(turns, 1):
+        with if_out_of_memory(partial(OutOfRoom, turn.batch)), ExitStack() as stack:
+            parallel.differentiate(partial(loss_of, turn, stack), backward, is_last=number == len(turns))
+        if between and number < len(turns) and not turns[number].batch.continues:
+            between()
     parallel.finish(backward)
     return tally
 
@@ -83,6 +84,7 @@ class Stepper:
 
     def take(self, work: Work, number: int, meanwhile: Callable[[], None]) -> StepResult:
         """`meanwhile` is called once the device has all the passes, and before anything waits for their results."""
+        widen(weight for weight in self._rounded if weight.requires_grad)  # a callback may have unfrozen some
         learning_rate, draws = float(self.optimizer.param_groups[0]["lr"]), random_state(self.device)
         try:
             while True:
@@ -123,7 +125,8 @@ class Stepper:
         batches, event = self.memory.fitted(work.batches), "on_substep_end"
         between = partial(self.callbacks.emit, event) if self.callbacks.listen_for(event) else None
         try:
-            return accumulate(self.objective, batches, self.parallel, self._backward, between)
+            with keeping_casts(unless=is_checkpointing(self.model)):  # which is on where memory is short
+                return accumulate(self.objective, batches, self.parallel, self._backward, between)
         except OutOfRoom as failure:
             if not self.parallel.can_give_up:
                 where = f"Process {self.parallel.processes.rank}, in step {number},"
@@ -131,6 +134,10 @@ class Stepper:
             shortage = self.memory.shortage(failure, batches)
         self.parallel.finish(self._backward)  # out here, where the failed pass's activations are gone
         return shortage
+
+    @cached_property
+    def _rounded(self) -> list[Tensor]:
+        return list(rounded_weights(self.model))
 
     def _backward(self, loss: Tensor) -> None:
         self.loss_scaler.scale(loss).backward()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 # For each open scope, the copies by weight. It is not thread-local, as a GPU's backward pass runs on another thread.
-_scopes: list[dict[Tensor, tuple[tuple[object, ...], Tensor]]] = []
+_scopes: list[dict[Tensor, tuple[tuple[object, ...], Tensor]] | None] = []
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -22,22 +22,25 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
 
 
 @contextmanager
-def keeping_casts() -> Iterator[None]:
-    """Keeps the copies that `cast` makes. It must not span an update, which fused optimizers make without a trace."""
-    _scopes.append({})
+def keeping_casts(*, unless: bool = False) -> Iterator[None]:
+    """Keeps the copies that `cast` makes of fp32 weights, which takes half as much memory again as those do.
+
+    It must not span an update, which fused optimizers make without a trace.
+    """
+    _scopes.append(None if unless else {})
     try:
         yield
     finally:
-        _scopes.pop().clear()
+        _scopes.pop()
 
 
 def cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """The weight's values in `dtype`, for use where autograd does not look."""
     if weight.dtype == dtype:
         return weight
-    if not _scopes:
+    if not _scopes or (copies := _scopes[-1]) is None or weight.dtype != torch.float32:
         return weight.detach().to(dtype)
-    copies, state = _scopes[-1], (dtype, weight.data_ptr(), weight._version)
+    state = dtype, weight.data_ptr(), weight._version
     if weight not in copies or copies[weight][0] != state:
         copies[weight] = state, weight.detach().to(dtype)
     return copies[weight][1]

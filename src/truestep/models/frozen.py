@@ -8,11 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truestep.models.deferred import opening
+from truestep.errors import InputError
+from truestep.models.deferred import Deferred, opening
+from truestep.models.devices import is_sharded
 
 _OPENINGS = "_truestep_openings"
 # On a CPU these refuse an fp32 input with bf16 weights, but take the reverse.
 _STAY_IN_FP32 = (nn.LayerNorm, nn.GroupNorm)
+_MERGES = ("merge_and_unload", "merge_adapter")
 
 
 def frozen_weights(model: Any, among: Container[str] | None = None) -> list[nn.Parameter]:
@@ -27,12 +30,16 @@ def frozen_weights(model: Any, among: Container[str] | None = None) -> list[nn.P
         for name, weight in module.named_parameters(path, recurse=False):
             is_kept = isinstance(module, _STAY_IN_FP32) or any(re.search(it.replace("*", ".*"), name) for it in kept)
             is_kept |= (has_adapter and weight.requires_grad) or (among is not None and name not in among)
+            is_kept |= _is_quantised(module)
             verdicts[weight] = verdicts.get(weight, True) and weight.dtype == torch.float32 and not is_kept
     return [weight for weight, qualifies in verdicts.items() if qualifies]
 
 
 def hold_in_bf16(model: Any, weights: Iterable[nn.Parameter]) -> None:
-    """Round those weights, and have the model turn autocast on by itself, since its weights are now of two types."""
+    """Round those weights, and have the model turn autocast on by itself, since its weights are now of two types.
+
+    PEFT's methods that merge an adapter widen them first.
+    """
     openings = {weight: opening(weight) for weight in weights}
     for module in model.modules():
         if own := {name: openings[it] for name, it in module.named_parameters(recurse=False) if it in openings}:
@@ -41,6 +48,20 @@ def hold_in_bf16(model: Any, weights: Iterable[nn.Parameter]) -> None:
         weight.requires_grad_(False).data = weight.data.bfloat16()
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     base.forward = update_wrapper(partial(_under_autocast, base, base.forward), base.forward)
+    for name in _MERGES if base is not model else ():
+        if merge := getattr(model.base_model, name, None):
+            setattr(model.base_model, name, update_wrapper(partial(_in_fp32, model, merge), merge))
+
+
+def widen(weights: Iterable[Tensor]) -> None:
+    """Turn rounded weights back to fp32 before they are changed, since bf16 would round a small update away."""
+    for weight in (it for it in weights if it.dtype == torch.bfloat16):
+        if is_sharded(weight):
+            raise InputError(
+                "Under fsdp, weights that were frozen and so loaded in bf16 cannot be trained or merged into. "
+                "Set model_init_kwargs={'dtype': 'float32'}, or --dtype float32."
+            )
+        weight.data = weight.data.float()
 
 
 def rounded_weights(model: nn.Module) -> dict[Tensor, Tensor]:
@@ -51,6 +72,18 @@ def rounded_weights(model: nn.Module) -> dict[Tensor, Tensor]:
         for name, first in vars(module).get(_OPENINGS, {}).items()
         if (weight := module._parameters.get(name)) is not None and weight.dtype == torch.bfloat16
     }
+
+
+def _is_quantised(module: nn.Module) -> bool:
+    """Whether its own fp32 weights are packed bits or scales, which cannot be rounded."""
+    own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    is_packed = any(it.element_size() == 1 and it.dtype != torch.bool and it.ndim == 2 for it in own)
+    return is_packed or any(type(it) not in (Tensor, nn.Parameter, Deferred) and not is_sharded(it) for it in own)
+
+
+def _in_fp32(model: nn.Module, merge: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    widen(rounded_weights(model))
+    return merge(*args, **kwargs)
 
 
 def _under_autocast(model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

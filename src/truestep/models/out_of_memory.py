@@ -10,7 +10,10 @@ from truestep.errors import TruestepError, first_few
 
 T = TypeVar("T")
 
-ADVICE = "Lower max_length or the batch size, or use bf16, an adapter, fsdp or gradient_checkpointing."
+ADVICE = (
+    "Lower max_length, or max_tokens_per_micro_batch (on padded rows, the batch size); or use bf16, an adapter, fsdp "
+    "or gradient_checkpointing."
+)
 # cuBLAS, cuDNN and their like raise a plain RuntimeError with their own status.
 _SIGNS = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED")
 

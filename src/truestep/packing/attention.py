@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 from truestep.models.casts import compute_dtype
 from truestep.models.devices import is_a_gpu
 from truestep.models.modes import attending_by, is_flash
-from truestep.packing.flash import Branches, is_wide
+from truestep.packing.flash import Branches, keys_a_node, most_keys_a_node
 from truestep.packing.flex import Blocks, bucket_of
 from truestep.packing.kernel_check import FLEX, VARLEN, Variant, passes
 from truestep.packing.sdpa import Scoring, Tiles
@@ -48,14 +48,15 @@ class TreePattern:
         if self._kernel not in (VARLEN, FLEX) or scoring.dropout:
             return "sdpa"
         is_usual = is_half and scoring.softcap is None and scoring.sinks is None and query.shape[3] == value.shape[3]
-        suits_varlen = self._kernel == VARLEN and is_usual and not self._is_wide
+        is_wide = self._keys_a_node > most_keys_a_node(query.shape[1] // key.shape[1])
+        suits_varlen = self._kernel == VARLEN and is_usual and not is_wide
         if suits_varlen and passes(VARLEN, Variant.of(query, key, value, scoring)):
             return VARLEN
         return FLEX if passes(FLEX, Variant.of(query, key, value, scoring, bucket_of(self._tree))) else "sdpa"
 
     @cached_property
-    def _is_wide(self) -> bool:
-        return is_wide(self._tree)
+    def _keys_a_node(self) -> float:
+        return keys_a_node(self._tree)
 
     @cached_property
     def _tiles(self) -> Tiles:

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from truestep.errors import one_line
+from truestep.models.out_of_memory import is_out_of_memory
 
 log = logging.getLogger(__name__)
 
 Function = TypeVar("Function", bound=Callable[..., list[Tensor]])
 
 MOST_VARIANTS = 128  # of size, type and mode. Past its own limit of 8, torch would give up compiling
-_ROWS_COMPARED = 1024
+_ELEMENTS_COMPARED = 2**22
 _LIBRARY = torch.library.Library("truestep", "FRAGMENT")
 
 
@@ -67,9 +68,9 @@ class Kernel:
         try:
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
                 return self._run_compiled([it.detach() if isinstance(it, Tensor) else it for it in inputs])
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # compilers and drivers fail in many ways
+            if is_out_of_memory(error):
+                raise
             Kernel.has_failed = True
             name = self._function.__name__
             log.warning(f"Fused layers run uncompiled, which is slower, as {name} fails here: {one_line(error):.200}")
@@ -98,7 +99,7 @@ class Kernel:
         return _inductor.compile(graph, examples, {"split_reductions": not self._by_rows})
 
     def _check(self, inputs: Sequence[Any], outputs: list[Tensor]) -> None:
-        rows = slice(-_ROWS_COMPARED if self._by_rows else None, None)
+        rows = slice(-max(1, _ELEMENTS_COMPARED // inputs[0][0].numel()) if self._by_rows else None, None)
         plain = self._function(*(it[rows] if isinstance(it, Tensor) else it for it in inputs))
         for found, expected in zip(outputs, plain, strict=True):
             tolerance = 2e-2 if expected.element_size() < 4 else 1e-4

@@ -21,13 +21,15 @@ from truestep.packing.sdpa import Scoring
 from truestep.packing.tree import TokenTree
 from truestep.versions import VARLEN_WITH_GROUPED_QUERIES
 
-# Up to here, the copies of keys and values take less memory than a quarter of a usual layer's activations.
-_MOST_KEYS_A_NODE = 8
+
+def keys_a_node(tree: TokenTree) -> float:
+    """How many keys there are for each node, once each leaf has its own copy of its ancestors'."""
+    return float((tree.depths[np.array(_run_bounds(tree)[1:]) - 1] + 1).sum() / len(tree))
 
 
-def is_wide(tree: TokenTree) -> bool:
-    """Whether so many leaves share so long a prefix that each cannot have its own copy of the keys."""
-    return int((tree.depths[np.array(_run_bounds(tree)[1:]) - 1] + 1).sum()) > _MOST_KEYS_A_NODE * len(tree)
+def most_keys_a_node(group: int) -> int:
+    """Beyond this a tree is too wide for those copies. Keys are smaller where `group` query heads share each."""
+    return 8 if group > 1 else 4
 
 
 def sequence_bounds(queries: Sequence[int], keys: Sequence[int], device: torch.device) -> dict[str, Any]:

@@ -43,6 +43,7 @@ class Blocks:
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
+            torch.autocast(query.device.type, enabled=False),
             torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS),
         ):
             padded = [functional.pad(it, (0, 0, 0, self.size - count)).contiguous() for it in (query, key, value)]

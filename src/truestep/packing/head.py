@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from truestep.models.casts import compute_dtype
 from truestep.models.devices import is_a_gpu, sent_to
+from truestep.packing.compiling import Kernel
 from truestep.packing.in_place import can_add_in_place, is_plain
 from truestep.packing.linear_head import Band, Job, LinearHead
 from truestep.packing.scores import Detail, LogitTransform, Targets, TokenScores
@@ -87,7 +88,7 @@ class Head:
 
 
 def _band_edges(row_count: int, weight: Tensor) -> list[int]:
-    if is_a_gpu(weight.device):
+    if is_a_gpu(weight.device) and not Kernel.has_failed:  # uncompiled, a band has several temporaries in fp32
         room = _BYTES_IN_A_GPU_BAND // compute_dtype(weight).itemsize
     else:
         room = min(LOGITS_PER_CHUNK, _LOGITS_IN_A_CPU_CACHE) if weight.is_cpu else LOGITS_PER_CHUNK

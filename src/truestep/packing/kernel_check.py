@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from truestep.errors import one_line
+from truestep.models.out_of_memory import is_out_of_memory
 from truestep.packing.compiling import relative_gap
 from truestep.packing.flash import Branches
 from truestep.packing.flex import Blocks
@@ -69,9 +70,9 @@ def _failure(kernel: str, variant: Variant) -> str | None:
             torch.enable_grad(),
         ):
             gap = _gap_of(kernel, variant)
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:  # kernels and their compilers fail in many ways
+        if is_out_of_memory(error):
+            raise
         return one_line(error)[:200]
     is_coarse = variant.dtype.itemsize < 4 or torch.backends.cuda.matmul.fp32_precision == "tf32"
     return None if gap <= (3e-2 if is_coarse else 1e-4) else f"it is off by {gap:.1e}."

@@ -137,7 +137,7 @@ def _merged(
         scores = scores._replace(
             entropies=(log_mass - moment / mass)[rows],
             mean_logits=more[1].sum(dim=0)[rows] / vocabulary_size,
-            is_top=from_top >= 0,
+            is_top=from_top >= -1e-6 * picked.abs(),  # a compiled kernel may round a soft cap otherwise
         )
     if detail >= Detail.COLLISIONS:
         scores = scores._replace(log_collisions=((shares.square() * more[2]).sum(0) / mass**2).log()[rows])

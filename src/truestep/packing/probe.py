@@ -36,9 +36,10 @@ def probe(model: Any, precision: Precision, requested: str, role: str = "model")
     """
     device, config, name = precision.device, model.config.get_text_config(), type(model).__name__
     own = config._attn_implementation or "eager"
+    with torch.no_grad(), on_trial(model), norms_before_products(model) as norms:
+        head = _measure_head(model, device)
+    stand_ins = find_stand_ins(model, norms)  # outside a trial, which would hide dropout
     with torch.no_grad(), on_trial(model):
-        with norms_before_products(model) as norms:
-            head = _measure_head(model, device)
         trial = Trial(model, head.module, Precision(device))
         planner, failures = _choose_layout(trial, requested, own)
         if requested != "auto" and failures:
@@ -52,7 +53,6 @@ def probe(model: Any, precision: Precision, requested: str, role: str = "model")
         with attending_by(model, lambda it: own if is_flash(own) else it):
             if is_flash(own):
                 _check_flash(model, head.module, precision, planner)
-            stand_ins = find_stand_ins(model, norms)
             if failure := trial.failure_of_fusing(planner, precision, stand_ins):
                 log.warning(f"{name} runs without fused layers, which is slower: with them, {failure}.")
                 stand_ins = StandIns()

@@ -42,8 +42,10 @@ class InRun:
                 model.take_weights(checkpoint.path / _SYNCED)
             return
         if checkpoint:  # which may be in another folder
-            reference.keep_in(_folder_in(checkpoint.path.parent, model.fingerprint))
-        reference.keep_in(_folder_in(self.args._folder, model.fingerprint))
+            stored = _folder_in(checkpoint.path.parent, model.name_in_cache)
+            # A run that held the reference in fp32 goes on with the scores that it has.
+            reference.keep_in(stored if stored.exists() else stored.with_name(model.fingerprint))
+        reference.keep_in(_folder_in(self.args._folder, model.name_in_cache))
 
     def put_away(self, *, is_needed: bool, is_source_replaced: bool) -> None:
         """Stores the weights if they could not be had again, and frees them unless the steps need them."""

@@ -57,7 +57,7 @@ class Reference:
         """Each of the `processes` scores those of its own pairs that are new."""
         missing = self._missing(pairs)
         if any(processes.gather("the reference's pairs", bool(missing))):
-            with self.model.present(), keeping_casts():
+            with self.model.present(), keeping_casts(unless=self.args._checkpoints_activations):
                 scorer = self._change(self.model.scorer())
                 scores = self._scores_of(scorer, self._plan(scorer, missing))
                 self._add(self._processes.gather("the reference's scores", scores))
@@ -73,7 +73,11 @@ class Reference:
         log.info(f"The reference: {len(missing):,} pairs to score, {cached:,} from the cache.")
         if not missing:
             return
-        with self.model.present(), keeping_casts(), bar("reference", len(missing)) as advance:
+        with (
+            self.model.present(),
+            keeping_casts(unless=self.args._checkpoints_activations),
+            bar("reference", len(missing)) as advance,
+        ):
             self.model.check()
             batches = self._plan(scorer := self.model.scorer(), missing)
             for start in range(0, len(batches), processes.size):

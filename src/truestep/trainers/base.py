@@ -29,6 +29,7 @@ from truestep.engine.snapshot import Snapshot, write_trainer_state, write_traini
 from truestep.engine.step import Stepper
 from truestep.engine.timetable import Timetable
 from truestep.errors import InputError, first_few
+from truestep.models.frozen import rounded_weights, widen
 from truestep.models.generation import restore_cache
 from truestep.models.modes import checkpointing_activations, in_mode
 from truestep.models.noise import noisy_embeddings
@@ -115,6 +116,7 @@ class BaseTrainer(TrainerCore):
     def _ready_loop(self, timetable: Timetable, checkpoint: Checkpoint | None, stack: ExitStack) -> Loop:
         with self._new_state(timetable):
             rest(self.model)
+            widen(weight for weight in rounded_weights(self.model) if weight.requires_grad)
             objective, findings = self._training_objective()
             self.state.log_history.clear()  # of what a user's loss logged while it was measured
             is_built_from_settings = self._build_optimizer(timetable)

@@ -17,9 +17,11 @@ from truestep.data.examples import Example, TokenSequence, shared_length
 from truestep.data.sets import ExampleSet, Prepared
 from truestep.engine.footprint import Growth, gradient_bytes, least_free_bytes, optimizer_bytes, saved_bytes
 from truestep.engine.memory import MemoryPlan, OutOfRoom
+from truestep.models.devices import is_a_gpu
 from truestep.models.modes import configs_of
 from truestep.objectives.sequences import SequenceSplitter
 from truestep.objectives.sft import SFTObjective
+from truestep.packing.flash import most_keys_a_node
 from truestep.packing.head import workspace_bytes
 from truestep.packing.layouts import has_pattern
 from truestep.packing.scorer import Scorer
@@ -65,8 +67,9 @@ class Budgeting:
     def _measured(self, free: int) -> tuple[MemoryPlan, str | None]:
         """The plan, and what is not expected to fit even so."""
         args, model, usable = self.args, self.scorer.model, _USABLE * free
-        was_on = bool(getattr(model, "supports_gradient_checkpointing", False) and is_checkpointing(model))
+        was_on = is_checkpointing(model)
         plain = self._growth(training=not was_on)  # in eval mode nothing is checkpointed
+        plain = plain._replace(linear=plain.linear + self._attention_copies)
         kept, is_on = plain, was_on or args._checkpoints_activations
 
         def fits(tokens: int) -> bool:
@@ -76,7 +79,7 @@ class Budgeting:
         largest = largest if fits(largest) else self._largest_example(largest)
         is_refused = args._refuses_checkpointing
         may_start = getattr(model, "supports_gradient_checkpointing", False) and not (is_on or is_refused)
-        starts = bool(may_start and not fits(largest))
+        starts = any(self.processes.gather("the need for checkpointing", bool(may_start and not fits(largest))))
         if is_on or starts:
             with nullcontext() if was_on else self.checkpointing():
                 kept = self._growth(training=True)
@@ -117,7 +120,8 @@ class Budgeting:
         logits = 16 * self.scorer.head.vocabulary_size * tokens
         if not isinstance(self.scorer.head.module, nn.Identity):
             logits = min(logits, workspace_bytes(self.scorer.precision.device))
-        return self._fixed + max(kept.constant, self._copies) + logits + tokens * (saved + working)
+        copies = self._copies if kept is plain else 0  # none are kept under checkpointing
+        return self._fixed + max(kept.constant, copies) + logits + tokens * (saved + working)
 
     @cached_property
     def _fixed(self) -> float:
@@ -139,6 +143,22 @@ class Budgeting:
         if not self.scorer.precision.autocast_dtype or shards_of(model):
             return 0
         return sum(2 * it.numel() for it in model.parameters() if it.ndim > 1 and it.element_size() == 4)
+
+    @property
+    def _attention_copies(self) -> int:
+        """The bytes a token that a GPU's kernels keep, and that a trial on one short sequence does not show.
+
+        FlexAttention pads queries, keys, values and outputs to at most twice their size, and FlashAttention copies keys
+        and values for each leaf.
+        """
+        config, planner = self._config, self.scorer.planner
+        if not (is_a_gpu(self.scorer.precision.device) and has_pattern(planner.layout, planner.packing)):
+            return 0
+        heads = config.num_attention_heads
+        key_heads = getattr(config, "num_key_value_heads", None) or heads
+        width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        most_heads = max(4 * (heads + key_heads), 2 * key_heads * most_keys_a_node(heads // key_heads))
+        return self._layers * most_heads * width * (2 if planner.is_half else 4)
 
     def _bound(self) -> Growth:
         """Well over what a model of these shapes saves, without running it."""

@@ -109,10 +109,10 @@ class CausalLM:
                 return probe(model, self._precision, layout)
         raise InputError(f"neftune_noise_alpha needs packed or padded rows, and neither suits {type(model).__name__}.")
 
-    def load(self, before_rounding: BeforeRounding = lambda *_: None) -> Any:
+    def load(self, before_rounding: BeforeRounding = lambda *_: None, *, may_round: bool = True) -> Any:
         """The policy. Its weights may still be deferred, for `place` to read."""
         source = self.sources[0]
-        rounds = self.rounds(source) and (self._peft_config is not None or source.adapter is not None)
+        rounds = may_round and self.rounds(source) and (self._peft_config is not None or source.adapter is not None)
         model = (source.load_deferred if rounds or self._args._is_sharded else source.load)(self._adapted)
         if rounds:
             before_rounding(model, weights := frozen_weights(model))

@@ -79,7 +79,8 @@ class SFTTrainer(CollatingTrainer):
         self._take_data(train_dataset, eval_dataset)
 
         with self._display.tidy():
-            model = self._lm.load()
+            # Only in fp32 can the probe tell whether a user's loss is separable.
+            model = self._lm.load(may_round=compute_loss_func is None and not self._overrides_compute_loss)
         self._adopt(model)
         self._scorer = None if self._reasons_to_pad else self._lm.probed(model)
         if self._reasons_to_pad:
