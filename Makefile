@@ -20,7 +20,7 @@ demo: setup
 	$(BIN)/python examples/dpo_demo.py
 
 test: setup
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-real: setup
 	$(BIN)/pytest -m real -s
@@ -29,7 +29,7 @@ test-lowest:
 	$(PYTHON) -m venv .venv-lowest
 	.venv-lowest/bin/pip install $$(.ci/lowest-versions | grep -E '^(torch|transformers)=') 'huggingface_hub==1.33.*' \
 		--editable '.[dev]'
-	.venv-lowest/bin/pytest --numprocesses 2
+	.venv-lowest/bin/pytest --numprocesses 2 --dist worksteal
 
 test-installs: setup
 	.ci/installs

@@ -43,13 +43,12 @@ def main():
         learning_rate=1e-5,
         lr_scheduler_type="constant",
         num_train_epochs=1,
-        bf16=False,  # whose rounding would break the ties at the start
         logging_steps=4,
         save_strategy="no",
     )
     trainer = DPOTrainer(MODEL, args=args, train_dataset=pairs, eval_dataset=held_out)
 
-    report("Before (the model is its own reference, so every pair is a tie)", trainer, held_out)
+    report("Before (the model is its own reference, so every pair is a tie but for rounding)", trainer, held_out)
     trainer.train()
     trainer.save_model()
     report("After", trainer, held_out)

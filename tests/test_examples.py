@@ -1,6 +1,7 @@
 """The scripts in `examples/`, on tiny models."""
 
 import json
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -63,6 +64,5 @@ def test_the_demo_reports_before_and_after(capsys):
     main = runpy.run_path(str(EXAMPLES / "dpo_demo.py"))["main"]
     main.__globals__["MODEL"] = "tiny"
     main()
-    before, after = [line for line in capsys.readouterr().out.splitlines() if "reward accuracy" in line]
-    assert "accuracy 0.00" in before
-    assert "accuracy 0.00" not in after
+    before, after = map(float, re.findall(r"mean margin (\S+)", capsys.readouterr().out))
+    assert before == 0 < after

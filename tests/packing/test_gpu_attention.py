@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support import gpu_kernels
+from support import flash, gpu_kernels
 from support.models import tiny_model
 from support.oracle import gap, loss_and_gradient
 from support.runs import first_step
@@ -97,8 +97,11 @@ def test_a_faulty_flexattention_gives_way_to_tiles(fault, monkeypatch, said):
     assert "tree. Attention: sdpa." in said()
 
 
-def test_a_packed_pass_on_the_models_own_attention_gives_its_bounds():
-    [inputs] = first_step("sft", ROWS, tiny_model("falcon"), layout="packed")[2].calls
+def test_a_packed_pass_on_the_models_own_attention_gives_its_bounds(monkeypatch):
+    flash.install(monkeypatch)
+    model = tiny_model()
+    model.config._attn_implementation = "flash_attention_2"
+    [inputs] = first_step("sft", ROWS, model, layout="packed", bf16=True)[2].calls
     starts = (inputs["position_ids"][0] == 0).nonzero().flatten().tolist()
     assert (
         inputs["cu_seq_lens_q"].tolist() == inputs["cu_seq_lens_k"].tolist() == [*starts, inputs["input_ids"].numel()]

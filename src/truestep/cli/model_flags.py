@@ -21,7 +21,9 @@ class ModelFlags(ModelSettings):
     _peer_settings = {**ModelSettings._peer_settings, **OF_BUFFERS}  # noqa: RUF012
 
     dtype: Literal["auto", "bfloat16", "float16", "float32"] | None = setting(
-        None, "To load the weights in. Unset: float32, but under bf16 the frozen ones in bfloat16."
+        None,
+        "To load the weights in. Unset: float32, but under bf16 the frozen ones in bfloat16. "
+        "`ModelConfig` defaults to float32.",
     )
     device_map: dict[str, Any] | str | None = setting(None, "Load straight onto one device; `auto` is this process's.")
 

@@ -18,10 +18,7 @@ class ModelSettings(LoraSettings):
     _peer_settings = peers.older(torch_dtype="dtype")
 
     model_revision: str | None = setting(None, "The branch, tag or commit of a hub model.")
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] | None = setting(
-        "float32",
-        "To load the weights in. On the command line it is unset, which under bf16 lets frozen weights be bf16.",
-    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] | None = setting("float32", "To load the weights in.")
     attn_implementation: str | None = setting(None, "The model's own attention, such as sdpa or flash_attention_2.")
 
 

@@ -6,6 +6,7 @@ and when FSDP2 takes a rank's rows of it, only those rows are.
 """
 
 import math
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -177,7 +178,10 @@ def deferring() -> Iterator[None]:
         return _File(file, Path(path)) if threading.get_ident() == thread else file
 
     # `from_pretrained` takes tensors only in place of a name, and then finds neither its files nor its code.
-    with patch.object(modeling_utils, "safe_open", opened, create=True):
+    with (
+        patch.object(modeling_utils, "safe_open", opened, create=True),
+        patch.dict(os.environ, FSDP_CPU_RAM_EFFICIENT_LOADING="false"),  # or else only rank 0 would open the files
+    ):
         yield
 
 
