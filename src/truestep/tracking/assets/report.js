@@ -168,7 +168,8 @@
     const rows = [...new Set(each.flatMap((values) => [...values.keys()]))].map((name) => [name, ...each.map((values) => values.get(name))]);
     const differs = ([, ...values]) => new Set(values.map((value) => JSON.stringify(value ?? null))).size > 1;
     const isChanged = ([name]) => name === "command" || runs[0].record.changed?.includes(name.split(".")[0]);
-    const first = rows.filter(runs.length > 1 ? differs : isChanged);
+    const isMeasured = ([name]) => /^memory\..*_bytes$/.test(name); // these differ between any two runs
+    const first = rows.filter(runs.length > 1 ? (row) => differs(row) && !isMeasured(row) : isChanged);
     section(
       runs.length > 1 ? "Settings that differ" : "Settings",
       element("div", "card chosen", first.length ? table(first, {}) : "None."),
