@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -19,6 +20,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore it
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would go over all that the imports made
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import logging
 import multiprocessing
 import os
@@ -69,6 +70,7 @@ def values(size, function, **options):
 
 
 def _run(function, rank, variables, path):
+    gc.freeze()  # a collection would touch all of the parent's objects, and so copy its memory
     os.environ.update({name: str(value) for name, value in variables.items()})
     with path.with_suffix(".err").open("w", buffering=1) as errors:
         try:  # keeping the object where possible, since wandb has hooked into it
