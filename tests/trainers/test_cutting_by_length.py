@@ -5,10 +5,21 @@ from itertools import combinations, pairwise
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torch.nn import functional
-from transformers import BertConfig, BertForSequenceClassification, BertForTokenClassification, TrainerCallback
+from transformers import (
+    BertConfig,
+    BertForMaskedLM,
+    BertForSequenceClassification,
+    BertForTokenClassification,
+    GPT2Config,
+    GPT2LMHeadModel,
+    TrainerCallback,
+)
 
+from support.counting import Operations
 from support.oracle import flat_gradient, gap
+from support.processes import values
 from support.runs import ForwardWatcher, first_step, trainer
 from truestep.models.precision import Precision
 from truestep.objectives.trimming import Trimming, cost_of_a_pass
@@ -58,6 +69,66 @@ def test_parts_have_the_collators_own_widths_and_the_gradient_of_the_whole(kind,
     assert shapes(forwards, len(expected)) == expected
     model(**collate(data)).loss.backward()
     assert gap(gradient, flat_gradient(model)) < 1e-5
+
+
+def decoder():
+    no_dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+    return GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=256, n_layer=1, n_head=2, **no_dropout))
+
+
+def adapted():
+    lora = LoraConfig(task_type="TOKEN_CLS", target_modules=["query", "dense"], init_lora_weights=False)
+    return get_peft_model(encoder(BertForTokenClassification), lora)
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (lambda: encoder(BertForMaskedLM), {}),
+        (lambda: encoder(BertForMaskedLM), {"gradient_checkpointing": True}),
+        (decoder, {}),
+        (adapted, {}),
+    ],
+    ids=["tied", "checkpointed", "conv1d", "lora"],
+)
+def test_parts_add_to_one_gradient_in_place(make, options):
+    model, data = make(), rows(by_token=True)
+    with Operations() as seen:
+        _, gradient, forwards = first_step("any", data, model, data_collator=collator(), **options)
+    assert shapes(forwards, 2) == [(2, 120), (10, 8)]
+    tables_made = {tuple(it.inputs[1].shape) for it in seen.named("aten::embedding_dense_backward")}
+    assert (10, 8) not in tables_made
+    model(**collator()(data)).loss.backward()
+    assert gap(gradient, flat_gradient(model)) < 1e-5
+
+
+def test_in_bf16_the_parts_round_no_worse_than_the_whole():
+    model, data = encoder(BertForMaskedLM), rows(by_token=True)
+    _, gradient, forwards = first_step("any", data, model, data_collator=collator(), bf16=True)
+    assert shapes(forwards, 1) != [(12, 120)]
+
+    def plain(in_bf16):
+        model.zero_grad()
+        with torch.autocast("cpu", enabled=in_bf16):
+            loss = model(**collator()(data)).loss
+        loss.backward()
+        return flat_gradient(model)
+
+    assert gap(gradient, plain(False)) < 2 * gap(plain(True), plain(False))
+
+
+def test_two_processes_cut_their_shares_and_get_the_gradient_of_the_whole():
+    model, data = encoder(BertForMaskedLM), rows(by_token=True) * 2
+
+    def step(_):
+        _, gradient, forwards = first_step("any", data, model, data_collator=collator(), per_device_train_batch_size=12)
+        return gradient, shapes(forwards, 2)
+
+    found = values(2, step)
+    model(**collator()(data)).loss.backward()
+    for gradient, (long, short) in found:
+        assert short[1] <= 8 < long[1]
+        assert gap(gradient, flat_gradient(model)) < 1e-5
 
 
 def test_a_loss_with_a_rare_class_weight_is_never_cut(said):

@@ -6,7 +6,7 @@ sum) of that micro-batch whether or not it uses the number. Times the count, tha
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from truestep.objectives.base import MicroBatch, Sums, Term, summed
 from truestep.objectives.collation import Collation
 from truestep.objectives.loss_report import LossReport
 from truestep.objectives.nested import map_tensors
+from truestep.packing.stand_ins import StandIns, standing_in
 from truestep.processes.base import Processes
 
 _LOGGED_ALREADY = ("loss", "grad_norm", "learning_rate", "num_tokens", "epoch", "step")
@@ -46,6 +47,8 @@ class ModelLoss:
     """Metrics from a batch and the model's output."""
     predict: Callable[[Mapping[str, Any], Any, Tensor | None, int], Any] | None = None
     """What to keep of a batch, given the model's output, the loss and the number of rows."""
+    stand_ins: StandIns = field(default_factory=StandIns)
+    """They add gradients in place, so they suit only a loss that is known not to call `torch.autograd.grad`."""
 
     def prepare(self, batches: list[MicroBatch], processes: Processes) -> list[MicroBatch]:
         return batches
@@ -55,6 +58,10 @@ class ModelLoss:
 
     @contextmanager
     def forward(self, batch: MicroBatch) -> Iterator[Sums]:
+        with standing_in(self.stand_ins):  # also in the backward pass, where checkpointed layers run again
+            yield self._sums(batch)
+
+    def _sums(self, batch: MicroBatch) -> Sums:
         inputs = map_tensors(partial(sent_to, self.precision.device), batch.inputs)
         sums = Sums({}, {})
         with self.precision.autocast():
@@ -66,7 +73,7 @@ class ModelLoss:
                 sums.metrics.update(self.describe(inputs, model_outputs[0]))
             loss = report.loss if report else None
             predictions = self.predict and self.predict(inputs, outputs, loss, batch.counts["examples"])
-        yield Sums(sums.losses, sums.metrics, predictions)
+        return Sums(sums.losses, sums.metrics, predictions)
 
     @cached_property
     def _configs(self) -> list[Any]:

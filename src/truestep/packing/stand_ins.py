@@ -53,6 +53,12 @@ def find_stand_ins(model: nn.Module, before_products: Collection[nn.Module] = ()
         )
 
 
+def matrix_stand_ins(model: nn.Module) -> StandIns:
+    """Those for embeddings and linear layers alone, with or without LoRA. They suit a model of any kind."""
+    with torch.no_grad(), isolated(torch.device("cpu")):
+        return StandIns({it: Measured(stand_in) for it in model.modules() if (stand_in := _by_type(it))})
+
+
 @contextmanager
 def standing_in(stand_ins: StandIns) -> Iterator[None]:
     """A module that has been changed since, or has a hook on a part that a stand-in would pass by, stays as it is."""
@@ -68,13 +74,17 @@ def standing_in(stand_ins: StandIns) -> Iterator[None]:
         yield
 
 
-def _measured(module: nn.Module, is_before_a_product: bool) -> Measured | None:
+def _by_type(module: nn.Module) -> StandIn | None:
     if type(module) is nn.Embedding:
-        return Measured(_embedding)
+        return _embedding
     if type(module) in (nn.Linear, Conv1D):
-        return Measured(_linear)
-    if recognising.is_lora(module):
-        return Measured(_lora)
+        return _linear
+    return _lora if recognising.is_lora(module) else None
+
+
+def _measured(module: nn.Module, is_before_a_product: bool) -> Measured | None:
+    if stand_in := _by_type(module):
+        return Measured(stand_in)
     if not all(map(is_unaltered, module.children())):
         return None
     if (offset := recognising.rms_norm_offset(module)) is not None:

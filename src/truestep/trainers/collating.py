@@ -33,7 +33,7 @@ from truestep.trainers import checks, resuming
 from truestep.trainers.averaging import Averaging, measure_averaging
 from truestep.trainers.base import BaseTrainer
 from truestep.trainers.core import Use
-from truestep.trainers.padding import has_transformers_loss, measure_trimming
+from truestep.trainers.padding import has_transformers_loss, measure_trimming, trimmed
 
 log = logging.getLogger(__name__)
 
@@ -133,9 +133,11 @@ class CollatingTrainer(BaseTrainer):
                 f"{self._processes.size} processes have work. Lower per_device_train_batch_size."
             )
         trimming = self._trimming(objective) if is_separable else None
-        objective = replace(objective, split=replace(objective.split, is_separable=is_separable, trimming=trimming))
+        objective = replace(objective, split=replace(objective.split, is_separable=is_separable))
         findings = {"loss": self._averaging and asdict(self._averaging)}
-        return objective, findings | ({"cut_by_length": asdict(trimming)} if trimming else {})
+        if trimming is None:
+            return objective, findings
+        return trimmed(objective, trimming), findings | {"cut_by_length": asdict(trimming)}
 
     def _trimming(self, objective: ModelLoss) -> Trimming | None:
         args = self.args

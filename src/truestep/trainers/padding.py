@@ -10,6 +10,7 @@ from truestep.models.parts import Signature
 from truestep.models.precision import Precision, split_tolerance
 from truestep.objectives.model_loss import ModelLoss
 from truestep.objectives.trimming import Trimming, cost_of_a_pass
+from truestep.packing.stand_ins import matrix_stand_ins
 from truestep.randomness import seeded
 from truestep.trainers.averaging import last_weights
 
@@ -30,6 +31,12 @@ def has_transformers_loss(model: Any) -> bool:
     return type(model).forward.__module__.startswith("transformers.") and not is_replaced and not has_own_criterion
 
 
+def trimmed(objective: ModelLoss, trimming: Trimming) -> ModelLoss:
+    """The objective with its micro-batches cut by length. Their parts add to one gradient, in place."""
+    split = replace(objective.split, trimming=trimming)
+    return replace(objective, split=split, stand_ins=matrix_stand_ins(objective.model))
+
+
 def measure_trimming(objective: ModelLoss, examples: ExampleSet, batch_size: int) -> Trimming | None:
     """How to cut this collator's batches, if that can pay and the loss does not depend on the padding."""
     split, cost = objective.split, cost_of_a_pass(objective.model, objective.precision)
@@ -44,7 +51,7 @@ def measure_trimming(objective: ModelLoss, examples: ExampleSet, batch_size: int
     if len(parts := replace(split, trimming=replace(trimming, pass_cost=0)).trimmed(whole)) < 2:
         return None
     objective = replace(objective, precision=Precision(objective.precision.device))
-    ways = [Way("padded", objective, [whole]), Way("trimmed", objective, parts)]
+    ways = [Way("padded", objective, [whole]), Way("trimmed", trimmed(objective, trimming), parts)]
     (_, outcome), _ = compare(objective.model, ways, last_weights(objective.model))
     if max(outcome.loss_gap, outcome.gradient_gap) > split_tolerance(objective.model):
         return None
