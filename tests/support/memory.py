@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import mmap
 import re
 import weakref
 from collections import Counter
@@ -11,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-_M_MMAP_THRESHOLD = -3
+_M_MMAP_THRESHOLD, _PR_SET_THP_DISABLE = -3, 41
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -54,7 +55,16 @@ def peak_growth(function):
 
     libc = ctypes.CDLL(None)  # or what the allocator keeps of freed tensors would count
     libc.mallopt(_M_MMAP_THRESHOLD, 2**16)
+    libc.prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))  # a huge page counts 2 MB for one byte
+    _use_up_the_free_heap(libc)
     libc.malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
     before = status("VmRSS")
     return function(), status("VmHWM") - before
+
+
+def _use_up_the_free_heap(libc):
+    """A tensor that fits a gap that earlier tests left is put there, and stays resident when it is freed."""
+    libc.malloc.restype = ctypes.c_void_p
+    while libc.malloc(2**16) % mmap.PAGESIZE != 16 or libc.malloc(2**16) % mmap.PAGESIZE != 16:
+        pass  # until two blocks in a row have a mapping of their own, and so start just after its header
