@@ -4,8 +4,8 @@ import time
 
 import torch
 
-from truestep.packing.products import linear
-from truestep.packing.tree import build_tree
+from truestep.scoring.products import linear
+from truestep.scoring.tree import build_tree
 
 
 def matmul_rate(device, dtype):

@@ -94,5 +94,5 @@ if __name__ == "__main__":
     if request.pop("tunes_allocator"):
         tune_allocator()
     if request.pop("without_onednn"):
-        patch("truestep.packing.products.prefers_onednn", lambda: False).start()
+        patch("truestep.scoring.products.prefers_onednn", lambda: False).start()
     print(json.dumps(run(**request)))

@@ -8,8 +8,8 @@ from truestep.cli.job import Job
 from truestep.cli.model_flags import ModelFlags
 from truestep.compat.overrides import NEVER_CALLED
 from truestep.config.base import declared_fields
-from truestep.config.peers import PeerSetting
 from truestep.config.training import RunArguments, by_topic
+from truestep.config.upstream import UpstreamSetting
 from truestep.config.values import choices_of, kind_of
 
 MARK = "<!-- From here on, this page is written by docs/generate.py. -->"
@@ -75,12 +75,12 @@ def of_differences() -> dict[str, str]:
 
 
 def peers(remark_on) -> list[list[str]]:
-    entries = by_name(lambda kind: [(shown(name, it), remark_on(it)) for name, it in kind._peer_settings.items()])
+    entries = by_name(lambda kind: [(shown(name, it), remark_on(it)) for name, it in kind._upstream_settings.items()])
     rows = grouped((name, (owners(kinds), remark)) for (name, remark), kinds in entries if remark)
     return [[of, names, remark] for names, (of, remark) in rows]
 
 
-def shown(name: str, peer: PeerSetting) -> str:
+def shown(name: str, peer: UpstreamSetting) -> str:
     passing = [repr(value) for value in peer.accepted or () if value not in (None, False, "", [], {})]
     return f"{name}` other than `{'` or `'.join(passing)}" if passing else name
 

@@ -12,7 +12,7 @@ from gpu_check import search, summary
 from gpu_check.search import Trial
 from gpu_check.shapes import SHAPES, steps_of
 
-from truestep.packing.tree import build_tree
+from truestep.scoring.tree import build_tree
 
 ROOT = Path(__file__).parents[1]
 OPTIONAL = ["bitsandbytes", "flash_attn", "mlflow", "openpyxl", "playwright", "pydantic", "wandb"]

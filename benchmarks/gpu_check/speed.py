@@ -17,7 +17,7 @@ import truestep
 from gpu_check import plain_loop
 from gpu_check.shapes import steps_of
 from truestep.data.examples import TokenSequence
-from truestep.reference.scores import Reference
+from truestep.scoring.reference.scores import Reference
 
 WARM_UP_STEPS, TIMED_STEPS = 2, 5
 LEARNING_RATE = {"SFT": 1e-5, "DPO": 1e-6}

@@ -3,11 +3,11 @@
 from collections import Counter
 from statistics import geometric_mean, median
 
-from losses import LOSS_TOLERANCE, loss_gap
 from workloads import HEADLINE
 
 from gpu_check.jobs import OUT_OF_TIME
 from gpu_check.search import is_out_of_memory
+from losses import LOSS_TOLERANCE, loss_gap
 
 FP32_TOLERANCE = 1e-4  # as in `trainer.verify`
 TIMES_THE_PLAIN_ERROR = 2

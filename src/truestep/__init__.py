@@ -12,8 +12,8 @@ from truestep.errors import InputError, NonFiniteError, TruestepError
 
 if TYPE_CHECKING:
     from truestep.compat.parser import TrlParser
-    from truestep.objectives.loss_report import LossReport
-    from truestep.objectives.preference_losses import Answers
+    from truestep.losses.preference import Answers
+    from truestep.losses.report import LossReport
     from truestep.trainers.dpo import DPOTrainer
     from truestep.trainers.seq2seq import Seq2SeqTrainer
     from truestep.trainers.sft import SFTTrainer
@@ -46,10 +46,10 @@ __all__ = [
 
 # These import torch, which takes seconds that `truestep --help` should not.
 _LAZY_MODULES = {
-    "Answers": "truestep.objectives.preference_losses",
+    "Answers": "truestep.losses.preference",
     "DPOTrainer": "truestep.trainers.dpo",
     "SFTTrainer": "truestep.trainers.sft",
-    "LossReport": "truestep.objectives.loss_report",
+    "LossReport": "truestep.losses.report",
     "Trainer": "truestep.trainers.trainer",
     "Seq2SeqTrainer": "truestep.trainers.seq2seq",
     "TrlParser": "truestep.compat.parser",

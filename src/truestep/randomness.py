@@ -56,7 +56,7 @@ def isolated(device: torch.device) -> Iterator[None]:
 
 
 def draw_apart(device: torch.device, seed: int, rank: int) -> None:
-    """So that the processes' dropout differs. Process 0 draws as a single process would."""
+    """So that the processes' dropout differs. Rank 0 draws as a single process would."""
     if rank:
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         generator.manual_seed(int(np.random.SeedSequence((seed, rank)).generate_state(1)[0]))

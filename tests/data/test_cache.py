@@ -14,10 +14,12 @@ from support.processes import values
 from support.runs import history, trainer
 from support.text import CHATML, rows, tokenizer
 from truestep import InputError
-from truestep.data import columns, json_files, summary
+from truestep.data.encoding import summary
+from truestep.data.encoding.tokenizer_calls import Batcher
+from truestep.data.formats import columns
 from truestep.data.holdout import hold_out
-from truestep.data.tables import read_table
-from truestep.data.tokenizer_calls import Batcher
+from truestep.data.reading import json_files
+from truestep.data.reading.tables import read_table
 
 
 def write(data, name="rows.jsonl"):

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from support.data import prepared, records
 from support.text import tokenizer
 from truestep import InputError
-from truestep.data import files, json_files
+from truestep.data.reading import files, json_files
 from truestep.data.rows import MAX_CHARACTERS
 
 ROWS = [{"question": "café, “quoted”", "answer": "007"}, {"question": 'a "b"; c|d\ne', "answer": "null"}]

@@ -11,8 +11,8 @@ from support.runs import history, trainer
 from support.text import assistant, rows, user
 from truestep import InputError
 from truestep.data.holdout import hold_out
-from truestep.data.order import StepOrder
-from truestep.data.tables import read_table
+from truestep.data.reading.tables import read_table
+from truestep.data.sampling import StepOrder
 
 
 def test_a_list_a_dataset_and_a_file_train_alike():

@@ -14,7 +14,7 @@ from support.templates import STYLES, styled_tokenizer
 from support.text import CHATML, assistant, rows, tokenizer, user
 from truestep import InputError
 from truestep.cli.main import main
-from truestep.trainers import tokenising
+from truestep.tasks.sequences import tokenising
 
 every_style = pytest.mark.parametrize("style", STYLES.values(), ids=STYLES)
 both_kinds = pytest.mark.parametrize("kind", ["bytes", "pieces"])

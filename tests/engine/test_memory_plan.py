@@ -16,8 +16,8 @@ from support.processes import values
 from support.runs import ForwardWatcher, StopAt, trainer
 from truestep.data.examples import Example, TokenSequence
 from truestep.engine import footprint
-from truestep.objectives.sequences import SequenceSplitter
-from truestep.packing.planner import Planner
+from truestep.scoring.planner import Planner
+from truestep.tasks.sequences.splitter import SequenceSplitter
 from truestep.versions import is_checkpointing
 
 MB = 10**6

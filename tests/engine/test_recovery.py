@@ -102,7 +102,7 @@ def test_one_process_of_ddp_runs_out(in_backward):
 
 def test_under_fsdp_all_stop_and_the_examples_are_named():
     for outcome in outcomes(2, lambda rank: train("sft", with_room_for(35 if rank else 999), fsdp=True)):
-        assert "Process 1, in step 1, ran out of memory on train_dataset, row" in str(outcome.error)
+        assert "Rank 1, in step 1, ran out of memory on train_dataset, row" in str(outcome.error)
 
 
 @pytest.mark.parametrize(("size", "options"), [(1, {}), (1, {"fp16": True}), (2, {}), (2, {"fsdp": True})], ids=str)

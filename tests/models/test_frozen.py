@@ -21,7 +21,7 @@ from support.stored_runs import PAIRS, bf16_run
 from support.text import token_rows
 from truestep import InputError
 from truestep.cli.main import main
-from truestep.reference.scores import Reference
+from truestep.scoring.reference.scores import Reference
 
 IDS = torch.tensor([[5, 9, 33, 7, 12]])
 EPS = torch.finfo(torch.bfloat16).eps

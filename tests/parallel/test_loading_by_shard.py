@@ -26,13 +26,13 @@ from support.runs import history, trainer
 from support.tasks import pad
 from support.text import token_rows
 from truestep.checkpoint.weights import read_weights
+from truestep.distributed.base import Processes
+from truestep.distributed.launch import Launch
 from truestep.models.deferred import deferred_file, is_deferred, read
 from truestep.models.loading import ModelSource
 from truestep.parallel.placing import place
-from truestep.processes.base import Processes
-from truestep.processes.launch import Launch
-from truestep.reference import hashing
-from truestep.trainers.causal_lm import CausalLM
+from truestep.scoring.reference import hashing
+from truestep.tasks.sequences.causal_lm import CausalLM
 
 
 @pytest.fixture

@@ -310,8 +310,8 @@ def test_all_processes_may_change_their_layers_together():
 @pytest.mark.parametrize(
     ("late", "message"),
     [
-        ([[0, 1, 2], [0, 2, 1]], "process 1 has come to the layer blocks.2, but another to the layer blocks.1"),
-        ([[0, 2], [0, 1]], "a change of route after 1 layers, but process 1 to a change of route after 2 layers"),
+        ([[0, 1, 2], [0, 2, 1]], "rank 1 has come to the layer blocks.2, but another to the layer blocks.1"),
+        ([[0, 2], [0, 1]], "a change of route after 1 layers, but rank 1 to a change of route after 2 layers"),
     ],
     ids=["one", "both"],
 )

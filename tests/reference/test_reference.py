@@ -19,8 +19,8 @@ from support.processes import values
 from support.runs import PLAIN, history, trainer
 from support.text import rows, token_rows, tokenizer
 from truestep import InputError
-from truestep.packing.scorer import Scorer
-from truestep.packing.scores import Detail
+from truestep.scoring.scorer import Scorer
+from truestep.scoring.scores import Detail
 
 PAIRS, UNSEEN = token_rows("dpo", 7), token_rows("dpo", 4, seed=9)
 

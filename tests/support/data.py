@@ -5,8 +5,8 @@ from pathlib import Path
 
 from support.text import tokenizer
 from truestep import DPOConfig, SFTConfig
-from truestep.data.tables import Reading, read_table
-from truestep.trainers.tokenising import Tokenising
+from truestep.data.reading.tables import Reading, read_table
+from truestep.tasks.sequences.tokenising import Tokenising
 
 
 def prepared(source, tok=None, method="sft", use="train", **settings):

@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention import flex_attention
 from torch.nn.attention.varlen import varlen_attn
 
-from truestep.packing import attention, flash, flex, kernel_check, probe
+from truestep.scoring import attention, flash, flex, kernel_check, probe
 
 
 def plain_varlen_attn(*given, **named):

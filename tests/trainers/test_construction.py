@@ -12,8 +12,8 @@ from support.oracle import dpo_loss, flat_weights
 from support.runs import PLAIN, history, trainer
 from support.text import rows, token_rows, tokenizer
 from truestep import DPOConfig, DPOTrainer, InputError, SFTConfig, SFTTrainer
-from truestep.objectives.dpo import DPOObjective
-from truestep.objectives.sft import SFTObjective
+from truestep.tasks.dpo import DPOObjective
+from truestep.tasks.sft import SFTObjective
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from support.oracle import flat_gradient, gap
 from support.processes import values
 from support.runs import ForwardWatcher, first_step, trainer
 from truestep.models.precision import Precision
-from truestep.objectives.trimming import Trimming, cost_of_a_pass
+from truestep.tasks.collated.trimming import Trimming, cost_of_a_pass
 
 LENGTHS = [5, 120, 6, 7, 4, 110, 8, 5, 6, 7, 5, 6]
 

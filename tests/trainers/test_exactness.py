@@ -13,7 +13,7 @@ from support.models import tiny_model
 from support.oracle import flat_weights, gap, loss_and_gradient
 from support.runs import first_step, history, trainer
 from support.text import rows, token_rows
-from truestep.packing import head, sdpa
+from truestep.scoring import head, sdpa
 
 OBJECTIVES = ["sft", "dpo"]
 LAYOUT_OF = {

@@ -10,7 +10,7 @@ from support.runs import trainer
 from support.tasks import pad, task
 from support.text import rows, token_rows
 from truestep.cli.main import main
-from truestep.packing import sdpa
+from truestep.scoring import sdpa
 
 
 @pytest.mark.parametrize("objective", ["sft", "dpo"])

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from truestep.checkpoint.manifest import sync
+from truestep.distributed.base import Processes
 from truestep.errors import InputError, first_few
-from truestep.models.devices import is_sharded, local, whole
 from truestep.models.parts import uncompiled, weights_of
-from truestep.processes.base import Processes
+from truestep.parallel.tensors import is_sharded, local, whole
 
 _FOLDER = "optimizer"
 _ABOUT_THE_MACHINE = ("params", "param_names", "fused", "foreach", "capturable")

@@ -10,7 +10,7 @@ def read_inputs(job: Job) -> tuple[Any, Any]:
     """The rows to train on, and any to evaluate on. Files are found here, and read when they are tokenised."""
     # Imported late, so that help and mistakes in flags do not wait for NumPy.
     from truestep.data.holdout import hold_out
-    from truestep.data.tables import Reading, has_splits, read_table
+    from truestep.data.reading.tables import Reading, has_splits, read_table
 
     settings = job.settings
     expected = (*settings._columns.values(), getattr(settings, "dataset_text_field", "text"))

@@ -30,7 +30,7 @@ class Inspect:
             job = self.job_for("dpo")
 
         from truestep.cli.inspection import show
-        from truestep.trainers.causal_lm import CausalLM
+        from truestep.tasks.sequences.causal_lm import CausalLM
 
         model = CausalLM.for_data(job.model, job.settings)
         prepare = model.tokenising.pairs if job.command == "dpo" else model.tokenising.texts
@@ -59,7 +59,7 @@ def method_of(names: set[str], only_sft: set[str], only_dpo: set[str]) -> str | 
 
 def _holds_pairs(table: Any, chosen: dict[str, str]) -> bool:
     from truestep.config.roles import ALIASES, normal
-    from truestep.data.columns import head_of
+    from truestep.data.formats.columns import head_of
 
     if chosen.keys() & {"chosen", "rejected", "completion", "text"}:
         return bool(chosen.keys() & {"chosen", "rejected"})
@@ -71,8 +71,8 @@ def _holds_pairs(table: Any, chosen: dict[str, str]) -> bool:
 def _first_rows(stream: Any) -> Any:
     from itertools import islice
 
-    from truestep.data.columns import ROWS_EXAMINED
-    from truestep.data.tables import Part, Table
+    from truestep.data.formats.columns import ROWS_EXAMINED
+    from truestep.data.reading.tables import Part, Table
 
     rows = list(islice(stream.parts[0].source, ROWS_EXAMINED))
     return Table(f"{stream.name} (the first {len(rows):,} rows)", [Part(stream.name, rows)])

@@ -13,8 +13,8 @@ from truestep.cli.job import Job
 from truestep.cli.options import parse
 from truestep.compat.model_config import quantization_config
 from truestep.config.base import changed_names, notes_on_unused, own_values
+from truestep.distributed.joining import join
 from truestep.errors import InputError, TruestepError
-from truestep.processes.joining import join
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def _tracked(job: Job) -> int:
 
 
 def _run(job: Job) -> int:
-    from truestep.data.tables import is_hub_name
+    from truestep.data.reading.tables import is_hub_name
 
     train_rows, eval_rows = read_inputs(job)
     for note in _notes_on_unused(job, evaluates=eval_rows is not None):

@@ -18,7 +18,7 @@ _IN_FROM_PRETRAINED = {
 
 @dataclass(kw_only=True)
 class ModelFlags(ModelSettings):
-    _peer_settings = {**ModelSettings._peer_settings, **OF_BUFFERS}  # noqa: RUF012
+    _upstream_settings = {**ModelSettings._upstream_settings, **OF_BUFFERS}  # noqa: RUF012
 
     dtype: Literal["auto", "bfloat16", "float16", "float32"] | None = setting(
         None,

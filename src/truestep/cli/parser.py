@@ -98,7 +98,7 @@ def _add_training_commands(commands: Any, parent: str) -> None:
             group = command.add_argument_group(topic)
             for field in (field for field in fields if field.name not in shown):
                 _add_flag(group, field)
-        for peer in (*ModelFlags._peer_settings, *config_class._peer_settings):
+        for peer in (*ModelFlags._upstream_settings, *config_class._upstream_settings):
             command.add_argument(f"--{peer}", nargs="?", const=True, type=untyped_value, help=argparse.SUPPRESS)
 
 

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from truestep.config.process_state import ProcessState
+from truestep.distributed.joining import join
+from truestep.distributed.launch import launch_refusals
 from truestep.errors import InputError
 from truestep.models.parts import uncompiled
-from truestep.processes.joining import join
-from truestep.processes.launch import launch_refusals
 
 
 class Accelerator(ProcessState):

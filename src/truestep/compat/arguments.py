@@ -60,7 +60,7 @@ def _as(config_class: type[RunArguments], args: TrainingArguments) -> Any:
     """What the class has no place for is refused by it, unless that was left as it is by default."""
     args.validate()
     names = {*declared_fields(RunArguments), *changed_names(args)}
-    names |= {name for name, peer in RunArguments._peer_settings.items() if not peer.newer_name}
+    names |= {name for name, peer in RunArguments._upstream_settings.items() if not peer.newer_name}
     settings = config_class(**{name: getattr(args, name) for name in names})
     known = {field.name for field in fields(args)}  # any other attribute may be a misspelling, to be refused
     vars(settings).update({name: it for name, it in vars(args).items() if name not in known and name[0] != "_"})

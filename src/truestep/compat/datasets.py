@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from truestep.config import peers
+from truestep.config import upstream
 from truestep.config.base import Settings, raise_all
 from truestep.config.flags import untyped_value
 from truestep.config.values import setting
@@ -14,14 +14,14 @@ from truestep.errors import InputError
 
 _SPLIT_SEED = 42  # fixed, so that all processes and a resumed run hold the same rows out
 
-OF_BUFFERS = peers.without_effect("buffers are not synchronised during a step", ignore_bias_buffers=False)
+OF_BUFFERS = upstream.without_effect("buffers are not synchronised during a step", ignore_bias_buffers=False)
 
 
 @dataclass
 class ScriptArguments(Settings):
     """Which dataset a script loads, under TRL's names. The script hands these on."""
 
-    _peer_settings = OF_BUFFERS
+    _upstream_settings = OF_BUFFERS
 
     dataset_name: str | None = setting(None, "Hub name or folder of the dataset.")
     dataset_config: str | None = setting(None, "Its configuration.")
@@ -96,7 +96,7 @@ def _as_config(entry: Any) -> DatasetConfig:
 
 def get_dataset(mixture_config: DatasetMixtureConfig) -> Any:
     """The datasets one after the other as the split `train`, less a split `test` if one is asked for."""
-    from truestep.data.tables import datasets_library, explained
+    from truestep.data.reading.tables import datasets_library, explained
 
     mixture_config.validate()
     if not (entries := mixture_config.datasets):

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from truestep.config import peers
+from truestep.config import upstream
 from truestep.config.lora import LoraSettings
 from truestep.config.values import setting
 
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 class ModelSettings(LoraSettings):
     """All that scripts and the command line say about a model, but its name."""
 
-    _peer_settings = peers.older(torch_dtype="dtype")
+    _upstream_settings = upstream.older(torch_dtype="dtype")
 
     model_revision: str | None = setting(None, "The branch, tag or commit of a hub model.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] | None = setting("float32", "To load the weights in.")

@@ -123,7 +123,7 @@ def _names(kind: Any) -> list[str]:
 def _users_names(kind: Any) -> list[str]:
     """Of the fields that are not truestep's."""
     fields = (field for field in dataclasses.fields(kind) if field.init and not declaration_of(field))
-    return [it.name for it in fields if it.name not in getattr(kind, "_peer_settings", ()) or it.repr]
+    return [it.name for it in fields if it.name not in getattr(kind, "_upstream_settings", ()) or it.repr]
 
 
 def _actions(parser: argparse.ArgumentParser) -> Iterator[argparse.Action]:

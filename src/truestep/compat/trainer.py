@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from truestep.compat.accelerator import Accelerator
 from truestep.config.training import RunArguments
+from truestep.distributed.base import Processes
 from truestep.errors import TruestepError
-from truestep.processes.base import Processes
 from truestep.publishing.card import CARD, Names
 from truestep.publishing.publisher import Publisher
 from truestep.tracking.console import printable
@@ -96,7 +96,7 @@ class AsInTransformers:
         self._callbacks.pop(callback)
 
     def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
-        """Print them to standard output, on process 0."""
+        """Print them to standard output, on rank 0."""
         if self._processes.is_main:
             rows = {str(name): f"{it:.6g}" if isinstance(it, float) else it for name, it in plain(metrics).items()}
             width = max(map(len, rows), default=0)
@@ -139,7 +139,7 @@ class AsInTransformers:
     ) -> Any:
         """Save the model in `output_dir`, and upload it with its tokenizer and card, but nothing else from there.
 
-        Process 0 gets the commit, or without `blocking` a future of it. `details` go to `create_model_card`.
+        Rank 0 gets the commit, or without `blocking` a future of it. `details` go to `create_model_card`.
         """
         self._save_to(self.args._folder)
         self.create_model_card(**details)

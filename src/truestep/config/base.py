@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, ClassVar
 
-from truestep.config.peers import PeerSetting
+from truestep.config.upstream import UpstreamSetting
 from truestep.config.values import checked, declaration_of
 from truestep.errors import InputError, suggestion
 
@@ -19,13 +19,15 @@ class _TakesPeerSettings(type):
         for setting, kind in annotations.items():
             if declaration := declaration_of(namespace.get(setting)):
                 declaration.kind = kind  # `HfArgumentParser` overwrites the field's own record of it
-        for setting, peer in namespace.get("_peer_settings", {}).items():
+        for setting, peer in namespace.get("_upstream_settings", {}).items():
             annotations[setting], namespace[setting] = Any, peer.as_field()
         return super().__new__(cls, name, bases, namespace, **options)
 
     def __call__(cls: Any, *positional: Any, **named: Any) -> Any:
         """Sorts the keywords out before `__init__`, which `@dataclass` writes anew for every subclass."""
-        known = [name for name, field in cls.__dataclass_fields__.items() if field.init and name != "_peer_settings"]
+        known = [
+            name for name, field in cls.__dataclass_fields__.items() if field.init and name != "_upstream_settings"
+        ]
         problems = [
             f"{name!r} is not a setting of {cls.__name__}.{suggestion(name, known)}"
             for name in named
@@ -45,7 +47,7 @@ class _TakesPeerSettings(type):
 
 @dataclasses.dataclass
 class Settings(metaclass=_TakesPeerSettings):
-    _peer_settings: ClassVar[Mapping[str, PeerSetting]] = {}
+    _upstream_settings: ClassVar[Mapping[str, UpstreamSetting]] = {}
 
     def __post_init__(self) -> None:
         """For a subclass's own, which expects converted values after calling it. Problems are raised after that."""
@@ -93,13 +95,13 @@ class Settings(metaclass=_TakesPeerSettings):
         return faults
 
     def _take_peer_settings(self) -> Iterator[str]:
-        for name, peer in self._peer_settings.items():
+        for name, peer in self._upstream_settings.items():
             if peer.newer_name:
                 yield from self._take_older_spelling(name, peer)
             elif refusal := peer.refusal(name, getattr(self, name)):
                 yield refusal
 
-    def _take_older_spelling(self, name: str, peer: PeerSetting) -> Iterator[str]:
+    def _take_older_spelling(self, name: str, peer: UpstreamSetting) -> Iterator[str]:
         """Once for each value that it is given, so that the later of two assignments holds."""
         taken, given = vars(self).get("_older_spellings", {}), getattr(self, name)
         if given is None:
@@ -143,7 +145,7 @@ def declared_fields(settings: Any) -> dict[str, dataclasses.Field[Any]]:
 def notes_on_unused(settings: Settings) -> list[str]:
     """A sentence for each given setting that cannot matter here."""
     notes = list(settings._idle())
-    for name, peer in settings._peer_settings.items():
+    for name, peer in settings._upstream_settings.items():
         if (given := getattr(settings, name)) in (None, peer.default):
             continue
         if peer.is_without_effect:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
-from truestep.config import peers
+from truestep.config import upstream
 from truestep.config.language_model import LanguageModelArguments
 from truestep.config.losses import OF_ANY_DIVERGENCE, READERS_OF, REFERENCE_FREE, SORTING, WITH_SFT, LossName
 from truestep.config.values import setting
@@ -16,7 +16,7 @@ _OF_THE_REFERENCE = ("precompute_ref_log_probs", "precompute_ref_batch_size", "r
 class DPOConfig(LanguageModelArguments):
     """Settings of `DPOTrainer`, under TRL's names."""
 
-    _peer_settings = LanguageModelArguments._peer_settings | peers.DPO
+    _upstream_settings = LanguageModelArguments._upstream_settings | upstream.DPO
 
     learning_rate: float = setting(1e-6, "Peak learning rate.", least=0)
     beta: float = setting(0.1, "How strongly the policy is held to the reference.", above=0)

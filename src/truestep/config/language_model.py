@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from truestep.config import peers
+from truestep.config import upstream
 from truestep.config.roles import role_named
 from truestep.config.training import RunArguments
 from truestep.config.values import setting
 
-_PEERS = {
-    **peers.without_effect("rows are tokenised in this process", "dataset_num_proc"),
-    **peers.without_effect(
+_UPSTREAM = {
+    **upstream.without_effect("rows are tokenised in this process", "dataset_num_proc"),
+    **upstream.without_effect(
         "`layout` decides how sequences are batched", "pad_to_multiple_of", "pad_token", "padding_free"
     ),
-    **peers.older(max_seq_length="max_length"),
+    **upstream.older(max_seq_length="max_length"),
 }
 
 
@@ -24,7 +24,7 @@ _PEERS = {
 class LanguageModelArguments(RunArguments):
     """What SFT and DPO add alike."""
 
-    _peer_settings = peers.RUN | _PEERS
+    _upstream_settings = upstream.RUN | _UPSTREAM
 
     bf16: bool | None = setting(None, "Compute in bfloat16. Unset: where the device is fast at it.")
     logging_steps: float = setting(10, "Steps between logs; below 1, a share of all steps.", above=0)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from truestep.processes.device import choose_device
-from truestep.processes.joining import join
-from truestep.processes.launch import current_launch
+from truestep.distributed.device import choose_device
+from truestep.distributed.joining import join
+from truestep.distributed.launch import current_launch
 
 if TYPE_CHECKING:
     import torch
@@ -23,7 +23,7 @@ class ProcessState:
         return choose_device(use_cpu=self._args.use_cpu)
 
     def print(self, *values: Any, **options: Any) -> None:
-        """On process 0."""
+        """On rank 0."""
         if self.is_main_process:
             print(*values, **options)
 

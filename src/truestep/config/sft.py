@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from truestep.config import peers
+from truestep.config import upstream
 from truestep.config.language_model import LanguageModelArguments
 from truestep.config.training import TrainingArguments
 from truestep.config.values import setting
 
-_PEERS = {
-    **peers.only(
+_UPSTREAM = {
+    **upstream.only(
         "the loss is the mean negative log-likelihood of the trained tokens", loss_type=("nll", "chunked_nll")
     ),
-    **peers.only("it is DPO's; `max_length` bounds the whole sequence", max_prompt_length=()),
+    **upstream.only("it is DPO's; `max_length` bounds the whole sequence", max_prompt_length=()),
 }
 ABOUT_SPECIAL_TOKENS = ("add_special_tokens", "append_concat_token")  # of older versions of TRL
 _OF_PREPARATION = ("packing", "eval_packing", "shuffle_dataset", "assistant_only_loss", "columns", "as_chat")
@@ -23,7 +23,7 @@ _OF_PREPARATION = ("packing", "eval_packing", "shuffle_dataset", "assistant_only
 class SFTConfig(LanguageModelArguments, TrainingArguments):
     """Settings of `SFTTrainer`, under TRL's names."""
 
-    _peer_settings = LanguageModelArguments._peer_settings | _PEERS
+    _upstream_settings = LanguageModelArguments._upstream_settings | _UPSTREAM
 
     learning_rate: float = setting(2e-5, "Peak learning rate.", least=0)
     dataset_text_field: str = setting("text", "The field that holds plain text.")

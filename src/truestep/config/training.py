@@ -6,11 +6,11 @@ from dataclasses import KW_ONLY, Field, dataclass
 from pathlib import Path
 from typing import Any, Literal, cast
 
-from truestep.config import peers
+from truestep.config import upstream
 from truestep.config.base import Settings
-from truestep.config.queries import Queries
+from truestep.config.derived import DerivedProperties
 from truestep.config.values import setting
-from truestep.processes.launch import current_launch, is_asked_by_accelerate
+from truestep.distributed.launch import current_launch, is_asked_by_accelerate
 
 Interval = Literal["no", "steps", "epoch"]
 Schedule = Literal[
@@ -55,10 +55,10 @@ SCHEDULES_ON_A_METRIC = ("reduce_lr_on_plateau", "greedy")
 
 
 @dataclass
-class RunArguments(Settings, Queries):
+class RunArguments(Settings, DerivedProperties):
     """The settings that every trainer has."""
 
-    _peer_settings = peers.RUN
+    _upstream_settings = upstream.RUN
 
     output_dir: str | None = setting("trainer_output", "Folder for the model, checkpoints and metrics.")
     _: KW_ONLY
@@ -113,7 +113,7 @@ class RunArguments(Settings, Queries):
     logging_strategy: Interval = setting("steps", "When to log training metrics.")
     logging_steps: float = setting(500, "Steps between logs; below 1, a share of all steps.", above=0)
     logging_first_step: bool = setting(False, "Log step 1 too.")
-    log_level: LogLevel = setting("passive", "Of truestep's messages on process 0. `passive` leaves its logger alone.")
+    log_level: LogLevel = setting("passive", "Of truestep's messages on rank 0. `passive` leaves its logger alone.")
     log_level_replica: LogLevel = setting("warning", "What `get_process_log_level()` gives on the other processes.")
     disable_tqdm: bool | None = setting(None, "Print plain lines in place of the progress bar.")
     report_to: list[Any] | None = setting(
@@ -329,4 +329,6 @@ class TrainingArguments(RunArguments):
 class Seq2SeqTrainingArguments(TrainingArguments):
     """Settings of `Seq2SeqTrainer`. Those of generation are in `TrainingArguments` already."""
 
-    _peer_settings = peers.RUN | peers.without_effect(peers.RUN["group_by_length"].reason, sortish_sampler=False)
+    _upstream_settings = upstream.RUN | upstream.without_effect(
+        upstream.RUN["group_by_length"].reason, sortish_sampler=False
+    )

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from truestep.data.columns import Read, Recogniser
-from truestep.data.order import permutation
-from truestep.data.preparation import prompt_key
-from truestep.data.tables import Table
+from truestep.data.encoding.preparation import prompt_key
+from truestep.data.formats.columns import Read, Recogniser
+from truestep.data.reading.tables import Table
+from truestep.data.sampling import permutation
 from truestep.errors import InputError
 
 

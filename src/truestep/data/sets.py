@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from truestep.data.order import StepOrder
 from truestep.data.rows import Row, place_in_list
+from truestep.data.sampling import StepOrder
 from truestep.errors import InputError
 from truestep.randomness import Draws
 

@@ -7,7 +7,7 @@ from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl,
 from transformers.trainer_callback import ExportableState
 
 from truestep.config.training import RunArguments
-from truestep.processes.base import Processes
+from truestep.distributed.base import Processes
 
 
 class Callbacks:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from truestep.engine.step import accumulate
-from truestep.engine.tally import Tally
-from truestep.models.devices import whole
+from truestep.engine.totals import Totals
 from truestep.models.modes import on_trial
-from truestep.objectives.base import MicroBatch, Objective
-from truestep.parallel.sharded import for_trials
+from truestep.objective import MicroBatch, Objective
+from truestep.parallel.placing import for_trials
+from truestep.parallel.tensors import whole
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _loss_and_gradients(
             weight.requires_grad_(requires_grad).grad = gradient
 
 
-def _tally(model: nn.Module, objective: Objective, batches: list[MicroBatch]) -> Tally:
+def _tally(model: nn.Module, objective: Objective, batches: list[MicroBatch]) -> Totals:
     return accumulate(objective, batches, for_trials(model), lambda loss: loss.requires_grad and loss.backward())
 
 

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from truestep.engine.feed import Work
+from truestep.distributed.base import ALONE, Processes
+from truestep.engine.loader import Work
 from truestep.engine.memory import Memory
-from truestep.engine.tally import Tally
+from truestep.engine.totals import Totals
 from truestep.errors import NonFiniteError, first_few
 from truestep.models.casts import keeping_casts
 from truestep.models.modes import in_mode
 from truestep.models.out_of_memory import fatal, unless_out_of_memory
-from truestep.objectives.base import MicroBatch, Objective, Sums
+from truestep.objective import MicroBatch, Objective, Sums
 from truestep.parallel.shards import shards_of
-from truestep.processes.base import ALONE, Processes
 from truestep.versions import is_checkpointing
 
 log = logging.getLogger(__name__)
@@ -39,9 +39,9 @@ def evaluate(
     processes: Processes,
     on_batch: Callable[[], None],
     on_part: Callable[[Work, list[Any]], None],
-) -> Tally:
+) -> Totals:
     """`on_part` is given this rank's micro-batches as they were run, and their predictions. The tally is of all."""
-    tally = Tally(sums_per="examples")  # so that the loss does not grow with the dataset
+    tally = Totals(sums_per="examples")  # so that the loss does not grow with the dataset
     memory = Memory(objective.split, start_checkpointing=lambda: False)
     batches: list[MicroBatch] = []
     predictions: list[Any] = []
@@ -54,17 +54,17 @@ def evaluate(
 
     for work in parts:
         if not _stays_finite(tally, model, objective, objective.prepare(work.batches, processes), keep, memory):
-            subject = f"The eval loss on process {processes.rank}" if processes.size > 1 else "The eval loss"
+            subject = f"The eval loss on rank {processes.rank}" if processes.size > 1 else "The eval loss"
             raise non_finite_error(subject, [search(model, objective, work.examples())])
         on_part(replace(work, batches=batches), predictions)
         batches, predictions = [], []
-    return Tally.total(processes.gather("the end of an evaluation", tally))
+    return Totals.total(processes.gather("the end of an evaluation", tally))
 
 
 def predictions_for(model: nn.Module, objective: Objective, examples: Sequence[Any]) -> Any:
     """Of one batch, outside any evaluation."""
     seen: list[Sums] = []
-    _stays_finite(Tally(), model, objective, objective.split(examples, len(examples)), lambda _, it: seen.append(it))
+    _stays_finite(Totals(), model, objective, objective.split(examples, len(examples)), lambda _, it: seen.append(it))
     return seen[0].predictions
 
 
@@ -74,7 +74,7 @@ def search(model: nn.Module, objective: Objective, examples: Sequence[Any]) -> S
         example.origin
         for example in examples
         if not _stays_finite(
-            Tally(), model, objective, objective.prepare(objective.split([example], 1), ALONE), lambda *_: None
+            Totals(), model, objective, objective.prepare(objective.split([example], 1), ALONE), lambda *_: None
         )
     ]
     return Search([example.origin for example in examples], culprits)
@@ -91,7 +91,7 @@ def non_finite_error(subject: str, searches: Sequence[Search]) -> NonFiniteError
 
 
 def _stays_finite(
-    tally: Tally,
+    tally: Totals,
     model: nn.Module,
     objective: Objective,
     batches: list[MicroBatch],

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from truestep.distributed.base import Processes
 from truestep.engine.step import accumulate
-from truestep.models.devices import local
 from truestep.models.modes import in_mode, keeping_buffers
 from truestep.models.parts import weights_of
-from truestep.objectives.base import MicroBatch, Objective
-from truestep.parallel.sharded import for_trials
-from truestep.processes.base import Processes
+from truestep.objective import MicroBatch, Objective
+from truestep.parallel.placing import for_trials
+from truestep.parallel.tensors import local
 from truestep.randomness import isolated
 
 

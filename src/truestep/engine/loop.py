@@ -13,12 +13,12 @@ from transformers.optimization import GreedyLR
 
 from truestep.engine import best
 from truestep.engine.callbacks import Callbacks
-from truestep.engine.feed import Ahead, Feed, Work
+from truestep.engine.loader import Ahead, Loader, Work
 from truestep.engine.position import Position
+from truestep.engine.schedule import Schedule
 from truestep.engine.step import Stepper
 from truestep.engine.stopping import StopRequest
-from truestep.engine.tally import Means
-from truestep.engine.timetable import Timetable
+from truestep.engine.totals import Means
 from truestep.tracking.progress import TrainingProgress
 
 log = logging.getLogger(__name__)
@@ -26,8 +26,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Loop:
-    feed: Feed
-    timetable: Timetable
+    feed: Loader
+    timetable: Schedule
     stepper: Stepper
     schedule: Any
     callbacks: Callbacks

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from truestep.errors import TruestepError
 from truestep.models.out_of_memory import ADVICE, fatal
-from truestep.objectives.base import MicroBatch, Splitter
+from truestep.objective import MicroBatch, Splitter
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class MemoryPlan(NamedTuple):
     """None where memory was so ample that nothing was measured."""
 
 
-class OutOfRoom(TruestepError):
+class OutOfMemory(TruestepError):
     def __init__(self, batch: MicroBatch) -> None:
         super().__init__(f"A micro-batch ran out of memory. {ADVICE}")
         self.size, self.origins = batch.size, batch.origins
@@ -55,7 +55,7 @@ class Memory:
 
         return [part for batch in batches for part in parts(batch)]
 
-    def shortage(self, failure: OutOfRoom, batches: list[MicroBatch]) -> Shortage:
+    def shortage(self, failure: OutOfMemory, batches: list[MicroBatch]) -> Shortage:
         can_halve = any(self.split.halves(batch) for batch in batches if batch.origins == failure.origins)
         return Shortage(failure.size, failure.origins, can_halve)
 

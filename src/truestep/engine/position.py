@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from truestep.engine.step import StepResult
-from truestep.engine.tally import Means
+from truestep.engine.totals import Means
 
 
 @dataclass

@@ -14,11 +14,11 @@ from transformers import TrainerState
 
 from truestep.checkpoint.optimizer import check_optimizer, outside_weights, read_optimizer, write_optimizer
 from truestep.checkpoint.weights import read_weights
+from truestep.distributed.base import Processes
 from truestep.engine.loop import Loop
 from truestep.engine.memory import MemoryPlan
 from truestep.engine.position import Position
 from truestep.errors import InputError, TruestepError, one_line
-from truestep.processes.base import Processes
 from truestep.randomness import random_state, set_random_state
 from truestep.tracking.run_files import as_json
 

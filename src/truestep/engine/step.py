@@ -14,15 +14,15 @@ from torch.optim import Optimizer
 
 from truestep.engine.callbacks import Callbacks
 from truestep.engine.evaluation import non_finite_error, search
-from truestep.engine.feed import Work
-from truestep.engine.memory import Memory, OutOfRoom, Shortage
-from truestep.engine.tally import Tally
+from truestep.engine.loader import Work
+from truestep.engine.memory import Memory, OutOfMemory, Shortage
+from truestep.engine.totals import Totals
 from truestep.errors import NonFiniteError
 from truestep.models.casts import keeping_casts
 from truestep.models.frozen import rounded_weights, widen
 from truestep.models.out_of_memory import fatal, if_out_of_memory
 from truestep.models.parts import weights_of
-from truestep.objectives.base import MicroBatch, Objective
+from truestep.objective import MicroBatch, Objective
 from truestep.parallel.base import Backward, Parallel, Turn
 from truestep.randomness import random_state, set_random_state
 from truestep.versions import is_checkpointing
@@ -36,13 +36,13 @@ def accumulate(
     parallel: Parallel,
     backward: Backward,
     between: Callable[[], None] | None = None,
-) -> Tally:
+) -> Totals:
     """Add to the weights' gradients that of the loss over all processes' micro-batches. The tally is of this one's."""
     with if_out_of_memory(partial(fatal, "Preparing a step", (), "that is not taken again")):
-        tally, batches = Tally(), objective.prepare(batches, parallel.processes)
+        tally, batches = Totals(), objective.prepare(batches, parallel.processes)
     for batch in batches:
         tally.count(batch)
-    step = Tally.total(parallel.processes.gather("the start of a step", tally))
+    step = Totals.total(parallel.processes.gather("the start of a step", tally))
 
     def loss_of(turn: Turn, stack: ExitStack) -> Tensor | None:
         sums = stack.enter_context(objective.forward(turn.batch))
@@ -53,7 +53,7 @@ def accumulate(
 
     turns = parallel.turns(batches, objective, pauses=between is not None)
     for number, turn in enumerate(turns, 1):
-        with if_out_of_memory(partial(OutOfRoom, turn.batch)), ExitStack() as stack:
+        with if_out_of_memory(partial(OutOfMemory, turn.batch)), ExitStack() as stack:
             parallel.differentiate(partial(loss_of, turn, stack), backward, is_last=number == len(turns))
         if between and number < len(turns) and not turns[number].batch.continues:
             between()
@@ -63,7 +63,7 @@ def accumulate(
 
 @dataclass(frozen=True)
 class StepResult:
-    tally: Tally
+    tally: Totals
     grad_norm: float
     learning_rate: float
     is_skipped: bool = False
@@ -89,7 +89,7 @@ class Stepper:
         try:
             while True:
                 tallies = self._gradient(work, number, meanwhile, draws)
-                if (tally := Tally.total(tallies)).loss is None:
+                if (tally := Totals.total(tallies)).loss is None:
                     return StepResult(tally, 0.0, learning_rate)
                 self.loss_scaler.unscale_(self.optimizer)
                 weights = [it for it in weights_of(self.optimizer) if it.grad is not None]
@@ -102,13 +102,13 @@ class Stepper:
                     return StepResult(tally, grad_norm, learning_rate)
                 if not (math.isfinite(tally.loss) and self._lower_loss_scale()):
                     self._refuse(self._non_finite_error(work, number, tallies))
-                    return StepResult(Tally(), 0.0, learning_rate, is_skipped=True)
+                    return StepResult(Totals(), 0.0, learning_rate, is_skipped=True)
                 set_random_state(draws, self.device)
         finally:
             self.model.zero_grad(set_to_none=True)
             self._drop_gradients()
 
-    def _gradient(self, work: Work, number: int, meanwhile: Callable[[], None], draws: Any) -> list[Tally]:
+    def _gradient(self, work: Work, number: int, meanwhile: Callable[[], None], draws: Any) -> list[Totals]:
         """Leaves it in the weights, and gives each process's tally. If memory runs out, it starts again."""
         while True:
             outcome = self._attempt(work, number)
@@ -120,16 +120,16 @@ class Stepper:
             self.parallel.leave_room_to_give_up()
             set_random_state(draws, self.device)
 
-    def _attempt(self, work: Work, number: int) -> Tally | Shortage:
+    def _attempt(self, work: Work, number: int) -> Totals | Shortage:
         self._drop_gradients()
         batches, event = self.memory.fitted(work.batches), "on_substep_end"
         between = partial(self.callbacks.emit, event) if self.callbacks.listen_for(event) else None
         try:
             with keeping_casts(unless=is_checkpointing(self.model)):  # which is on where memory is short
                 return accumulate(self.objective, batches, self.parallel, self._backward, between)
-        except OutOfRoom as failure:
+        except OutOfMemory as failure:
             if not self.parallel.can_give_up:
-                where = f"Process {self.parallel.processes.rank}, in step {number},"
+                where = f"Rank {self.parallel.processes.rank}, in step {number},"
                 raise fatal(where, failure.origins, "the others were waiting for it") from failure.__cause__
             shortage = self.memory.shortage(failure, batches)
         self.parallel.finish(self._backward)  # out here, where the failed pass's activations are gone
@@ -157,7 +157,7 @@ class Stepper:
             self.loss_scaler.update(new_scale=self.loss_scaler.get_scale())  # ends its step
         log.warning(f"Skipping a step. {error}")
 
-    def _non_finite_error(self, work: Work, number: int, tallies: list[Tally]) -> NonFiniteError:
+    def _non_finite_error(self, work: Work, number: int, tallies: list[Totals]) -> NonFiniteError:
         processes = self.parallel.processes
         at_fault = [rank for rank, tally in enumerate(tallies) if not math.isfinite(tally.loss or 0)]
         examples = work.examples() if processes.rank in at_fault or not at_fault else []
@@ -165,7 +165,7 @@ class Stepper:
         self.parallel.after_update()
         subject = f"The {'loss' if at_fault else 'gradient'} of step {number}"
         if at_fault and processes.size > 1:
-            subject += f", on process {' and '.join(map(str, at_fault))},"
+            subject += f", on rank {' and '.join(map(str, at_fault))},"
         return non_finite_error(subject, reports)
 
     def _lower_loss_scale(self) -> bool:

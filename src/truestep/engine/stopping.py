@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from truestep.processes.launch import current_launch
+from truestep.distributed.launch import current_launch
 
 
 class Terminated(SystemExit):

@@ -1,4 +1,4 @@
-"""Where a tensor's data is: on the host, on a device, or in shards over the processes."""
+"""Where a tensor's data is: on the host or on a device."""
 
 from typing import Any
 
@@ -17,18 +17,3 @@ def sent_to(device: torch.device, values: Any, dtype: torch.dtype | None = None)
     if device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided and not tensor.requires_grad:
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This process's part of a tensor, for reading or for changing in place."""
-    with torch.no_grad():
-        return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
-
-
-def whole(tensor: Tensor) -> Tensor:
-    """A collective, if the tensor is sharded."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "device_mesh")

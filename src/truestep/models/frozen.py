@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from truestep.errors import InputError
 from truestep.models.deferred import Deferred, opening
-from truestep.models.devices import is_sharded
 
 _OPENINGS = "_truestep_openings"
 # On a CPU these refuse an fp32 input with bf16 weights, but take the reverse.
@@ -56,7 +55,7 @@ def hold_in_bf16(model: Any, weights: Iterable[nn.Parameter]) -> None:
 def widen(weights: Iterable[Tensor]) -> None:
     """Turn rounded weights back to fp32 before they are changed, since bf16 would round a small update away."""
     for weight in (it for it in weights if it.dtype == torch.bfloat16):
-        if is_sharded(weight):
+        if hasattr(weight, "device_mesh"):
             raise InputError(
                 "Under fsdp, weights that were frozen and so loaded in bf16 cannot be trained or merged into. "
                 "Set model_init_kwargs={'dtype': 'float32'}, or --dtype float32."
@@ -78,7 +77,9 @@ def _is_quantised(module: nn.Module) -> bool:
     """Whether its own fp32 weights are packed bits or scales, which cannot be rounded."""
     own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
     is_packed = any(it.element_size() == 1 and it.dtype != torch.bool and it.ndim == 2 for it in own)
-    return is_packed or any(type(it) not in (Tensor, nn.Parameter, Deferred) and not is_sharded(it) for it in own)
+    return is_packed or any(
+        type(it) not in (Tensor, nn.Parameter, Deferred) and not hasattr(it, "device_mesh") for it in own
+    )
 
 
 def _in_fp32(model: nn.Module, merge: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

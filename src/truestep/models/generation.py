@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from transformers import GenerationConfig
 
-from truestep.data.chat import ChatTemplate
+from truestep.data.encoding.chat import ChatTemplate
 from truestep.errors import InputError, one_line
 from truestep.models.parts import tokenizer_of
 

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from truestep.config.training import RunArguments
+from truestep.distributed.device import choose_device
 from truestep.errors import InputError
 from truestep.models.deferred import is_deferred, opening
 from truestep.models.frozen import rounded_weights
-from truestep.processes.device import choose_device
 
 log = logging.getLogger(__name__)
 

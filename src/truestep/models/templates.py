@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import AddedToken, AutoTokenizer
 
-from truestep.data.chat import ChatTemplate
+from truestep.data.encoding.chat import ChatTemplate
 from truestep.errors import InputError, one_line
 
 _FILE_ENDINGS = (".jinja", ".jinja2", ".j2")

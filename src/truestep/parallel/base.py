@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from truestep.objectives.base import MicroBatch, Objective
-from truestep.processes.base import ALONE, Processes
+from truestep.distributed.base import ALONE, Processes
+from truestep.objective import MicroBatch, Objective
 
 Forward = Callable[[], Tensor | None]
 """Runs the model, and gives a loss if there is one."""

@@ -1,13 +1,13 @@
-"""Giving every process the tensors that process 0 has."""
+"""Giving every process the tensors that rank 0 has."""
 
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, distributed, nn
 
+from truestep.distributed.agreement import digest, require_same
+from truestep.distributed.base import Processes
 from truestep.models.deferred import is_deferred, opening
-from truestep.processes.agreement import digest, require_same
-from truestep.processes.base import Processes
 
 _ELEMENTS_AT_ONCE = 2**24
 

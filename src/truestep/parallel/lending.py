@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 
+from truestep.distributed.base import Processes
 from truestep.parallel.units import Unit
-from truestep.processes.base import Processes
 
 
 class _Request(NamedTuple):

@@ -1,9 +1,13 @@
-"""Putting a model where it is trained, and choosing how its gradient is made there."""
+"""Putting a model where it is trained, and using it there. Callers need not know whether it is whole or sharded."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from truestep.distributed.base import ALONE, Processes
 from truestep.errors import InputError
 from truestep.models.deferred import is_deferred, move_unread, read_in
 from truestep.models.parts import uncompiled, weights_of
@@ -11,19 +15,19 @@ from truestep.parallel.base import Parallel
 from truestep.parallel.copying import start_alike
 from truestep.parallel.replicated import Replicated
 from truestep.parallel.sharded import Sharded
-from truestep.parallel.shards import Shards, shards_of
-from truestep.processes.base import Processes
+from truestep.parallel.shards import Shards, reshard, shards_of
+from truestep.parallel.tensors import is_sharded, local
 
 
 def place(model: nn.Module, processes: Processes, device: torch.device, *, in_shards: bool) -> None:
-    """Every process ends with process 0's weights. A model in shards is never whole on the device.
+    """Every process ends with rank 0's weights. A model in shards is never whole on the device.
 
     Deferred weights are read here, straight to the device; under FSDP2, only each rank's rows of them.
     """
     if shards := shards_of(model):
         if not in_shards:
             raise InputError("The model was sharded by an earlier trainer, so this one needs fsdp=True too.")
-        shards.rest()
+        shards.reshard()
         return
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
         raise InputError("The model is spread over several devices by device_map, but a process trains on one.")
@@ -57,3 +61,59 @@ def parallel_for(model: nn.Module, optimizer: Optimizer, processes: Processes, d
     if shards := shards_of(model):
         return Sharded(processes, shards, outside)
     return Replicated(processes, model, outside, device)
+
+
+def for_trials(model: nn.Module) -> Parallel:
+    """For passes that every process makes on the same data, as if it were alone."""
+    shards = shards_of(model)
+    return Sharded(ALONE, shards) if shards else Parallel()
+
+
+def attach_optimizer(optimizer: Optimizer, model: nn.Module) -> None:
+    """Point an optimizer that was built before `place` at the weights that the model has now."""
+    if (shards := shards_of(model)) is None:
+        return
+    for group in optimizer.param_groups:
+        weights = [shards.replacements.get(weight, weight) for weight in group["params"]]
+        if any(old is not new and old in optimizer.state for old, new in zip(group["params"], weights, strict=True)):
+            raise InputError("optimizers: an optimizer that has taken steps cannot follow its weights into shards.")
+        group["params"] = weights
+        if len(set(map(is_sharded, weights))) > 1:  # kernels for many tensors take only one kind
+            group |= {name: False for name in ("foreach", "fused") if name in group}
+
+
+@contextmanager
+def between_steps(model: nn.Module) -> Iterator[None]:
+    """Wrap passes outside a training step. On entry and exit, `parameters()` gives what an optimizer works on."""
+    reshard(model)
+    try:
+        yield
+    finally:
+        reshard(model)
+
+
+def open_for_inference(model: nn.Module) -> None:
+    """Let code that runs without gradients call the model's parts directly, as a user's loss may."""
+    if shards := shards_of(model):
+        shards.open()
+
+
+def needs_all_ranks(model: nn.Module) -> bool:
+    """Whether running or saving the model is a collective. Then a pass that fails cannot be taken again."""
+    return shards_of(model) is not None
+
+
+def whole_state(model: nn.Module) -> dict[str, Tensor] | None:
+    """Gather the `state_dict` on rank 0, or return None where the model's own is whole already."""
+    return shards.whole_state() if (shards := shards_of(model)) else None
+
+
+def buffer_bytes(model: nn.Module, processes: Processes, tables: set[nn.Parameter], layers: int) -> float:
+    """Estimate the memory of making and syncing gradients. `tables` are the weights outside the model's `layers`."""
+    if not shards_of(model):  # autograd makes a weight's gradient before it adds it; DDP's buckets hold all again
+        trained = [local(it).nbytes for it in model.parameters() if it.requires_grad]
+        return 2 * max(trained, default=0) + sum(trained) * (processes.size > 1)
+    # FSDP holds the root and two blocks whole: each with a buffer to gather into, and gradients to reduce.
+    sizes = {it: it.numel() * (12 if it.requires_grad else 2 * it.element_size()) for it in model.parameters()}
+    root = sum(sizes[it] for it in tables)
+    return root + 2 * (sum(sizes.values()) - root) / layers

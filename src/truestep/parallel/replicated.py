@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from truestep.objectives.base import MicroBatch, Objective
+from truestep.distributed.base import Processes
+from truestep.objective import MicroBatch, Objective
 from truestep.parallel.base import Backward, Forward, Parallel, Root, Turn
 from truestep.parallel.copying import copy_from_main, stored_buffers
-from truestep.processes.base import Processes
 from truestep.versions import DDP_WITHOUT_BUFFER_SYNC
 
 

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import distributed
 
+from truestep.distributed.base import Processes
 from truestep.errors import TruestepError
 from truestep.parallel.units import Unit
-from truestep.processes.base import Processes
 
 
 class Stop(NamedTuple):
@@ -85,7 +85,7 @@ class TrainingPass:
                 stop.block.lend(stop.dtype)
         if self._count_leavers(has_left=True).item() < self._processes.size:
             raise TruestepError(
-                f"The processes are out of step: process {self._processes.rank} has come to {topic}, but another to "
+                f"The processes are out of step: rank {self._processes.rank} has come to {topic}, but another to "
                 f"{remaining[0].topic}, as in earlier passes. Under fsdp all must train through the same layers."
             )
         self._compare(f"a change of route after {len(self._route)} layers")

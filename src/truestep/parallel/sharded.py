@@ -5,17 +5,15 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 from torch import Tensor, distributed, nn
-from torch.optim import Optimizer
 
-from truestep.errors import InputError
-from truestep.models.devices import is_sharded, local
-from truestep.objectives.base import MicroBatch, Objective
+from truestep.distributed.base import Processes
+from truestep.objective import MicroBatch, Objective
 from truestep.parallel.base import Backward, Forward, Parallel, Turn
 from truestep.parallel.copying import copy_from_main, stored_buffers
 from truestep.parallel.routes import Routes
-from truestep.parallel.shards import Shards, shards_of
+from truestep.parallel.shards import Shards
+from truestep.parallel.tensors import is_sharded, local
 from truestep.parallel.turns import in_lockstep, kind_of
-from truestep.processes.base import ALONE, Processes
 
 
 class Sharded(Parallel):
@@ -55,7 +53,7 @@ class Sharded(Parallel):
             if not turn.is_filler:
                 self._used |= shards.used
         finally:
-            shards.rest()
+            shards.reshard()
 
     def finish(self, backward: Backward) -> None:
         whole = {name: weight for name, weight in self._weights.items() if not is_sharded(weight)}
@@ -82,24 +80,5 @@ class Sharded(Parallel):
         return square.sqrt()
 
     def after_update(self) -> None:
-        self._shards.rest()  # a callback may have gathered weights that are now stale
+        self._shards.reshard()  # a callback may have gathered weights that are now stale
         copy_from_main(stored_buffers(self._shards.root), self._shards.device)
-
-
-def for_trials(model: nn.Module) -> Parallel:
-    """For passes that every process makes on the same data, as if it were alone."""
-    shards = shards_of(model)
-    return Sharded(ALONE, shards) if shards else Parallel()
-
-
-def point_at_shards(optimizer: Optimizer, model: nn.Module) -> None:
-    """A user's optimizer was built on the whole weights."""
-    if (shards := shards_of(model)) is None:
-        return
-    for group in optimizer.param_groups:
-        weights = [shards.replacements.get(weight, weight) for weight in group["params"]]
-        if any(old is not new and old in optimizer.state for old, new in zip(group["params"], weights, strict=True)):
-            raise InputError("optimizers: an optimizer that has taken steps cannot follow its weights into shards.")
-        group["params"] = weights
-        if len(set(map(is_sharded, weights))) > 1:  # kernels for many tensors take only one kind
-            group |= {name: False for name in ("foreach", "fused") if name in group}

@@ -18,15 +18,15 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from truestep.distributed.base import Processes
 from truestep.errors import InputError
 from truestep.models.deferred import read
-from truestep.models.devices import is_sharded, whole
 from truestep.models.parts import uncompiled
 from truestep.parallel.base import Root
 from truestep.parallel.lending import Lender
 from truestep.parallel.routes import Route, Stop, TrainingPass
+from truestep.parallel.tensors import is_sharded, whole
 from truestep.parallel.units import Unit, are_stacked_experts, cast_by_autocast
-from truestep.processes.base import Processes
 from truestep.versions import reset_fsdp
 
 
@@ -63,10 +63,10 @@ class Shards:
         self._in_root = [name for name in before if not name.startswith(tuple(f"{it}." for it in blocks))]
         self.root(lambda: None)  # the first module to run becomes FSDP's root
         self._add_hooks(model, blocks)
-        self.rest()
+        self.reshard()
         vars(model)["_truestep_shards"] = self
 
-    def rest(self) -> None:
+    def reshard(self) -> None:
         """Leave only shards in the model, even after a pass that raised."""
         reset_fsdp(self.root)
         self._trained_blocks.clear()
@@ -76,7 +76,7 @@ class Shards:
             block.set_dtype(None)
 
     def open(self) -> None:
-        """Gather the root's weights for passes without gradients, until the next `rest`."""
+        """Gather the root's weights for passes without gradients, until the next `reshard`."""
         if not self._root_unit.is_gathered:
             self._lender.gather(self._root_unit)
 
@@ -107,8 +107,8 @@ class Shards:
             self._in_backward = False
 
     def whole_state(self) -> dict[str, Tensor]:
-        """The model's `state_dict` on process 0's CPU, and nothing on the others. Tied weights stay tied."""
-        self.rest()
+        """The model's `state_dict` on rank 0's CPU, and nothing on the others. Tied weights stay tied."""
+        self.reshard()
         state, wholes = self.root.model.state_dict(keep_vars=True), {}
         for name, tensor in state.items():
             is_under_an_adapter = ".base_layer." in name and not tensor.requires_grad and name not in self._in_root
@@ -185,7 +185,7 @@ class Shards:
 
     def _take_own_shards(self, model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
         """Lets `load_state_dict` take whole tensors."""
-        self.rest()
+        self.reshard()
         for name, weight in model.named_parameters(prefix=prefix.removesuffix("."), remove_duplicate=False):
             if name in state and is_sharded(weight) and not is_sharded(state[name]):
                 state[name] = shard_like(state[name], weight)
@@ -195,10 +195,10 @@ def shards_of(model: nn.Module) -> Shards | None:
     return vars(uncompiled(model)).get("_truestep_shards")
 
 
-def rest(model: nn.Module) -> None:
+def reshard(model: nn.Module) -> None:
     """So that `parameters()` gives what an optimizer works on, and not gathered copies."""
     if shards := shards_of(model):
-        shards.rest()
+        shards.reshard()
 
 
 def shard_like(tensor: Tensor, like: Any) -> Tensor:

@@ -3,9 +3,9 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from truestep.objectives.base import MicroBatch, Objective
+from truestep.distributed.base import Processes
+from truestep.objective import MicroBatch, Objective
 from truestep.parallel.base import Turn
-from truestep.processes.base import Processes
 
 
 class _Load(NamedTuple):

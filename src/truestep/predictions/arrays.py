@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from truestep.objectives.nested import parts_of, rebuilt
-from truestep.predictions.keeping import BatchResult
+from truestep.nested import parts_of, rebuilt
+from truestep.predictions.buffer import BatchResult
 
 Counts = Sequence[int]
 

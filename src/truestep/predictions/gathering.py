@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from truestep.engine.feed import Work
-from truestep.predictions.keeping import BatchResult
-from truestep.processes.base import Processes
+from truestep.distributed.base import Processes
+from truestep.engine.loader import Work
+from truestep.predictions.buffer import BatchResult
 
 
 @dataclass

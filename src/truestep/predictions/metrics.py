@@ -12,9 +12,9 @@ from transformers import EvalPrediction
 
 from truestep.config.training import TrainingArguments
 from truestep.data.examples import IGNORED_LABEL
-from truestep.objectives.nested import map_tensors
+from truestep.nested import map_tensors
 from truestep.predictions.arrays import NotArrays, as_arrays, as_batches, as_objects
-from truestep.predictions.keeping import BatchResult, Generation
+from truestep.predictions.buffer import BatchResult, Generation
 
 log = logging.getLogger(__name__)
 

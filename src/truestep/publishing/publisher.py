@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from truestep.checkpoint.saving import explaining_failure
 from truestep.config.training import RunArguments
+from truestep.distributed.base import Processes
 from truestep.errors import InputError, TruestepError, suggestion
-from truestep.processes.base import Processes
 from truestep.publishing.card import CARD, CardDetails, is_model_card, is_users_own
 from truestep.publishing.hub import Repository, Uploads, open_repository, warn_of_failure
 
@@ -25,7 +25,7 @@ class Saved(NamedTuple):
 
 @dataclass
 class Publisher:
-    """Only process 0 writes or sends anything."""
+    """Only rank 0 writes or sends anything."""
 
     processes: Processes
     card_text: Callable[[CardDetails], str]
@@ -63,7 +63,7 @@ class Publisher:
                 )
 
     def upload(self, args: RunArguments, saved: Saved, message: str, *, blocking: bool = True, **where: Any) -> Any:
-        """Gives process 0 the commit, or a future of it. `where` is for `open_repository`."""
+        """Gives rank 0 the commit, or a future of it. `where` is for `open_repository`."""
         if not self.processes.is_main:
             return None
         job = self._start(args, self._open(args, **where), saved, message)

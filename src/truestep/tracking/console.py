@@ -6,7 +6,7 @@ import re
 from rich.console import Console
 from rich.text import Text
 
-from truestep.processes.launch import current_launch
+from truestep.distributed.launch import current_launch
 from truestep.tracking.secrets import hidden
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -26,7 +26,7 @@ class _ConsoleHandler(logging.Handler):
 
 
 def show_messages() -> None:
-    """Send the `truestep` logger to the console, unless the user has given it a handler. Process 0 speaks for all."""
+    """Send the `truestep` logger to the console, unless the user has given it a handler. Rank 0 speaks for all."""
     logger = logging.getLogger("truestep")
     if not logger.handlers:
         logger.addHandler(_ConsoleHandler())

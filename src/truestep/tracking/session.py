@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from truestep.config.training import RunArguments
-from truestep.processes.base import Processes
+from truestep.distributed.base import Processes
 from truestep.tracking import secrets
 from truestep.tracking.console import printable
 from truestep.tracking.log_file import LogFile
@@ -26,7 +26,7 @@ _SECONDS_FOR_FILES = 3660
 
 
 class Session:
-    """One is open at a time in a process. Only process 0 has trackers."""
+    """One is open at a time in a process. Only rank 0 has trackers."""
 
     _open: ClassVar["Session | None"] = None
     _listening: ClassVar[LogFile | None] = None

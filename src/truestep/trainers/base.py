@@ -21,32 +21,31 @@ from truestep.checkpoint.manifest import Damaged, verified
 from truestep.checkpoint.saving import STAGING
 from truestep.checkpoint.weights import read_weights
 from truestep.data.sets import ExampleSet
+from truestep.distributed.agreement import require_shared_folder
+from truestep.distributed.base import Processes
+from truestep.distributed.joining import on_all_processes
 from truestep.engine.loop import Loop
 from truestep.engine.memory import Memory, MemoryPlan
 from truestep.engine.optimizers import build_optimizer, build_schedule, notes_on_own_optimizer
 from truestep.engine.position import Position
+from truestep.engine.schedule import Schedule
 from truestep.engine.snapshot import Snapshot, write_trainer_state, write_training_state
 from truestep.engine.step import Stepper
-from truestep.engine.timetable import Timetable
 from truestep.errors import InputError, first_few
 from truestep.models.frozen import rounded_weights, widen
 from truestep.models.generation import restore_cache
 from truestep.models.modes import checkpointing_activations, in_mode
 from truestep.models.noise import noisy_embeddings
-from truestep.objectives.base import Objective
-from truestep.objectives.dpo import DPOObjective
-from truestep.objectives.sft import SFTObjective
-from truestep.parallel.placing import parallel_for
-from truestep.parallel.sharded import point_at_shards
-from truestep.parallel.shards import rest
-from truestep.processes.agreement import require_shared_folder
-from truestep.processes.base import Processes
-from truestep.processes.joining import on_all_processes
+from truestep.objective import Objective
+from truestep.parallel.placing import attach_optimizer, parallel_for
+from truestep.parallel.shards import reshard
 from truestep.randomness import draw_apart
+from truestep.tasks.dpo import DPOObjective
+from truestep.tasks.sequences.budgeting import Budgeting
+from truestep.tasks.sft import SFTObjective
 from truestep.tracking.progress import TrainingProgress
 from truestep.tracking.trackers.wandb import logged_models
 from truestep.trainers import checks, resuming
-from truestep.trainers.budgeting import Budgeting
 from truestep.trainers.core import TrainerCore
 from truestep.versions import is_checkpointing
 
@@ -65,7 +64,7 @@ class BaseTrainer(TrainerCore):
     def _fingerprint(self, examples: ExampleSet) -> dict[str, Any]:
         return resuming.fingerprint(examples)
 
-    def _before_steps(self, timetable: Timetable, checkpoint: Checkpoint | None) -> None:
+    def _before_steps(self, timetable: Schedule, checkpoint: Checkpoint | None) -> None:
         """Work that a run needs done first, while the model still has its first weights."""
 
     def _after_step(self) -> None:
@@ -113,9 +112,9 @@ class BaseTrainer(TrainerCore):
             self._publisher.finish()
         return TrainOutput(self.state.global_step, summary["train_loss"], summary | {"epoch": self.state.epoch})
 
-    def _ready_loop(self, timetable: Timetable, checkpoint: Checkpoint | None, stack: ExitStack) -> Loop:
+    def _ready_loop(self, timetable: Schedule, checkpoint: Checkpoint | None, stack: ExitStack) -> Loop:
         with self._new_state(timetable):
-            rest(self.model)
+            reshard(self.model)
             widen(weight for weight in rounded_weights(self.model) if weight.requires_grad)
             objective, findings = self._training_objective()
             self.state.log_history.clear()  # of what a user's loss logged while it was measured
@@ -124,7 +123,7 @@ class BaseTrainer(TrainerCore):
             snapshot = self._resumed(checkpoint, identity, timetable) if checkpoint else None
         self._begin_record(timetable, checkpoint, identity, findings)
         self._before_steps(timetable, checkpoint)
-        rest(self.model)
+        reshard(self.model)
         if snapshot:
             with self._display.tidy():
                 snapshot.restore_weights(self.model, self.optimizer)
@@ -162,7 +161,7 @@ class BaseTrainer(TrainerCore):
         return plan
 
     @contextmanager
-    def _new_state(self, timetable: Timetable) -> Iterator[None]:
+    def _new_state(self, timetable: Schedule) -> Iterator[None]:
         """A run that is refused leaves the trainer as it was, with the model that `model_init` had made before."""
         state, attributes = self.state, dict(vars(self))
         self._begin_state(timetable.first_state())
@@ -173,7 +172,7 @@ class BaseTrainer(TrainerCore):
             vars(self).update(attributes)
             raise
 
-    def _resumed(self, checkpoint: Checkpoint, identity: dict[str, Any], timetable: Timetable) -> Snapshot:
+    def _resumed(self, checkpoint: Checkpoint, identity: dict[str, Any], timetable: Schedule) -> Snapshot:
         """Refuses a checkpoint that does not fit, before anything is changed; and then takes over its progress."""
         snapshot, state = Snapshot(checkpoint.path), self.state
         snapshot.check(self.model, self.optimizer, self.lr_scheduler)
@@ -188,7 +187,7 @@ class BaseTrainer(TrainerCore):
         return snapshot
 
     def _begin_record(
-        self, timetable: Timetable, checkpoint: Checkpoint | None, identity: dict[str, Any], findings: dict[str, Any]
+        self, timetable: Schedule, checkpoint: Checkpoint | None, identity: dict[str, Any], findings: dict[str, Any]
     ) -> None:
         new_id = self._processes.from_main("the run's id", partial(secrets.token_hex, 8))
         self._run_id = checkpoint.manifest["run_id"] if checkpoint else new_id
@@ -199,7 +198,7 @@ class BaseTrainer(TrainerCore):
         self._announce(timetable, checkpoint)
 
     def _loop(
-        self, timetable: Timetable, objective: Objective, position: Position, identity: dict[str, Any], stack: ExitStack
+        self, timetable: Schedule, objective: Objective, position: Position, identity: dict[str, Any], stack: ExitStack
     ) -> Loop:
         """`stack` puts the model back as it was."""
         args, device, total = self.args, self._precision.device, timetable.total_steps
@@ -241,17 +240,17 @@ class BaseTrainer(TrainerCore):
         )
         return loop
 
-    def _build_optimizer(self, timetable: Timetable) -> bool:
+    def _build_optimizer(self, timetable: Schedule) -> bool:
         """What the last run built is spent; what the user passed or assigned is theirs to manage, and gives False."""
-        rest(self.model)
+        reshard(self.model)
         optimizer, schedule = (None if it in self._built_here else it for it in (self.optimizer, self.lr_scheduler))
         for note in notes_on_own_optimizer(self.args, optimizer, self._optimizer_class, schedule):
             log.info(note)
         if optimizer:
-            point_at_shards(optimizer, self.model)
+            attach_optimizer(optimizer, self.model)
         checks.something_is_trained(self.model, optimizer)
         self.optimizer = optimizer or build_optimizer(self.model, self.args, self._optimizer_class)
-        point_at_shards(self.optimizer, self.model)
+        attach_optimizer(self.optimizer, self.model)
         self.lr_scheduler = schedule or build_schedule(self.optimizer, self.args, timetable.total_steps)
         self._built_here = [it for it in (self.optimizer, self.lr_scheduler) if it not in (optimizer, schedule)]
         return optimizer is None and self._optimizer_class is None
@@ -273,7 +272,7 @@ class BaseTrainer(TrainerCore):
         options = self.args.gradient_checkpointing_kwargs or self.args.activation_checkpointing_kwargs
         return checkpointing_activations(self.model, options)
 
-    def _announce(self, timetable: Timetable, checkpoint: Checkpoint | None) -> None:
+    def _announce(self, timetable: Schedule, checkpoint: Checkpoint | None) -> None:
         args, size = self.args, self._processes.size
         if self._processes.is_main and (earlier := self._output.saver.earlier_checkpoints()):
             log.warning(f"An earlier run's {first_few(earlier, ', ')} stay until this run saves at the same step.")

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 from truestep.config.base import own_values
 from truestep.config.language_model import LanguageModelArguments
 from truestep.config.training import RunArguments
+from truestep.distributed.agreement import require_same
+from truestep.distributed.base import Processes
+from truestep.distributed.launch import current_launch, launch_refusals
 from truestep.errors import InputError, suggestion
 from truestep.models.loading import ModelSource
-from truestep.processes.agreement import require_same
-from truestep.processes.base import Processes
-from truestep.processes.launch import current_launch, launch_refusals
 from truestep.tracking.run_files import as_json
 
 log = logging.getLogger(__name__)

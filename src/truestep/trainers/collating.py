@@ -12,28 +12,28 @@ from transformers.trainer_utils import PredictionOutput
 
 from truestep.config.training import TrainingArguments
 from truestep.data.sets import ExampleSet, Streamed, open_dataset
+from truestep.distributed.joining import on_all_processes
 from truestep.engine.comparison import Way
 from truestep.engine.evaluation import predictions_for
 from truestep.errors import InputError
 from truestep.models.parts import Signature, tokenizer_of
 from truestep.models.precision import Precision
-from truestep.objectives.balancing import Balancing, balancing_of
-from truestep.objectives.base import Objective
-from truestep.objectives.collation import Collation
-from truestep.objectives.default_loss import DefaultLoss, shifts_labels
-from truestep.objectives.model_loss import ModelLoss
-from truestep.objectives.trimming import Trimming
-from truestep.parallel.shards import rest
+from truestep.objective import Objective
+from truestep.parallel.shards import reshard
+from truestep.predictions.buffer import BatchResult, Generation, Prediction
 from truestep.predictions.gathering import Collection
-from truestep.predictions.keeping import BatchResult, Generation, Prediction
 from truestep.predictions.metrics import Judge
-from truestep.processes.joining import on_all_processes
 from truestep.randomness import isolated, seeded
+from truestep.tasks.collated.averaging import Averaging, measure_averaging
+from truestep.tasks.collated.collation import Collation
+from truestep.tasks.collated.default_loss import DefaultLoss, shifts_labels
+from truestep.tasks.collated.objective import ModelLoss
+from truestep.tasks.collated.padding import has_transformers_loss, measure_trimming, trimmed
+from truestep.tasks.collated.trimming import Trimming
+from truestep.tasks.router_loss import RouterLoss, router_loss_of
 from truestep.trainers import checks, resuming
-from truestep.trainers.averaging import Averaging, measure_averaging
 from truestep.trainers.base import BaseTrainer
 from truestep.trainers.core import Use
-from truestep.trainers.padding import has_transformers_loss, measure_trimming, trimmed
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ _EVAL_ROWS_PADDED_TOGETHER = 64  # fixed, so that a row's padding does not follo
 
 class CollatingTrainer(BaseTrainer):
     args: TrainingArguments
-    _balancing: Balancing | None
+    _router_loss: RouterLoss | None
     _balances_by_default = False
     _describe: Any = None
     _shifts_labels = True
@@ -71,7 +71,7 @@ class CollatingTrainer(BaseTrainer):
     def _adopt(self, model: Any) -> None:
         super()._adopt(model)
         weight, device = self.args.router_aux_loss_coef, self._precision.device
-        self._balancing = balancing_of(model, weight, device, by_default=self._balances_by_default)
+        self._router_loss = router_loss_of(model, weight, device, by_default=self._balances_by_default)
 
     @abstractmethod
     def _collation(self) -> Collation: ...
@@ -193,11 +193,11 @@ class CollatingTrainer(BaseTrainer):
             unit="examples",  # until it is measured
             items="shifted_label_tokens" if shifts or stated == "shifted_label_tokens" else "label_tokens",
             needs_labels=needs_labels,
-            balancing=self._balancing,
+            router_loss=self._router_loss,
             describe=self._describe,
         )
         if (averaging := self._averaging) is None:
-            rest(self.model)
+            reshard(self.model)
             found = measure_averaging(objective, self._train_set or examples, args.per_device_train_batch_size, stated)
             averaging = self._processes.from_main("the measurement of the loss", lambda: found)
         if averaging.exact is not None or not needs_labels:  # or else there may have been no loss to measure
@@ -223,7 +223,7 @@ class CollatingTrainer(BaseTrainer):
             ignore_keys = getattr(getattr(self.model, "config", None), "keys_to_ignore_at_inference", ())
         prediction = Prediction(
             objective.split.label_names,
-            {*ignore_keys, *(("aux_loss", "router_logits") if objective.balancing else ())},
+            {*ignore_keys, *(("aux_loss", "router_logits") if objective.router_loss else ())},
             getattr(self.model, "main_input_name", "input_ids"),
             self.args.include_for_metrics or (),
             self.preprocess_logits_for_metrics,
@@ -238,7 +238,7 @@ class CollatingTrainer(BaseTrainer):
                 with isolated(self._precision.device):
                     return predictions_for(self.model, objective, (some * rows)[:rows])
             finally:
-                rest(self.model)
+                reshard(self.model)
 
         judge = Judge(self.compute_metrics, self.args, self._precision.device, generate, result_of, self._said_once)
         streams = self.args.batch_eval_metrics and self.compute_metrics is not None

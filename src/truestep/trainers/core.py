@@ -18,29 +18,29 @@ from truestep.compat.overrides import check_overrides_are_called
 from truestep.compat.trainer import AsInTransformers
 from truestep.config.base import notes_on_unused, own_values
 from truestep.config.training import RunArguments
-from truestep.data.order import StepOrder
+from truestep.data.sampling import StepOrder
 from truestep.data.sets import ExampleSet
+from truestep.distributed.joining import join, on_all_processes
 from truestep.engine import evaluation
 from truestep.engine.best import settle_metric
 from truestep.engine.callbacks import Callbacks
 from truestep.engine.comparison import Way
-from truestep.engine.feed import Feed, Work
+from truestep.engine.loader import Loader, Work
 from truestep.engine.memory import MemoryPlan
 from truestep.engine.optimizers import check_optimizer_is_there, check_schedule
-from truestep.engine.timetable import Timetable
+from truestep.engine.schedule import Schedule
 from truestep.errors import InputError, first_few, one_line
 from truestep.models.generation import restore_cache
 from truestep.models.noise import embeddings_of
 from truestep.models.precision import choose_precision
-from truestep.objectives.base import Objective
-from truestep.objectives.sequences import SequenceSplitter
+from truestep.objective import Objective
 from truestep.parallel.placing import place
-from truestep.parallel.shards import rest
-from truestep.processes.joining import join, on_all_processes
+from truestep.parallel.shards import reshard
 from truestep.publishing.card import card_text
 from truestep.publishing.hub import tokenizer_files
 from truestep.publishing.publisher import Publisher, Saved
 from truestep.randomness import isolated, seeded
+from truestep.tasks.sequences.splitter import SequenceSplitter
 from truestep.tracking.console import show_messages
 from truestep.tracking.progress import Display, show_row
 from truestep.tracking.run_files import plain
@@ -140,7 +140,7 @@ class TrainerCore(AsInTransformers, ABC):
             embeddings_of(model)
         self._callbacks = Callbacks(callbacks or (), self.args, self._what_callbacks_see)
         self._begin_state(self.state)
-        rest(model)
+        reshard(model)
         self._callbacks.emit("on_init_end")
 
     def _adopt(self, model: Any) -> None:
@@ -232,7 +232,7 @@ class TrainerCore(AsInTransformers, ABC):
         Dropout is off, as is autocast unless frozen weights are held in bf16. Nothing in the model changes.
         """
         self._catch_up()
-        rest(self.model)
+        reshard(self.model)
         with seeded(0):
             examples = self._training_examples.sample(self.args._step_size)
         return verified(self.model, list(self._ways(examples)), prints=self._processes.is_main)
@@ -300,7 +300,7 @@ class TrainerCore(AsInTransformers, ABC):
         self._callbacks.state, self._callbacks.control = state, TrainerControl()
 
     def _published(self, figures: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-        """Process 0's, so that all decide alike on the best model, the schedule and stopping."""
+        """Rank 0's, so that all decide alike on the best model, the schedule and stopping."""
         named = {name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": it for name, it in figures.items()}
         return self._processes.from_main("the metrics", lambda: plain(named))
 
@@ -312,11 +312,11 @@ class TrainerCore(AsInTransformers, ABC):
             return {"": self._examples(dataset, "eval_dataset", "eval")}
         return {name: self._examples(part, f"eval_dataset[{name!r}]", "eval") for name, part in dataset.items()}
 
-    def _timetable(self) -> Timetable:
+    def _timetable(self) -> Schedule:
         settle_metric(self.args)
         checks.evaluation_has_data(self.args, list(self._eval_sets))
         checks.metric_exists(self.args, list(self._eval_sets), self._metric_names())
-        timetable = Timetable.of(self.args, self._training_examples.count)
+        timetable = Schedule.of(self.args, self._training_examples.count)
         check_schedule(self.args, timetable.total_steps)
         check_optimizer_is_there(self.args)
         return timetable
@@ -351,13 +351,13 @@ class TrainerCore(AsInTransformers, ABC):
                 self._output.files.note({"step": step, "samples": found})
                 self._session.send(lambda tracker: tracker.samples(found, step))
         self._processes.gather("the end of the samples")
-        rest(self.model)
+        reshard(self.model)
 
-    def _feed(self, examples: ExampleSet, order: StepOrder, objective: Objective, batch_size: int) -> Feed:
+    def _feed(self, examples: ExampleSet, order: StepOrder, objective: Objective, batch_size: int) -> Loader:
         split = objective.split
         if self._memory_plan and isinstance(split, SequenceSplitter):
             split = replace(split, room=self._memory_plan.room)
-        return Feed(examples, order, split, batch_size, self._processes, self._loader_options(objective))
+        return Loader(examples, order, split, batch_size, self._processes, self._loader_options(objective))
 
     def _pass_over(
         self, examples: ExampleSet, objective: Objective, collect: Callable[[Work, list[Any]], None] = lambda *_: None
@@ -376,7 +376,7 @@ class TrainerCore(AsInTransformers, ABC):
         on_batch = partial(self._callbacks.emit, "on_prediction_step")
         with self._display.bar("evaluating", examples.count) as advance_bar, isolated(self._precision.device):
             tally = evaluation.evaluate(self.model, objective, parts(advance_bar), self._processes, on_batch, collect)
-        rest(self.model)
+        reshard(self.model)
         seconds = time.perf_counter() - started
         return ({} if tally.loss is None else {"loss": tally.loss}) | {
             **tally.metrics.values(),

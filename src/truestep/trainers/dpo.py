@@ -13,23 +13,23 @@ from truestep.checkpoint.finding import Checkpoint
 from truestep.compat.arguments import takes_older_arguments
 from truestep.config.dpo import DPOConfig
 from truestep.data.sets import ExampleSet, Prepared
+from truestep.distributed.joining import on_all_processes
 from truestep.engine.comparison import Way
-from truestep.engine.timetable import Timetable
+from truestep.engine.schedule import Schedule
 from truestep.errors import InputError
 from truestep.models.modes import DropoutSwitch
-from truestep.objectives.balancing import balancing_of
-from truestep.objectives.base import Objective
-from truestep.objectives.dpo import DPOObjective, sorts
-from truestep.packing.planner import Group
-from truestep.packing.scorer import Scorer
-from truestep.processes.joining import on_all_processes
-from truestep.reference.identity import Digests, digests_of
-from truestep.reference.in_a_run import InRun
-from truestep.reference.models import EarlierPolicy, OtherModel, ReferenceModel, Rounding
-from truestep.reference.scores import Reference
+from truestep.objective import Objective
+from truestep.scoring.planner import Group
+from truestep.scoring.reference.identity import Digests, digests_of
+from truestep.scoring.reference.in_run import InRun
+from truestep.scoring.reference.models import EarlierPolicy, OtherModel, ReferenceModel, Rounding
+from truestep.scoring.reference.scores import Reference
+from truestep.scoring.scorer import Scorer
+from truestep.tasks.dpo import DPOObjective, sorts
+from truestep.tasks.router_loss import router_loss_of
+from truestep.tasks.sequences.causal_lm import CausalLM
 from truestep.trainers import checks
 from truestep.trainers.base import BaseTrainer
-from truestep.trainers.causal_lm import CausalLM
 from truestep.trainers.core import Use
 from truestep.trainers.verifying import Rescorer, ways_of_scoring
 
@@ -90,7 +90,7 @@ class DPOTrainer(BaseTrainer):
             args,
             args.max_tokens_per_micro_batch,
             DropoutSwitch(model) if args.disable_dropout else None,
-            balancing_of(model, args.router_aux_loss_coef, self._precision.device, by_default=True),
+            router_loss_of(model, args.router_aux_loss_coef, self._precision.device, by_default=True),
         )
         self._take_model(model, callbacks)
         self._current_objective()
@@ -117,7 +117,7 @@ class DPOTrainer(BaseTrainer):
         own, in_run = super()._identity(checkpoint), self._reference_in_run
         return own | ({"reference": {"fingerprint": in_run.fingerprint(checkpoint)}} if in_run else {})
 
-    def _before_steps(self, timetable: Timetable, checkpoint: Checkpoint | None) -> None:
+    def _before_steps(self, timetable: Schedule, checkpoint: Checkpoint | None) -> None:
         if not (in_run := self._reference_in_run):
             return
         args = self.args

@@ -1,4 +1,4 @@
-"""A run's folder, which process 0 writes for all."""
+"""A run's folder, which rank 0 writes for all."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -10,8 +10,8 @@ from truestep.checkpoint.lock import locked
 from truestep.checkpoint.manifest import write_manifest
 from truestep.checkpoint.saving import Saver, Writer, explaining_failure
 from truestep.checkpoint.weights import model_writer
+from truestep.distributed.base import ALONE, Processes
 from truestep.parallel.shards import shards_of
-from truestep.processes.base import ALONE, Processes
 from truestep.tracking.run_files import RunFiles
 
 
@@ -45,7 +45,7 @@ class Output:
             yield self._processes.from_main("the taking of output_dir", take)
 
     def save_model(self, folder: Path, model: Any, tokenizer: Any) -> None:
-        """Only a model in shards needs the other processes, so otherwise a script may save on process 0 alone."""
+        """Only a model in shards needs the other processes, so otherwise a script may save on rank 0 alone."""
         with self._processes.calling("`save_model`") if shards_of(model) else nullcontext():
             write = self._writer(model, tokenizer)
             if self._processes.is_main:
@@ -61,7 +61,7 @@ class Output:
         best: str | None,
     ) -> None:
         """All processes call `write_rest`. `facts` are for the manifest."""
-        # Where the others have failed, process 0 can still save a model that it has whole.
+        # Where the others have failed, rank 0 can still save a model that it has whole.
         processes = self._processes if self._processes.is_whole or shards_of(model) else ALONE
         if processes is ALONE and not self._processes.is_main:
             return

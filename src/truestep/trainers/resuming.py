@@ -7,12 +7,12 @@ from typing import Any
 from truestep.checkpoint.finding import Checkpoint
 from truestep.config.training import RunArguments
 from truestep.data.sets import ExampleSet
+from truestep.distributed.agreement import digest
+from truestep.distributed.joining import join
 from truestep.engine.position import Position
 from truestep.errors import InputError
-from truestep.processes.agreement import digest
-from truestep.processes.joining import join
 from truestep.randomness import seeded
-from truestep.reference.identity import under_the_adapter
+from truestep.scoring.reference.identity import under_the_adapter
 
 log = logging.getLogger(__name__)
 

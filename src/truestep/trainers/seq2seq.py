@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from truestep.predictions.keeping import Generation
+from truestep.predictions.buffer import Generation
 from truestep.trainers.trainer import Trainer
 
 log = logging.getLogger(__name__)

@@ -8,16 +8,16 @@ from typing import Any
 
 from truestep.compat.arguments import takes_older_arguments
 from truestep.config.sft import ABOUT_SPECIAL_TOKENS, SFTConfig
-from truestep.data.padding import labelled_rows, pad_rows
+from truestep.data.encoding.padding import labelled_rows, pad_rows
 from truestep.data.sets import ExampleSet
+from truestep.distributed.joining import on_all_processes
 from truestep.engine.comparison import Way
 from truestep.errors import InputError
-from truestep.objectives.base import Objective
-from truestep.objectives.collation import Collation, Columns
-from truestep.objectives.sft import SFTObjective, metrics_of_padded_rows
-from truestep.processes.joining import on_all_processes
+from truestep.objective import Objective
+from truestep.tasks.collated.collation import Collation, Columns
+from truestep.tasks.sequences.causal_lm import CausalLM
+from truestep.tasks.sft import SFTObjective, metrics_of_padded_rows
 from truestep.trainers import checks, resuming
-from truestep.trainers.causal_lm import CausalLM
 from truestep.trainers.collating import CollatingTrainer
 from truestep.trainers.core import Use
 from truestep.trainers.verifying import Rescorer, ways_of_scoring
@@ -137,7 +137,7 @@ class SFTTrainer(CollatingTrainer):
         if self._scorer is None or not self._scorer.was_measured_on(self.model):
             self._scorer = self._lm.probed(self.model)
         block_length = self.args.max_length if self.args.packing else None
-        return SFTObjective(self._scorer, self.args.max_tokens_per_micro_batch, block_length, self._balancing)
+        return SFTObjective(self._scorer, self.args.max_tokens_per_micro_batch, block_length, self._router_loss)
 
     def _training_objective(self) -> tuple[Objective, dict[str, Any]]:
         self._check_layout()

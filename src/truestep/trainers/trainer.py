@@ -18,14 +18,14 @@ from transformers import (
 from truestep.compat.arguments import takes_older_arguments
 from truestep.config.training import TrainingArguments
 from truestep.data.sets import ExampleSet
+from truestep.distributed.joining import on_all_processes
 from truestep.errors import InputError
 from truestep.models.adapters import with_adapter
 from truestep.models.generation import adopt_generation_config
 from truestep.models.precision import prepare_trained_weights
-from truestep.objectives.base import Objective
-from truestep.objectives.collation import Collation, Columns
+from truestep.objective import Objective
 from truestep.parallel.shards import shards_of
-from truestep.processes.joining import on_all_processes
+from truestep.tasks.collated.collation import Collation, Columns
 from truestep.trainers import checks, resuming
 from truestep.trainers.collating import CollatingTrainer
 from truestep.trainers.core import Use

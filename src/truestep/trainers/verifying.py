@@ -13,11 +13,11 @@ from truestep.config.language_model import LanguageModelArguments
 from truestep.engine.comparison import Way, compare
 from truestep.models.frozen import rounded_weights
 from truestep.models.precision import Precision, split_tolerance
-from truestep.objectives.base import Objective
-from truestep.packing.head import Head
-from truestep.packing.planner import Planner
-from truestep.packing.scorer import Scorer
-from truestep.packing.scores import LogitTransform
+from truestep.objective import Objective
+from truestep.scoring.head import Head
+from truestep.scoring.planner import Planner
+from truestep.scoring.scorer import Scorer
+from truestep.scoring.scores import LogitTransform
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def ways_of_scoring(
 
 
 def _without_autocast(scorer: Scorer) -> Scorer:
-    return Scorer(scorer.model, scorer.head, scorer.planner, _finest(scorer), scorer.stand_ins)
+    return Scorer(scorer.model, scorer.head, scorer.planner, _finest(scorer), scorer.fused)
 
 
 def _plain(scorer: Scorer) -> Scorer:

@@ -1,0 +1,164 @@
+"""Settings of transformers and TRL that are not truestep's own, and what becomes of each."""
+
+import argparse
+import dataclasses
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from truestep.config.flags import Flag, untyped_value
+
+
+@dataclasses.dataclass(frozen=True)
+class UpstreamSetting:
+    reason: str
+    accepted: tuple[Any, ...] | None
+    """The values that describe what truestep does anyway; `None` where no value could change the result."""
+    default: Any = None
+    newer_name: str = ""
+    """Of the field that gets the value, by way of `translate`."""
+    translate: Callable[[Any], Any] = lambda value: value
+    gives_way_to: Callable[[Any], bool] = lambda _: False
+    """Whether this value of the newer name wins where both are given, as it did in transformers."""
+
+    @property
+    def is_without_effect(self) -> bool:
+        return self.accepted is None and not self.newer_name
+
+    def refusal(self, name: str, value: Any) -> str | None:
+        if self.accepted is None or value in self.accepted:
+            return None
+        # The value is not quoted, because it may be a secret.
+        return f"{name} is not supported: {self.reason}."
+
+    def as_field(self) -> Any:
+        metadata = {"help": argparse.SUPPRESS, "action": partial(Flag, untyped_value, "?", self.default)}
+        return dataclasses.field(default=self.default, metadata=metadata, repr=False, compare=False, kw_only=True)
+
+
+def without_effect(reason: str, *names: str, **defaults: Any) -> dict[str, UpstreamSetting]:
+    """Scripts read None from a setting that is not given, unless it is among the `defaults`."""
+    return {name: UpstreamSetting(reason, None, default) for name, default in (dict.fromkeys(names) | defaults).items()}
+
+
+def only(reason: str, **accepted: Any) -> dict[str, UpstreamSetting]:
+    return {
+        name: UpstreamSetting(reason, (None, *values) if isinstance(values, tuple) else (None, values))
+        for name, values in accepted.items()
+    }
+
+
+def older(**newer_names: str) -> dict[str, UpstreamSetting]:
+    return {name: UpstreamSetting("", None, newer_name=newer) for name, newer in newer_names.items()}
+
+
+def _as_a_share(ratio: Any) -> float:
+    """`warmup_steps` would read 1 as one step."""
+    try:
+        if 0 <= float(ratio) <= 1:
+            return min(float(ratio), math.nextafter(1, 0))
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"it must be a number from 0 to 1, not {ratio!r}.")
+
+
+RUN = {
+    **without_effect(
+        "steps are prepared in order, in ordinary memory, by workers that last an epoch",
+        "dataloader_in_order",
+        "dataloader_persistent_workers",
+        "dataloader_pin_memory",
+    ),
+    **without_effect(
+        "length does not decide which examples share a step; within a step, like lengths go together anyway",
+        group_by_length=False,
+        length_column_name="length",
+    ),
+    **without_effect("predictions leave the device after every batch", "eval_accumulation_steps"),
+    **without_effect(
+        "a loss is always averaged over the whole step, on all processes", "average_tokens_across_devices"
+    ),
+    **without_effect(
+        "DDP runs on NCCL or gloo, as the device needs, and always copes with unused weights",
+        "ddp_backend",
+        "ddp_broadcast_buffers",
+        "ddp_bucket_cap_mb",
+        "ddp_find_unused_parameters",
+        "ddp_static_graph",
+    ),
+    **without_effect("the launcher's variables say which process this is", local_rank=-1),
+    **without_effect("only rank 0 prints", "log_on_each_node"),
+    **without_effect("TensorBoard writes to `runs` in output_dir, or to TENSORBOARD_LOGGING_DIR", "logging_dir"),
+    **only("weights are always saved as safetensors", save_safetensors=True),
+    **only("only rank 0 writes, to a folder that all hosts share", save_on_each_node=False),
+    **without_effect(
+        "a non-finite loss stops the run, or with skip_non_finite_steps is left out", "logging_nan_inf_filter"
+    ),
+    **without_effect("tokens are always counted, as `num_tokens`", "include_num_input_tokens_seen"),
+    **without_effect("it is trackio's; set WANDB_PROJECT or wandb_init_kwargs", "project"),
+    **only(
+        "report_to takes wandb, tensorboard, mlflow and objects of your own",
+        trackio_bucket_id=(),
+        trackio_space_id=(),
+        trackio_static_space_id=(),
+    ),
+    **only("a non-finite loss stops the run and names its rows; see also log_level", debug=("", [])),
+    **only(
+        "several processes train under DDP, or with fsdp=True under FSDP2, which shards each layer fully",
+        accelerator_config=(),
+        deepspeed=(),
+        fsdp_config={},
+        parallelism_config=(),
+    ),
+    **without_effect("SIGTERM always finishes the step and saves", "enable_jit_checkpoint"),
+    **without_effect("callbacks always get their state back", "restore_callback_states_from_checkpoint"),
+    **without_effect("a step that runs out of memory is always split further", "auto_find_batch_size"),
+    **only("a resumed run goes on at its place in the data; see allow_changed", ignore_data_skip=False),
+    **only("pass your own optimizer as `optimizers`", optim_args=(), optim_target_modules=()),
+    **only("evaluation runs in the precision of training", bf16_full_eval=False, fp16_full_eval=False),
+    **only("call `torch.use_deterministic_algorithms`", full_determinism=False),
+    **only(
+        "lower `max_tokens_per_micro_batch` or set `gradient_checkpointing` to save memory",
+        activation_offloading=False,
+        torch_empty_cache_steps=(),
+    ),
+    **only("training keeps no cache, and the saved model has its own again", use_cache=False),
+    **without_effect(
+        "the model's own layers run, and SFT and DPO make their logits in chunks anyway",
+        "liger_kernel_config",
+        use_liger_kernel=False,
+    ),
+    **only("memory is not measured; read `torch.cuda.max_memory_allocated` in a callback", skip_memory_metrics=True),
+    **older(evaluation_strategy="eval_strategy", no_cuda="use_cpu"),
+    "warmup_ratio": UpstreamSetting(
+        "", None, newer_name="warmup_steps", translate=_as_a_share, gives_way_to=lambda steps: steps >= 1
+    ),
+}
+
+DPO = {
+    **without_effect(
+        "tokenised pairs are memory-mapped, and need no collator",
+        "dataloader_multiprocessing_context",
+        "dataloader_num_workers",
+        "dataloader_prefetch_factor",
+        "label_names",
+        "remove_unused_columns",
+    ),
+    **without_effect(
+        "evaluation keeps sums, not predictions",
+        "batch_eval_metrics",
+        "eval_do_concat_batches",
+        "eval_use_gather_object",
+        "include_for_metrics",
+        "prediction_loss_only",
+    ),
+    **only("set it on the model, which is saved with it", generation_config=()),
+    **only(
+        "the token tree is not compiled, so leave it unset",
+        torch_compile=False,
+        torch_compile_backend=(),
+        torch_compile_mode=(),
+    ),
+    **only("set `label_smoothing`, with a loss that reads it", label_smoothing_factor=0),
+}

@@ -1,0 +1,1 @@
+"""Content to examples: chat templates, tokens, truncation, packing and the token cache."""

@@ -1,0 +1,101 @@
+"""Running a chat template: with a fixed date, and quickly where that is shown to give the same text."""
+
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import date
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+from transformers.utils import chat_template_utils
+
+from truestep.data.formats.messages import Message
+from truestep.data.rows import RowError
+from truestep.errors import one_line
+
+_CLOCK = "strftime_now"
+_RENDERINGS_COMPARED = 16
+
+
+def prints_date(tokenizer: Any) -> bool:
+    return _CLOCK in str(getattr(tokenizer, "chat_template", None))
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any, day: date | None, source: str | None = None) -> None:
+        """`source` is a template to use in place of the tokenizer's."""
+        self._tokenizer, self._source = tokenizer, source
+        self._clock = _clock_at(day) if day and not source and prints_date(tokenizer) else ""
+        self._direct = self._compiled()
+        self._left_to_compare = _RENDERINGS_COMPARED
+
+    def __call__(self, messages: list[Message], arguments: dict[str, Any], *, awaiting_answer: bool = False) -> str:
+        try:
+            if self._direct is None or arguments or max(map(len, messages)) > 2:
+                return self._with_any_arguments(messages, arguments, awaiting_answer)
+            if not self._left_to_compare:
+                return self._direct(messages, awaiting_answer)
+            self._left_to_compare -= 1
+            text, direct, self._direct = self._public(messages, {}, awaiting_answer), self._direct, None
+            with suppress(Exception):
+                self._direct = direct if direct(messages, awaiting_answer) == text else None
+            return text
+        except Exception as error:  # a template is a program, and can raise anything
+            raise RowError(f"the chat template cannot render the messages: {one_line(error)}") from None
+
+    def _with_any_arguments(self, messages: list[Message], arguments: dict[str, Any], awaiting_answer: bool) -> str:
+        try:
+            text = self._public(messages, arguments, awaiting_answer)
+        except TypeError:  # some templates join a call's arguments to other text
+            text = self._public(list(map(_with_arguments_as_text, messages)), arguments, awaiting_answer)
+        text.encode()  # half a character would stop the tokenizer, and its whole batch
+        return text
+
+    def _public(self, messages: list[Message], arguments: dict[str, Any], awaiting_answer: bool) -> str:
+        if self._source or self._clock:
+            arguments = {"chat_template": self._text(arguments.get("tools")), **arguments}
+        return self._tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=awaiting_answer, **arguments
+        )
+
+    def _text(self, tools: Any) -> str:
+        return self._source or self._clock + self._tokenizer.get_chat_template(None, tools)
+
+    def _compiled(self) -> Callable[[list[Message], bool], str] | None:
+        """The template in transformers' own sandbox, without the copying that plain messages do not need."""
+        method = getattr(self._tokenizer.apply_chat_template, "__func__", None)
+        if method is not PreTrainedTokenizerBase.apply_chat_template:
+            return None
+        try:
+            template = chat_template_utils._compile_jinja_template(self._text(None))
+        except Exception:  # the function is private and may go; a broken template is reported when it is run
+            return None
+        fixed = {**template.globals, **self._tokenizer.special_tokens_map, "tools": None, "documents": None}
+
+        def render(messages: list[Message], awaiting_answer: bool) -> str:
+            variables = {**fixed, "messages": messages, "add_generation_prompt": awaiting_answer}
+            context = template.environment.context_class(template.environment, variables, None, template.blocks)
+            return "".join(template.root_render_func(context))
+
+        return render
+
+
+def _clock_at(day: date) -> str:
+    """A macro that hides the template's clock. Functions cannot be passed into the sandbox."""
+    directives = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcCdDeFgGhHIjmMpRSTuUVwWxXyYzZf"]
+    steps = [("%%", "\ue000")]
+    for directive in directives:
+        with suppress(ValueError):  # not every platform has them all
+            steps.append((directive, day.strftime(directive)))
+    filters = "".join(f"|replace({json.dumps(old)},{json.dumps(new)})" for old, new in [*steps, ("\ue000", "%")])
+    return "{% macro " + _CLOCK + "(format) %}{{ format" + filters + " }}{% endmacro %}\n"
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    def changed(call: Any) -> Any:
+        function = call.get("function")
+        if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), Mapping):
+            return call
+        return {**call, "function": {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
+
+    return message | {"tool_calls": list(map(changed, message["tool_calls"]))} if "tool_calls" in message else message

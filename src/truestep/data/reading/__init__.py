@@ -1,0 +1,1 @@
+"""Bytes to rows: finding files, and reading each kind."""

@@ -1,0 +1,254 @@
+"""Any source of rows as a table that can be read again and again, and is never held whole."""
+
+import hashlib
+import json
+import os
+import re
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from truestep.config.roles import KNOWN, normal
+from truestep.data.reading.files import DataFile, find_files, has_data_suffix
+from truestep.data.rows import RowError, place_in_list
+from truestep.errors import InputError, explaining, first_few
+
+
+class Record(NamedTuple):
+    fields: Mapping[str, Any]
+    origin: str
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Part:
+    """A file, or a dataset in Python. Each part of a table may have a format of its own."""
+
+    name: str
+    source: Any
+    """A `DataFile`, or an iterable or indexable of rows."""
+    files: tuple[Path, ...] = ()
+    """Those that hold all of its content."""
+
+    @property
+    def has_cells(self) -> bool:
+        return isinstance(self.source, DataFile) and self.source.kind in ("delimited", "workbook")
+
+    @property
+    def is_arrow(self) -> bool:
+        """Where all rows' structs have the same keys, with null for those that a row lacks."""
+        return self.source.kind == "parquet" if isinstance(self.source, DataFile) else hasattr(self.source, "features")
+
+    def records(self) -> Iterator[Record]:
+        is_file = isinstance(self.source, DataFile)
+        values = self.source.records() if is_file else ((0, row) for row in _each_row(self.source))
+        for index, (line, value) in enumerate(values):
+            place = (
+                f"row {index + 1} (line {line})" if line else f"row {index + 1}" if is_file else place_in_list(index)
+            )
+            origin = f"{self.name}, {place}"
+            if isinstance(value, dict | Mapping):
+                yield Record(value, origin)
+            elif isinstance(value, RowError):
+                yield Record({}, origin, str(value))
+            else:
+                yield Record({}, origin, f"a row must have named fields, but this is {reprlib.repr(value)}")
+
+
+class Contents(NamedTuple):
+    digest: str
+    is_complete: bool
+    """False where rows hold objects that the digest cannot see into."""
+
+
+@dataclass
+class Table:
+    name: str
+    parts: Sequence[Part]
+    side: Any = None
+    """A `holdout.Side`, where only some of the rows belong to this table."""
+    _digests: list[Contents] = field(default_factory=list, repr=False)
+    """Shared by the two sides of a split."""
+
+    @cached_property
+    def is_stream(self) -> bool:
+        source = self.parts[0].source
+        is_indexed = isinstance(source, Sized) and hasattr(source, "__getitem__")
+        return not isinstance(source, DataFile) and (not is_indexed or _is_torch_stream(source))
+
+    @property
+    def data_files(self) -> list[DataFile]:
+        return [part.source for part in self.parts if isinstance(part.source, DataFile)]
+
+    @property
+    def part_names(self) -> list[str]:
+        return [part.name for part in self.parts]
+
+    @property
+    def count(self) -> int | None:
+        """Of rows, where that is known without reading them."""
+        sources = [part.source for part in self.parts]
+        return sum(map(len, sources)) if not self.side and all(isinstance(it, Sized) for it in sources) else None
+
+    def contents(self) -> Contents:
+        if not self._digests:
+            self._digests.append(Contents("", False) if self.is_stream else _contents(self.parts))
+        return self._digests[0]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read what a name stands for."""
+
+    encoding: str | None = None
+    expected_columns: tuple[str, ...] = ()
+    split: str | None = None
+    default_splits: tuple[str, ...] = ("train",)
+    config: str | None = None
+    streams: bool = False
+
+
+def read_table(source: Any, name: str, reading: Reading | None = None) -> Table:
+    """`name` is what messages call a source that is not a file."""
+    if isinstance(source, Table):
+        return source
+    names = [source] if isinstance(source, str | os.PathLike) else source
+    if isinstance(names, list | tuple) and names and all(isinstance(it, str | os.PathLike) for it in names):
+        if names is source and _is_prose(os.fspath(names[0])):
+            raise InputError(f"{name} is a list of texts. Pass rows with named fields, as in {{'text': ...}}.")
+        parts = [part for it in names for part in _parts(os.fspath(it), reading or Reading())]
+        if len(parts) > 1 and reading and reading.streams:
+            raise InputError("--dataset_streaming takes one hub dataset.")
+        return Table(first_few([os.fspath(it) for it in names], " + ", shown=3), parts)
+    if isinstance(source, Mapping):
+        raise InputError(
+            f"{name} is a mapping with the keys {reprlib.repr(list(source))}. Pass one split, or a list of rows."
+        )
+    if hasattr(source, "iloc"):
+        raise InputError(f"{name} is a pandas table. Pass its rows: `.to_dict('records')`.")
+    is_indexed = isinstance(source, Sized) and hasattr(source, "__getitem__")
+    if isinstance(source, Iterator | bytes) or not (is_indexed or isinstance(source, Iterable)):
+        raise InputError(
+            f"{name} must be a list of dicts, a dataset, a stream that can be read again, or the path of a file, not "
+            f"{type(source).__name__}."
+        )
+    return Table(name, [Part(name, source)])
+
+
+def _is_prose(name: str) -> bool:
+    return " " in name and not (os.path.exists(name) or has_data_suffix(name.partition("#")[0]))
+
+
+def _parts(name: str, reading: Reading) -> list[Part]:
+    folder = Path(os.path.expanduser(name))
+    is_saved = any(os.path.isfile(folder / marker) for marker in ("state.json", "dataset_dict.json"))
+    # A folder with splits, as `datasets` lays one out, is read by that library.
+    if is_hub_name(name) or (folder.is_dir() and not is_saved and (reading.split or reading.config)):
+        return [Part(name, _from_hub(name, reading))]
+    unused = {"--dataset_config": reading.config, "--dataset_streaming": reading.streams}
+    if given := [flag for flag, value in (unused | {"a split": reading.split and not is_saved}).items() if value]:
+        raise InputError(f"{given[0]} is for a hub dataset, but {name} is on this machine.")
+    if is_saved:
+        dataset = _from_disk(folder, reading)
+        return [Part(name, dataset, tuple(Path(it["filename"]) for it in dataset.cache_files))]
+    known = KNOWN | set(map(normal, reading.expected_columns))
+    return [
+        Part(f"{path}#{sheet}" if sheet else str(path), DataFile(path, sheet, reading.encoding, known), (path,))
+        for path, sheet in find_files(name)
+    ]
+
+
+def has_splits(name: str) -> bool:
+    """Whether it is a hub dataset, a saved one with splits, or a folder with files named for a `train` and a `test`."""
+    if not (folder := Path(os.path.expanduser(name))).is_dir():
+        return is_hub_name(name)
+    words = {word for path in folder.rglob("*") for word in re.findall("[a-z]+", path.name.lower())}
+    return words >= {"train", "test"}
+
+
+def is_hub_name(name: str) -> bool:
+    """A mistyped path must not be sent anywhere, so only `owner/name` with no such folder here counts."""
+    has_the_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) and not has_data_suffix(name)
+    return bool(has_the_form) and not os.path.exists(name.partition("/")[0])
+
+
+def datasets_library(purpose: str) -> Any:
+    try:
+        return import_module("datasets")
+    except ImportError:
+        raise InputError(f"{purpose} needs the datasets library: pip install 'truestep[datasets]'.") from None
+
+
+def _from_hub(name: str, reading: Reading) -> Any:
+    library = datasets_library(
+        f"{name} is no file here, and a hub dataset" if is_hub_name(name) else f"A split of {name}"
+    )
+    failure = f"{name} is no file here, and cannot be read from the Hugging Face Hub"
+    if not is_hub_name(name):
+        name, failure = os.path.abspath(os.path.expanduser(name)), f"{name} cannot be read as a dataset with splits"
+    splits = explained(failure, lambda: library.load_dataset(name, reading.config, streaming=reading.streams))
+    return _split_of(splits, name, reading)
+
+
+def _from_disk(folder: Path, reading: Reading) -> Any:
+    library = datasets_library(f"{folder} was written by save_to_disk, which")
+    loaded = explained(f"{folder} cannot be read as a saved dataset", lambda: library.load_from_disk(str(folder)))
+    if not isinstance(loaded, Mapping) and reading.split:
+        raise InputError(f"{folder} holds one dataset, so it has no split {reading.split!r}.")
+    return (_split_of(loaded, str(folder), reading) if isinstance(loaded, Mapping) else loaded).with_format(None)
+
+
+def explained(failure: str, load: Callable[[], Any]) -> Any:
+    with explaining(failure):
+        return load()
+
+
+def _split_of(splits: Mapping[str, Any], name: str, reading: Reading) -> Any:
+    wanted = (reading.split,) if reading.split else reading.default_splits
+    for split in wanted:
+        if split in splits:
+            return splits[split]
+    flag = "--dataset_train_split" if "train" in reading.default_splits else "--dataset_test_split"
+    raise InputError(f"{name} has no split {wanted[0]!r}. Choose one of {list(map(str, splits))} with {flag}.")
+
+
+def _is_torch_stream(source: Any) -> bool:
+    """It inherits a `__getitem__` that only raises."""
+    return any(kind.__name__ == "IterableDataset" for kind in type(source).__mro__)
+
+
+def _each_row(dataset: Any) -> Iterable[Any]:
+    # A torch dataset without `__iter__` may never raise IndexError.
+    return dataset if isinstance(dataset, Iterable) else (dataset[index] for index in range(len(dataset)))
+
+
+def _contents(parts: Sequence[Part]) -> Contents:
+    hasher = hashlib.sha256()
+    unseen: list[str] = []
+
+    def plain(value: Any) -> Any:
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        if isinstance(value, Mapping):
+            return dict(value)
+        unseen[:] = [type(value).__name__]
+        return unseen[0]
+
+    for part in parts:
+        hasher.update(repr(part.source.reading if isinstance(part.source, DataFile) else None).encode())
+        for path in part.files:
+            try:
+                with open(path, "rb") as file:
+                    hasher.update(hashlib.file_digest(file, "sha256").digest())
+            except OSError as error:
+                raise InputError(f"The data file {path} cannot be read: {error.strerror}.") from None
+        for row in () if part.files else _each_row(part.source):
+            try:
+                hasher.update(json.dumps(row, default=plain).encode())
+            except (TypeError, ValueError, RecursionError):  # odd keys, or a row that holds itself
+                unseen[:] = ["row"]
+    return Contents(hasher.hexdigest()[:32], not unseen)

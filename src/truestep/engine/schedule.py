@@ -1,0 +1,76 @@
+"""How many steps a run takes, and after which of them it logs, evaluates and saves."""
+
+import math
+from dataclasses import dataclass
+
+from transformers import TrainerControl, TrainerState
+
+from truestep.config.training import RunArguments
+from truestep.config.values import in_steps
+from truestep.data.sampling import StepOrder
+from truestep.errors import InputError
+
+
+@dataclass(frozen=True)
+class Schedule:
+    args: RunArguments
+    order: StepOrder
+
+    @staticmethod
+    def of(args: RunArguments, example_count: int | None) -> "Schedule":
+        shuffled = args.train_sampling_strategy == "random"
+        order = StepOrder(example_count, args._step_size, args._order_seed, shuffled, args.dataloader_drop_last)
+        if example_count is None and args.max_steps < 0:
+            raise InputError("train_dataset is a stream of unknown length, so max_steps must be set.")
+        if order.steps_per_epoch == 0:
+            raise InputError(
+                f"dataloader_drop_last leaves no step: there are {example_count} examples, "
+                f"and a step takes {order.step_size}."
+            )
+        return Schedule(args, order)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.order.steps_per_epoch or self.args.max_steps
+
+    @property
+    def total_steps(self) -> int:
+        if self.args.max_steps > 0:
+            return self.args.max_steps
+        return math.ceil(self.args.num_train_epochs * self.steps_per_epoch)
+
+    def reached(self) -> list[int]:
+        """The indices of the examples that some step holds."""
+        indices: set[int] = set()
+        for step in range(self.total_steps):
+            indices.update(self.order.indices(*divmod(step, self.steps_per_epoch)))
+            if len(indices) == self.order.example_count:
+                break
+        return sorted(indices)
+
+    def first_state(self) -> TrainerState:
+        args, total = self.args, self.total_steps
+        return TrainerState(
+            max_steps=total,
+            num_train_epochs=math.ceil(total / (self.order.steps_per_epoch or 1)),
+            train_batch_size=args.per_device_train_batch_size,
+            logging_steps=in_steps(args.logging_steps, total),
+            eval_steps=in_steps(args.eval_steps or args.logging_steps, total),
+            save_steps=in_steps(args.save_steps, total),
+        )
+
+    def after_step(self, state: TrainerState, control: TrainerControl) -> None:
+        args, step = self.args, state.global_step
+        is_last = step >= state.max_steps
+        control.should_training_stop |= is_last
+        control.should_log |= args.logging_first_step and step == 1
+        control.should_log |= args.logging_strategy == "steps" and step % state.logging_steps == 0
+        if args.eval_strategy == "steps" and step >= args.eval_delay:
+            control.should_evaluate |= is_last or step % state.eval_steps == 0
+        if args.save_strategy == "steps":
+            control.should_save |= is_last or (state.save_steps > 0 and step % state.save_steps == 0)
+
+    def after_epoch(self, state: TrainerState, control: TrainerControl) -> None:
+        control.should_log |= self.args.logging_strategy == "epoch"
+        control.should_evaluate |= self.args.eval_strategy == "epoch" and state.epoch >= self.args.eval_delay
+        control.should_save |= self.args.save_strategy == "epoch"

@@ -1,0 +1,92 @@
+"""What the engine asks of an objective."""
+
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from truestep.data.step_shards import Step
+from truestep.distributed.base import Processes
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    inputs: Any
+    """Read only by the objective that made it."""
+    counts: dict[str, int]
+    """How many it holds of each unit that a loss may average over. Known beforehand, so a step can total them first."""
+    tokens: int
+    """The length of its sequences, before any sharing or padding."""
+    route: Hashable = None
+    """Equal for micro-batches that run the same layers equally often."""
+    size: int = 0
+    """What its memory grows with, in the splitter's `size_unit`."""
+    origins: Sequence[str] = ()
+    continues: bool = False
+    """Whether it and the one before it are parts of one of the user's micro-batches."""
+
+
+class Term(NamedTuple):
+    total: Tensor
+    unit: str | None
+    """The step's total is divided by the step's count of this unit; None leaves it a sum."""
+
+
+@dataclass(frozen=True)
+class Sums:
+    """What one micro-batch adds to a step. Nothing here has been divided."""
+
+    losses: dict[str, Term]
+    metrics: dict[str, tuple[Tensor, float]] = field(default_factory=dict)
+    """Each as a sum and its weight."""
+    predictions: Any = None
+
+
+class StepShard(NamedTuple):
+    places: list[int]
+    """Of its examples in the step."""
+    batches: list[MicroBatch]
+
+
+class Splitter(Protocol):
+    """Holds no model, so that it is cheap to send to a loader worker."""
+
+    @property
+    def size_unit(self) -> str: ...
+
+    @property
+    def runs_users_code(self) -> bool: ...
+
+    @property
+    def is_separable(self) -> bool:
+        """Whether the loss is known not to depend on which examples share a micro-batch."""
+
+    def __call__(self, examples: Sequence[Any], batch_size: int) -> list[MicroBatch]:
+        """Micro-batches that hold each example once, and each need no more memory than a batch of the given size."""
+
+    def halves(self, batch: MicroBatch) -> list[MicroBatch]:
+        """Nothing, if it cannot be halved without changing the step."""
+
+    def share(self, step: Step, batch_size: int) -> StepShard:
+        """One of the parts that together hold each of the step's examples once."""
+
+
+class Objective(Protocol):
+    @property
+    def split(self) -> Splitter: ...
+
+    def prepare(self, batches: list[MicroBatch], processes: Processes) -> list[MicroBatch]:
+        """Adds what `forward` needs from outside a micro-batch. Each process calls it on its share of a step."""
+
+    def filler(self, batch: MicroBatch) -> MicroBatch:
+        """A small micro-batch with the route and the units of a prepared one, for a pass that counts for nothing."""
+
+    def forward(self, batch: MicroBatch) -> AbstractContextManager[Sums]:
+        """A context, so that the backward pass finds the model in the state that the forward pass ran in."""
+
+
+def summed(values: Tensor) -> tuple[Tensor, float]:
+    """A metric that is the mean of `values`."""
+    return values.detach().sum(), values.numel()

@@ -1,0 +1,148 @@
+"""What is kept of a batch for `compute_metrics` and `predict`: the model's outputs, or what it generates."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, is_dataclass
+from dataclasses import fields as dataclass_fields
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import Cache
+
+from truestep.data.examples import IGNORED_LABEL
+from truestep.errors import InputError
+from truestep.models.parts import Signature
+from truestep.nested import map_tensors
+
+
+@dataclass(frozen=True)
+class BatchResult:
+    rows: int
+    fields: dict[str, Any]
+    """The arguments of an `EvalPrediction`, on the CPU."""
+    names: dict[str, list[str]]
+    """For a field that is a tuple of several outputs or labels, what they are called."""
+    has_loss: bool
+
+
+@dataclass(frozen=True)
+class Generation:
+    model: Any
+    options: dict[str, Any]
+    pad_token_id: int
+
+    def __call__(self, inputs: Mapping[str, Any], label_names: Collection[str]) -> tuple[Tensor, Tensor | None]:
+        """The generated tokens, and the labels to judge them by."""
+        labels = inputs.get("labels")
+        inputs = {name: value for name, value in inputs.items() if name not in label_names}
+        if not Signature(self.model).is_encoder_decoder:
+            return self._continuations(inputs, labels)
+        if labels is not None and getattr(inputs.get("decoder_input_ids"), "shape", None) == labels.shape:
+            inputs = {name: value for name, value in inputs.items() if not name.startswith("decoder_")}  # the answer
+        options = dict(self.options)
+        if "max_length" in options and self.model.generation_config.max_new_tokens:  # which would win
+            options.setdefault("max_new_tokens", options.pop("max_length") - 1)
+        return self.model.generate(**inputs, **options), labels
+
+    def _continuations(self, inputs: dict[str, Any], labels: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """A decoder's rows hold their answers. Each is cut before its last run of labels, and padded on the left."""
+        ids = inputs.pop("input_ids")
+        is_token = inputs.pop("attention_mask", torch.ones_like(ids)).bool()
+        if (
+            "position_ids" in inputs
+            and (inputs.pop("position_ids")[:, 1:][is_token[:, 1:] & is_token[:, :-1]] == 0).any()
+        ):
+            raise InputError("predict_with_generate needs one example a row, but the data_collator packs them.")
+        prompts, answers = [row[kept] for row, kept in zip(ids, is_token, strict=True)], None
+        if labels is not None:
+            rows = [row[kept] for row, kept in zip(labels, is_token, strict=True)]
+            starts = [_start_of_last_answer(row) for row in rows]
+            prompts = [prompt[:start] for prompt, start in zip(prompts, starts, strict=True)]
+            answers = _padded([row[start:] for row, start in zip(rows, starts, strict=True)], IGNORED_LABEL, "right")
+
+        # `max_length` would count the padded prompt, and so depend on the batch.
+        options, defaults = dict(self.options), self.model.generation_config
+        length = options.pop("max_length", None) or defaults.max_new_tokens or defaults.max_length
+        options |= {"max_new_tokens": options.get("max_new_tokens", length), "max_length": None} if length else {}
+        if getattr(self.model.config, "output_router_logits", False):
+            options["output_router_logits"] = False  # the model's balancing loss fails on a cached pass
+        inputs = {name: value for name, value in inputs.items() if name != "token_type_ids"} | {
+            "input_ids": _padded(prompts, self.pad_token_id, "left"),
+            "attention_mask": _padded([torch.ones_like(prompt) for prompt in prompts], 0, "left"),
+        }
+        generated = self.model.generate(**inputs, **{"pad_token_id": self.pad_token_id, **options})
+        return generated[:, inputs["input_ids"].shape[1] :], answers
+
+
+@dataclass(frozen=True)
+class Prediction:
+    label_names: Sequence[str]
+    ignored_outputs: Collection[str]
+    main_input: str
+    included: Collection[str]
+    preprocess: Callable[[Any, Any], Any] | None
+    generate: Generation | None
+
+    def __call__(self, inputs: Mapping[str, Any], outputs: Any, loss: Tensor | None, rows: int) -> BatchResult:
+        names: dict[str, list[str]] = {}
+        if self.generate:
+            predictions, labels = self.generate(inputs, self.label_names)
+        else:
+            kept = self._besides_the_loss(outputs)
+            labelled = {name: inputs[name] for name in self.label_names if inputs.get(name) is not None}
+            predictions, labels = _one_or_tuple(list(kept.values())), _one_or_tuple(list(labelled.values()))
+            names["label_ids"] = list(labelled)
+            if not self.preprocess and not isinstance(outputs, tuple | list):
+                names["predictions"] = list(kept)
+        fields = {
+            "predictions": self.preprocess(predictions, labels) if self.preprocess else predictions,
+            "label_ids": labels,
+        }
+        if "inputs" in self.included:
+            fields["inputs"] = inputs.get(self.main_input, next(iter(inputs.values())))
+        if "loss" in self.included and loss is not None:
+            fields["losses"] = loss.reshape(1).repeat(rows)
+        several = {field: parts for field, parts in names.items() if len(parts) > 1}
+        return BatchResult(rows, map_tensors(_off_the_device, fields), several, loss is not None)
+
+    def _besides_the_loss(self, outputs: Any) -> dict[str, Any]:
+        if is_dataclass(outputs) and not isinstance(outputs, Mapping):
+            outputs = {field.name: getattr(outputs, field.name) for field in dataclass_fields(outputs)}
+        if isinstance(outputs, Mapping):
+            named = {name: it for name, it in outputs.items() if name != "loss" and name not in self.ignored_outputs}
+        elif isinstance(outputs, tuple | list) and outputs and _is_a_scalar(outputs[0]):
+            named = {str(place): value for place, value in enumerate(outputs[1:])}
+        elif isinstance(outputs, tuple):
+            named = {str(place): value for place, value in enumerate(outputs)}
+        else:
+            named = {"": outputs}
+        return {name: value for name, value in named.items() if value is not None and not isinstance(value, Cache)}
+
+
+def _is_a_scalar(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 0
+
+
+def _off_the_device(tensor: Tensor) -> Tensor:
+    """A copy, since a slice of the logits would keep all of them."""
+    return tensor.detach().to("cpu", copy=True)
+
+
+def _start_of_last_answer(labels: Tensor) -> int:
+    is_labelled = labels != IGNORED_LABEL
+    starts = (is_labelled[1:] & ~is_labelled[:-1]).nonzero()
+    if not len(starts) and is_labelled.any():
+        raise InputError(
+            "predict_with_generate has no prompt to continue: the row is labelled from its first token. "
+            f"Set the prompt's labels to {IGNORED_LABEL}."
+        )
+    return int(starts[-1]) + 1 if len(starts) else len(labels)
+
+
+def _padded(rows: list[Tensor], value: int, side: str) -> Tensor:
+    return pad_sequence(rows, batch_first=True, padding_value=value, padding_side=side)
+
+
+def _one_or_tuple(values: list[Any]) -> Any:
+    return values[0] if len(values) == 1 else tuple(values) or None

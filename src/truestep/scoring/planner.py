@@ -1,0 +1,202 @@
+"""Cutting a step into micro-batches. This decides speed and memory, never the result."""
+
+from bisect import bisect, bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from truestep.data.examples import TokenSequence, shared_length
+from truestep.data.step_shards import Partition, by_cost, in_runs
+from truestep.scoring.layouts import Layout, Packing
+from truestep.scoring.tree import sort_key
+
+Group = Sequence[TokenSequence]
+"""Sequences that must be in one micro-batch, such as the two of a pair."""
+
+# A CPU is little faster with more tokens than this in a forward pass, or twice as many in half precision; they would
+# only take memory. Only to save computing a shared prefix again does a pass grow beyond, to this many times the prefix,
+# and up to the most.
+_AMPLE_ON_A_CPU, _TIMES_THE_PREFIX, _MOST_ON_A_CPU = 512, 12, 2048
+_AMPLE_ON_A_GPU, _MOST_ON_A_GPU = 8192, 32768
+_COST_OF_EVENNESS = 1.02  # the most by which evening the micro-batches out may multiply their tokens
+
+
+class Budget(NamedTuple):
+    """Tokens in a micro-batch."""
+
+    most: int
+    ample: int | None = None
+    """The size to aim for, if that is less."""
+
+
+@dataclass
+class SequenceBatch:
+    layout: Layout
+    routed: bool = False
+    """Whether the routing of a mixture of experts is wanted, for every token."""
+    sequences: list[TokenSequence] = field(default_factory=list)
+
+    @property
+    def passes(self) -> list[list[TokenSequence]]:
+        return [[sequence] for sequence in self.sequences] if self.layout == "alone" else [self.sequences]
+
+    def part(self, start: int, stop: int) -> "SequenceBatch":
+        return replace(self, sequences=self.sequences[start:stop])
+
+    def tokens_read(self, sequence: TokenSequence) -> NDArray[np.int32]:
+        return sequence.ids if self.routed or self.layout == "alone" else sequence.context
+
+
+@dataclass(frozen=True)
+class Planner:
+    layout: Layout
+    row_limit: int | None = None
+    """Groups with more tokens than this are padded."""
+    rope_limit: int | None = None
+    """Groups with a sequence this long run alone."""
+    attention: str = "sdpa"
+    """The kernel to prefer."""
+    packing: Packing = "bounds"
+    is_half: bool = False
+    """Whether activations are in half precision."""
+
+    def plan(self, groups: Sequence[Group], budget: Budget, *, routed: bool = False) -> list[SequenceBatch]:
+        """Micro-batches within the budget, but never less than one group."""
+        by_layout: dict[Layout, list[Group]] = {}
+        for group in groups:
+            by_layout.setdefault(self._layout_for(group, routed), []).append(group)
+        batches = []
+        for layout, members in by_layout.items():
+            most = min(budget.most, self.row_limit or budget.most) if layout == self.layout else budget.most
+            batches += _fill(members, layout, routed, Budget(0 if layout == "alone" else most, budget.ample))
+        return batches
+
+    def divide(self, groups: Sequence[Group], parts: int) -> Partition:
+        """Parts of which the costliest is cheap. On a tree, groups that open alike cost less in one part."""
+        if parts == 1:
+            return [list(range(len(groups)))]
+
+        def cost(places: Sequence[int]) -> int:
+            tokens = _Tokens(SequenceBatch("tree" if self.layout == "tree" else "packed"))
+            return tokens.add([sequence for place in places for sequence in groups[place]])
+
+        costs = [cost([place]) for place in range(len(groups))]
+        order = sorted(range(len(groups)), key=lambda place: sort_key(groups[place][0].ids))
+        added = [costs[order[0]], *(cost(pair) - costs[pair[0]] for pair in pairwise(order))]
+        runs = in_runs([costs[place] for place in order], added, parts)
+        candidates = [[sorted(order[index] for index in run) for run in runs], by_cost(costs, parts)]
+        return min(candidates, key=lambda shares: max(map(cost, shares)))
+
+    def _layout_for(self, group: Group, routed: bool) -> Layout:
+        if self.rope_limit and max(map(len, group)) >= self.rope_limit:
+            return "alone"
+        if self.row_limit and _Tokens(SequenceBatch(self.layout, routed)).add(group) > self.row_limit:
+            return "padded"
+        return self.layout
+
+
+def budget_for(
+    asked: int | None,
+    implied_tokens: int,
+    longest: int,
+    device: torch.device,
+    room: int | None = None,
+    *,
+    is_half: bool = False,
+) -> Budget:
+    """The tokens in a micro-batch: those that were asked for, or what suits the device and has `room` in its memory.
+
+    A CPU, and a GPU whose room is not known, take no more than the padded batch that the user's batch size implies.
+    """
+    if asked:
+        return Budget(asked)
+    if device.type == "cpu":
+        most = min(implied_tokens, max(_MOST_ON_A_CPU, 2 * longest))
+        return Budget(min(most, room or most), _AMPLE_ON_A_CPU * (2 if is_half else 1))
+    return Budget(min(room, _MOST_ON_A_GPU), _AMPLE_ON_A_GPU) if room else Budget(implied_tokens)
+
+
+def _fill(groups: list[Group], layout: Layout, routed: bool, budget: Budget) -> list[SequenceBatch]:
+    """As few micro-batches as the budget allows, of even size."""
+    if layout == "tree":  # neighbours share the most
+        groups = sorted(groups, key=lambda group: sort_key(group[0].ids))
+    else:  # neighbours pad the least
+        groups = sorted(groups, key=lambda group: max(map(len, group)), reverse=True)
+    empty = SequenceBatch(layout, routed)
+    alone = [_Tokens(empty).add(group) for group in groups]
+    starts, sizes, added, tokens = [0], [0], [], _Tokens(empty)
+    for place, group in enumerate(groups):
+        added.append(tokens.add(group) - sizes[-1])
+        if place and _is_full(sizes[-1], added[place], alone[place], budget):
+            tokens = _Tokens(empty)
+            starts.append(place)
+            sizes.append(tokens.add(group))
+        else:
+            sizes[-1] += added[place]
+
+    def cut_at(places: list[int]) -> list[list[TokenSequence]]:
+        return [
+            [it for group in groups[start:stop] for it in group] for start, stop in pairwise([*places, len(groups)])
+        ]
+
+    parts = cut_at(starts)
+    if layout in ("tree", "packed") and (evened := _evened(starts, added, alone, budget)) != starts:
+        # What a group adds depends on its company, so count again. A cut may also have moved into a shared prefix.
+        counts = [_Tokens(empty).add(part) for part in cut_at(evened)]
+        lengths = np.diff([*evened, len(groups)])
+        is_within = all(count <= budget.most or length == 1 for count, length in zip(counts, lengths, strict=True))
+        if is_within and sum(counts) <= _COST_OF_EVENNESS * sum(sizes):
+            parts = cut_at(evened)
+    return [SequenceBatch(layout, routed, part) for part in parts]
+
+
+def _is_full(size: int, added: int, alone: int, budget: Budget) -> bool:
+    """Whether a micro-batch of `size` ends before a group that would add `added` tokens to it, and has `alone`."""
+    is_ample = bool(budget.ample and size + added > budget.ample and size >= _TIMES_THE_PREFIX * (alone - added))
+    return size + added > budget.most or is_ample
+
+
+def _evened(starts: list[int], added: list[int], alone: list[int], budget: Budget) -> list[int]:
+    """Where the micro-batches start under the lowest budget that needs no more of them."""
+
+    def starts_under(most: int) -> list[int]:
+        found, size, lower = [0], alone[0], Budget(most, budget.ample)
+        for place in range(1, len(alone)):
+            if _is_full(size, added[place], alone[place], lower):
+                found.append(place)
+                size = alone[place]
+            else:
+                size += added[place]
+        return found
+
+    if len(starts) == 1:
+        return starts
+    budgets = range(min(budget.most, sum(alone)))
+    return starts_under(bisect_left(budgets, True, key=lambda most: len(starts_under(most)) <= len(starts)))
+
+
+class _Tokens:
+    """Counts the tokens that a growing micro-batch would send through the model."""
+
+    def __init__(self, batch: SequenceBatch) -> None:
+        self._layout, self._tokens_read = batch.layout, batch.tokens_read
+        self._contexts: list[NDArray[np.int32]] = []
+        self._total = self._longest = 0
+
+    def add(self, group: Group) -> int:
+        for sequence in group:
+            context = self._tokens_read(sequence)
+            place, shared = 0, 0
+            if self._layout == "tree":
+                place = bisect(self._contexts, sort_key(context), key=sort_key)
+                neighbours = self._contexts[max(place - 1, 0) : place + 1]
+                shared = max((shared_length(context, neighbour) for neighbour in neighbours), default=0)
+            self._contexts.insert(place, context)
+            self._total += len(context) - shared
+            self._longest = max(self._longest, len(context))
+        return self._longest * len(self._contexts) if self._layout == "padded" else self._total

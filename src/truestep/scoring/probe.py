@@ -1,0 +1,136 @@
+"""Measuring, before step 1, which shortcuts leave a model's output as it is."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from truestep.errors import InputError
+from truestep.models.devices import is_a_gpu
+from truestep.models.modes import DropoutSwitch, attending_by, is_flash, on_trial
+from truestep.models.parts import Signature
+from truestep.models.precision import Precision
+from truestep.scoring import limits
+from truestep.scoring.attention import kernel_for_trees
+from truestep.scoring.fusing import FusedLayers, find_fused_layers
+from truestep.scoring.head import Head
+from truestep.scoring.kernel_check import FLEX, VARLEN
+from truestep.scoring.layouts import Layout, Packing, has_pattern, lay_out
+from truestep.scoring.planner import Planner
+from truestep.scoring.recognising import norms_before_products
+from truestep.scoring.scorer import Scorer, head_input
+from truestep.scoring.scores import LogitTransform
+from truestep.scoring.trial import Trial
+
+log = logging.getLogger(__name__)
+
+
+def probe(model: Any, precision: Precision, requested: str, role: str = "model") -> Scorer:
+    """A scorer on the fastest layout that suits the model, or on the requested one. It changes nothing in the model.
+
+    The layout is chosen without autocast, as faults show more sharply at the weights' own precision. Then the model
+    runs once as it will in training: in the run's precision, with its attention kernel and its fused layers.
+    """
+    device, config, name = precision.device, model.config.get_text_config(), type(model).__name__
+    own = config._attn_implementation or "eager"
+    with torch.no_grad(), on_trial(model), norms_before_products(model) as norms:
+        head = _measure_head(model, device)
+    fused = find_fused_layers(model, norms)  # outside a trial, which would hide dropout
+    with torch.no_grad(), on_trial(model):
+        trial = Trial(model, head.module, Precision(device))
+        planner, failures = _choose_layout(trial, requested, own)
+        if requested != "auto" and failures:
+            raise InputError(f"layout={requested!r} does not suit {name}: {failures[requested]}. Use layout='auto'.")
+        row_limit = limits.row_limit(config, planner.layout, trial.windows_handled)
+        is_ours = has_pattern(planner.layout, planner.packing)
+        attention = _preferred_kernel(model, own, device) if is_ours else own
+        is_half = (precision.autocast_dtype or model.dtype).itemsize < 4
+        planner = Planner(planner.layout, row_limit, limits.rope_limit(config), attention, planner.packing, is_half)
+
+        with attending_by(model, lambda it: own if is_flash(own) else it):
+            if is_flash(own):
+                _check_flash(model, head.module, precision, planner)
+            if failure := trial.failure_of_fusing(planner, precision, fused):
+                log.warning(f"{name} runs without fused layers, which is slower: with them, {failure}.")
+                fused = FusedLayers()
+
+    kernels = " and ".join(sorted(trial.kernels_used)) or own
+    log.info(f"Layout of the {role}: {_describe(planner, failures)}. Attention: {kernels}.")
+    if own == FLEX and attention != own:
+        log.warning(f"A tree cannot use attn_implementation={own!r} on {device.type}; layout='packed' would.")
+    if attention in (VARLEN, FLEX) and (rates := DropoutSwitch(model).of_attention()):
+        log.info(f"While attention dropout ({rates[0]}) is on, the slower SDPA over tiles runs in place of {kernels}.")
+    if isinstance(head.module, nn.Identity):
+        log.warning(f"{name} makes its logits in a way that cannot be done in chunks, so they take their full memory.")
+    return Scorer(model, head, planner, precision, fused)
+
+
+def _describe(planner: Planner, failures: dict[str, str]) -> str:
+    remarks = [f"not {layout}, as {reason}" for layout, reason in failures.items()]
+    if planner.row_limit:
+        remarks.append(f"examples of over {planner.row_limit:,} tokens are padded")
+    if planner.rope_limit:
+        remarks.append(f"sequences of {planner.rope_limit:,} tokens or more run alone, as they change the model's RoPE")
+    return f"{planner.layout} ({'; '.join(remarks)})" if remarks else planner.layout
+
+
+def _choose_layout(trial: Trial, requested: str, own: str) -> tuple[Planner, dict[str, str]]:
+    """The first way that passes, and why each layout before it does not. No kernel here needs compiling."""
+    failures: dict[str, str] = {}
+    for layout, packing in _fastest_first(trial.model, own):
+        if requested in ("auto", layout) and not (has_pattern(layout, packing) and failures):
+            planner = Planner(layout, attention="eager" if own == "eager" else "sdpa", packing=packing)
+            if not (failure := trial.failure(planner)):
+                return planner, {it: reason for it, reason in failures.items() if it != layout}
+            failures[layout] = failure
+    return Planner("alone"), failures
+
+
+def _fastest_first(model: Any, own: str) -> Iterator[tuple[Layout, Packing]]:
+    yield "tree", "pattern"
+    if not is_flash(own) and own != FLEX:  # the others would mask every pair of tokens in a packed row
+        yield "packed", "pattern"
+    yield "packed", "bounds" if Signature(model).takes_any_keyword else "positions"
+    yield "padded", "positions"
+
+
+def _preferred_kernel(model: Any, own: str, device: torch.device) -> str:
+    """A family that transformers runs eagerly only as SDPA lacks its sinks or soft cap gets a GPU's kernels too."""
+    is_for_want_of_sdpa = own == "eager" and is_a_gpu(device) and not getattr(model, "_supports_sdpa", True)
+    return kernel_for_trees("sdpa" if is_for_want_of_sdpa else own, device)
+
+
+def _check_flash(model: Any, head: nn.Module, precision: Precision, planner: Planner) -> None:
+    """FlashAttention runs only in half precision, so it has a trial of its own."""
+    asked = f"attn_implementation={planner.attention!r}"
+    if precision.autocast_dtype is None and model.dtype == torch.float32:
+        raise InputError(f"{asked} cannot run in fp32. Set bf16=True, or use 'sdpa'.")
+    if failure := Trial(model, head, precision).failure(planner):
+        raise InputError(f"{asked} fails in the {planner.layout} layout: {failure}. Use 'sdpa'.")
+
+
+def _measure_head(model: Any, device: torch.device) -> Head:
+    """Put known values in place of the head's output, and see which logits the model makes of them."""
+    module, inputs = (
+        model.get_output_embeddings(),
+        lay_out([np.array([1], dtype=np.int32)], "alone", device).model_inputs,
+    )
+    tiny, huge = 2.0**-16, 2.0**40
+    given: list[Tensor] = []
+
+    def substitute(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        given.append(torch.linspace(-64, 64, output.shape[-1], device=output.device))
+        given[-1][:2] = torch.tensor([tiny, huge])
+        return given[-1].clone().expand_as(output) if output.ndim == 3 else output
+
+    with (module or nn.Identity()).register_forward_hook(substitute):
+        logits = head_input(model, nn.Identity(), inputs)[0][0].float()
+    if len(given) == 1 and given[0].shape == logits.shape:
+        scale, ceiling = logits[0].item() / tiny, logits[1].item()
+        transform = LogitTransform(scale, cap=ceiling if 0 < ceiling < scale * huge / 2 else None)
+        if torch.allclose(transform(given[0]), logits, rtol=1e-5, atol=1e-6):
+            return Head(module, transform, len(logits), adds_in_place=True)
+    return Head(nn.Identity(), LogitTransform(), len(logits))

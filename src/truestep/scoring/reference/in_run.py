@@ -1,0 +1,72 @@
+"""What becomes of the reference in the course of a run: in its folder, in its checkpoints, and between steps."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+
+from truestep.checkpoint.finding import Checkpoint
+from truestep.config.dpo import DPOConfig
+from truestep.scoring.reference.scores import Reference
+
+_SYNCED = "reference.safetensors"
+
+
+@dataclass
+class InRun:
+    reference: Reference
+    policy: nn.Module
+    args: DPOConfig
+    is_first_policy: bool
+    """Whether the reference is the policy as it was given, and not a `ref_model`."""
+
+    def fingerprint(self, checkpoint: Checkpoint | None) -> str:
+        """To be compared with the checkpoint's."""
+        model = self.reference.model
+        then = checkpoint.manifest["identity"].get("reference", {}).get("fingerprint") if checkpoint else None
+        if checkpoint and then and self._takes_synced(checkpoint):  # whatever it is now
+            return then
+        if checkpoint and then and self.is_first_policy and model.fingerprint != then:
+            # The model that was given has been trained since, but the run may have kept the true reference.
+            stored = _folder_in(checkpoint.path.parent, then) / "weights.safetensors"
+            if stored.exists():
+                model.take_weights(stored)
+        return model.fingerprint
+
+    def begin(self, checkpoint: Checkpoint | None) -> None:
+        reference, model = self.reference, self.reference.model
+        if self.args.sync_ref_model:
+            reference.forget()
+            model.move_towards(self.policy, 0)  # which checks that it can
+            if checkpoint and self._takes_synced(checkpoint):
+                model.take_weights(checkpoint.path / _SYNCED)
+            return
+        if checkpoint:  # which may be in another folder
+            stored = _folder_in(checkpoint.path.parent, model.name_in_cache)
+            # A run that held the reference in fp32 goes on with the scores that it has.
+            reference.keep_in(stored if stored.exists() else stored.with_name(model.fingerprint))
+        reference.keep_in(_folder_in(self.args._folder, model.name_in_cache))
+
+    def put_away(self, *, is_needed: bool, is_source_replaced: bool) -> None:
+        """Stores the weights if they could not be had again, and frees them unless the steps need them."""
+        model = self.reference.model
+        path = _folder_in(self.args._folder, model.fingerprint) / "weights.safetensors"
+        model.store(path, even_if_loadable=is_source_replaced)
+        model.hold_for_scoring() if is_needed else model.release()
+
+    def after_step(self, step: int) -> None:
+        if self.args.sync_ref_model:
+            self.reference.forget()  # at every step, so that a resumed run scores exactly as an unbroken one
+            if step % self.args.ref_model_sync_steps == 0:
+                self.reference.model.move_towards(self.policy, self.args.ref_model_mixup_alpha)
+
+    def add_to_checkpoint(self, folder: Path) -> None:
+        if self.args.sync_ref_model:
+            self.reference.model.write(folder / _SYNCED)
+
+    def _takes_synced(self, checkpoint: Checkpoint) -> bool:
+        return self.args.sync_ref_model and _SYNCED in checkpoint.manifest["files"]
+
+
+def _folder_in(run: Path, fingerprint: str) -> Path:
+    return run / "reference" / fingerprint

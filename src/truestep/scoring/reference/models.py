@@ -1,0 +1,394 @@
+"""The model that is the reference. It can be let go once it has scored, and had again when new pairs come."""
+
+import copy
+import gc
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from truestep.checkpoint.saving import write_tensors
+from truestep.distributed.base import Processes
+from truestep.errors import InputError, one_line
+from truestep.models.deferred import deferred_file, is_deferred, read
+from truestep.models.frozen import frozen_weights, rounded_weights
+from truestep.models.precision import Precision
+from truestep.parallel.shards import casts_experts, reshard, shard_like, shards_of
+from truestep.parallel.tensors import is_sharded, local, whole
+from truestep.parallel.units import are_stacked_experts, cast_by_autocast
+from truestep.scoring.reference.identity import Digests, checksums, fingerprint, tensors_of
+from truestep.scoring.scorer import Scorer
+
+Weights = dict[str, Tensor]
+_IN_BF16 = "-in-bf16"  # ends the name of scores from bf16 activations, which round otherwise
+_CHANGED = (
+    "The reference's weights are no longer those that this trainer began with, so it cannot score new pairs. "
+    "Build a new trainer, with the true reference as ref_model."
+)
+
+
+class Rounding(NamedTuple):
+    """Of a `ref_model` that is held in bf16."""
+
+    digests: Digests
+    """Of the weights before it."""
+    load_unrounded: Callable[[], Any]
+
+
+class ReferenceModel(ABC):
+    """Every method is for all processes to call."""
+
+    def __init__(self, processes: Processes, precision: Precision, load_again: Callable[[], Any] | None) -> None:
+        self._processes, self._precision, self._load_again = processes, precision, load_again
+        self._file: Path | None = None
+        self._fingerprint: str | None = None
+        self._checksums: list[int] | None = None
+
+    @abstractmethod
+    def present(self) -> AbstractContextManager[nn.Module]:
+        """The model with the reference's weights."""
+
+    @abstractmethod
+    def scorer(self) -> Scorer:
+        """For use while the model is `present`."""
+
+    @abstractmethod
+    def hold(self) -> None:
+        """Keep the weights in memory."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Free the weights, if they can be had again."""
+
+    @abstractmethod
+    def _held_weights(self) -> Weights:
+        """Those that set the reference apart."""
+
+    @abstractmethod
+    def _known_digests(self) -> Digests:
+        """Of weights that have been rounded since."""
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether it computes in bf16 even where the policy is made to compute in fp32."""
+        return False
+
+    def hold_for_scoring(self) -> None:
+        """Keep in memory what scoring needs, once `store` has made sure that the weights can be had again."""
+        self.hold()
+
+    def check(self) -> None:  # noqa: B027
+        """Raises if the user has changed the weights, whose scores would then be cached under the wrong name."""
+
+    @property
+    def fingerprint(self) -> str:
+        if self._fingerprint is None:
+            with self.present() as model:
+                self._fingerprint = fingerprint(model, self._precision, self._processes, self._known_digests())
+        return self._fingerprint
+
+    @property
+    def name_in_cache(self) -> str:
+        return self.fingerprint
+
+    def store(self, path: Path, *, even_if_loadable: bool = False) -> None:
+        """Write the weights, unless they can be loaded again or are there already."""
+        if self._load_again and not even_if_loadable:
+            return
+        if not self._processes.from_main("the reference's file", path.exists):
+            self.write(path)
+        self._file, self._load_again = path.absolute(), None
+
+    def write(self, path: Path) -> None:
+        self.hold()
+        gathered = ((name, whole(weight.detach())) for name, weight in self._held_weights().items())
+        weights = {name: weight.cpu() for name, weight in gathered if self._processes.is_main}
+        self._processes.from_main("the reference's file", lambda: write_tensors(weights, path))
+
+    def take_weights(self, path: Path) -> None:
+        """Become the reference that a run has stored."""
+        self.hold()
+        stored, own = self._read(path), self._held_weights()
+        if {name: it.shape for name, it in stored.items()} != {name: it.shape for name, it in own.items()}:
+            raise InputError(f"The run's reference, in {path}, has other weights than the reference given now.")
+        for name, weight in own.items():
+            local(weight).data.copy_(local(shard_like(stored[name], weight)))
+        self._has_moved()
+
+    def move_towards(self, policy: nn.Module, share: float) -> None:
+        self.hold()
+        reshard(policy)
+        own, targets = self._held_weights(), dict(policy.named_parameters())
+        if any(name not in own or own[name].shape != target.shape for name, target in targets.items()):
+            raise InputError("sync_ref_model needs a reference with the same layers as the model.")
+        if share:
+            for name, target in targets.items():
+                local(own[name]).data.lerp_(local(target).data.to(own[name].dtype), share)
+            self._has_moved()
+
+    def _has_moved(self) -> None:
+        self._file = self._load_again = self._fingerprint = self._checksums = None
+
+    def _is_as_it_was(self, weights: Weights) -> bool:
+        found = checksums(weights.values())
+        self._checksums = self._checksums or found
+        return all(self._processes.gather("a check of the reference", found == self._checksums))
+
+    def _require_as_it_was(self, weights: Weights) -> None:
+        if not self._is_as_it_was(weights):
+            raise InputError(_CHANGED)
+
+    def _read(self, path: Path) -> Weights:
+        try:
+            return deferred_file(path)
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"The reference cannot be read back from {path}: {one_line(error)}") from error
+
+
+class EarlierPolicy(ReferenceModel):
+    """The policy itself, with its first weights put back for a while. Under an adapter, only the adapter's are kept."""
+
+    def __init__(
+        self, policy: Scorer, processes: Processes, load_again: Callable[[], Any] | None, digests: Digests
+    ) -> None:
+        """`digests` are of the policy's frozen weights before they were rounded."""
+        self._has_adapter = hasattr(policy.model, "peft_config")
+        super().__init__(processes, policy.precision, None if self._has_adapter else load_again)
+        self._policy, self._digests = policy, digests
+        tensors = tensors_of(policy.model)
+        is_fixed = {id(it) for it in policy.model.parameters() if self._has_adapter and not it.requires_grad}
+        self._names = [name for name, tensor in tensors.items() if id(tensor) not in is_fixed]
+        self._weights: Weights | None = None
+        self._in_bf16: list[str] = []
+        """Those of the held weights that are only good for scoring."""
+        self._checksums_of_base = checksums(self._base_weights())
+        self._is_as_it_was(self._policys_weights())
+        if not self._load_again:
+            self.hold()
+
+    @contextmanager
+    def present(self) -> Iterator[nn.Module]:
+        model, current = self._policy.model, self._policys_weights()
+        if any(getattr(module, "merged_adapters", None) for module in model.modules()):
+            raise InputError(_CHANGED)
+        if any(weight.requires_grad for name, weight in model.named_parameters() if name not in current):
+            raise InputError("Weights under the adapter were unfrozen, so the reference would move. Pass a ref_model.")
+        if self._weights is None and self._is_as_it_was(current):
+            yield model
+            return
+        first, exchanged = self._weights or self._fetched(), []
+        try:
+            for name, weight in current.items():
+                first[name] = _exchange(weight, first[name])
+                exchanged.append(name)
+            self._processes.gather("the reference's turn")  # a shard is lent only when all have changed theirs
+            yield model
+        finally:
+            current = self._policys_weights()
+            for name in exchanged:
+                first[name] = _exchange(current[name], first[name])
+            self._round()
+
+    def scorer(self) -> Scorer:
+        return self._policy
+
+    @property
+    def name_in_cache(self) -> str:
+        """Scores that were rounded otherwise than the policy's would give an untrained policy rewards."""
+        if rounded_weights(self._policy.model):
+            return self.fingerprint + _IN_BF16
+        is_apart = self._precision.autocast_dtype is not None and casts_experts(self._policy.model)
+        return f"{self.fingerprint}-cast-experts" if is_apart else self.fingerprint
+
+    def check(self) -> None:
+        if not self._has_its_base():
+            raise InputError(_CHANGED)
+
+    def hold_for_scoring(self) -> None:
+        if not self._in_bf16:
+            self.hold()
+        if self._precision.autocast_dtype == torch.bfloat16 and not self._has_adapter:
+            weights, model = self._policys_weights(), self._policy.model
+            multiplied = set(multiplied_weights(model, with_experts=casts_experts(model)))
+            self._in_bf16 = [name for name, weight in weights.items() if weight in multiplied]
+            self._round()
+
+    def hold(self) -> None:
+        if self._weights is None or self._in_bf16:
+            self._weights, self._in_bf16, current = None, [], self._policys_weights()
+            is_untrained = self._is_as_it_was(current)
+            self._weights = (
+                {name: it.detach().clone() for name, it in current.items()} if is_untrained else self._fetched()
+            )
+
+    def release(self) -> None:
+        if (self._load_again or self._file) and not self._has_adapter:
+            self._weights, self._in_bf16 = None, []
+
+    def _held_weights(self) -> Weights:
+        assert self._weights is not None
+        return self._weights
+
+    def _round(self) -> None:
+        for name in self._in_bf16:
+            self._held_weights()[name] = self._held_weights()[name].bfloat16()
+
+    def _known_digests(self) -> Digests:
+        return self._digests if self._digests and self._has_its_base() else {}
+
+    def _has_its_base(self) -> bool:
+        is_same = checksums(self._base_weights()) == self._checksums_of_base
+        return all(self._processes.gather("a check of the reference", is_same))
+
+    def _has_moved(self) -> None:
+        super()._has_moved()
+        self._is_as_it_was(self._held_weights())
+
+    def _policys_weights(self) -> Weights:
+        reshard(self._policy.model)
+        tensors = tensors_of(self._policy.model)
+        if not tensors.keys() >= set(self._names):
+            raise InputError(_CHANGED)
+        return {name: tensors[name] for name in self._names}
+
+    def _base_weights(self) -> list[Tensor]:
+        changing = set(self._names)
+        return [tensor for name, tensor in tensors_of(self._policy.model).items() if name not in changing]
+
+    def _fetched(self) -> Weights:
+        assert self._load_again or self._file
+        stored = self._read(self._file) if self._file else tensors_of(self._load_again())  # type: ignore[misc]
+        weights = {
+            name: shard_like(stored[name].detach(), like)
+            for name, like in self._policys_weights().items()
+            if name in stored and stored[name].shape == like.shape
+        }
+        self._require_as_it_was(weights)
+        return weights
+
+
+class OtherModel(ReferenceModel):
+    """A `ref_model`. It goes to the device, and is probed, only if it has something to score."""
+
+    def __init__(
+        self,
+        model: Any,
+        processes: Processes,
+        precision: Precision,
+        load_again: Callable[[], Any] | None,
+        place: Callable[[Any], None],
+        probe: Callable[[Any], Scorer],
+        rounding: Rounding | None = None,
+    ) -> None:
+        super().__init__(processes, precision, load_again)
+        self._model, self._place, self._probe, self._rounding = model, place, probe, rounding
+        self._home, self._is_placed = model.device, False
+        self._embeds_in_bf16 = next(model.get_input_embeddings().parameters()).dtype == torch.bfloat16
+        self._scorer: Scorer | None = None
+        can_be_rebuilt = not (getattr(model, "is_quantized", False) or shards_of(model))
+        self._skeleton = _without_weights(model) if can_be_rebuilt else None
+        if any(map(is_deferred, model.parameters())):  # while its files are sure to be there
+            self.hold()
+
+    @property
+    def is_rounded(self) -> bool:
+        return self._rounding is not None
+
+    @property
+    def name_in_cache(self) -> str:
+        return self.fingerprint + _IN_BF16 * (self.is_rounded and self._embeds_in_bf16)
+
+    def move_towards(self, policy: nn.Module, share: float) -> None:
+        if self._rounding:  # sync_ref_model was set after the trainer was built, and mixing needs fp32
+            if not self._load_again:
+                raise InputError("sync_ref_model needs the ref_model in fp32, but it is in bf16. Build a new trainer.")
+            self.release()
+            self._load_again, self._rounding, self._checksums = self._rounding.load_unrounded, None, None
+        super().move_towards(policy, share)
+
+    @contextmanager
+    def present(self) -> Iterator[nn.Module]:
+        was_held = self._model is not None
+        self.hold()
+        try:
+            yield self._model
+        finally:
+            reshard(self._model)
+            if not was_held:
+                self.release()
+
+    def scorer(self) -> Scorer:
+        self._scorer = self._scorer or self._probe(self._model)
+        return self._scorer
+
+    def hold(self) -> None:
+        if not self._is_placed:
+            model = self._model or self._rebuilt()
+            self._place(model)
+            self._require_as_it_was(tensors_of(model))
+            self._model, self._is_placed = model, True
+
+    def check(self) -> None:
+        if self._is_placed:
+            self._require_as_it_was(self._held_weights())
+
+    def store(self, path: Path, *, even_if_loadable: bool = False) -> None:
+        if self._skeleton is not None:
+            super().store(path, even_if_loadable=even_if_loadable)
+
+    def release(self) -> None:
+        if self._model is not None and (self._load_again or self._file):
+            if self._skeleton is not None and not shards_of(self._model):
+                self._model.to(self._home)  # in case the user still holds it
+            self._model, self._scorer, self._is_placed = None, None, False
+            gc.collect()
+
+    def _held_weights(self) -> Weights:
+        reshard(self._model)
+        return tensors_of(self._model)
+
+    def _known_digests(self) -> Digests:
+        return self._rounding.digests if self._rounding else {}
+
+    def _rebuilt(self) -> Any:
+        if self._load_again:
+            return self._load_again()
+        assert self._file
+        stored, skeleton = self._read(self._file), self._skeleton
+        assert skeleton is not None
+        filled = {
+            id(tensor): nn.Parameter(stored[name].to(tensor.dtype), tensor.requires_grad)
+            if isinstance(tensor, nn.Parameter)
+            else read(stored[name])
+            for name, tensor in tensors_of(skeleton).items()
+        }
+        return copy.deepcopy(skeleton, filled)
+
+
+def multiplied_weights(model: nn.Module, *, with_experts: bool) -> list[nn.Parameter]:
+    """The matrices that a pass rounds to bf16 in any case. Stacked experts are rounded only under FSDP2."""
+    places = ((name, model.get_submodule(name.rpartition(".")[0])) for name in cast_by_autocast(model))
+    names = {
+        name for name, owner in places if with_experts or not are_stacked_experts(owner, model.get_parameter(name))
+    }
+    return frozen_weights(model, among=names)
+
+
+def _without_weights(model: nn.Module) -> nn.Module:
+    empty = {id(it): nn.Parameter(torch.empty_like(it, device="meta"), it.requires_grad) for it in model.parameters()}
+    return copy.deepcopy(model, empty)
+
+
+def _exchange(weight: Tensor, other: Tensor) -> Tensor:
+    """Gives `weight` the other's values, and returns those that it had. Its type stays, which DDP relies on."""
+    if is_sharded(weight):  # FSDP keeps a view of the shard
+        kept = weight.detach().clone()
+        local(weight).data.copy_(local(other).data)
+    else:
+        kept, weight.data = weight.data, other.data.to(weight.dtype)
+    return kept

@@ -1,0 +1,186 @@
+"""Rows to batches through a user's collator, and what a batch holds of each unit that a loss may average over."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep.data.examples import IGNORED_LABEL
+from truestep.data.step_shards import Step, by_cost, dealt
+from truestep.errors import InputError
+from truestep.objective import MicroBatch, StepShard
+from truestep.randomness import seeded
+from truestep.tasks.collated.trimming import Trimming
+
+
+@dataclass(frozen=True)
+class Collation:
+    size_unit, runs_users_code = "rows", True
+
+    collator: Callable[[list[Any]], Any]
+    rows_of: Callable[[Any], list[Any]]
+    """What the collator is given for one example."""
+    label_names: Sequence[str]
+    together: bool = False
+    """Collate a step once and cut that batch by rows, so that a row's padding does not depend on the split."""
+    is_separable: bool = False
+    """Whether the loss was shown not to depend on which examples share a micro-batch."""
+    can_halve: bool = False
+    """Whether a micro-batch that runs out of memory may be halved, which keeps the order of its rows."""
+    trimming: Trimming | None = None
+    """How to cut a micro-batch by length, for a loss that is known to allow it."""
+
+    def __call__(self, examples: Sequence[Any], batch_size: int) -> list[MicroBatch]:
+        """Exactly the user's micro-batches, unless the loss is separable: then texts of like length go together."""
+        spans = _spans(range(batch_size, len(examples), batch_size), len(examples))
+        if self.together and _can_be_cut(whole := self.collate(examples), len(examples)):
+            return self._cut(whole, spans)
+        if self.is_separable and len(spans) > 1:
+            examples = sorted(examples, key=lambda example: self._length(example) or 0, reverse=True)
+        return [part for start, stop in spans for part in self.trimmed(self.collate(examples[start:stop]))]
+
+    def share(self, step: Step, batch_size: int) -> StepShard:
+        if step.parts == 1:
+            return StepShard(list(range(step.size)), self(step.fetch(range(step.size)), batch_size))
+        if self.together:
+            with step.drawing_alike():
+                whole = self.collate(step.fetch(range(step.size)))
+            if _can_be_cut(whole, step.size):
+                size = min(batch_size, -(-step.size // step.parts)) if self.is_separable else batch_size
+                spans = _spans(range(size, step.size, size), step.size)[step.part :: step.parts]
+                return StepShard(dealt(step.size, size, step.parts)[step.part], self._cut(whole, spans))
+        if self.is_separable and step.is_fixed and self._length(step.fetch([0])[0]):
+            examples = step.fetch_all()
+            places = by_cost([self._length(example) or 1 for example in examples], step.parts)[step.part]
+            examples = [examples[place] for place in places]
+        else:
+            places = dealt(step.size, 1 if self.is_separable else batch_size, step.parts)[step.part]
+            examples = step.fetch(places)
+        return StepShard(places, self(examples, batch_size) if examples else [])
+
+    def halves(self, batch: MicroBatch) -> list[MicroBatch]:
+        if not (self.can_halve and batch.size > 1 and _can_be_cut(batch, batch.size)):
+            return []
+        first, second = self._cut(batch, _spans([(batch.size + 1) // 2], batch.size))
+        return [replace(first, continues=batch.continues), replace(second, continues=True)]
+
+    def trimmed(self, batch: MicroBatch) -> list[MicroBatch]:
+        """The batch in parts of like length, or whole. The collator has seen, and drawn for, the user's batch."""
+        trimming = self.trimming
+        if not (trimming and _can_be_cut(batch, batch.size)) or len(plan := trimming.parts(batch.inputs)) < 2:
+            return [batch]
+        parts = [
+            self._counted(trimming.select(batch.inputs, part), [batch.origins[row] for row in part.rows])
+            for part in plan
+        ]
+        if any(sum(part.counts[unit] for part in parts) != count for unit, count in batch.counts.items()):
+            return [batch]  # it has labels on its padding
+        return [parts[0], *(replace(part, continues=True) for part in parts[1:])]
+
+    def filler(self, batch: MicroBatch) -> MicroBatch:
+        """One row that has all the batch's units, if the loss is separable. The model may need all of its length."""
+        if self.is_separable and _can_be_cut(batch, batch.size):
+            rows = (self._cut(batch, [(row, row + 1)])[0] for row in range(batch.size))
+            batch = next((it for it in rows if all(it.counts[unit] for unit, n in batch.counts.items() if n)), batch)
+        ids = batch.inputs.get("input_ids")
+        return replace(batch, tokens=ids.numel()) if isinstance(ids, Tensor) else batch
+
+    def collate(self, examples: Sequence[Any]) -> MicroBatch:
+        rows = [(row, example.origin) for example in examples for row in self.rows_of(example)]
+        inputs = self.collator([row for row, _ in rows])
+        if not isinstance(inputs, Mapping) or not inputs:
+            raise InputError(
+                f"{examples[0].origin}: the data_collator must make a dict of the model's arguments, but made "
+                f"{inputs!r:.80}. If it needs columns that `forward` does not name, set remove_unused_columns=False."
+            )
+        return self._counted(dict(inputs), [origin for _, origin in rows])
+
+    def cut_alike(self, examples: Sequence[Any], cuttings: Sequence[Sequence[int]]) -> list[list[MicroBatch]]:
+        """The same data cut at each list of places. A random collator draws once, and its batch is cut by rows."""
+        draws = []
+        for seed in range(3):
+            with seeded(seed):
+                draws.append(self.collate(examples))
+        whole, is_random = draws[0], any(not _equal(draws[0].inputs, other.inputs) for other in draws[1:])
+        all_spans = [_spans(places, len(examples)) for places in cuttings]
+        if (is_random or self.together) and _can_be_cut(whole, len(examples)):
+            return [self._cut(whole, spans) for spans in all_spans]
+        with seeded(0):
+            return [[self.collate(examples[start:stop]) for start, stop in spans] for spans in all_spans]
+
+    def labels_of(self, inputs: Mapping[str, Any]) -> Any:
+        """The labels that tokens are counted in."""
+        names = sorted(self.label_names, key=lambda name: name != "labels")
+        return next((inputs[name] for name in names if inputs.get(name) is not None), None)
+
+    def _length(self, example: Any) -> int | None:
+        rows = self.rows_of(example)
+        if all(isinstance(row, Mapping) and "input_ids" in row for row in rows):
+            return sum(len(row["input_ids"]) for row in rows)
+        return None
+
+    def _cut(self, whole: MicroBatch, spans: list[tuple[int, int]]) -> list[MicroBatch]:
+        count = whole.counts["examples"]
+        by_row = [name for name, value in whole.inputs.items() if _has_rows(value, count)]
+        return [
+            self._counted(
+                whole.inputs | {name: whole.inputs[name][start:stop] for name in by_row}, whole.origins[start:stop]
+            )
+            for start, stop in spans
+        ]
+
+    def _counted(self, inputs: dict[str, Any], origins: Sequence[str]) -> MicroBatch:
+        counts = {"examples": len(origins)}
+        if isinstance(labels := self.labels_of(inputs), Tensor):
+            counts["label_tokens"] = int((labels != IGNORED_LABEL).sum())
+            if labels.ndim > 1:
+                shifted = inputs.get("shift_labels", labels[:, 1:])
+                counts["shifted_label_tokens"] = int((shifted != IGNORED_LABEL).sum())
+        ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
+        route = frozenset(name for name, value in inputs.items() if value is not None)
+        tokens = ids.numel() if isinstance(ids, Tensor) else 0
+        if isinstance(ids, Tensor) and isinstance(mask, Tensor) and mask.shape == ids.shape:
+            tokens = int(mask.sum())
+        return MicroBatch(inputs, counts, tokens, route, size=len(origins), origins=origins)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Gives the collator a row of a user's dataset, less the columns that are not in `kept`."""
+
+    kept: frozenset[str] | None
+    only_if: str | None = None
+    """Rows without this column are left whole."""
+
+    def __call__(self, row: Any) -> list[Any]:
+        if self.kept is None or not isinstance(row.fields, Mapping):
+            return [row.fields]
+        if self.only_if and self.only_if not in row.fields:
+            return [row.fields]
+        if not (fields := {name: value for name, value in row.fields.items() if name in self.kept}):
+            raise InputError(
+                f"{row.origin}: the model's `forward` names none of the columns {list(row.fields)}. Tokenise the "
+                "dataset, or set remove_unused_columns=False if the data_collator does that."
+            )
+        return [fields]
+
+
+def _spans(cuts: Sequence[int], count: int) -> list[tuple[int, int]]:
+    return list(pairwise([0, *cuts, count]))
+
+
+def _can_be_cut(batch: MicroBatch, example_count: int) -> bool:
+    """Whether each of its tensors has one row an example, unlike a packed batch."""
+    tensors = [value for value in batch.inputs.values() if isinstance(value, Tensor) and value.ndim > 0]
+    return batch.counts["examples"] == example_count and {len(tensor) for tensor in tensors} == {example_count}
+
+
+def _has_rows(value: Any, count: int) -> bool:
+    return (isinstance(value, list) or (isinstance(value, Tensor) and value.ndim > 0)) and len(value) == count
+
+
+def _equal(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    return all(torch.equal(value, second[name]) for name, value in first.items() if isinstance(value, Tensor))

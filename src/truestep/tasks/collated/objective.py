@@ -1,0 +1,149 @@
+"""A loss that truestep did not write: a model's own, a `compute_loss_func`, or an overridden `compute_loss`.
+
+Such a loss never sees the split. It is given its micro-batch's own `num_items_in_batch`, so it returns the mean (or
+sum) of that micro-batch whether or not it uses the number. Times the count, that is the sum that the engine wants.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truestep.distributed.base import Processes
+from truestep.errors import InputError
+from truestep.losses.report import LossReport
+from truestep.models.devices import sent_to
+from truestep.models.modes import as_if_alone, configs_of, without_cache
+from truestep.models.parts import Signature
+from truestep.models.precision import Precision
+from truestep.nested import map_tensors
+from truestep.objective import MicroBatch, Sums, Term, summed
+from truestep.scoring.fusing import FusedLayers, using_fused_layers
+from truestep.tasks.collated.collation import Collation
+from truestep.tasks.router_loss import RouterLoss
+
+_LOGGED_ALREADY = ("loss", "grad_norm", "learning_rate", "num_tokens", "epoch", "step")
+
+
+@dataclass(frozen=True)
+class ModelLoss:
+    model: nn.Module
+    split: Collation
+    compute_loss: Callable[..., Any]
+    """With the signature of `Trainer.compute_loss`."""
+    precision: Precision
+    unit: str
+    """What the loss averages over: a key of a micro-batch's counts, or `nothing`."""
+    items: str
+    """The count that `num_items_in_batch` is."""
+    needs_labels: bool = False
+    """Whether a batch without labels has no loss, as opposed to one that needs none."""
+    router_loss: RouterLoss | None = None
+    describe: Callable[[Mapping[str, Any], Any], dict[str, tuple[Tensor, float]]] | None = None
+    """Metrics from a batch and the model's output."""
+    predict: Callable[[Mapping[str, Any], Any, Tensor | None, int], Any] | None = None
+    """What to keep of a batch, given the model's output, the loss and the number of rows."""
+    fused: FusedLayers = field(default_factory=FusedLayers)
+    """They add gradients in place, so they suit only a loss that is known not to call `torch.autograd.grad`."""
+
+    def prepare(self, batches: list[MicroBatch], processes: Processes) -> list[MicroBatch]:
+        return batches
+
+    def filler(self, batch: MicroBatch) -> MicroBatch:
+        return self.split.filler(batch)
+
+    @contextmanager
+    def forward(self, batch: MicroBatch) -> Iterator[Sums]:
+        with using_fused_layers(self.fused):  # also in the backward pass, where checkpointed layers run again
+            yield self._sums(batch)
+
+    def _sums(self, batch: MicroBatch) -> Sums:
+        inputs = map_tensors(partial(sent_to, self.precision.device), batch.inputs)
+        sums = Sums({}, {})
+        with self.precision.autocast():
+            with without_cache(self._configs), as_if_alone(), self._watching(sums) as model_outputs:
+                report, outputs = self._run(inputs, batch)
+            if report is not None:
+                self._add_report(sums, report, batch)
+            if self.describe and model_outputs:
+                sums.metrics.update(self.describe(inputs, model_outputs[0]))
+            loss = report.loss if report else None
+            predictions = self.predict and self.predict(inputs, outputs, loss, batch.counts["examples"])
+        return Sums(sums.losses, sums.metrics, predictions)
+
+    @cached_property
+    def _configs(self) -> list[Any]:
+        return configs_of(self.model)
+
+    def _run(self, inputs: dict[str, Any], batch: MicroBatch) -> tuple[LossReport | None, Any]:
+        if self.needs_labels and self.split.labels_of(inputs) is None:
+            return None, self.model(**inputs)
+        count = batch.counts.get(self.items, batch.counts.get("label_tokens"))
+        result = self.compute_loss(
+            self.model,
+            dict(inputs),  # a copy, since it is usual to pop the labels
+            return_outputs=self.predict is not None,
+            num_items_in_batch=None if count is None else sent_to(self.precision.device, count),
+        )
+        if self.predict is not None and not isinstance(result, tuple):
+            raise InputError("compute_loss must return (loss, outputs) when it is called with return_outputs=True.")
+        loss, outputs = result if isinstance(result, tuple) else (result, None)
+        return loss if isinstance(loss, LossReport) else LossReport(loss), outputs
+
+    @contextmanager
+    def _watching(self, sums: Sums) -> Iterator[list[Any]]:
+        """Sees each output of the model before the user's code does."""
+        outputs: list[Any] = []
+        if not (self.router_loss or self.describe):
+            yield outputs
+            return
+
+        def see(_: nn.Module, positional: Any, inputs: dict[str, Any], output: Any) -> None:
+            outputs.append(output)
+            if self.router_loss:
+                named = dict(zip(Signature(self.model).arguments, positional, strict=False))
+                self.router_loss.replace_own_term(sums, named | inputs, output)
+
+        def ask_for_routing(_: nn.Module, positional: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            return positional, inputs | ({"output_router_logits": True} if self.router_loss else {})
+
+        with (
+            self.model.register_forward_pre_hook(ask_for_routing, with_kwargs=True),
+            self.model.register_forward_hook(see, with_kwargs=True),
+        ):
+            yield outputs
+
+    def _add_report(self, sums: Sums, report: LossReport, batch: MicroBatch) -> None:
+        if taken := [name for name in (*report.terms, *report.metrics) if name in _LOGGED_ALREADY]:
+            raise InputError(f"A LossReport cannot name a term or a metric {taken[0]!r}: the trainer logs that.")
+        for name, term in {"loss": report.loss, **report.terms}.items():
+            value, unit = term if isinstance(term, tuple) else (term, self.unit)
+            if not isinstance(value, Tensor) or value.numel() != 1:
+                shown = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"{value!r:.80}"
+                raise InputError(f"The {name} must be a tensor with one value, not {shown}.")
+            # A mean over nothing is NaN, and so is its gradient even at weight 0, so it is left out altogether.
+            if count := _count(batch, unit):
+                total = value.float().reshape(()) * count
+                sums.losses[name] = Term(total, None if unit == "nothing" else unit)
+                if name != "loss":
+                    sums.metrics[name] = total, batch.counts["examples"] if unit == "nothing" else count
+        for name, metric in report.metrics.items():
+            if isinstance(metric, tuple):
+                sums.metrics[name] = torch.as_tensor(metric[0]), float(metric[1])
+            elif (values := torch.as_tensor(metric)).ndim:
+                sums.metrics[name] = summed(values)
+            elif count := _count(batch, "examples" if self.unit == "nothing" else self.unit):
+                sums.metrics[name] = values * count, count
+
+
+def _count(batch: MicroBatch, unit: str) -> int:
+    if unit != "nothing" and unit not in batch.counts:
+        raise InputError(
+            f"A loss is said to average over {unit!r}, but this batch has only {', '.join(batch.counts)} and nothing. "
+            "Check loss_averages_over and label_names."
+        )
+    return batch.counts.get(unit, 1)

@@ -1,0 +1,1 @@
+"""The parts of a task that trains a causal language model on token sequences."""

@@ -1,0 +1,247 @@
+"""Choosing the tokens in a micro-batch, and activation checkpointing, from the memory that is free before step 1."""
+
+import logging
+import math
+from bisect import bisect_right
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import nn
+from torch.optim import Optimizer
+
+from truestep.data.examples import Example, TokenSequence, shared_length
+from truestep.data.sets import ExampleSet, Prepared
+from truestep.distributed.base import Processes
+from truestep.engine.footprint import Growth, gradient_bytes, least_free_bytes, optimizer_bytes, saved_bytes
+from truestep.engine.memory import MemoryPlan, OutOfMemory
+from truestep.models.devices import is_a_gpu
+from truestep.models.modes import configs_of
+from truestep.parallel.shards import reshard, shards_of
+from truestep.scoring.flash import most_keys_a_node
+from truestep.scoring.head import workspace_bytes
+from truestep.scoring.layouts import has_pattern
+from truestep.scoring.scorer import Scorer
+from truestep.scoring.sdpa import MOST_KEYS_KEPT
+from truestep.tasks.sequences.splitter import SequenceSplitter
+from truestep.tasks.sft import SFTObjective
+from truestep.versions import is_checkpointing
+
+log = logging.getLogger(__name__)
+
+_USABLE = 0.85  # of the free memory: an allocator cannot use every gap
+_MOST_PAIRS_READ = 100_000  # to find the longest
+_UNBOUNDED = 2**62
+_NEEDS_WHOLE_SCORES = ("attention_dropout", "attn_pdrop", "attn_logit_softcapping")
+
+
+@dataclass
+class Budgeting:
+    """Estimates the memory of a micro-batch: from trial passes, unless even a generous bound leaves plenty."""
+
+    scorer: Scorer
+    split: SequenceSplitter
+    optimizer: Optimizer
+    examples: ExampleSet
+    processes: Processes
+    args: Any
+    checkpointing: Callable[[], AbstractContextManager[None]]
+    """Turns activation checkpointing on for a while."""
+
+    def plan(self) -> MemoryPlan:
+        """Choose for all ranks alike, and say what was chosen."""
+        free = least_free_bytes(self.scorer.precision.device, self.processes)
+        usable, wanted = _USABLE * free, self._wanted
+        # The ranks' shards differ a little, and all must agree on whether to make trial passes.
+        if self.processes.from_main("a bound on memory", lambda: self._bytes(wanted, self._bound()) <= usable):
+            plan, shortfall = MemoryPlan(self._cap, False, free), None
+        else:
+            outcomes = self.processes.gather("the plan for memory", self._measured(free))
+            plan, shortfall = min(outcomes, key=lambda it: (not it[0].checkpointing, it[0].room))
+        self._announce(plan, shortfall)
+        return plan
+
+    def _measured(self, free: int) -> tuple[MemoryPlan, str | None]:
+        """The plan, and what is not expected to fit even so."""
+        args, model, usable = self.args, self.scorer.model, _USABLE * free
+        was_on = is_checkpointing(model)
+        plain = self._growth(training=not was_on)  # in eval mode nothing is checkpointed
+        plain = plain._replace(linear=plain.linear + self._attention_copies)
+        kept, is_on = plain, was_on or args._checkpoints_activations
+
+        def fits(tokens: int) -> bool:
+            return self._bytes(tokens, plain, kept) <= usable
+
+        largest = self._longest * (2 if self.split.in_pairs else 1)
+        largest = largest if fits(largest) else self._largest_example(largest)
+        is_refused = args._refuses_checkpointing
+        may_start = getattr(model, "supports_gradient_checkpointing", False) and not (is_on or is_refused)
+        starts = any(self.processes.gather("the need for checkpointing", bool(may_start and not fits(largest))))
+        if is_on or starts:
+            with nullcontext() if was_on else self.checkpointing():
+                kept = self._growth(training=True)
+
+        room = bisect_right(range(1, self._cap + 1), False, key=lambda tokens: not fits(tokens))
+        room = self._cap if room == self._cap or self.split.token_budget else _rounded_down(max(room, 1))
+        shortfall = None
+        if not fits(largest):
+            shortfall = f"the longest example, of up to {largest:,} tokens,"
+        elif self.split.token_budget and not fits(self._wanted):
+            shortfall = f"max_tokens_per_micro_batch={self.split.token_budget}"
+        needed = self._bytes(
+            max(largest, self._wanted if self.split.token_budget else min(room, self._wanted)), plain, kept
+        )
+        return MemoryPlan(room, starts, free, round(needed) if math.isfinite(needed) else None), shortfall
+
+    def _announce(self, plan: MemoryPlan, shortfall: str | None) -> None:
+        free = f"{plan.free_bytes / 1e9:.3g} GB free"
+        needed = f", about {plan.needed_bytes / 1e9:.3g} GB needed" if plan.needed_bytes else ""
+        most, ample = replace(self.split, room=plan.room).budget(self._longest, self.args.per_device_train_batch_size)
+        size = f"about {ample:,} tokens, and at most {most:,}" if ample and ample < most else f"at most {most:,} tokens"
+        checkpointing = ", with activation checkpointing for the longest example" if plan.checkpointing else ""
+        log.info(f"Memory: {free}{needed}; micro-batches of {size}{checkpointing}.")
+        if shortfall:
+            log.warning(f"By an estimate, {shortfall} does not fit in the {free}. It is tried all the same.")
+
+    def _bytes(self, tokens: int, plain: Growth, kept: Growth | None = None) -> float:
+        """The peak of a step in micro-batches of `tokens`. `kept` is what is saved, if less is than in `plain`."""
+        kept = kept or plain
+        planner, attended = self.scorer.planner, min(tokens, self._longest)
+        if has_pattern(planner.layout, planner.packing):
+            attended = min(attended, MOST_KEYS_KEPT)
+        elif planner.layout == "packed":  # the model's own attention has one mask over the whole row
+            attended = tokens
+        saved, of_all_layers = (it.linear + it.quadratic * attended for it in (kept, plain))
+        # In the backward pass one layer at a time has all its activations, and their gradients.
+        working = max(3 * of_all_layers / self._layers, 24 * max(map(max, self._matrices), default=0))
+        logits = 16 * self.scorer.head.vocabulary_size * tokens
+        if not isinstance(self.scorer.head.module, nn.Identity):
+            logits = min(logits, workspace_bytes(self.scorer.precision.device))
+        copies = self._copies if kept is plain else 0  # none are kept under checkpointing
+        return self._fixed + max(kept.constant, copies) + logits + tokens * (saved + working)
+
+    @cached_property
+    def _fixed(self) -> float:
+        """What does not grow with the micro-batch: gradients, the optimizer's state, and the ranks' buffers."""
+        model, gradients = self.scorer.model, gradient_bytes(self.scorer.model)
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        total = gradients + optimizer_bytes(self.optimizer)
+        if not shards_of(model):  # autograd makes a weight's gradient before it adds it; DDP's buckets hold all again
+            return total + 2 * max((it.nbytes for it in trained), default=0) + gradients * (self.processes.size > 1)
+        # FSDP holds the root and two blocks whole: each with a buffer to gather into, and gradients to reduce.
+        sizes = {it: it.numel() * (12 if it.requires_grad else 2 * it.element_size()) for it in model.parameters()}
+        root = sum(sizes[it] for it in self._tables)
+        return total + root + 2 * (sum(sizes.values()) - root) / self._layers
+
+    @cached_property
+    def _copies(self) -> int:
+        """Under autocast, each fp32 matrix has a half-precision copy for the length of a step."""
+        model = self.scorer.model
+        if not self.scorer.precision.autocast_dtype or shards_of(model):
+            return 0
+        return sum(2 * it.numel() for it in model.parameters() if it.ndim > 1 and it.element_size() == 4)
+
+    @property
+    def _attention_copies(self) -> int:
+        """The bytes a token that a GPU's kernels keep, and that a trial on one short sequence does not show.
+
+        FlexAttention pads queries, keys, values and outputs to at most twice their size, and FlashAttention copies keys
+        and values for each leaf.
+        """
+        config, planner = self._config, self.scorer.planner
+        if not (is_a_gpu(self.scorer.precision.device) and has_pattern(planner.layout, planner.packing)):
+            return 0
+        heads = config.num_attention_heads
+        key_heads = getattr(config, "num_key_value_heads", None) or heads
+        width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        most_heads = max(4 * (heads + key_heads), 2 * key_heads * most_keys_a_node(heads // key_heads))
+        return self._layers * most_heads * width * (2 if planner.is_half else 4)
+
+    def _bound(self) -> Growth:
+        """Well over what a model of these shapes saves, without running it."""
+        model, planner = self.scorer.model, self.scorer.planner
+        floats = 3 * sum(sum(shape[-2:]) * math.prod(shape[:-2]) for shape in self._matrices)
+        floats *= 1 if planner.layout == "tree" else 16  # it may be a recurrent model, with a state for each token
+        makes_scores = any(getattr(it, name, None) for it in configs_of(model) for name in _NEEDS_WHOLE_SCORES)
+        makes_scores |= planner.attention == "eager" or planner.layout != "tree"
+        per_pair = (4 if makes_scores else 1) * getattr(self._config, "num_attention_heads", 1)
+        copies = 2 * sum(map(math.prod, self._matrices)) if self.scorer.precision.autocast_dtype else 0
+        return Growth(copies, 4 * floats, 4 * per_pair * self._layers)
+
+    def _growth(self, *, training: bool) -> Growth:
+        """Measure on three short sequences. Only their last token is trained, as the head is counted apart."""
+        scorer = self.scorer
+        unit = 16 if scorer.precision.device.type == "cpu" else 128  # a GPU's kernels round their sizes up
+        unit = max(1, min(unit, (self._longest - 1) // 4))
+        objective, sizes = SFTObjective(scorer, None, None, None), {}
+        try:
+            for length in (unit, 2 * unit, 4 * unit):
+                places = np.arange(length + 1)
+                sequence = TokenSequence(places % scorer.head.vocabulary_size, places == length)
+                batches = objective.split([Example((sequence,), "a trial of memory")], 1)
+                sizes[length] = saved_bytes(scorer.model, objective, batches, training=training)
+        except OutOfMemory:
+            if shards_of(scorer.model):  # the other ranks are waiting
+                raise
+            return Growth(math.inf, 0, 0)
+        finally:
+            reshard(scorer.model)
+        return Growth.through(sizes)
+
+    @cached_property
+    def _cap(self) -> int:
+        """The budget if memory were no object."""
+        return replace(self.split, room=_UNBOUNDED).budget(self._longest, self.args.per_device_train_batch_size).most
+
+    @cached_property
+    def _wanted(self) -> int:
+        """The largest micro-batch that there could be if memory were no object."""
+        example = 2 * self._longest if self.split.in_pairs else self.split.block_length or self._longest
+        return min(max(self._cap, example), self.args._step_size * example)
+
+    @cached_property
+    def _longest(self) -> int:
+        """A bound on a sequence's tokens. Of a stream without `max_length`, only the first rows are known."""
+        if lengths := (self.examples.summary or {}).get("lengths"):
+            longest = lengths["bin_width"] * len(lengths["counts"])
+            is_cut = longest - lengths["bin_width"] < (self.args.max_length or 0) < longest
+            return self.args.max_length if is_cut else longest
+        return self.args.max_length or max(len(it) for example in self.examples.sample(32) for it in example.sequences)
+
+    def _largest_example(self, bound: int) -> int:
+        """On a tree a pair shares its prompt, so it may be far less than twice its longer sequence."""
+        examples, is_shared = self.examples, self.split.in_pairs and self.scorer.planner.layout == "tree"
+        if not (is_shared and isinstance(examples, Prepared) and (examples.count or 0) <= _MOST_PAIRS_READ):
+            return bound
+        pairs = (examples.fetch([index])[0].sequences for index in range(examples.count or 0))
+        return max(len(first) + len(second) - shared_length(first.ids, second.ids) for first, second in pairs)
+
+    @cached_property
+    def _config(self) -> Any:
+        model: Any = self.scorer.model
+        return model.config.get_text_config()
+
+    @property
+    def _layers(self) -> int:
+        return getattr(self._config, "num_hidden_layers", None) or 1
+
+    @cached_property
+    def _tables(self) -> set[nn.Parameter]:
+        """The weights of the embeddings and the head."""
+        modules = [it for it in self.scorer.model.modules() if isinstance(it, nn.Embedding)]
+        return {weight for module in (*modules, self.scorer.head.module) for weight in module.parameters()}
+
+    @cached_property
+    def _matrices(self) -> list[tuple[int, ...]]:
+        """The shapes of the layers' weights. A quantised one is stored flat, and knows its own."""
+        weights = (it for it in self.scorer.model.parameters() if it.ndim > 1 and it not in self._tables)
+        return [tuple(getattr(getattr(it, "quant_state", None), "shape", it.shape)) for it in weights]
+
+
+def _rounded_down(tokens: int) -> int:
+    """To three binary digits, so that a little more or less free memory seldom changes the micro-batches."""
+    spare = max(0, tokens.bit_length() - 3)
+    return tokens >> spare << spare

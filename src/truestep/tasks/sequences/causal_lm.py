@@ -1,0 +1,178 @@
+"""What the SFT and DPO trainers share: a causal language model with its tokenizer."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from truestep.config.language_model import LanguageModelArguments
+from truestep.distributed.joining import join
+from truestep.errors import InputError
+from truestep.models.adapters import check_continues, with_adapter
+from truestep.models.deferred import move_unread, read_in
+from truestep.models.frozen import frozen_weights, hold_in_bf16
+from truestep.models.generation import adopt_generation_config, stop_where_trained
+from truestep.models.loading import ModelSource
+from truestep.models.parts import tokenizer_of
+from truestep.models.precision import Precision, prepare_trained_weights
+from truestep.models.templates import adopt_template, training_rows
+from truestep.parallel.shards import reshard, shards_of
+from truestep.scoring.probe import probe
+from truestep.scoring.reference.models import multiplied_weights
+from truestep.scoring.scorer import Scorer
+from truestep.tasks.sequences.tokenising import Tokenising
+from truestep.trainers import checks
+
+log = logging.getLogger(__name__)
+
+BeforeRounding = Callable[[Any, list[torch.nn.Parameter]], None]
+"""Is shown a model, and those of its weights that are about to be rounded to bf16."""
+
+
+class CausalLM:
+    """Reads the config and the tokenizer at once, and the weights only in `load`."""
+
+    def __init__(
+        self,
+        model: Any,
+        processing_class: Any,
+        args: LanguageModelArguments,
+        precision: Precision,
+        peft_config: Any,
+        quantization_config: Any,
+        ref_model: Any = None,
+        may_see: bool = False,
+    ) -> None:
+        given = {"model": model} | ({} if ref_model is None else {"ref_model": ref_model})
+        self._args, self._precision, self._peft_config = args, precision, peft_config
+        options = _loading_options(args, quantization_config, precision.device)
+        self.sources = [ModelSource(it, name, options, args.trust_remote_code, may_see) for name, it in given.items()]
+        policy = self.sources[0]
+        if quantization_config is not None:
+            checks.can_be_quantised(policy, args, has_adapter=peft_config is not None or policy.adapter is not None)
+        if policy.adapter is not None and peft_config is not None:
+            check_continues(policy.adapter, peft_config, policy.name)
+        if any(it is not None for it in (args.model_init_kwargs or {}).values()) and all(
+            source.is_loaded for source in self.sources
+        ):
+            raise InputError("model_init_kwargs is set, but the model is loaded already. Pass its name, or unset it.")
+        self._template_tokens: list[int] = []
+        self._adopt_tokenizer(policy.tokenizer() if processing_class is None else processing_class)
+        self.tokenising = Tokenising(self.tokenizer, args, self.sources)
+
+    def _adopt_tokenizer(self, processing_class: Any) -> None:
+        args, policy, self.processing_class = self._args, self.sources[0], processing_class
+        self.tokenizer = tokenizer_of(self.processing_class)
+        if self.tokenizer is not None and not hasattr(self.tokenizer, "apply_chat_template"):
+            raise InputError(f"processing_class must be a tokenizer or a processor, not {processing_class!r:.80}.")
+        for reference in self.sources[1:]:
+            self._check_same_tokens(reference)
+        if args.chat_template_path:
+            path, embedded = args.chat_template_path, policy.config.get_text_config().vocab_size
+            self._template_tokens = adopt_template(self.tokenizer, path, embedded, args.trust_remote_code)
+            if self.processing_class is not self.tokenizer:
+                self.processing_class.chat_template = self.tokenizer.chat_template
+            for source in self.sources:
+                source.make_room_for(max(self._template_tokens, default=-1) + 1)
+        if (eos := getattr(args, "eos_token", None)) is not None:
+            if self.tokenizer is None or eos not in self.tokenizer.get_vocab():
+                raise InputError(f"eos_token={eos!r} is not one of the tokenizer's tokens.")
+            self.tokenizer.eos_token = eos
+
+    @classmethod
+    def for_data(cls, model: str, args: LanguageModelArguments) -> "CausalLM":
+        """One that will only tokenise."""
+        return cls(model, None, args, Precision(torch.device("cpu")), None, None)
+
+    def findings(self, scorer: Scorer | None = None) -> dict[str, Any]:
+        """For `run.json`."""
+        layout = {"layout": asdict(scorer.planner)} if scorer else {}
+        return layout | ({"template_date": self.tokenising.day.isoformat()} if self.tokenising.day else {})
+
+    def probed(self, model: Any, role: str = "model") -> Scorer:
+        if self._args.neftune_noise_alpha and self._args.layout == "auto" and role == "model":
+            scorer = self._probed_without_sharing(model)
+        else:
+            scorer = probe(model, self._precision, self._args.layout, role)
+        # Each process works out its own share of a step, which needs all to have one layout.
+        scorer.planner = join().from_main("the choice of a layout", lambda: scorer.planner)
+        reshard(model)
+        return scorer
+
+    def _probed_without_sharing(self, model: Any) -> Scorer:
+        log.info("With neftune_noise_alpha each sequence has noise of its own, so no prefix is shared.")
+        for layout in ("packed", "padded"):
+            with suppress(InputError):
+                return probe(model, self._precision, layout)
+        raise InputError(f"neftune_noise_alpha needs packed or padded rows, and neither suits {type(model).__name__}.")
+
+    def load(self, before_rounding: BeforeRounding = lambda *_: None, *, may_round: bool = True) -> Any:
+        """The policy. Its weights may still be deferred, for `place` to read."""
+        source = self.sources[0]
+        rounds = may_round and self.rounds(source) and (self._peft_config is not None or source.adapter is not None)
+        model = (source.load_deferred if rounds or self._args._is_sharded else source.load)(self._adapted)
+        if rounds:
+            before_rounding(model, weights := frozen_weights(model))
+            hold_in_bf16(model, weights)
+        return model
+
+    def load_reference(self, policy: Any, *, rounds: bool, before_rounding: BeforeRounding = lambda *_: None) -> Any:
+        """The `ref_model`, or else the policy as it was given. Only weights that will be sharded stay deferred."""
+        source, is_sharded = self.sources[-1], self._args._is_sharded
+        model = source.load_deferred() if rounds or is_sharded else source.load()
+        # It is to compute as the policy does, so that rewards start at 0.
+        if rounds:
+            is_in_bf16 = next(policy.get_input_embeddings().parameters()).dtype == torch.bfloat16
+            weights = frozen_weights(model) if is_in_bf16 else multiplied_weights(model, with_experts=is_sharded)
+            before_rounding(model, weights)
+            hold_in_bf16(model, weights)
+        elif (model.dtype, policy.dtype) == (torch.float16, torch.float32):
+            model.float()
+        if source.has_device_map and not is_sharded:
+            move_unread(model, self._precision.device)
+        if not is_sharded:
+            read_in(model)
+        return model
+
+    def rounds(self, source: ModelSource) -> bool:
+        """Whether its frozen weights are to be held in bf16."""
+        return self._precision.autocast_dtype == torch.bfloat16 and source.may_be_rounded
+
+    def _adapted(self, model: Any) -> Any:
+        peft_config = None if self.sources[0].adapter else self._peft_config
+        if self._template_tokens and peft_config is not None and not hasattr(model, "peft_config"):
+            peft_config = training_rows(peft_config, model, self._template_tokens)
+        return with_adapter(model, peft_config)
+
+    def make_ready(self, model: Any) -> None:
+        if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
+            raise InputError("peft_config: adapters that add virtual tokens are not supported. Use LoRA or the like.")
+        if not shards_of(model):
+            prepare_trained_weights(model, self._precision, self._args.learning_rate)
+        adopt_generation_config(model, getattr(self._args, "generation_config", None))
+        stop_where_trained(model, self.processing_class)
+
+    def _check_same_tokens(self, reference: ModelSource) -> None:
+        if self.tokenizer is not None and not reference.is_loaded and (theirs := reference.tokenizer()) is not None:
+            ours = self.tokenizer.get_vocab()
+            if any(ours.get(token, number) != number for token, number in theirs.get_vocab().items()):
+                raise InputError(
+                    f"ref_model {reference.name!r} has another tokenizer, so it cannot score these tokens."
+                )
+
+
+def _loading_options(args: LanguageModelArguments, quantization_config: Any, device: torch.device) -> dict[str, Any]:
+    options = dict(args.model_init_kwargs or {})
+    if quantization_config is not None:
+        options["quantization_config"] = quantization_config
+    if options.get("use_cache") is False:  # as scripts pass it with gradient checkpointing
+        del options["use_cache"]
+        log.info("use_cache in model_init_kwargs has no effect: training keeps no cache either way.")
+    is_quantised = options.get("quantization_config") is not None
+    if options.get("device_map") == "auto" or (is_quantised and options.get("device_map") is None):
+        # Left to itself, `auto` would take every GPU in sight. A model that is to be sharded waits on the CPU.
+        options["device_map"] = {"": "cpu" if args._shards else device}
+    return options

@@ -1,0 +1,236 @@
+"""From what a user passes as a dataset to a set of examples, tokenised once for all processes."""
+
+import json
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truestep.config.language_model import LanguageModelArguments
+from truestep.config.sft import SFTConfig
+from truestep.data.encoding import store
+from truestep.data.encoding.preparation import Truncation
+from truestep.data.encoding.recipe import TokenRecipe
+from truestep.data.encoding.rendering import prints_date
+from truestep.data.encoding.statistics import DataStatistics
+from truestep.data.encoding.streams import StreamedExamples
+from truestep.data.encoding.summary import tree_tokens
+from truestep.data.examples import Example, sequences_of
+from truestep.data.reading.tables import Reading, Table, read_table
+from truestep.data.rows import row_count
+from truestep.data.sampling import StepOrder
+from truestep.data.sets import ExampleSet, Prepared
+from truestep.distributed.agreement import digest, require_same
+from truestep.distributed.joining import join
+from truestep.errors import InputError
+from truestep.models.loading import WITH_IMAGES, ModelSource
+from truestep.tracking.progress import Display
+from truestep.trainers import checks
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BEFORE_A_BAR, _SECONDS_BETWEEN_LINES = 0.5, 10
+_STREAMED_EXAMPLES_CHECKED = 256
+
+
+class Tokenising:
+    def __init__(self, tokenizer: Any, args: LanguageModelArguments, sources: Sequence[ModelSource]) -> None:
+        self._tokenizer, self._args, self._sources = tokenizer, args, sources
+        self._train_prompts: NDArray[np.int64] | None = None
+        self.day = join().from_main("the template's date", self._day_of_the_run) if prints_date(tokenizer) else None
+        """What a template that prints the date is told, for the whole run."""
+
+    def pairs(self, dataset: Any, name: str, use: str) -> ExampleSet:
+        recipe = self._recipe()
+        truncation = replace(recipe.truncation, max_prompt_length=getattr(self._args, "max_prompt_length", None))
+        return self._examples(dataset, name, use, replace(recipe, pairs=True, truncation=truncation))
+
+    def texts(
+        self,
+        dataset: Any,
+        name: str,
+        use: str,
+        format_row: Callable[[dict[str, Any]], str] | None = None,
+        *,
+        keeps_columns: bool = False,
+    ) -> ExampleSet:
+        args, recipe = self._args, self._recipe()
+        assert isinstance(args, SFTConfig)
+        if format_row and recipe.columns:
+            raise InputError("columns has no effect with formatting_func, which is given the whole row.")
+        if format_row and args.dataset_text_field != "text" and use == "train":
+            log.info("dataset_text_field has no effect with formatting_func, which is given the whole row.")
+        eval_packs = args.packing if args.eval_packing is None else args.eval_packing
+        # `bfd` only regroups rows, which an evaluation would show in nothing but the order of its predictions.
+        packs = {"train": args.packing, "eval": eval_packs and args.packing_strategy != "bfd", "predict": False}[use]
+        if args._skips_preparation or (packs and args.packing_strategy != "bfd"):
+            truncation = Truncation(None)
+        else:  # a prediction belongs to one row, and packing has its own rule for long ones
+            splits = use != "predict" and not args.packing and args.truncation_mode == "keep_start"
+            truncation = replace(recipe.truncation, splits_text=splits)
+        recipe = replace(
+            recipe,
+            truncation=truncation,
+            text_field=args.dataset_text_field,
+            completion_only=args.completion_only_loss,
+            assistant_only=args.assistant_only_loss,
+            keeps_columns=keeps_columns,
+            format_row=format_row,
+            shuffle_seed=args._order_seed if args.shuffle_dataset and use == "train" else None,
+            packing=(args.max_length, args.packing_strategy) if packs and args.max_length else None,
+        )
+        return self._examples(dataset, name, use, recipe)
+
+    def _recipe(self) -> TokenRecipe:
+        args = self._args
+        return TokenRecipe(
+            self._tokenizer,
+            Truncation(args.max_length, keep_end=args.truncation_mode == "keep_end"),
+            encoding=args.encoding,
+            columns=args._columns,
+            as_chat=args.as_chat,
+            skips_bad_rows=args.on_bad_row == "skip",
+            day=self.day,
+        )
+
+    def _examples(self, dataset: Any, name: str, use: str, recipe: TokenRecipe) -> ExampleSet:
+        splits = ("train",) if use == "train" else ("test", "validation")
+        expected = (*recipe.columns.values(), recipe.text_field)
+        table = read_table(dataset, name, Reading(recipe.encoding, expected, default_splits=splits))
+        if any(source.is_for_images for source in self._sources):
+            _refuse_images(table)
+        if use == "train":
+            self._train_prompts = None
+            if recipe.encoding and not table.data_files:
+                log.info(f"encoding has no effect on {table.name}, which is no file.")
+            if table.is_stream:
+                return self._streamed(table, name, recipe)
+
+        vocabulary = self._tokenizer and (len(self._tokenizer), self._tokenizer.chat_template)
+        checks.data_is_shared(name, table.count, lambda: digest([vocabulary, table.contents().digest]), join())
+        examples: Sequence[Example]
+        if recipe.keeps_columns:
+            examples, (facts, prompts) = join().from_main(f"the tokens of {name}", lambda: self._listed(table, recipe))
+            statistics = DataStatistics(**facts["account"])
+        else:
+            examples = stored = self._stored(table, name, recipe)
+            facts, prompts, statistics = stored.facts, stored.prompt_keys, DataStatistics(**stored.facts["account"])
+            statistics.events = {
+                event: [it[0], *map(stored.renamed, it[1:])] for event, it in statistics.events.items()
+            }
+            statistics.cautions = list(map(stored.renamed, statistics.cautions))
+        self._check_fit([examples[index] for index in facts["extremes"]])
+
+        summary = statistics.counts | facts["summary"] | {"format": statistics.description}
+        is_shuffled = use == "train" and self._args.train_sampling_strategy != "sequential"
+        order = StepOrder(len(examples), self._args._step_size, self._args._order_seed, is_shuffled)
+        summary["tree_tokens"] = tree_tokens(examples, summary["tokens"], order)
+        _tell(table.name, summary, statistics, recipe)
+        if use == "train":
+            self._train_prompts = prompts
+        elif use == "eval" and self._train_prompts is not None:
+            summary["overlap_rows"] = overlap = int(np.isin(prompts, self._train_prompts).sum())
+            if overlap:
+                log.warning(f"{table.name}: in {row_count(overlap)}, the prompt is also in the training data.")
+        return Prepared(examples, summary)
+
+    def _stored(self, table: Table, name: str, recipe: TokenRecipe) -> store.Store:
+        """Rank 0 goes first. Then one process of each host that does not share its cache, then any that is left."""
+        processes, key, names = join(), recipe.key(table), table.part_names
+
+        def found_or_made(key: str | None) -> store.Store:
+            if key and (found := store.find(key, names)):
+                log.info(f"{table.name}: the tokens come from the cache.")
+                return found
+            with self._progress(table) as advance:
+                return store.write(key, names, *recipe.make(table, advance))
+
+        stored = found_or_made(key) if processes.is_main else None
+        key = processes.from_main(f"the tokens of {name}", lambda: stored.key if stored else None)
+        if stored is None and processes.local_rank == 0:
+            stored = found_or_made(key)
+        processes.gather(f"the tokens of {name} on each host")
+        stored = stored or found_or_made(key)
+        require_same(processes, "data", {f"the digest of the tokens of {name}": stored.facts["summary"]["fingerprint"]})
+        return stored
+
+    def _listed(self, table: Table, recipe: TokenRecipe) -> tuple[list[Example], store.Manifest]:
+        """In memory, since the columns that a collator wants may hold any object."""
+        with self._progress(table) as advance:
+            examples, manifest = recipe.make(table, advance)
+            return list(examples), manifest()
+
+    def _streamed(self, table: Table, name: str, recipe: TokenRecipe) -> ExampleSet:
+        if recipe.shuffle_seed is not None:
+            raise InputError("shuffle_dataset cannot be used with a stream. Shuffle the stream itself.")
+
+        def begin() -> tuple[Iterator[Example], DataStatistics]:
+            preparation = recipe.preparation(table)
+            return self._fitting(recipe.packed(preparation.examples(stops_at_a_bad_row=True))), preparation.statistics
+
+        stream = StreamedExamples(table.parts[0].source, begin, table.name, self._args._order_seed)
+        first = sequences_of(stream.sample(_STREAMED_EXAMPLES_CHECKED))  # so that mistakes show before weights load
+        checks.data_is_shared(name, None, lambda: digest([(it.ids, it.trained) for it in first]), join())
+        return stream
+
+    def _fitting(self, examples: Iterator[Example]) -> Iterator[Example]:
+        for example in examples:
+            self._check_fit([example])
+            yield example
+
+    def _check_fit(self, examples: list[Example]) -> None:
+        for source in self._sources:
+            source.check_fits(examples)
+
+    @contextmanager
+    def _progress(self, table: Table) -> Iterator[Callable[[int], None]]:
+        """Small tables are done before anything shows."""
+        display = Display(lambda: bool(self._args.disable_tqdm) or not join().is_main)
+        started = last_line = time.perf_counter()
+        done, advance_bar = 0, None
+
+        def advance(rows: int) -> None:
+            nonlocal done, advance_bar, last_line
+            done, now = done + rows, time.perf_counter()
+            if display.has_bars and now - started > _SECONDS_BEFORE_A_BAR:
+                if advance_bar is None:
+                    advance_bar, rows = stack.enter_context(display.bar("tokenising", table.count)), done
+                advance_bar(rows, f"{done / (now - started):,.0f} rows/s")
+            elif now - last_line > _SECONDS_BETWEEN_LINES:
+                log.info(f"tokenising {table.name}: {done:,} rows")
+                last_line = now
+
+        with ExitStack() as stack:
+            yield advance
+
+    def _day_of_the_run(self) -> date:
+        folder = self._args._folder
+        if isinstance(checkpoint := self._args.resume_from_checkpoint, str):
+            folder = Path(checkpoint).expanduser().parent
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            if any(folder.glob("checkpoint-*")):
+                return date.fromisoformat(json.loads((folder / "run.json").read_bytes())["template_date"])
+        return date.today()
+
+
+def _refuse_images(table: Table) -> None:
+    """A model that could see them must not be trained on their text alone."""
+    first = next(table.parts[0].records(), None)
+    if first and any(first.fields.get(name) is not None for name in ("image", "images")):
+        raise InputError(f"{table.name} has images, which truestep does not prepare. {WITH_IMAGES}")
+
+
+def _tell(name: str, summary: dict[str, Any], statistics: DataStatistics, recipe: TokenRecipe) -> None:
+    kept = statistics.rows - statistics.count("bad_rows") - statistics.count("dropped_rows")
+    tokens = f"{summary['tokens']:,} tokens, {summary['trained_tokens']:,} trained"
+    log.info(f"{name}: {row_count(kept)} of {statistics.description}; {tokens}.")
+    statistics.tell_findings(name)
+    if recipe.packing:
+        log.info(f"{name}: packed into {summary['examples']:,} blocks of up to {recipe.packing[0]:,} tokens.")
