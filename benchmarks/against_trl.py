@@ -13,8 +13,9 @@ import tempfile
 from pathlib import Path
 from statistics import geometric_mean, median
 
-from losses import LOSS_TOLERANCE, loss_gap
 from workloads import ENCODER, HEADLINE, MODEL, WORKLOADS
+
+from losses import LOSS_TOLERANCE, loss_gap
 
 HERE = Path(__file__).parent
 

@@ -83,7 +83,7 @@ def work_of(trainer, workload, device):
 
     from truestep.data.examples import sequences_of
 
-    examples = trainer._training_examples.fetch(list(range(len(trainer.train_dataset))))
+    examples = trainer._task.train_set.fetch(list(range(len(trainer.train_dataset))))
     steps = [sequences_of(examples[it : it + workload.step_size]) for it in range(0, len(examples), workload.step_size)]
     rate = matmul_rate(device, torch.bfloat16 if trainer.args.bf16 else torch.float32)
     return necessary_work(trainer.model, steps, workload.method == "DPO") | {"matmul_rate": rate}

@@ -11,13 +11,14 @@ from truestep.config.training import Seq2SeqTrainingArguments, TrainingArguments
 from truestep.errors import InputError, NonFiniteError, TruestepError
 
 if TYPE_CHECKING:
+    from truestep import losses
     from truestep.compat.parser import TrlParser
     from truestep.losses.preference import Answers
     from truestep.losses.report import LossReport
+    from truestep.losses.tokens import Tokens
     from truestep.trainers.dpo import DPOTrainer
-    from truestep.trainers.seq2seq import Seq2SeqTrainer
     from truestep.trainers.sft import SFTTrainer
-    from truestep.trainers.trainer import Trainer
+    from truestep.trainers.trainer import Seq2SeqTrainer, Trainer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "ScriptArguments",
     "Seq2SeqTrainer",
     "Seq2SeqTrainingArguments",
+    "Tokens",
     "Trainer",
     "TrainingArguments",
     "TrlParser",
@@ -42,21 +44,25 @@ __all__ = [
     "get_dataset",
     "get_peft_config",
     "get_quantization_config",
+    "losses",
 ]
 
 # These import torch, which takes seconds that `truestep --help` should not.
 _LAZY_MODULES = {
     "Answers": "truestep.losses.preference",
+    "Tokens": "truestep.losses.tokens",
     "DPOTrainer": "truestep.trainers.dpo",
     "SFTTrainer": "truestep.trainers.sft",
     "LossReport": "truestep.losses.report",
     "Trainer": "truestep.trainers.trainer",
-    "Seq2SeqTrainer": "truestep.trainers.seq2seq",
+    "Seq2SeqTrainer": "truestep.trainers.trainer",
     "TrlParser": "truestep.compat.parser",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "losses":
+        return import_module("truestep.losses")
     if name in _LAZY_MODULES:
         return getattr(import_module(_LAZY_MODULES[name]), name)
     raise AttributeError(f"module 'truestep' has no attribute {name!r}")

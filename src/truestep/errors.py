@@ -46,3 +46,9 @@ def unknown_flags(unknown: Sequence[str], known: Iterable[str], owner: str) -> I
     """A sentence for each flag among the strings that a parser has left."""
     for flag in [it.partition("=")[0] for it in unknown if it.startswith("--")] or unknown[:1]:
         yield f"{flag} is not a flag of {owner}.{suggestion(flag, known)}"
+
+
+def refuse_unsupported(reason: str, **arguments: object) -> None:
+    """Raise an `InputError` that names each of the arguments that is not None."""
+    if given := [name for name, value in arguments.items() if value is not None]:
+        raise InputError("\n".join(f"{name} is not supported: {reason}." for name in given))

@@ -13,6 +13,8 @@ from truestep.distributed.base import Processes
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """What one forward and backward pass works on."""
+
     inputs: Any
     """Read only by the objective that made it."""
     counts: dict[str, int]
@@ -29,6 +31,8 @@ class MicroBatch:
 
 
 class Term(NamedTuple):
+    """One term of a loss, summed over a micro-batch."""
+
     total: Tensor
     unit: str | None
     """The step's total is divided by the step's count of this unit; None leaves it a sum."""
@@ -45,13 +49,14 @@ class Sums:
 
 
 class StepShard(NamedTuple):
+    """One rank's part of a step: where its examples are in the step, and their micro-batches."""
+
     places: list[int]
-    """Of its examples in the step."""
     batches: list[MicroBatch]
 
 
 class Splitter(Protocol):
-    """Holds no model, so that it is cheap to send to a loader worker."""
+    """Cuts examples into micro-batches. It holds no model, so that it is cheap to send to a loader worker."""
 
     @property
     def size_unit(self) -> str: ...
@@ -64,29 +69,31 @@ class Splitter(Protocol):
         """Whether the loss is known not to depend on which examples share a micro-batch."""
 
     def __call__(self, examples: Sequence[Any], batch_size: int) -> list[MicroBatch]:
-        """Micro-batches that hold each example once, and each need no more memory than a batch of the given size."""
+        """Cut the examples into micro-batches, each needing no more memory than a batch of the given size."""
 
     def halves(self, batch: MicroBatch) -> list[MicroBatch]:
-        """Nothing, if it cannot be halved without changing the step."""
+        """Cut a micro-batch in two. The list is empty if that would change the step."""
 
-    def share(self, step: Step, batch_size: int) -> StepShard:
-        """One of the parts that together hold each of the step's examples once."""
+    def shard(self, step: Step, batch_size: int) -> StepShard:
+        """Make this rank's part of a step. The ranks' parts together hold each example once."""
 
 
 class Objective(Protocol):
+    """Computes the sums of one micro-batch. It knows nothing of accumulation."""
+
     @property
     def split(self) -> Splitter: ...
 
     def prepare(self, batches: list[MicroBatch], processes: Processes) -> list[MicroBatch]:
-        """Adds what `forward` needs from outside a micro-batch. Each process calls it on its share of a step."""
+        """Fetch what `forward` needs from outside a micro-batch. Each rank calls it on its shard of a step."""
 
     def filler(self, batch: MicroBatch) -> MicroBatch:
-        """A small micro-batch with the route and the units of a prepared one, for a pass that counts for nothing."""
+        """Make a small micro-batch with the route and the units of this one, for a pass that counts for nothing."""
 
     def forward(self, batch: MicroBatch) -> AbstractContextManager[Sums]:
-        """A context, so that the backward pass finds the model in the state that the forward pass ran in."""
+        """Run the model. It is a context, so that the backward pass finds the model in the same state."""
 
 
 def summed(values: Tensor) -> tuple[Tensor, float]:
-    """A metric that is the mean of `values`."""
+    """Turn `values` into the sum and weight of a metric that is their mean."""
     return values.detach().sum(), values.numel()

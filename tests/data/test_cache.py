@@ -96,7 +96,7 @@ def test_whatever_changes_the_tokens_misses_the_cache(change):
 
 def test_a_formatting_func_is_always_run():
     runs = [trainer("sft", rows("text", 2), formatting_func=lambda _, word=word: word) for word in ("a fox", "a hill")]
-    assert runs[0]._train_set.summary["fingerprint"] != runs[1]._train_set.summary["fingerprint"]
+    assert runs[0]._task.train_set.summary["fingerprint"] != runs[1]._task.train_set.summary["fingerprint"]
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_a_cache_that_cannot_be_written_does_not_stop_a_run(monkeypatch, said):
 def test_hosts_with_a_cache_each_get_the_same_tokens():
     def build(rank):
         os.environ["XDG_CACHE_HOME"] = os.path.abspath(f"host-{rank}")
-        return contents(trainer("sft", "rows.jsonl")._train_set)
+        return contents(trainer("sft", "rows.jsonl")._task.train_set)
 
     expected = contents(prepared(write(rows("messages", 5))))
     assert values(2, build) == [expected, expected]

@@ -229,7 +229,7 @@ def test_overlap_with_the_training_data_is_counted(said):
     train = [{"q": f"why {n}", "a": "yes"} for n in range(5)]
     held = [{"messages": [user(f"why {n}"), assistant("no")]} for n in range(3, 9)]
     run = trainer("sft", train, eval_dataset=held)
-    assert run._eval_sets[""].summary["overlap_rows"] == 2
+    assert run._context.eval_sets[""].summary["overlap_rows"] == 2
     assert "in 2 rows, the prompt is also in the training data" in said()
 
 

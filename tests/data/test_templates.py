@@ -106,7 +106,7 @@ def test_a_run_and_its_resumes_see_one_date(monkeypatch):
     run = trainer("sft", rows("messages", 2), processing_class=tok, save_strategy="epoch")
     run.train()
     later = run._examples([{"q": "a", "a": "b", "chat_template_kwargs": {"x": 1}}], "rows", "eval")
-    assert first_line(run._train_set) == first_line(later) == "04 Mar 2031, %d"
+    assert first_line(run._task.train_set) == first_line(later) == "04 Mar 2031, %d"
     assert json.loads(Path("out/run.json").read_text())["template_date"] == "2031-03-04"
     assert first_line(prepared(rows("messages", 2), tok)) == "04 Mar 2031, %d"
     next(Path("out").glob("checkpoint-*")).rename("elsewhere")
@@ -133,7 +133,7 @@ def test_a_borrowed_template_brings_its_tokens(source):
     assert (len(tok), model.config.vocab_size, tok.eos_token) == (size + 2, size + 2, "<end_of_turn>")
     assert tok.eos_token_id in model.generation_config.eos_token_id
     expected = tok.apply_chat_template([user("why"), assistant("yes")], return_dict=False)
-    assert run._train_set.fetch([0])[0].sequences[0].ids.tolist() == expected
+    assert run._task.train_set.fetch([0])[0].sequences[0].ids.tolist() == expected
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"], ids=["untied", "tied"])

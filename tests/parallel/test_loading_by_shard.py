@@ -141,7 +141,7 @@ def test_a_ranks_peak_on_four_processes_is_its_shards(family):
         trainer("sft", None, "tiny", fsdp=True)  # libraries take their own memory
         run, two_models = peak_growth(lambda: trainer("dpo", None, "base", ref_model="base", fsdp=True))
         resumed = peak_growth(lambda: read_weights(run.model, Path("base")))[1]
-        first_policy = trainer("dpo", None, "base", fsdp=True)._reference.model
+        first_policy = trainer("dpo", None, "base", fsdp=True)._task.reference.model
         return two_models / 2, resumed, peak_growth(first_policy._fetched)[1]
 
     assert max(map(max, values(4, peaks))) < whole * (1 / 4 + 1 / 8)

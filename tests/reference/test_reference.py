@@ -31,7 +31,7 @@ def scored():
     counts = []
 
     def see(module, arguments):
-        if isinstance(module, Scorer) and Detail.LOG_PROBS in arguments[1:]:
+        if isinstance(module, Scorer) and arguments[1].detail == Detail.LOG_PROBS:
             counts.append(len(arguments[0].sequences) // 2)
 
     with torch.nn.modules.module.register_module_forward_pre_hook(see):

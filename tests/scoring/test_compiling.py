@@ -80,7 +80,7 @@ def test_inductor_makes_no_temporary_of_an_inputs_size():
     wide, rows, heads = torch.randn(77, 4096).bfloat16(), torch.randn(77), torch.randn(77, 64, 64).bfloat16()
     calls = {
         linear_head.band_sums: (wide, 1.0, None, True, False),
-        linear_head.band_gradient: (wide, rows, rows.clone(), 1.0, None),
+        linear_head.band_gradient: (wide, rows, rows.clone(), None, 1.0, None),
         fused_ops.gate: (wide, wide.clone(), "silu"),
         fused_ops.rotate: (heads, heads.clone(), torch.randn(77, 64), torch.randn(77, 64), torch.bfloat16, False),
     }

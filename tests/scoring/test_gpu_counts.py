@@ -18,7 +18,7 @@ from truestep.models import casts
 from truestep.scoring import flash
 from truestep.scoring.attention import attending_over_trees, kernel_for_trees
 from truestep.scoring.fusing import find_fused_layers, using_fused_layers
-from truestep.scoring.head import Head, workspace_bytes
+from truestep.scoring.head import VocabularyHead, workspace_bytes
 from truestep.scoring.layouts import lay_out
 from truestep.scoring.scorer import head_input
 from truestep.scoring.scores import LogitTransform
@@ -76,7 +76,7 @@ def test_the_head_takes_at_most_200_operations_and_60_gb_for_16k_tokens(transfor
     states = torch.empty(count, width, device=META, requires_grad=True)
     tokens = np.random.RandomState(0).randint(size, size=count)
     with casts.keeping_casts(), Operations() as seen:
-        Head(linear, transform, size, True).score(states, np.arange(count), tokens).log_probs.sum().backward()
+        VocabularyHead(linear, transform, size, True).score(states, np.arange(count), tokens).log_probs.sum().backward()
     assert linear.weight.grad is not None
     assert len(seen.seen) <= 200
     assert sum(it.traffic for it in seen.seen) <= 60e9

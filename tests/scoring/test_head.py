@@ -6,7 +6,7 @@ from torch import nn
 from support.counting import peak_bytes
 from support.oracle import gap
 from truestep.scoring import head as head_module
-from truestep.scoring.head import Head
+from truestep.scoring.head import VocabularyHead
 from truestep.scoring.scores import LogitTransform
 
 TRANSFORMS = {
@@ -27,7 +27,7 @@ def test_chunks_give_the_scores_and_gradients_of_whole_logits(monkeypatch, name,
     places, tokens = np.random.RandomState(0).randint(30, size=60), np.random.RandomState(1).randint(3, size=60)
 
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-        scores = Head(wrap(linear), transform, 50).score(states, places, tokens)
+        scores = VocabularyHead(wrap(linear), transform, 50).score(states, places, tokens)
         logits = formula(linear(states).float())[places]
     expected = logits.log_softmax(-1)[range(60), tokens]
     torch.testing.assert_close(scores.log_probs, expected)
@@ -47,7 +47,7 @@ def test_a_confident_token_keeps_its_small_gradient_in_bf16():
     linear, states = nn.Linear(8, 8, bias=False), (8 * torch.eye(8)).requires_grad_()
     nn.init.eye_(linear.weight)
     with torch.autocast("cpu", torch.bfloat16):
-        scores = Head(linear, LogitTransform(), 8).score(states, np.arange(8), np.arange(8))
+        scores = VocabularyHead(linear, LogitTransform(), 8).score(states, np.arange(8), np.arange(8))
     expected = torch.autograd.grad(states.log_softmax(-1).trace(), states)[0]
     assert gap(torch.autograd.grad(scores.log_probs.sum(), states)[0], expected) < torch.finfo(torch.bfloat16).eps
 
@@ -56,7 +56,7 @@ def test_a_confident_token_keeps_its_small_gradient_in_bf16():
 def test_4096_tokens_with_a_large_vocabulary_take_under_600_mb(name):
     """Whole, their logits alone would take 2,458 MB."""
     linear, states = nn.Linear(16, 150_000, bias=False), torch.randn(4096, 16, requires_grad=True)
-    head = Head(linear, TRANSFORMS[name][0], 150_000)
+    head = VocabularyHead(linear, TRANSFORMS[name][0], 150_000)
     peak = peak_bytes(lambda: head.score(states, np.arange(4096), np.arange(4096)).log_probs.sum().backward())
     assert 64e6 < peak - linear.weight.grad.nbytes < 600e6
 
@@ -64,6 +64,6 @@ def test_4096_tokens_with_a_large_vocabulary_take_under_600_mb(name):
 def test_chunks_share_one_weight_gradient(monkeypatch):
     monkeypatch.setattr(head_module, "LOGITS_PER_CHUNK", 2000 * 4)
     linear, states = nn.Linear(512, 2000, bias=False), torch.randn(64, 512, requires_grad=True)
-    head = Head(linear, LogitTransform(), 2000)
+    head = VocabularyHead(linear, LogitTransform(), 2000)
     peak = peak_bytes(lambda: head.score(states, np.arange(64), np.arange(64)).log_probs.sum().backward())
     assert 1 < peak / linear.weight.nbytes < 1.5

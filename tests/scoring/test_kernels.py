@@ -16,7 +16,7 @@ from support.oracle import gap, loss_and_gradient, token_log_probs
 from support.runs import first_step, trainer
 from support.text import token_rows
 from truestep import InputError
-from truestep.data.examples import TokenSequence
+from truestep.data.examples import Example, TokenSequence
 from truestep.models.precision import Precision
 from truestep.scoring import attention, flex
 from truestep.scoring.flex import BLOCK, Blocks
@@ -88,9 +88,9 @@ def test_flexattention_gives_the_plain_log_probs(family, monkeypatch):
     model, sequences = asking_for("eager", family), forking(0, 5, 60)
     scorer = probe(model, Precision(CPU), "tree")
     scorer.planner = Planner("tree", attention="flex_attention")
-    batch = SequenceBatch("tree", sequences=[TokenSequence(it, [True] * len(it)) for it in sequences])
+    batch = SequenceBatch("tree", [Example((TokenSequence(it, [True] * len(it)),), "") for it in sequences])
     with scorer.ready_for(batch):
-        found = scorer(batch)[0].log_probs
+        found = scorer(batch, scorer.head)[0].log_probs
     assert len(calls) == model.config.num_hidden_layers
     torch.testing.assert_close(found, torch.cat([token_log_probs(model, it.tolist(), 1) for it in sequences]))
 

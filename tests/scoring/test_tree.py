@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from support.counting import peak_bytes
-from truestep.data.examples import TokenSequence
+from truestep.data.examples import Example, TokenSequence
 from truestep.scoring.layouts import lay_out
 from truestep.scoring.planner import Budget, Planner
 from truestep.scoring.sdpa import Scoring, Tiles
@@ -75,7 +75,7 @@ def test_memory_is_linear_in_a_rows_tokens(dtype):
 def test_a_plan_keeps_every_group_whole_once_and_within_the_budget(layout, contexts, group_size, budget):
     sequences = [TokenSequence([*context, 7], [True] * (len(context) + 1)) for context in contexts]
     groups = [sequences[start : start + group_size] for start in range(0, len(sequences), group_size)]
-    batches = Planner(layout).plan(groups, Budget(budget))
+    batches = Planner(layout).plan([Example(tuple(group), "") for group in groups], Budget(budget))
 
     assert sorted(id(s) for batch in batches for s in batch.sequences) == sorted(map(id, sequences))
     for batch in batches:
@@ -87,5 +87,5 @@ def test_a_plan_keeps_every_group_whole_once_and_within_the_budget(layout, conte
 
 @given(SEQUENCES)
 def test_a_tree_that_just_fits_the_budget_is_not_cut(contexts):
-    groups = [[TokenSequence([*context, 7], [True] * (len(context) + 1))] for context in contexts]
-    assert len(Planner("tree").plan(groups, Budget(len(tree_of(contexts))))) == 1
+    examples = [Example((TokenSequence([*context, 7], [True] * (len(context) + 1)),), "") for context in contexts]
+    assert len(Planner("tree").plan(examples, Budget(len(tree_of(contexts))))) == 1

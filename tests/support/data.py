@@ -6,13 +6,15 @@ from pathlib import Path
 from support.text import tokenizer
 from truestep import DPOConfig, SFTConfig
 from truestep.data.reading.tables import Reading, read_table
+from truestep.tasks.dpo import tokenised_pairs
 from truestep.tasks.sequences.tokenising import Tokenising
+from truestep.tasks.sft import tokenised_texts
 
 
 def prepared(source, tok=None, method="sft", use="train", **settings):
     args = (SFTConfig if method == "sft" else DPOConfig)("out", **settings)
     tokenising = Tokenising(tok or tokenizer(), args, [])
-    return (tokenising.texts if method == "sft" else tokenising.pairs)(source, "rows", use)
+    return (tokenised_texts if method == "sft" else tokenised_pairs)(tokenising, args, source, "rows", use)
 
 
 def examples_of(example_set):

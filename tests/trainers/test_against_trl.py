@@ -50,6 +50,7 @@ def train_both(method, folder, data, eval_data=None, **changes):
         ("SFT", "completion", {"max_length": 8}),
         ("SFT", "completion", {"completion_only_loss": False}),
         ("SFT", "chat completion", {}),
+        ("SFT", "chat completion", {"loss_type": "dft"}),
         ("SFT", "messages", {"assistant_only_loss": False}),
         ("DPO", "pair", {"beta": 0.3}),
         ("DPO", "pair", {"max_length": 9}),

@@ -12,8 +12,6 @@ from support.oracle import dpo_loss, flat_weights
 from support.runs import PLAIN, history, trainer
 from support.text import rows, token_rows, tokenizer
 from truestep import DPOConfig, DPOTrainer, InputError, SFTConfig, SFTTrainer
-from truestep.tasks.dpo import DPOObjective
-from truestep.tasks.sft import SFTObjective
 
 
 @pytest.fixture
@@ -160,10 +158,9 @@ def test_a_reference_with_another_tokenizer_is_refused():
         trainer("dpo", None, ref_model="other")
 
 
-@pytest.mark.parametrize(
-    ("objective", "names"), [("sft", SFTObjective.METRIC_NAMES), ("dpo", DPOObjective.metric_names(DPOConfig()))]
-)
-def test_the_metric_names_that_are_checked_beforehand_are_those_of_an_evaluation(objective, names):
-    metrics = trainer(objective, None, tiny_model("mixtral")).evaluate(token_rows(objective, 2))
+@pytest.mark.parametrize("objective", ["sft", "dpo"])
+def test_the_metric_names_that_are_checked_beforehand_are_those_of_an_evaluation(objective):
+    run = trainer(objective, None, tiny_model("mixtral"))
+    metrics, names = run.evaluate(token_rows(objective, 2)), run._task.metric_names()
     averages = [name for name in metrics if not name.endswith(("per_second", "runtime", "num_tokens", "epoch"))]
     assert sorted(averages) == sorted(f"eval_{name}" for name in names)

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from truestep.config.values import setting
@@ -29,11 +30,16 @@ class Inspect:
         if self.method is None and _holds_pairs(train_rows, job.settings._columns):
             job = self.job_for("dpo")
 
-        from truestep.cli.inspection import show
-        from truestep.tasks.sequences.causal_lm import CausalLM
+        import torch
 
-        model = CausalLM.for_data(job.model, job.settings)
-        prepare = model.tokenising.pairs if job.command == "dpo" else model.tokenising.texts
+        from truestep.cli.inspection import show
+        from truestep.models.precision import Precision
+        from truestep.tasks.dpo import tokenised_pairs
+        from truestep.tasks.sequences.causal_lm import CausalLM
+        from truestep.tasks.sft import tokenised_texts
+
+        model = CausalLM(job.model, None, job.settings, Precision(torch.device("cpu")))
+        prepare = partial(tokenised_pairs if job.command == "dpo" else tokenised_texts, model.tokenising, job.settings)
         train_rows = _first_rows(train_rows) if train_rows.is_stream else train_rows
         sets = {train_rows.name: prepare(train_rows, "--data", "train")}
         if eval_rows is not None:

@@ -6,7 +6,7 @@ from typing import Any, Literal, cast
 
 from truestep.config import upstream
 from truestep.config.language_model import LanguageModelArguments
-from truestep.config.losses import OF_ANY_DIVERGENCE, READERS_OF, REFERENCE_FREE, SORTING, WITH_SFT, LossName
+from truestep.config.losses import OF_ANY_DIVERGENCE, READERS_OF, REFERENCE_FREE, SORTING, WITH_SFT, LossName, name_of
 from truestep.config.values import setting
 
 _OF_THE_REFERENCE = ("precompute_ref_log_probs", "precompute_ref_batch_size", "ref_cache_dir", "sync_ref_model")
@@ -14,7 +14,11 @@ _OF_THE_REFERENCE = ("precompute_ref_log_probs", "precompute_ref_batch_size", "r
 
 @dataclass(kw_only=True)
 class DPOConfig(LanguageModelArguments):
-    """Settings of `DPOTrainer`, under TRL's names."""
+    """Settings of `DPOTrainer`, under TRL's names. Each argument is a field with its help; see docs/settings.md.
+
+    Example:
+        DPOConfig("runs/dpo", beta=0.05, loss_type=["sigmoid", "sft"], loss_weights=[1, 0.2])
+    """
 
     _upstream_settings = LanguageModelArguments._upstream_settings | upstream.DPO
 
@@ -51,10 +55,6 @@ class DPOConfig(LanguageModelArguments):
         names = {loss if isinstance(loss, str) else "" for loss in self.loss_type}
         return not (names & REFERENCE_FREE and names <= {*REFERENCE_FREE, "sft"})
 
-    @property
-    def _precomputes(self) -> bool:
-        return self.precompute_ref_log_probs is not False and not self.sync_ref_model
-
     def validate(self) -> None:
         if not isinstance(cast(Any, self.loss_type), list | tuple):
             self.loss_type = [cast(Any, self.loss_type)]
@@ -76,7 +76,7 @@ class DPOConfig(LanguageModelArguments):
         if self.loss_weights is not None and len(self.loss_weights) != len(every):
             yield f"loss_weights has {len(self.loss_weights)} weights, but loss_type has {len(every)} losses."
         for name, readers in READERS_OF.items():
-            if self._is_set(name) and names.isdisjoint(readers) and not any(map(callable, self.loss_type)):
+            if self._is_set(name) and names.isdisjoint(readers) and not self._has_own_loss:
                 yield f"{name} has no effect on {' or '.join(every)}; it is read by {', '.join(sorted(readers))}."
         if self._is_set("f_divergence_type") and names & OF_ANY_DIVERGENCE:
             for name in sorted(names - OF_ANY_DIVERGENCE - {"sft"}):
@@ -89,6 +89,8 @@ class DPOConfig(LanguageModelArguments):
             yield "ld_alpha has no effect on sft."
         if self.use_weighting and (unweighted := names & {"sft", *WITH_SFT, *SORTING}):
             yield f"use_weighting cannot be used with {', '.join(sorted(unweighted))}, which is no mean over pairs."
+        if self.weight_column and (sorting := names & SORTING):
+            yield f"weight_column cannot be used with {', '.join(sorted(sorting))}, which mixes the pairs of a step."
 
     def _reference_conflicts(self) -> Iterator[str]:
         for name in _OF_THE_REFERENCE:
@@ -96,7 +98,7 @@ class DPOConfig(LanguageModelArguments):
                 yield f"{name} has no effect: {' and '.join(map(name_of, self.loss_type))} needs no reference."
         if self.sync_ref_model and self.precompute_ref_log_probs:
             yield "precompute_ref_log_probs cannot be used with sync_ref_model, under which the reference changes."
-        if self.ref_cache_dir and not self._precomputes:
+        if self.ref_cache_dir and (self.precompute_ref_log_probs is False or self.sync_ref_model):
             yield "ref_cache_dir has no effect: only precomputed scores are cached."
         for name in ("ref_model_sync_steps", "ref_model_mixup_alpha"):
             if self._is_set(name) and not self.sync_ref_model:
@@ -104,7 +106,3 @@ class DPOConfig(LanguageModelArguments):
 
     def _is_set(self, name: str) -> bool:
         return getattr(self, name) != getattr(DPOConfig, name)
-
-
-def name_of(loss: Any) -> str:
-    return loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)

@@ -22,7 +22,7 @@ _UPSTREAM = {
 
 @dataclass(kw_only=True)
 class LanguageModelArguments(RunArguments):
-    """What SFT and DPO add alike."""
+    """The settings of every task that trains a causal language model on token sequences."""
 
     _upstream_settings = upstream.RUN | _UPSTREAM
 
@@ -42,6 +42,7 @@ class LanguageModelArguments(RunArguments):
     chat_template_path: str | None = setting(
         None, "A model or a .jinja file whose chat template to use. Its special tokens are added and trained."
     )
+    weight_column: str | None = setting(None, "A column with a number for each row, by which its loss is multiplied.")
     on_bad_row: Literal["error", "skip"] = setting("error", "What a row that cannot be read leads to.")
     layout: Literal["auto", "tree", "packed", "padded"] = setting(
         "auto", "How sequences are batched; never changes the step. `auto` takes the fastest that suits the model."
@@ -49,6 +50,11 @@ class LanguageModelArguments(RunArguments):
     max_tokens_per_micro_batch: int | None = setting(
         None, "Tokens in one forward pass; never changes the step. Unset: what suits the device and fits.", least=1
     )
+
+    @property
+    def _has_own_loss(self) -> bool:
+        losses = getattr(self, "loss_type", None)
+        return any(map(callable, losses if isinstance(losses, list | tuple) else [losses]))
 
     @property
     def _columns(self) -> dict[str, str]:

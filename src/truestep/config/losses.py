@@ -37,3 +37,8 @@ READERS_OF = {
     "discopop_tau": frozenset({"discopop"}),
     "simpo_gamma": frozenset({"simpo"}),
 }
+
+
+def name_of(loss: object) -> str:
+    """Name a loss for logs and messages, whether it was given by name or as a function."""
+    return loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)

@@ -1,6 +1,6 @@
 """The settings of supervised fine-tuning."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,23 +9,25 @@ from truestep.config.language_model import LanguageModelArguments
 from truestep.config.training import TrainingArguments
 from truestep.config.values import setting
 
-_UPSTREAM = {
-    **upstream.only(
-        "the loss is the mean negative log-likelihood of the trained tokens", loss_type=("nll", "chunked_nll")
-    ),
-    **upstream.only("it is DPO's; `max_length` bounds the whole sequence", max_prompt_length=()),
-}
+_UPSTREAM = upstream.only("it is DPO's; `max_length` bounds the whole sequence", max_prompt_length=())
 ABOUT_SPECIAL_TOKENS = ("add_special_tokens", "append_concat_token")  # of older versions of TRL
 _OF_PREPARATION = ("packing", "eval_packing", "shuffle_dataset", "assistant_only_loss", "columns", "as_chat")
 
 
 @dataclass(kw_only=True)
 class SFTConfig(LanguageModelArguments, TrainingArguments):
-    """Settings of `SFTTrainer`, under TRL's names."""
+    """Settings of `SFTTrainer`, under TRL's names. Each argument is a field with its help; see docs/settings.md.
+
+    Example:
+        SFTConfig("runs/sft", learning_rate=1e-4, global_batch_size=32, loss_type="dft")
+    """
 
     _upstream_settings = LanguageModelArguments._upstream_settings | _UPSTREAM
 
     learning_rate: float = setting(2e-5, "Peak learning rate.", least=0)
+    loss_type: Literal["nll", "chunked_nll", "dft"] | Callable[..., Any] | None = setting(
+        None, "The loss of a token, by name or as a function. Unset: `nll`, which is always computed in chunks."
+    )
     dataset_text_field: str = setting("text", "The field that holds plain text.")
     eos_token: str | None = setting(None, "The token that ends a text, in place of the tokenizer's.")
     completion_only_loss: bool | None = setting(None, "Train only the completion. Unset: yes, where rows have one.")
@@ -63,3 +65,5 @@ class SFTConfig(LanguageModelArguments, TrainingArguments):
                 yield "packing needs a max_length, which is the size of a block."
             if self.truncation_mode != "keep_start":
                 yield "With packing, packing_strategy decides what becomes of long rows. Unset truncation_mode."
+            if self.weight_column and self.packing_strategy == "wrapped":
+                yield "weight_column cannot be used with packing_strategy='wrapped', which joins rows into one text."

@@ -1,7 +1,8 @@
 """What data becomes: examples made of token sequences."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -42,14 +43,23 @@ class TokenSequence:
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """What a batch size counts: a text, a dialogue, a pair (chosen first) or a packed block."""
+    """What a batch size counts: any number of sequences, as of a dialogue, a pair (chosen first) or a block."""
 
     sequences: tuple[TokenSequence, ...]
     origin: str
-    columns: Mapping[str, Any] | None = None
-    """The row as it came, where a collator may want it."""
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """What a loss can read: the numbers in its row, and whatever its task adds."""
     row: int = 0
     """The number of its row in the dataset, from 1. A block has none."""
+    members: Sequence[tuple[int, Mapping[str, Any]]] = ()
+    """For each row in a packed block, how many of the sequences it has, and its fields."""
+    source: Mapping[str, Any] | None = None
+    """The row as it came, where a collator may want it."""
+
+    def unpacked(self) -> list["Example"]:
+        """Take a packed block apart into its rows. Any other example is returned as it is."""
+        sequences = iter(self.sequences)
+        return [Example(tuple(islice(sequences, count)), self.origin, its) for count, its in self.members] or [self]
 
 
 def sequences_of(examples: Iterable[Example]) -> list[TokenSequence]:
@@ -57,7 +67,7 @@ def sequences_of(examples: Iterable[Example]) -> list[TokenSequence]:
 
 
 def shared_length(first: Any, second: Any) -> int:
-    """The length of the common prefix of two token arrays or two strings."""
+    """Measure the common prefix of two token arrays or two strings."""
     if isinstance(first, str):
         first, second = (np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32) for text in (first, second))
     length = min(len(first), len(second))

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +15,21 @@ def permutation(size: int, *seeds: int) -> NDArray[np.int64]:
     return np.random.RandomState(seeds).permutation(size)
 
 
+class Sampler(Protocol):
+    """Says which examples make up each step. It keeps no state, so that every rank and a resumed run agree."""
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """None for a stream of unknown length."""
+
+    def indices(self, epoch: int, position: int) -> list[int]:
+        """Return the examples of the step at `position` in `epoch`."""
+
+
 @dataclass(frozen=True)
 class StepOrder:
+    """The default sampler: each example once an epoch, shuffled or in order."""
+
     example_count: int | None
     """None for a stream of unknown length, which has an order of its own."""
     step_size: int

@@ -2,22 +2,30 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import count, islice
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch.utils.data import IterableDataset
 
+from truestep.data.encoding.statistics import DataStatistics
+from truestep.data.examples import Example
 from truestep.data.rows import Row, place_in_list
 from truestep.data.sampling import StepOrder
+from truestep.distributed.agreement import digest, require_same
+from truestep.distributed.base import Processes
 from truestep.errors import InputError
-from truestep.randomness import Draws
+from truestep.randomness import Draws, seeded
+
+_ROWS_COMPARED = 32  # of a dataset that reads or transforms its rows
 
 
 class Prepared:
     """Examples that are in memory and know their origin."""
 
-    def __init__(self, items: Any, summary: dict[str, Any] | None = None) -> None:
-        self._items, self.summary = items, summary
+    def __init__(
+        self, items: Any, summary: dict[str, Any] | None = None, statistics: DataStatistics | None = None
+    ) -> None:
+        self._items, self.summary, self.statistics = items, summary, statistics
         self.count: int | None = len(items)
         self.is_fixed = True
         """Whether every reading gives the same rows, which a transform need not."""
@@ -26,7 +34,7 @@ class Prepared:
         return [self._items[index] for index in selection]
 
     def sample(self, size: int) -> list[Any]:
-        """Up to `size` examples from all over the set."""
+        """Fetch up to `size` examples from all over the set."""
         count = len(self._items)
         return self.fetch(np.linspace(0, count - 1, num=min(size, count), dtype=int).tolist())
 
@@ -55,10 +63,11 @@ class Streamed:
         self.count = len(dataset) if isinstance(dataset, Sized) else None
         self.is_fixed = False
         self.summary: dict[str, Any] | None = None
+        self.statistics: DataStatistics | None = None
         self._sampled: tuple[list[Row], Callable[[int], list[Row]]] | None = None
 
     def selections(self, order: StepOrder, epoch: int) -> Iterator[list[Any]]:
-        """The rows of each step of the epoch."""
+        """Yield the rows of each step of the epoch."""
         head, read = self._sampled if self._sampled and epoch == 0 else ([], self._reader(epoch))
         self._sampled, size = None, order.step_size
         for position in count():
@@ -73,7 +82,7 @@ class Streamed:
         return selection
 
     def sample(self, size: int) -> list[Any]:
-        """The first rows. They are kept for the next pass, as a stream may not give them twice."""
+        """Read the first rows. They are kept for the next pass, as a stream may not give them twice."""
         head, read = self._sampled = self._sampled or ([], self._reader(0))
         head += read(size - len(head))
         if not head:
@@ -81,7 +90,7 @@ class Streamed:
         return head[:size]
 
     def _reader(self, epoch: int) -> Callable[[int], list[Row]]:
-        """With random numbers of its own, so that a stream that shuffles itself does so alike on all processes."""
+        """Start a pass with random numbers of its own, so that a stream shuffles itself alike on all ranks."""
         if hasattr(self._dataset, "set_epoch"):
             self._dataset.set_epoch(epoch)
         draws = Draws(self._seed, epoch)
@@ -96,9 +105,10 @@ class Streamed:
 
 
 ExampleSet = Prepared | Streamed
+Use = Literal["train", "eval", "predict"]
 
 
-def open_dataset(dataset: Any, name: str, seed: int) -> ExampleSet:
+def open_dataset(dataset: object, name: str, seed: int) -> ExampleSet:
     if hasattr(dataset, "iloc"):
         raise InputError(f"{name} is a pandas table. Pass its rows: `.to_dict('records')`.")
     if not isinstance(dataset, str | bytes | dict):
@@ -107,6 +117,30 @@ def open_dataset(dataset: Any, name: str, seed: int) -> ExampleSet:
         if isinstance(dataset, Iterable):
             return Streamed(dataset, name, seed)
     raise InputError(f"{name} must be a list of rows, a torch dataset or a datasets.Dataset, not {dataset!r:.80}.")
+
+
+def fingerprint(examples: ExampleSet) -> dict[str, Any]:
+    """Identify a dataset: the result is the same on every rank and in every run that has this data."""
+    if examples.summary and examples.summary.get("fingerprint"):
+        return {"examples": examples.count, "fingerprint": examples.summary["fingerprint"]}
+    if isinstance(examples, Indexed) and isinstance(examples._items, list | tuple):
+        return {"examples": examples.count, "fingerprint": digest(examples._items)}
+    digests = set()
+    for _ in range(2):
+        with seeded(0):
+            digests.add(digest(list(map(_content, examples.sample(_ROWS_COMPARED)))))
+    # Rows that differ at every reading, as under a transform with a random generator of its own, have none.
+    return {"examples": examples.count, "fingerprint": digests.pop() if len(digests) == 1 else None}
+
+
+def require_same_data(name: str, count: int | None, contents: Callable[[], object], processes: Processes) -> None:
+    if processes.size > 1:
+        require_same(processes, "data", {f"the number of rows in {name}": count})
+        require_same(processes, "data", {f"the digest of {name}": contents()})
+
+
+def _content(example: Row | Example) -> object:
+    return example.fields if isinstance(example, Row) else [(it.ids, it.trained) for it in example.sequences]
 
 
 def _row(name: str, index: int, fields: Any) -> Row:

@@ -1,4 +1,4 @@
-"""Dividing a step's examples among processes. Each function gives, for each part, the places of its examples."""
+"""Dividing a step's examples among ranks. A partition lists, for each part, the places of its examples."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -13,16 +13,16 @@ Partition = list[list[int]]
 
 @dataclass(frozen=True)
 class Step:
-    """A step as one process sees it. Examples are read only if they are asked for."""
+    """A step as one rank sees it. Examples are read only if they are asked for."""
 
     size: int
     part: int
     parts: int
     is_fixed: bool
-    """Whether all processes would read the same examples, and so may share them out by content."""
+    """Whether all ranks would read the same examples, and so may divide them by content."""
     fetch: Callable[[Sequence[int]], list[Any]]
     drawing_alike: Callable[[], AbstractContextManager[None]]
-    """In this context every process draws the same random numbers. Outside it, each has its own."""
+    """In this context every rank draws the same random numbers. Outside it, each has its own."""
 
     def fetch_all(self) -> list[Any]:
         with self.drawing_alike():
@@ -30,22 +30,22 @@ class Step:
 
 
 def dealt(count: int, batch_size: int, parts: int) -> Partition:
-    """Whole micro-batches in turn, so that they are those of a single process."""
+    """Deal whole micro-batches in turn, so that they are those of a single process."""
     return [[place for place in range(count) if place // batch_size % parts == part] for part in range(parts)]
 
 
 def by_cost(costs: Sequence[int], parts: int) -> Partition:
-    """The costliest first, each to the part that has least."""
-    shares: Partition = [[] for _ in range(parts)]
+    """Give each item, costliest first, to the part that has least."""
+    partition: Partition = [[] for _ in range(parts)]
     loads = np.zeros(parts)
     for place in np.argsort(np.negative(costs), kind="stable").tolist():
-        shares[part := int(loads.argmin())].append(place)
+        partition[part := int(loads.argmin())].append(place)
         loads[part] += costs[place]
-    return [sorted(share) for share in shares]
+    return list(map(sorted, partition))
 
 
 def in_runs(alone: Sequence[int], after_its_neighbour: Sequence[int], parts: int) -> Partition:
-    """Consecutive runs, of which the costliest is as cheap as can be. A run's first item costs what it does alone."""
+    """Cut into consecutive runs, the costliest as cheap as can be. A run's first item costs what it does alone."""
 
     def runs(limit: int) -> Partition:
         found: Partition = []

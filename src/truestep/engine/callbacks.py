@@ -1,7 +1,7 @@
 """Calling transformers' `TrainerCallback` objects."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState
 from transformers.trainer_callback import ExportableState
@@ -9,12 +9,16 @@ from transformers.trainer_callback import ExportableState
 from truestep.config.training import RunArguments
 from truestep.distributed.base import Processes
 
+Callback: TypeAlias = TrainerCallback | type[TrainerCallback]
+
 
 class Callbacks:
     """Holds the state that callbacks see and the control flags that they may set."""
 
-    def __init__(self, callbacks: Iterable[Any], args: RunArguments, context: Callable[[], dict[str, Any]]) -> None:
-        self._callbacks: list[Any] = []
+    def __init__(
+        self, callbacks: Iterable[Callback], args: RunArguments, context: Callable[[], dict[str, Any]]
+    ) -> None:
+        self._callbacks: list[TrainerCallback] = []
         for callback in callbacks:
             self.add(callback)
         self._args = args
@@ -22,18 +26,18 @@ class Callbacks:
         self.state = TrainerState()
         self.control = TrainerControl()
 
-    def add(self, callback: Any) -> None:
+    def add(self, callback: Callback) -> None:
         self._callbacks.append(callback() if isinstance(callback, type) else callback)
 
-    def pop(self, wanted: Any) -> Any:
-        """That callback, or the first of that class."""
+    def pop(self, wanted: Callback) -> TrainerCallback | None:
+        """Remove and return that callback, or the first of that class."""
         for place, callback in enumerate(self._callbacks):
             if isinstance(callback, wanted) if isinstance(wanted, type) else callback is wanted:
                 return self._callbacks.pop(place)
         return None
 
     def agree(self, processes: Processes, signal: int | None) -> int | None:
-        """What a callback asks for on one process, as when its clock runs out, all of them do. Gives any's signal."""
+        """Have all ranks do what a callback asks for on any one. Returns a signal that any rank has received."""
         own = [name for name, is_set in vars(self.control).items() if name.startswith("should_") and is_set]
         requests = processes.gather("the callbacks' requests", (own, signal))
         for name in (name for flags, _ in requests for name in flags):
@@ -41,7 +45,7 @@ class Callbacks:
         return next((number for _, number in requests if number), None)
 
     def states(self) -> dict[str, Any]:
-        """As transformers stores them: by class, and in a list where there are several of one."""
+        """Collect the callbacks' states as transformers does: by class, and in a list where one has several."""
         states: dict[str, list[Any]] = {}
         for callback in self._stateful:
             states.setdefault(type(callback).__name__, []).append(callback.state())
@@ -57,7 +61,7 @@ class Callbacks:
                 self.control.should_training_stop |= has_ended
 
     @property
-    def _stateful(self) -> list[Any]:
+    def _stateful(self) -> list[ExportableState]:
         return [callback for callback in self._callbacks if isinstance(callback, ExportableState)]
 
     def listen_for(self, event: str) -> bool:
@@ -65,7 +69,7 @@ class Callbacks:
         methods = (getattr(callback, event, None) for callback in self._callbacks)
         return any(getattr(it, "__func__", it) is not getattr(TrainerCallback, event) for it in methods)
 
-    def emit(self, event: str, **details: Any) -> None:
+    def emit(self, event: str, **details: object) -> None:
         details |= self._context() | {"train_dataloader": None, "eval_dataloader": None}
         for callback in self._callbacks:
             self.control = getattr(callback, event)(self._args, self.state, self.control, **details) or self.control

@@ -17,6 +17,8 @@ from truestep.parallel.tensors import whole
 
 @dataclass(frozen=True)
 class Way:
+    """One way to compute a step."""
+
     name: str
     objective: Objective
     batches: list[MicroBatch]
@@ -24,7 +26,7 @@ class Way:
 
 @dataclass(frozen=True)
 class Outcome:
-    """The gaps are relative to the first way."""
+    """What a way gave, with its gaps relative to the first way."""
 
     name: str
     micro_batches: int
@@ -34,7 +36,7 @@ class Outcome:
 
 
 def compare(model: nn.Module, ways: Sequence[Way], weights: Sequence[Tensor]) -> tuple[list[Outcome], bool]:
-    """The outcomes, and whether the loss is random whatever the mode, which makes their gaps mostly noise.
+    """Compute each way. Also says whether the loss is random in any mode, which makes the gaps mostly noise.
 
     The model is left as it was: its weights, their gradients, its buffers and the random state.
     """
@@ -53,7 +55,7 @@ def compare(model: nn.Module, ways: Sequence[Way], weights: Sequence[Tensor]) ->
 
 def _is_random(model: nn.Module, way: Way, *, training: bool) -> bool:
     with on_trial(model, training=training), torch.no_grad():
-        first, second = (_tally(model, way.objective, way.batches[:1]).loss or 0.0 for _ in range(2))
+        first, second = (_totals(model, way.objective, way.batches[:1]).loss or 0.0 for _ in range(2))
     return abs(first - second) > 1e-6 * abs(first)
 
 
@@ -66,14 +68,14 @@ def _loss_and_gradients(
         for weight in weights:
             weight.requires_grad_().grad = None
         with on_trial(model, training=training), torch.enable_grad():
-            tally = _tally(model, way.objective, way.batches)
-        return tally.loss or 0.0, list(map(_dense_gradient, weights))
+            totals = _totals(model, way.objective, way.batches)
+        return totals.loss or 0.0, list(map(_dense_gradient, weights))
     finally:
         for weight, requires_grad, gradient in before:
             weight.requires_grad_(requires_grad).grad = gradient
 
 
-def _tally(model: nn.Module, objective: Objective, batches: list[MicroBatch]) -> Totals:
+def _totals(model: nn.Module, objective: Objective, batches: list[MicroBatch]) -> Totals:
     return accumulate(objective, batches, for_trials(model), lambda loss: loss.requires_grad and loss.backward())
 
 

@@ -8,13 +8,13 @@ from torch import Tensor
 
 
 class AdamW32bit(AdamW):
-    """Checkpoints tell optimizers apart by the name of their class."""
+    """AdamW under a name of its own, since checkpoints tell optimizers apart by their class."""
 
 
 class AdamW8bit(AdamW):
-    """The state of embeddings stays in 32 bits, as rare tokens make its range too wide for 8."""
+    """AdamW in 8 bits. The state of embeddings stays in 32, as rare tokens make its range too wide for 8."""
 
-    def __init__(self, groups: Any, embeddings: Collection[Tensor], **options: Any) -> None:
+    def __init__(self, groups: list[dict[str, Any]], embeddings: Collection[Tensor], **options: Any) -> None:
         super().__init__(groups, optim_bits=8, **options)
         self._embeddings = embeddings
 

@@ -19,14 +19,14 @@ from truestep.models.casts import keeping_casts
 from truestep.models.modes import in_mode
 from truestep.models.out_of_memory import fatal, unless_out_of_memory
 from truestep.objective import MicroBatch, Objective, Sums
-from truestep.parallel.shards import shards_of
+from truestep.parallel.placing import between_steps, needs_all_ranks, open_for_inference
 from truestep.versions import is_checkpointing
 
 log = logging.getLogger(__name__)
 
 
 class Search(NamedTuple):
-    """Origins of examples."""
+    """The origins of the examples that were tried alone, and of those whose loss is not finite."""
 
     tried: list[str]
     non_finite: list[str]
@@ -40,8 +40,8 @@ def evaluate(
     on_batch: Callable[[], None],
     on_part: Callable[[Work, list[Any]], None],
 ) -> Totals:
-    """`on_part` is given this rank's micro-batches as they were run, and their predictions. The tally is of all."""
-    tally = Totals(sums_per="examples")  # so that the loss does not grow with the dataset
+    """Total the objective over all ranks. `on_part` gets this rank's micro-batches as run, and their predictions."""
+    totals = Totals(sums_per="examples")  # so that the loss does not grow with the dataset
     memory = Memory(objective.split, start_checkpointing=lambda: False)
     batches: list[MicroBatch] = []
     predictions: list[Any] = []
@@ -53,23 +53,26 @@ def evaluate(
         on_batch()
 
     for work in parts:
-        if not _stays_finite(tally, model, objective, objective.prepare(work.batches, processes), keep, memory):
+        if not _stays_finite(totals, model, objective, objective.prepare(work.batches, processes), keep, memory):
             subject = f"The eval loss on rank {processes.rank}" if processes.size > 1 else "The eval loss"
             raise non_finite_error(subject, [search(model, objective, work.examples())])
         on_part(replace(work, batches=batches), predictions)
         batches, predictions = [], []
-    return Totals.total(processes.gather("the end of an evaluation", tally))
+    return Totals.merged(processes.gather("the end of an evaluation", totals))
 
 
 def predictions_for(model: nn.Module, objective: Objective, examples: Sequence[Any]) -> Any:
-    """Of one batch, outside any evaluation."""
+    """Predict one batch, outside any evaluation."""
     seen: list[Sums] = []
-    _stays_finite(Totals(), model, objective, objective.split(examples, len(examples)), lambda _, it: seen.append(it))
+    with between_steps(model):
+        _stays_finite(
+            Totals(), model, objective, objective.split(examples, len(examples)), lambda _, it: seen.append(it)
+        )
     return seen[0].predictions
 
 
 def search(model: nn.Module, objective: Objective, examples: Sequence[Any]) -> Search:
-    """Tries each example alone, since in a micro-batch one NaN spreads to its neighbours."""
+    """Try each example alone, since in a micro-batch one NaN spreads to its neighbours."""
     culprits = [
         example.origin
         for example in examples
@@ -91,34 +94,34 @@ def non_finite_error(subject: str, searches: Sequence[Search]) -> NonFiniteError
 
 
 def _stays_finite(
-    tally: Totals,
+    totals: Totals,
     model: nn.Module,
     objective: Objective,
     batches: list[MicroBatch],
     on_batch: Callable[[MicroBatch, Sums], None],
     memory: Memory | None = None,
 ) -> bool:
-    """With `memory`, a micro-batch that runs out of it is halved, as are all later ones of its size."""
-    shards = shards_of(model)
-    if batches and shards:  # a user's loss may call the model's parts
-        shards.open()
+    """Add the batches to `totals`, and say whether the loss is finite. With `memory`, one too large is halved."""
+    if batches:  # a user's loss may call the model's parts
+        open_for_inference(model)
+    may_retry = not needs_all_ranks(model)
     waiting = memory.fitted(batches) if memory else list(batches)
     with torch.no_grad(), in_mode(model, training=False), keeping_casts(unless=is_checkpointing(model)):
         while waiting:
             batch = waiting[0]
             if (sums := unless_out_of_memory(partial(_sums_of, objective, batch))) is not None:
-                tally.count(waiting.pop(0))
-                tally.add(sums)
+                totals.count(waiting.pop(0))
+                totals.add(sums)
                 on_batch(batch, sums)
-            elif memory and not shards and memory.split.halves(batch):
+            elif memory and may_retry and memory.split.halves(batch):
                 memory.limit = (batch.size + 1) // 2
                 size = f"{memory.limit:,} {memory.split.size_unit}"
                 log.warning(f"Evaluation ran out of memory. It goes on with micro-batches of at most {size}.")
                 waiting = memory.fitted(waiting)
             else:
-                reason = "a pass under FSDP2 is not taken again" if shards else "that micro-batch cannot be halved"
+                reason = "that micro-batch cannot be halved" if may_retry else "a pass under FSDP2 is not taken again"
                 raise fatal("Evaluation", batch.origins, reason)
-    return math.isfinite(tally.loss or 0)
+    return math.isfinite(totals.loss or 0)
 
 
 def _sums_of(objective: Objective, batch: MicroBatch) -> Sums:

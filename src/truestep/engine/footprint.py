@@ -3,7 +3,7 @@
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil  # type: ignore[import-untyped]
 import torch
@@ -38,7 +38,7 @@ class Growth(NamedTuple):
 
 
 def free_bytes(device: torch.device) -> int:
-    """The memory that this process could still take on the device."""
+    """Measure the memory that this process could still take on the device."""
     if device.type == "cuda":  # with what PyTorch's allocator holds but does not use
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
@@ -48,7 +48,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def least_free_bytes(device: torch.device, processes: Processes) -> int:
-    """The least that any rank has. Ranks on one device, as on a host's CPU, share what is free there."""
+    """Find the least memory that any rank has. Ranks on one device, as on a host's CPU, share what is free there."""
     identity = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else device.type
     reports = processes.gather("the free memory", ((socket.gethostname(), identity), free_bytes(device)))
     places = [place for place, _ in reports]
@@ -56,12 +56,12 @@ def least_free_bytes(device: torch.device, processes: Processes) -> int:
 
 
 def gradient_bytes(model: nn.Module) -> int:
-    """The size of this rank's gradients."""
+    """Measure this rank's gradients."""
     return sum(local(weight).nbytes for weight in model.parameters() if weight.requires_grad)
 
 
 def optimizer_bytes(optimizer: Optimizer) -> int:
-    """The size of the state that the optimizer has yet to make. One that is not known counts as Adam."""
+    """Estimate the state that the optimizer has yet to make. One that is not known counts as Adam."""
     name, total = type(optimizer).__name__.lower(), 0.0
     for weight in (it for it in weights_of(optimizer) if it.requires_grad and it not in optimizer.state):
         size = local(weight).nbytes
@@ -94,10 +94,10 @@ def saved_bytes(model: nn.Module, objective: Objective, batches: list[MicroBatch
 
 
 @contextmanager
-def _saved_storages(model: nn.Module) -> Iterator[dict[Any, int]]:
-    """Yields the size of each storage that autograd saves. Holding them keeps their addresses apart."""
+def _saved_storages(model: nn.Module) -> Iterator[dict[object, int]]:
+    """Yield the size of each storage that autograd saves. Holding them keeps their addresses apart."""
     weights = {local(it).untyped_storage() for it in (*model.parameters(), *model.buffers())}
-    sizes: dict[Any, int] = {}
+    sizes: dict[object, int] = {}
 
     def note(tensor: Tensor) -> None:
         is_a_weight = isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)  # a gathered one too

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from truestep.data.sampling import StepOrder
+from truestep.data.sampling import Sampler, StepOrder
 from truestep.data.sets import ExampleSet, Prepared
 from truestep.data.step_shards import Step
 from truestep.distributed.base import Processes
@@ -20,60 +20,72 @@ from truestep.randomness import seeded
 
 @dataclass(frozen=True)
 class Work:
-    """This process's share of a step."""
+    """This rank's shard of a step."""
 
     batches: list[MicroBatch]
     indices: list[int]
-    """Of its examples, in the order of the epoch."""
+    """Where its examples are among all that the pass has drawn."""
     examples: Callable[[], list[Any]]
     """Fetches them again, to name one that went wrong."""
     example_count: int
-    """Of the whole step."""
+    """How many examples the whole step has."""
 
 
 @dataclass
 class Loader:
     examples: ExampleSet
-    order: StepOrder
+    sampler: Sampler
+    seed: int
     split: Splitter
     batch_size: int
     processes: Processes
-    loader_options: dict[str, Any] = field(default_factory=dict)
+    collect: Callable[[list[Any]], list[Any]] | None = None
+    """Turns the examples that a step has drawn into those that it trains on."""
+    worker_options: dict[str, Any] = field(default_factory=dict)
     rotates: bool = False
     """Each step's micro-batches are dealt from where the last one's stopped, for passes in which nobody waits."""
 
     def epoch(self, epoch: int, start: int = 0) -> Generator[Work]:
-        # This process decides what is in each step and workers only prepare it, so their number changes nothing.
-        requests = (
-            _Request((self.order.seed, epoch, position), selection, self._part(position))
-            for position, selection in enumerate(self._selections(epoch, start), start)
-        )
+        """Yield the work of each step of an epoch, from position `start`."""
+        fetch = list if self.collect else self.examples.fetch
         loader = DataLoader(
-            _Preparation(self.examples.fetch, self.split, self.batch_size, self.processes.size, self.examples.is_fixed),
+            _Preparation(fetch, self.split, self.batch_size, self.processes.size, self.examples.is_fixed),
             batch_size=None,
-            sampler=requests,
+            sampler=self._requests(epoch, start),
             collate_fn=_unchanged,
             generator=torch.Generator(),  # or else the loader draws from the global one
             worker_init_fn=outlast_signals,
-            **self.loader_options,
+            **({} if self.collect else self.worker_options),  # workers would have steps collected ahead of time
         )
-        for position, (selection, (places, batches)) in enumerate(loader, start):
-            indices = [position * self.order.step_size + place for place in places]
-            yield Work(batches, indices, partial(_fetch, self.examples.fetch, selection, places), len(selection))
+        earlier = 0
+        for selection, (places, batches) in loader:
+            indices = [earlier + place for place in places]
+            yield Work(batches, indices, partial(_fetch, fetch, selection, places), len(selection))
+            earlier += len(selection)
 
     @property
     def looks_ahead(self) -> bool:
-        """Only where none of the user's code runs, which a callback might change between two steps."""
-        return isinstance(self.examples, Prepared) and self.examples.is_fixed and not self.split.runs_users_code
+        """Whether a step may be prepared before the last has ended: not if it depends on the model or a user's code."""
+        is_fixed = isinstance(self.examples, Prepared) and self.examples.is_fixed
+        return is_fixed and not (self.collect or self.split.runs_users_code)
+
+    def _requests(self, epoch: int, start: int) -> Iterator["_Request"]:
+        """Decide what is in each step. Workers only prepare it, so their number changes nothing."""
+        dealt = 0
+        for position, selection in enumerate(self._selections(epoch, start), start):
+            seeds = self.seed, epoch, position
+            if self.collect:
+                with seeded(*seeds):
+                    selection = self.collect(self.examples.fetch(selection))
+            yield _Request(seeds, selection, (self.processes.rank - dealt) % self.processes.size)
+            dealt += -(-len(selection) // self.batch_size) if self.rotates else 0
 
     def _selections(self, epoch: int, start: int) -> Iterator[list[Any]]:
+        sampler = self.sampler
         if isinstance(self.examples, Prepared):
-            return (self.order.indices(epoch, position) for position in range(start, self.order.steps_per_epoch or 0))
-        return islice(self.examples.selections(self.order, epoch), start, None)  # a stream must be read up to there
-
-    def _part(self, position: int) -> int:
-        dealt_before = position * -(-self.order.step_size // self.batch_size) if self.rotates else 0
-        return (self.processes.rank - dealt_before) % self.processes.size
+            return (sampler.indices(epoch, position) for position in range(start, sampler.steps_per_epoch or 0))
+        assert isinstance(sampler, StepOrder), "a stream has no index for another sampler to use"
+        return islice(self.examples.selections(sampler, epoch), start, None)  # a stream must be read up to there
 
 
 class Ahead:
@@ -123,12 +135,12 @@ class _Preparation(Dataset[Any]):
         )
         # Random transforms and collators draw the same numbers in a worker as here, and others for each part.
         with seeded(*seeds, *[part] * (part > 0)):
-            return selection, self.split.share(step, self.batch_size)
+            return selection, self.split.shard(step, self.batch_size)
 
 
 def _fetch(fetch: Callable[[list[Any]], list[Any]], selection: list[Any], places: Sequence[int]) -> list[Any]:
     return fetch([selection[place] for place in places]) if places else []
 
 
-def _unchanged(prepared: Any) -> Any:
+def _unchanged(prepared: object) -> object:
     return prepared

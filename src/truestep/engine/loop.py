@@ -3,12 +3,12 @@
 import logging
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import cast
 
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from transformers.optimization import GreedyLR
 
 from truestep.engine import best
@@ -16,7 +16,7 @@ from truestep.engine.callbacks import Callbacks
 from truestep.engine.loader import Ahead, Loader, Work
 from truestep.engine.position import Position
 from truestep.engine.schedule import Schedule
-from truestep.engine.step import Stepper
+from truestep.engine.step import Stepper, StepResult
 from truestep.engine.stopping import StopRequest
 from truestep.engine.totals import Means
 from truestep.tracking.progress import TrainingProgress
@@ -26,10 +26,10 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Loop:
-    feed: Loader
-    timetable: Schedule
+    loader: Loader
+    schedule: Schedule
     stepper: Stepper
-    schedule: Any
+    lr_scheduler: LRScheduler
     callbacks: Callbacks
     progress: TrainingProgress
     position: Position
@@ -47,17 +47,13 @@ class Loop:
         """Train from `position`, and return the whole run's summary."""
         state, position = self.callbacks.state, self.position
         self._started = time.perf_counter() - position.seconds
-        with self._request.listening():
-            if self.timetable.args.eval_on_start and not state.global_step:
-                self.evaluate()
-            self.callbacks.control.should_training_stop |= state.global_step >= state.max_steps
-            self._agree()
-            if position.is_in_epoch:  # a resumed run finishes what it was at, even if it has no step left
-                self._run_epoch()
-            else:
-                self._do_what_is_owed()
-            while position.epoch < state.num_train_epochs and not self.callbacks.control.should_training_stop:
-                self._run_epoch()
+        with self._request.listening(), closing(self._steps()) as steps:
+            for work, ahead in steps:
+                self.callbacks.emit("on_step_begin")
+                result = self.stepper.take(work, state.global_step + 1, meanwhile=ahead.prepare)
+                self._advance(result, work)
+                self.callbacks.emit("on_step_end")
+                self._do_what_is_due()
 
         seconds = time.perf_counter() - self._started
         if unlabelled := state.global_step - int(position.whole_run.weights["loss"]) - position.skipped_steps:
@@ -70,48 +66,59 @@ class Loop:
             "train_loss": position.whole_run.values().get("loss", 0.0),
         } | self._skips
 
-    def _run_epoch(self) -> None:
+    def _steps(self) -> Generator[tuple[Work, Ahead]]:
+        """Yield the work of every step that is left, and do what is due around each epoch."""
+        callbacks, state, position = self.callbacks, self.callbacks.state, self.position
+        if self.schedule.args.eval_on_start and not state.global_step:
+            self.evaluate()
+        callbacks.control.should_training_stop |= state.global_step >= state.max_steps
+        self._agree()
+        if position.is_in_epoch:  # a resumed run finishes what it was at, even if it has no step left
+            yield from self._epoch()
+        else:
+            self._do_what_is_owed()
+        while position.epoch < state.num_train_epochs and not callbacks.control.should_training_stop:
+            yield from self._epoch()
+
+    def _epoch(self) -> Generator[tuple[Work, Ahead]]:
         callbacks, state, position = self.callbacks, self.callbacks.state, self.position
         callbacks.control.should_epoch_stop = False
         callbacks.emit("on_epoch_begin")
         position.is_in_epoch = True
         self._do_what_is_owed()
-        with closing(self.feed.epoch(position.epoch, position.steps_in_epoch)) as steps:
-            ahead = Ahead(steps, self.feed.looks_ahead)
+        with closing(self.loader.epoch(position.epoch, position.steps_in_epoch)) as steps:
+            ahead = Ahead(steps, self.loader.looks_ahead)
             while not (callbacks.control.should_epoch_stop or callbacks.control.should_training_stop):
                 if (work := ahead.take()) is None:
                     break
-                callbacks.emit("on_step_begin")
-                self._take_step(work, ahead)
-                self.timetable.after_step(state, callbacks.control)
-                callbacks.emit("on_step_end")
-                self._do_what_is_due()
+                yield work, ahead
         is_cut_short = (
-            callbacks.control.should_training_stop and position.steps_in_epoch != self.feed.order.steps_per_epoch
+            callbacks.control.should_training_stop and position.steps_in_epoch != self.loader.sampler.steps_per_epoch
         )
         if not is_cut_short:  # or else a longer run goes on from here
             position.epoch, position.steps_in_epoch = position.epoch + 1, 0
         position.is_in_epoch = False
-        self.timetable.after_epoch(state, callbacks.control)
+        self.schedule.after_epoch(state, callbacks.control)
         callbacks.emit("on_epoch_end")
         self._do_what_is_due()
 
-    def _take_step(self, work: Work, ahead: Ahead) -> None:
+    def _advance(self, result: StepResult, work: Work) -> None:
+        """Move the learning rate, the state and the progress past a step, and note what is due."""
         state, position = self.callbacks.state, self.position
         self._is_saved = False
-        result = self.stepper.take(work, state.global_step + 1, meanwhile=ahead.prepare)
         if not self._schedule_follows_a_metric:
-            with warnings.catch_warnings(action="ignore") if result.tally.loss is None else nullcontext():
-                self.schedule.step()  # which complains if the optimizer has not stepped yet
+            with warnings.catch_warnings(action="ignore") if result.totals.loss is None else nullcontext():
+                self.lr_scheduler.step()  # which complains if the optimizer has not stepped yet
         state.global_step += 1
-        state.num_input_tokens_seen += result.tally.tokens
+        state.num_input_tokens_seen += result.totals.tokens
         position.count(result, work.example_count)
-        state.epoch = position.epoch + position.steps_in_epoch / self.timetable.steps_per_epoch
+        state.epoch = position.epoch + position.steps_in_epoch / self.schedule.steps_per_epoch
         self.after_step()
-        self.progress.step(result.tally.loss, result.tally.tokens, work.example_count)
+        self.progress.step(result.totals.loss, result.totals.tokens, work.example_count)
+        self.schedule.after_step(state, self.callbacks.control)
 
     def _do_what_is_owed(self) -> None:
-        """What was still due when the checkpoint was written."""
+        """Do what was still due when the checkpoint was written."""
         if owed := self.position.owed:
             self.position.owed = []
             for name in owed:
@@ -119,7 +126,7 @@ class Loop:
             self._do_what_is_due()
 
     def _do_what_is_due(self) -> None:
-        args, state, position = self.timetable.args, self.callbacks.state, self.position
+        args, state, position = self.schedule.args, self.callbacks.state, self.position
         self._agree()
         if self._take_flag("should_log") and (means := position.since_log.values()):
             position.since_log = Means()
@@ -147,19 +154,19 @@ class Loop:
         self.callbacks.emit("on_save")
 
     def _agree(self) -> None:
-        """And if any process has been told to stop, all do so here."""
-        if number := self.callbacks.agree(self.feed.processes, self._request.number):
+        """Share the callbacks' requests among the ranks. If any rank has been told to stop, all save and stop."""
+        if number := self.callbacks.agree(self.loader.processes, self._request.number):
             self._request.number, self.is_told_to_stop = number, True
             if step := self.callbacks.state.global_step:
-                if self.timetable.args.save_only_model or not self._is_saved:
+                if self.schedule.args.save_only_model or not self._is_saved:
                     self._save()
                 log.info(f"Stopped after step {step}, which is saved. resume_from_checkpoint goes on from there.")
             self._request.stop()
 
     def _evaluate_and_judge(self) -> None:
-        args, metrics = self.timetable.args, self.evaluate()
+        args, metrics = self.schedule.args, self.evaluate()
         if self._schedule_follows_a_metric:
-            self.schedule.step(best.watched_value(args, metrics))
+            cast(ReduceLROnPlateau, self.lr_scheduler).step(best.watched_value(args, metrics))
         if args.metric_for_best_model and best.note_if_best(
             args, self.callbacks.state, best.watched_value(args, metrics)
         ):
@@ -176,4 +183,4 @@ class Loop:
 
     @property
     def _schedule_follows_a_metric(self) -> bool:
-        return isinstance(self.schedule, ReduceLROnPlateau | GreedyLR)
+        return isinstance(self.lr_scheduler, ReduceLROnPlateau | GreedyLR)

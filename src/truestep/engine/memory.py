@@ -38,13 +38,13 @@ class Shortage(NamedTuple):
 
 @dataclass
 class Memory:
-    """What the run has learnt. All processes learn the same."""
+    """What a run has learnt from running out of memory. All ranks learn the same."""
 
     split: Splitter
     start_checkpointing: Callable[[], bool]
-    """Gives whether that was possible, and was not on already."""
+    """Turns activation checkpointing on, and says whether that changed anything."""
     limit: int | None = None
-    """On the size of a micro-batch."""
+    """The largest size of a micro-batch."""
     has_started_checkpointing: bool = False
     plan: MemoryPlan | None = None
 

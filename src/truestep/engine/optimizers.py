@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from transformers import Adafactor, get_scheduler
 
 from truestep.config.base import changed_names
@@ -53,8 +54,10 @@ def _named_optimizer(args: RunArguments, model: nn.Module) -> tuple[type[Optimiz
     return AdamW8bit, options | {"embeddings": {it.weight for it in model.modules() if isinstance(it, nn.Embedding)}}
 
 
-def notes_on_own_optimizer(args: RunArguments, optimizer: Any, class_and_options: Any, schedule: Any) -> Iterator[str]:
-    """Of the settings that are given but that the user's own objects take the place of."""
+def notes_on_own_optimizer(
+    args: RunArguments, optimizer: object, class_and_options: object, schedule: object
+) -> Iterator[str]:
+    """Name the given settings that the user's own optimizer or schedule takes the place of."""
     replaced = {
         "optimizer": ["optim", *OF_ADAM] if optimizer or class_and_options else [],
         "schedule": ["lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"] if schedule else [],
@@ -70,7 +73,7 @@ def check_optimizer_is_there(args: RunArguments) -> None:
         raise InputError(f"optim={args.optim!r} needs bitsandbytes: pip install 'truestep[qlora]'.")
 
 
-def build_schedule(optimizer: Optimizer, args: RunArguments, total_steps: int) -> Any:
+def build_schedule(optimizer: Optimizer, args: RunArguments, total_steps: int) -> LRScheduler:
     warmup = in_steps(args.warmup_steps, total_steps)
     options = args.lr_scheduler_kwargs or {}
     if args.lr_scheduler_type in SCHEDULES_ON_A_METRIC:
@@ -85,5 +88,5 @@ def build_schedule(optimizer: Optimizer, args: RunArguments, total_steps: int) -
 
 
 def check_schedule(args: RunArguments, total_steps: int) -> None:
-    """Builds the schedule on a stand-in, so that a mistake shows before the model is loaded."""
+    """Build the schedule on a dummy optimizer, so that a mistake shows before the model is loaded."""
     build_schedule(torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate), args, total_steps)

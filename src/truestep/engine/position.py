@@ -9,7 +9,7 @@ from truestep.engine.totals import Means
 
 @dataclass
 class Position:
-    """Its fields' names are part of the checkpoint format."""
+    """A run's place in its data, and its running totals. The fields' names are part of the checkpoint format."""
 
     epoch: int = 0
     steps_in_epoch: int = 0
@@ -31,10 +31,10 @@ class Position:
         self.examples_seen += examples
         self.skipped_steps += result.is_skipped
         self.latest = {"grad_norm": result.grad_norm, "learning_rate": result.learning_rate}
-        if (loss := result.tally.loss) is not None:
+        if (loss := result.totals.loss) is not None:
             self.since_log.add("loss", loss, 1)
             self.whole_run.add("loss", loss, 1)
-        self.since_log.merge(result.tally.metrics)
+        self.since_log.merge(result.totals.metrics)
 
     def as_plain(self) -> dict[str, Any]:
         return {name: it.as_plain() if isinstance(it, Means) else it for name, it in vars(self).items()}

@@ -7,31 +7,22 @@ from transformers import TrainerControl, TrainerState
 
 from truestep.config.training import RunArguments
 from truestep.config.values import in_steps
-from truestep.data.sampling import StepOrder
+from truestep.data.sampling import Sampler
 from truestep.errors import InputError
 
 
 @dataclass(frozen=True)
 class Schedule:
     args: RunArguments
-    order: StepOrder
+    sampler: Sampler
 
-    @staticmethod
-    def of(args: RunArguments, example_count: int | None) -> "Schedule":
-        shuffled = args.train_sampling_strategy == "random"
-        order = StepOrder(example_count, args._step_size, args._order_seed, shuffled, args.dataloader_drop_last)
-        if example_count is None and args.max_steps < 0:
+    def __post_init__(self) -> None:
+        if self.sampler.steps_per_epoch is None and self.args.max_steps < 0:
             raise InputError("train_dataset is a stream of unknown length, so max_steps must be set.")
-        if order.steps_per_epoch == 0:
-            raise InputError(
-                f"dataloader_drop_last leaves no step: there are {example_count} examples, "
-                f"and a step takes {order.step_size}."
-            )
-        return Schedule(args, order)
 
     @property
     def steps_per_epoch(self) -> int:
-        return self.order.steps_per_epoch or self.args.max_steps
+        return self.sampler.steps_per_epoch or self.args.max_steps
 
     @property
     def total_steps(self) -> int:
@@ -39,12 +30,12 @@ class Schedule:
             return self.args.max_steps
         return math.ceil(self.args.num_train_epochs * self.steps_per_epoch)
 
-    def reached(self) -> list[int]:
-        """The indices of the examples that some step holds."""
+    def reached(self, example_count: int) -> list[int]:
+        """List the indices of the examples that some step holds."""
         indices: set[int] = set()
         for step in range(self.total_steps):
-            indices.update(self.order.indices(*divmod(step, self.steps_per_epoch)))
-            if len(indices) == self.order.example_count:
+            indices.update(self.sampler.indices(*divmod(step, self.steps_per_epoch)))
+            if len(indices) == example_count:
                 break
         return sorted(indices)
 
@@ -52,7 +43,7 @@ class Schedule:
         args, total = self.args, self.total_steps
         return TrainerState(
             max_steps=total,
-            num_train_epochs=math.ceil(total / (self.order.steps_per_epoch or 1)),
+            num_train_epochs=math.ceil(total / (self.sampler.steps_per_epoch or 1)),
             train_batch_size=args.per_device_train_batch_size,
             logging_steps=in_steps(args.logging_steps, total),
             eval_steps=in_steps(args.eval_steps or args.logging_steps, total),

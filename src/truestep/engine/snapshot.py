@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LambdaLR
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from transformers import TrainerState
 
 from truestep.checkpoint.optimizer import check_optimizer, outside_weights, read_optimizer, write_optimizer
 from truestep.checkpoint.weights import read_weights
+from truestep.config.training import RunArguments
 from truestep.distributed.base import Processes
 from truestep.engine.loop import Loop
 from truestep.engine.memory import MemoryPlan
@@ -36,14 +39,14 @@ def write_trainer_state(loop: Loop, folder: Path) -> None:
     (folder / "trainer_state.json").write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
 
 
-def write_training_state(loop: Loop, folder: Path, processes: Processes) -> None:
+def write_training_state(loop: Loop, folder: Path, processes: Processes, task_state: dict[str, Any]) -> None:
     stepper = loop.stepper
     content = {
         "optimizer": write_optimizer(stepper.optimizer, stepper.model, folder, processes),
         "outside_weights": {
             name: it.detach() for name, it in outside_weights(stepper.optimizer, stepper.model).items()
         },
-        "schedule": {"class": type(loop.schedule).__name__, "state": loop.schedule.state_dict()},
+        "schedule": {"class": type(loop.lr_scheduler).__name__, "state": loop.lr_scheduler.state_dict()},
         "loss_scaler": stepper.loss_scaler.state_dict(),
         "place": loop.position.as_plain(),
         "random": processes.gather("the random states", random_state(stepper.device)),
@@ -54,6 +57,7 @@ def write_training_state(loop: Loop, folder: Path, processes: Processes) -> None
             "plan": stepper.memory.plan and stepper.memory.plan._asdict(),
         },
         "callbacks": json.dumps(loop.callbacks.states(), default=as_json),  # with infinities, which JSON lacks
+        "task": task_state,
     }
     if processes.is_main:
         buffer = io.BytesIO()
@@ -62,14 +66,17 @@ def write_training_state(loop: Loop, folder: Path, processes: Processes) -> None
             torch.load(io.BytesIO(buffer.getvalue()), "cpu", weights_only=True)
         except (pickle.PickleError, AttributeError, TypeError) as error:
             raise TruestepError(
-                "The state of the optimizer or the schedule holds objects that cannot be loaded without running code. "
-                f"Make it of tensors and plain values, or set save_only_model=True. {one_line(error):.400}"
+                "The state of the optimizer, the schedule or the task holds objects that cannot be loaded without "
+                "running code. Make it of tensors and plain values, or set save_only_model=True. "
+                f"{one_line(error):.400}"
             ) from error
         (folder / "training.pt").write_bytes(buffer.getvalue())
 
 
 @dataclass
 class Snapshot:
+    """The training state in a checkpoint."""
+
     folder: Path
 
     def __post_init__(self) -> None:
@@ -79,6 +86,7 @@ class Snapshot:
         except pickle.UnpicklingError as error:
             raise InputError(f"{self.folder / 'training.pt'} holds more than tensors and plain values.") from error
         self.position = Position.of(self._content["place"])
+        self.task_state: dict[str, Any] = self._content.get("task", {})  # which the first checkpoints lack
 
     def restore_state(self, state: TrainerState) -> None:
         for name in _PROGRESS:
@@ -86,13 +94,13 @@ class Snapshot:
         best = self._trainer_state["best_model_checkpoint"]
         state.best_model_checkpoint = best and str(self.folder.parent / best)
 
-    def check(self, model: Any, optimizer: Any, schedule: Any) -> None:
+    def check(self, model: nn.Module, optimizer: Optimizer, schedule: LRScheduler) -> None:
         check_optimizer(optimizer, model, self._content["optimizer"])
         if (stored := self._content["schedule"]["class"]) != type(schedule).__name__:
             raise InputError(f"The checkpoint's schedule is a {stored}, but this run's is a {type(schedule).__name__}.")
 
     @torch.no_grad()
-    def restore_weights(self, model: Any, optimizer: Any) -> None:
+    def restore_weights(self, model: nn.Module, optimizer: Optimizer) -> None:
         try:
             read_weights(model, self.folder)
         except RuntimeError as error:
@@ -101,12 +109,12 @@ class Snapshot:
             weight.copy_(self._content["outside_weights"][name])
 
     def restore_loop(self, loop: Loop, *, is_built_from_settings: bool) -> None:
-        """An optimizer and a schedule that were built from the settings follow them as they are now."""
+        """Restore the loop. An optimizer and a schedule that were built from the settings follow them as now set."""
         stepper, content = loop.stepper, self._content
         read_optimizer(
             stepper.optimizer, stepper.model, self.folder, content["optimizer"], keeps_settings=is_built_from_settings
         )
-        if is_built_from_settings and isinstance(schedule := loop.schedule, LambdaLR):
+        if is_built_from_settings and isinstance(schedule := loop.lr_scheduler, LambdaLR):
             step = schedule.last_epoch = content["schedule"]["state"]["last_epoch"]
             schedule._last_lr = [
                 rate * factor(step) for rate, factor in zip(schedule.base_lrs, schedule.lr_lambdas, strict=True)
@@ -114,7 +122,7 @@ class Snapshot:
             for group, rate in zip(stepper.optimizer.param_groups, schedule._last_lr, strict=True):
                 group["lr"] = rate
         else:
-            loop.schedule.load_state_dict(content["schedule"]["state"])
+            loop.lr_scheduler.load_state_dict(content["schedule"]["state"])
             log.info("The learning rate and its schedule go on as the checkpoint has them, whatever is set now.")
         if content["loss_scaler"]:
             stepper.loss_scaler.load_state_dict(content["loss_scaler"])
@@ -123,8 +131,8 @@ class Snapshot:
             stepper.memory.has_started_checkpointing = memory["checkpointing"] and stepper.memory.start_checkpointing()
         loop.callbacks.restore(json.loads(content["callbacks"]))
 
-    def memory_plan(self, args: Any, processes: Processes, unit: str) -> MemoryPlan | None:
-        """What the run chose before its first step, if it stored that and is still cut in the same way."""
+    def memory_plan(self, args: RunArguments, processes: Processes, unit: str) -> MemoryPlan | None:
+        """Return what the run chose before its first step, if it stored that and is still cut in the same way."""
         memory = self._content["memory"]
         is_alike = memory["layout"] == _layout_of(args, processes, unit)
         return MemoryPlan(**memory["plan"]) if is_alike and memory.get("plan") else None
@@ -135,11 +143,11 @@ class Snapshot:
 
 
 def _layout_of_loop(loop: Loop) -> dict[str, Any]:
-    return _layout_of(loop.timetable.args, loop.feed.processes, loop.stepper.memory.split.size_unit)
+    return _layout_of(loop.schedule.args, loop.loader.processes, loop.stepper.memory.split.size_unit)
 
 
-def _layout_of(args: Any, processes: Processes, unit: str) -> dict[str, Any]:
-    """What was chosen for memory, or learnt by running out of it, holds only for this."""
+def _layout_of(args: RunArguments, processes: Processes, unit: str) -> dict[str, Any]:
+    """Describe how steps are cut. What was chosen or learnt about memory holds only while this is the same."""
     return {
         "processes": processes.size,
         "batch_size": args.per_device_train_batch_size,

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,17 +36,17 @@ def accumulate(
     backward: Backward,
     between: Callable[[], None] | None = None,
 ) -> Totals:
-    """Add to the weights' gradients that of the loss over all processes' micro-batches. The tally is of this one's."""
+    """Add the gradient of the loss over all ranks' micro-batches to the weights. Returns this rank's totals."""
     with if_out_of_memory(partial(fatal, "Preparing a step", (), "that is not taken again")):
-        tally, batches = Totals(), objective.prepare(batches, parallel.processes)
+        totals, batches = Totals(), objective.prepare(batches, parallel.processes)
     for batch in batches:
-        tally.count(batch)
-    step = Totals.total(parallel.processes.gather("the start of a step", tally))
+        totals.count(batch)
+    step = Totals.merged(parallel.processes.gather("the start of a step", totals))
 
     def loss_of(turn: Turn, stack: ExitStack) -> Tensor | None:
         sums = stack.enter_context(objective.forward(turn.batch))
         if not turn.is_filler:
-            tally.add(sums)
+            totals.add(sums)
         terms = [step.divided(*term) for term in sums.losses.values()]
         return sum(terms[1:], terms[0]) * (not turn.is_filler) if terms else None
 
@@ -58,12 +57,12 @@ def accumulate(
         if between and number < len(turns) and not turns[number].batch.continues:
             between()
     parallel.finish(backward)
-    return tally
+    return totals
 
 
 @dataclass(frozen=True)
 class StepResult:
-    tally: Totals
+    totals: Totals
     grad_norm: float
     learning_rate: float
     is_skipped: bool = False
@@ -83,57 +82,62 @@ class Stepper:
     skips_non_finite: bool
 
     def take(self, work: Work, number: int, meanwhile: Callable[[], None]) -> StepResult:
-        """`meanwhile` is called once the device has all the passes, and before anything waits for their results."""
+        """Take one step. It is tried again, with the same random draws, if memory runs out or fp16 overflows.
+
+        `meanwhile` is called once the device has all the passes, and before anything waits for their results.
+        """
         widen(weight for weight in self._rounded if weight.requires_grad)  # a callback may have unfrozen some
         learning_rate, draws = float(self.optimizer.param_groups[0]["lr"]), random_state(self.device)
+        event = "on_substep_end"
+        outcome: Totals | Shortage
         try:
             while True:
-                tallies = self._gradient(work, number, meanwhile, draws)
-                if (tally := Totals.total(tallies)).loss is None:
-                    return StepResult(tally, 0.0, learning_rate)
-                self.loss_scaler.unscale_(self.optimizer)
-                weights = [it for it in weights_of(self.optimizer) if it.grad is not None]
-                norm = self.parallel.norm([it.grad for it in weights])
-                grad_norm = norm.item()
-                if math.isfinite(tally.loss) and math.isfinite(grad_norm):
-                    if self.max_grad_norm and grad_norm > self.max_grad_norm:
-                        _clip(weights, self.max_grad_norm, norm)
-                    self._update(number)
-                    return StepResult(tally, grad_norm, learning_rate)
-                if not (math.isfinite(tally.loss) and self._lower_loss_scale()):
-                    self._refuse(self._non_finite_error(work, number, tallies))
-                    return StepResult(Totals(), 0.0, learning_rate, is_skipped=True)
+                self._drop_gradients()
+                batches = self.memory.fitted(work.batches)
+                between = partial(self.callbacks.emit, event) if self.callbacks.listen_for(event) else None
+                try:
+                    with keeping_casts(unless=is_checkpointing(self.model)):  # which is on where memory is short
+                        outcome = accumulate(self.objective, batches, self.parallel, self._backward, between)
+                except OutOfMemory as failure:
+                    outcome = self._shortage(failure, batches, number)
+                if isinstance(outcome, Shortage):
+                    self.parallel.finish(self._backward)  # out here, where the failed pass's activations are gone
+                meanwhile()
+                by_rank = self.parallel.processes.gather("the end of a step", outcome)
+                if shortages := [it for it in by_rank if isinstance(it, Shortage)]:
+                    self.memory.make_room(number, shortages)
+                    self.parallel.leave_room_to_give_up()
+                elif result := self._conclude(work, number, by_rank, learning_rate):
+                    return result
                 set_random_state(draws, self.device)
         finally:
             self.model.zero_grad(set_to_none=True)
             self._drop_gradients()
 
-    def _gradient(self, work: Work, number: int, meanwhile: Callable[[], None], draws: Any) -> list[Totals]:
-        """Leaves it in the weights, and gives each process's tally. If memory runs out, it starts again."""
-        while True:
-            outcome = self._attempt(work, number)
-            meanwhile()
-            outcomes = self.parallel.processes.gather("the end of a step", outcome)
-            if not (shortages := [it for it in outcomes if isinstance(it, Shortage)]):
-                return outcomes
-            self.memory.make_room(number, shortages)
-            self.parallel.leave_room_to_give_up()
-            set_random_state(draws, self.device)
+    def _shortage(self, failure: OutOfMemory, batches: list[MicroBatch], number: int) -> Shortage:
+        if not self.parallel.can_give_up:
+            where = f"Rank {self.parallel.processes.rank}, in step {number},"
+            raise fatal(where, failure.origins, "the others were waiting for it") from failure.__cause__
+        return self.memory.shortage(failure, batches)
 
-    def _attempt(self, work: Work, number: int) -> Totals | Shortage:
-        self._drop_gradients()
-        batches, event = self.memory.fitted(work.batches), "on_substep_end"
-        between = partial(self.callbacks.emit, event) if self.callbacks.listen_for(event) else None
-        try:
-            with keeping_casts(unless=is_checkpointing(self.model)):  # which is on where memory is short
-                return accumulate(self.objective, batches, self.parallel, self._backward, between)
-        except OutOfMemory as failure:
-            if not self.parallel.can_give_up:
-                where = f"Rank {self.parallel.processes.rank}, in step {number},"
-                raise fatal(where, failure.origins, "the others were waiting for it") from failure.__cause__
-            shortage = self.memory.shortage(failure, batches)
-        self.parallel.finish(self._backward)  # out here, where the failed pass's activations are gone
-        return shortage
+    def _conclude(self, work: Work, number: int, by_rank: list[Totals], learning_rate: float) -> StepResult | None:
+        """Clip and update if all is finite. Returns None if the step is to be tried at a lower loss scale."""
+        if (totals := Totals.merged(by_rank)).loss is None:
+            return StepResult(totals, 0.0, learning_rate)
+        self.loss_scaler.unscale_(self.optimizer)
+        gradients = {it: it.grad for it in weights_of(self.optimizer) if it.grad is not None}
+        norm = self.parallel.norm(list(gradients.values()))
+        grad_norm = norm.item()
+        if math.isfinite(totals.loss) and math.isfinite(grad_norm):
+            if self.max_grad_norm and grad_norm > self.max_grad_norm:
+                is_mixed = len({(type(it), it.layout) for it in gradients.values()}) > 1  # foreach takes one kind
+                nn.utils.clip_grads_with_norm_(list(gradients), self.max_grad_norm, norm, False if is_mixed else None)
+            self._update(number)
+            return StepResult(totals, grad_norm, learning_rate)
+        if math.isfinite(totals.loss) and self._lower_loss_scale():
+            return None
+        self._refuse(self._non_finite_error(work, number, by_rank))
+        return StepResult(Totals(), 0.0, learning_rate, is_skipped=True)
 
     @cached_property
     def _rounded(self) -> list[Tensor]:
@@ -157,9 +161,9 @@ class Stepper:
             self.loss_scaler.update(new_scale=self.loss_scaler.get_scale())  # ends its step
         log.warning(f"Skipping a step. {error}")
 
-    def _non_finite_error(self, work: Work, number: int, tallies: list[Totals]) -> NonFiniteError:
+    def _non_finite_error(self, work: Work, number: int, by_rank: list[Totals]) -> NonFiniteError:
         processes = self.parallel.processes
-        at_fault = [rank for rank, tally in enumerate(tallies) if not math.isfinite(tally.loss or 0)]
+        at_fault = [rank for rank, totals in enumerate(by_rank) if not math.isfinite(totals.loss or 0)]
         examples = work.examples() if processes.rank in at_fault or not at_fault else []
         reports = processes.gather("a search for non-finite rows", search(self.model, self.objective, examples))
         self.parallel.after_update()
@@ -169,7 +173,7 @@ class Stepper:
         return non_finite_error(subject, reports)
 
     def _lower_loss_scale(self) -> bool:
-        """After an fp16 overflow the step is taken again, not skipped. At scale 1, the scale is not to blame."""
+        """Halve the loss scale after an fp16 overflow. Returns False at scale 1, where the scale is not to blame."""
         scale = self.loss_scaler.get_scale()
         if scale > 1:
             self.loss_scaler.update(new_scale=scale / 2)
@@ -178,12 +182,3 @@ class Stepper:
     def _drop_gradients(self) -> None:
         for weight in weights_of(self.optimizer):
             weight.grad = None
-
-
-def _clip(weights: list[Any], max_norm: float, norm: Tensor) -> None:
-    """Scale the gradients down to `max_norm`, with one foreach kernel for each kind: dense, sparse and sharded."""
-    kinds: dict[tuple[type, bool], list[Tensor]] = {}
-    for weight in weights:
-        kinds.setdefault((type(weight.grad), weight.grad.is_sparse), []).append(weight)
-    for (_, is_sparse), alike in kinds.items():
-        nn.utils.clip_grads_with_norm_(alike, max_norm, norm, foreach=False if is_sparse else None)

@@ -6,13 +6,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from truestep.distributed.launch import current_launch
 
 
 class Terminated(SystemExit):
-    """With the status that a shell gives a process which SIGTERM has ended."""
+    """Exits with the status that a shell gives a process which SIGTERM has ended."""
 
 
 @dataclass
@@ -35,7 +35,7 @@ class StopRequest:
     def stop(self) -> NoReturn:
         raise KeyboardInterrupt if self.number == signal.SIGINT else Terminated(128 + signal.SIGTERM)
 
-    def _receive(self, number: int, _: Any) -> None:
+    def _receive(self, number: int, _: object) -> None:
         if self.number and number == signal.SIGINT:
             raise KeyboardInterrupt
         if not self.number and current_launch().rank == 0:
@@ -44,7 +44,7 @@ class StopRequest:
 
 
 def outlast_signals(_: int) -> None:
-    """For a loader worker. A terminal or a scheduler signals all processes, but the step still needs its rows."""
+    """Keep a loader worker alive when a terminal or a scheduler signals all processes, as the step needs its rows."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(signal, "sigwaitinfo"):
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])

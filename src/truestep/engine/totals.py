@@ -2,15 +2,19 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from truestep.objective import MicroBatch, Sums
 
+Number = TypeVar("Number", float, torch.Tensor)
+
 
 @dataclass
 class Means:
+    """Named averages, each as a sum and a weight."""
+
     sums: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     weights: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
@@ -54,24 +58,24 @@ class Totals:
             self._counts[unit] += count
 
     def __getstate__(self) -> dict[str, Any]:
-        """So that a tally crosses to other processes as numbers, in one collective however many metrics it has."""
+        """Read the tensors first, so that all cross to other ranks as numbers in one collective."""
         self._read()
         return vars(self)
 
     @staticmethod
-    def total(tallies: "list[Totals]") -> "Totals":
-        total = Totals(tallies[0]._sums_per)
-        for tally in tallies:
-            total.tokens += tally.tokens
-            total._metrics.merge(tally.metrics)
-            for unit, count in tally._counts.items():
+    def merged(by_rank: "list[Totals]") -> "Totals":
+        total = Totals(by_rank[0]._sums_per)
+        for part in by_rank:
+            total.tokens += part.tokens
+            total._metrics.merge(part.metrics)
+            for unit, count in part._counts.items():
                 total._counts[unit] += count
-            for unit, loss in tally._loss_by_unit.items():
+            for unit, loss in part._loss_by_unit.items():
                 total._loss_by_unit[unit] = total._loss_by_unit.get(unit, 0.0) + loss
         return total
 
-    def divided(self, total: Any, unit: str | None) -> Any:
-        """The only division of a loss: by the count over all that was counted."""
+    def divided(self, total: Number, unit: str | None) -> Number:
+        """Divide a term by its unit's count. This is the only division of a loss."""
         unit = unit or self._sums_per
         return total if unit is None else total / self._counts[unit]
 
@@ -85,10 +89,10 @@ class Totals:
 
     @property
     def loss(self) -> float | None:
-        """None if nothing had labels."""
+        """The sum of the divided terms, or None if nothing had labels."""
         self._read()
-        shares = [self.divided(total, unit) for unit, total in self._loss_by_unit.items()]
-        return sum(shares) if shares else None
+        terms = [self.divided(total, unit) for unit, total in self._loss_by_unit.items()]
+        return sum(terms) if terms else None
 
     @property
     def metrics(self) -> Means:

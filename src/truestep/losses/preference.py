@@ -1,27 +1,41 @@
-"""Preference losses. Each is a pure function that gives one loss a pair."""
+"""Preference losses. Each is a pure function that gives one loss a pair, and its docstring names its paper."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, softplus
 
 from truestep.config.dpo import DPOConfig
+from truestep.losses.tokens import no_columns
 
 
 @dataclass(frozen=True)
 class Answers:
-    """The chosen or the rejected answers of some pairs. Each tensor has one entry a pair."""
+    """The chosen or the rejected answers of some pairs, as a DPO loss is given them. Each tensor has one entry a pair.
+
+    Args:
+        log_prob: Under the policy, summed over the answer's tokens.
+        log_ratio: `log_prob` less the reference's.
+        score: The implied reward, before `beta`: `log_ratio`, unless `f_divergence_type` is set.
+        length: The answer's tokens.
+
+    Example:
+        def with_margin(chosen, rejected, args):
+            return softplus(chosen.column("margin") - args.beta * (chosen.score - rejected.score))
+    """
 
     log_prob: Tensor
-    """Under the policy, summed over the answer's tokens."""
     log_ratio: Tensor
-    """`log_prob` less the reference's."""
     score: Tensor
-    """The implied reward, before `beta`: `log_ratio`, unless `f_divergence_type` is set."""
     length: Tensor
+    _column: Callable[[str], Tensor] = field(default=no_columns, repr=False, compare=False)
+
+    def column(self, name: str) -> Tensor:
+        """Read the number that each pair's row has in the column `name`."""
+        return self._column(name)
 
 
 PairLoss = Callable[[Answers, Answers, DPOConfig], Tensor]
@@ -97,7 +111,7 @@ def apo_zero(chosen: Answers, rejected: Answers, args: DPOConfig) -> Tensor:
 
 
 def apo_down(chosen: Answers, rejected: Answers, args: DPOConfig) -> Tensor:
-    """The same paper: both fall, and rejected answers further."""
+    """D'Oosterlinck et al. 2024, "Anchored Preference Optimization": both fall, and rejected answers further."""
     return (args.beta * chosen.log_ratio).sigmoid() + (args.beta * (rejected.log_ratio - chosen.log_ratio)).sigmoid()
 
 
@@ -141,6 +155,14 @@ OF_A_PAIR: dict[str, PairLoss] = {
         *(nca_pair, bco_pair, sppo_hard, apo_zero, apo_down, simpo, orpo, cpo),
     )
 }
+for _loss in OF_A_PAIR.values():
+    _loss.__doc__ = f"""{_loss.__doc__}
+
+    Args:
+        chosen: The preferred answer of each pair.
+        rejected: The other answer.
+        args: The settings, such as `beta`.
+    """
 
 
 def _margin(chosen: Answers, rejected: Answers, args: DPOConfig) -> Tensor:

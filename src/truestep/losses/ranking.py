@@ -12,7 +12,7 @@ from truestep.losses.preference import Answers, aot
 
 
 def lists_of(name: str, chosen: Answers, rejected: Answers) -> Tensor:
-    """[upper or lower, pair]"""
+    """Give the values that the loss sorts, as [upper or lower, pair]."""
     if name == "aot_unpaired":
         return torch.stack([chosen.log_ratio, rejected.log_ratio])
     margin = chosen.log_prob - rejected.log_prob

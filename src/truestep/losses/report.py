@@ -8,11 +8,19 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class LossReport:
-    """What `compute_loss` or a `compute_loss_func` may return in place of a bare loss."""
+    """What `compute_loss` or a `compute_loss_func` may return in place of a bare loss.
+
+    Args:
+        loss: The micro-batch's loss.
+        terms: Added to the loss, and logged by name. Each is averaged as `loss` is, or is given as `(value, unit)`
+            with one of the units of `loss_averages_over`.
+        metrics: Only logged. Each is a tensor with one value an item, a `(sum, weight)`, or a scalar averaged as
+            `loss` is.
+
+    Example:
+        return LossReport(outputs.loss, metrics={"accuracy": outputs.logits.argmax(-1) == labels})
+    """
 
     loss: Tensor
     terms: Mapping[str, Tensor | tuple[Tensor, str]] = field(default_factory=dict)
-    """Added to the loss, and logged by name. Each is averaged as `loss` is, or is given as `(value, unit)` with one of
-    the units of `loss_averages_over`."""
     metrics: Mapping[str, Tensor | float | tuple[Tensor | float, Tensor | float]] = field(default_factory=dict)
-    """Only logged. Each is a tensor with one value an item, a `(sum, weight)`, or a scalar averaged as `loss` is."""

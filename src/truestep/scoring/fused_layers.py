@@ -159,7 +159,7 @@ class Gate(Function):
 
 
 class Rotary(Function):
-    """DerivedProperties and keys are [tokens, heads, width]."""
+    """Queries and keys are [tokens, heads, width]."""
 
     @staticmethod
     def forward(

@@ -160,7 +160,7 @@ def _gated_block(activation: str, block: Any, states: Tensor) -> Tensor | None:
 
 
 def _rotary(own: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
-    """DerivedProperties and keys are [batch, heads, tokens, width], and the cosines and sines [batch or 1, tokens, width]."""
+    """Queries and keys are [batch, heads, tokens, width], and the cosines and sines [batch or 1, tokens, width]."""
     if named or [getattr(it, "ndim", 0) for it in inputs] != [4, 4, 3, 3]:
         return own(*inputs, **named)
     query, key, cos, sin = inputs

@@ -20,7 +20,7 @@ from truestep.scoring.scores import Detail, LogitTransform, Targets, TokenScores
 class Band(NamedTuple):
     columns: slice
     targets: Targets
-    """Those that lie in the band, each once, with tokens counted from its start."""
+    """The targets that lie in the band, each once, with tokens counted from its start."""
 
 
 class Job(NamedTuple):
@@ -28,14 +28,15 @@ class Job(NamedTuple):
     bands: list[Band]
     detail: Detail
     bytes_kept: int
-    """Of logits, for the backward pass. Any others are computed again."""
+    """The most logits to keep for the backward pass. Any others are computed again."""
     adds_in_place: bool
+    differentiates_entropy: bool
 
 
 class LinearHead(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, job: Job) -> tuple[Tensor, ...]:
-        transform, bands, detail, room, _ = job
+        transform, bands, detail, room, *_ = job
         ctx.job, ctx.weight, ctx.bias, ctx.kept, ctx.states_dtype = job, weight, bias, {}, states.dtype
         states = states.to(compute_dtype(weight))
         ctx.save_for_backward(states)
@@ -50,30 +51,44 @@ class LinearHead(torch.autograd.Function):
         ctx.rows, ctx.picked = torch.cat([band.targets.rows for band in bands]), transform(torch.cat(picked))
         by_band = [torch.stack(it) for it in zip(*sums, strict=True)]
         scores, ctx.top, ctx.mass = _merged(by_band, ctx.picked, ctx.rows, len(weight), detail)
-        ctx.mark_non_differentiable(*scores[1:])
+        if job.differentiates_entropy:  # each row's mean of z - top under its softmax
+            ctx.mean = ctx.mass.log() - torch.empty_like(ctx.mass).index_put_((ctx.rows,), scores.entropies)
+        ctx.mark_non_differentiable(*scores[1 + job.differentiates_entropy :])
+        ctx.set_materialize_grads(False)  # so that a loss which ignores the entropy pays nothing for it
         return tuple(scores)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad_log_probs: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        """The derivative of `log_softmax(z)[t]` by `z` is `onehot(t) - softmax(z)`; a row adds up its targets'."""
+    def backward(
+        ctx: Any, grad_log_probs: Tensor | None, grad_entropies: Tensor | None, *_: None
+    ) -> tuple[Tensor | None, ...]:
+        """Add up the derivatives of each row's targets by its logits `z`.
+
+        With `p = softmax(z)`, that of `log p[t]` is `onehot(t) - p`, and that of the entropy `-p * (z - p @ z)`.
+        """
         (states,), weight, bias, rows = ctx.saved_tensors, ctx.weight, ctx.bias, ctx.rows
-        transform, bands, _, _, adds_in_place = ctx.job
+        transform, bands, _, _, adds_in_place, _ = ctx.job
         wants_states, wants_weight, wants_bias = ctx.needs_input_grad[:3]
         grad_states = torch.zeros_like(states, dtype=torch.float32) if wants_states else None
         grad_weight = torch.zeros_like(weight) if wants_weight and not adds_in_place else None
         weights_total = own_gradient(weight) if adds_in_place else grad_weight
         grad_bias = torch.zeros_like(bias) if wants_bias else None
 
-        factors = -torch.zeros_like(ctx.mass).index_add_(0, rows, grad_log_probs) / ctx.mass
+        grad_log_probs = torch.zeros_like(ctx.picked) if grad_log_probs is None else grad_log_probs
+        factors, tilts = -torch.zeros_like(ctx.mass).index_add_(0, rows, grad_log_probs) / ctx.mass, None
+        below_top, of_targets = ctx.picked - ctx.top[rows], factors[rows]
+        if grad_entropies is not None:
+            tilts = -torch.zeros_like(ctx.mass).index_add_(0, rows, grad_entropies) / ctx.mass
+            factors = factors - tilts * ctx.mean
+            of_targets = factors[rows] + tilts[rows] * below_top
         # At a target the two terms nearly cancel, so they are added before anything is rounded to half precision.
-        at_targets = torch.addcmul(grad_log_probs, (ctx.picked - ctx.top[rows]).exp(), factors[rows])
+        at_targets = torch.addcmul(grad_log_probs, below_top.exp(), of_targets)
         at_targets = (at_targets * slope(ctx.picked, transform.scale, transform.cap)).to(states.dtype)
         parts = at_targets.split([len(band.targets.rows) for band in bands])
         for number, (its_weight, its_bias) in enumerate(_by_band(ctx.job, states.dtype, weight, bias)):
             if (raw := ctx.kept.pop(number, None)) is None:
                 raw = linear(states, its_weight, its_bias)
-            [grad], band = band_gradient(raw, ctx.top, factors, transform.scale, transform.cap), bands[number]
+            [grad], band = band_gradient(raw, ctx.top, factors, tilts, transform.scale, transform.cap), bands[number]
             del raw
             grad.index_put_(band.targets, parts[number])
             if grad_states is not None:
@@ -88,7 +103,7 @@ class LinearHead(torch.autograd.Function):
 
 @fused(by_rows=True)
 def band_sums(raw: Tensor, scale: float, cap: float | None, metrics: bool, collisions: bool) -> list[Tensor]:
-    """For each row of a band, its top logit and, with `z` the logits less that, the sum of exp(z).
+    """Compute for each row of a band its top logit and, with `z` the logits less that, the sum of exp(z).
 
     The metrics add the sums of z exp(z) and of the logits, and the collisions that of exp(2z).
     """
@@ -104,15 +119,19 @@ def band_sums(raw: Tensor, scale: float, cap: float | None, metrics: bool, colli
 
 
 @fused(by_rows=True)
-def band_gradient(raw: Tensor, top: Tensor, factors: Tensor, scale: float, cap: float | None) -> list[Tensor]:
-    """The gradient of a band's raw logits through the softmax's normaliser, which is all of it except at targets."""
-    logits = transformed(raw, scale, cap)
-    factors = factors[:, None] * slope(logits, scale, cap)
+def band_gradient(
+    raw: Tensor, top: Tensor, factors: Tensor, tilts: Tensor | None, scale: float, cap: float | None
+) -> list[Tensor]:
+    """Compute the gradient of a band's raw logits except at targets: `exp(z) * (factors + tilts * z)`, z as above."""
+    logits, factors = transformed(raw, scale, cap), factors[:, None]
+    if tilts is not None:
+        factors = factors + tilts[:, None] * (logits - top[:, None]).clamp_(min=-1e4)  # exp is 0 long before
+    factors = factors * slope(logits, scale, cap)
     return [_less(logits, top, raw).exp_().mul_(factors).to(raw.dtype)]
 
 
 def _less(logits: Tensor, top: Tensor, raw: Tensor) -> Tensor:
-    """In place, unless the logits may be the operator's own input."""
+    """Subtract each row's top, in place unless the logits may be the operator's own input."""
     return logits - top[:, None] if raw.dtype == torch.float32 else logits.sub_(top[:, None])
 
 
@@ -125,7 +144,7 @@ def _by_band(job: Job, dtype: torch.dtype, weight: Tensor, bias: Tensor | None) 
 def _merged(
     sums: list[Tensor], picked: Tensor, rows: Tensor, vocabulary_size: int, detail: Detail
 ) -> tuple[TokenScores, Tensor, Tensor]:
-    """From the bands' sums, each as [bands, rows]: the targets' scores, and each row's top logit and mass."""
+    """Merge the bands' sums, each [bands, rows], into the targets' scores and each row's top logit and mass."""
     tops, masses, *more = sums
     top = tops.amax(dim=0)
     shares = (below_top := tops - top).exp()

@@ -2,7 +2,8 @@
 
 from bisect import bisect, bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -10,13 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from truestep.data.examples import TokenSequence, shared_length
+from truestep.data.examples import Example, TokenSequence, sequences_of, shared_length
 from truestep.data.step_shards import Partition, by_cost, in_runs
 from truestep.scoring.layouts import Layout, Packing
 from truestep.scoring.tree import sort_key
-
-Group = Sequence[TokenSequence]
-"""Sequences that must be in one micro-batch, such as the two of a pair."""
 
 # A CPU is little faster with more tokens than this in a forward pass, or twice as many in half precision; they would
 # only take memory. Only to save computing a shared prefix again does a pass grow beyond, to this many times the prefix,
@@ -34,68 +32,82 @@ class Budget(NamedTuple):
     """The size to aim for, if that is less."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class SequenceBatch:
+    """The examples of a micro-batch, and how they are laid out."""
+
     layout: Layout
+    examples: Sequence[Example] = ()
     routed: bool = False
     """Whether the routing of a mixture of experts is wanted, for every token."""
-    sequences: list[TokenSequence] = field(default_factory=list)
+    reads_every_token: bool = False
+    is_filler: bool = False
+
+    @cached_property
+    def sequences(self) -> list[TokenSequence]:
+        return sequences_of(self.examples)
 
     @property
     def passes(self) -> list[list[TokenSequence]]:
         return [[sequence] for sequence in self.sequences] if self.layout == "alone" else [self.sequences]
 
-    def part(self, start: int, stop: int) -> "SequenceBatch":
-        return replace(self, sequences=self.sequences[start:stop])
+    def halves(self) -> list["SequenceBatch"]:
+        """Cut it in two between examples. The list is empty if it has only one."""
+        middle = len(self.examples) // 2
+        return [replace(self, examples=it) for it in (self.examples[:middle], self.examples[middle:]) if middle]
 
     def tokens_read(self, sequence: TokenSequence) -> NDArray[np.int32]:
-        return sequence.ids if self.routed or self.layout == "alone" else sequence.context
+        return sequence.ids if self.routed or self.reads_every_token or self.layout == "alone" else sequence.context
 
 
 @dataclass(frozen=True)
 class Planner:
+    """Groups whole examples into micro-batches of a layout."""
+
     layout: Layout
     row_limit: int | None = None
-    """Groups with more tokens than this are padded."""
+    """Examples with more tokens than this are padded."""
     rope_limit: int | None = None
-    """Groups with a sequence this long run alone."""
+    """Examples with a sequence this long run alone."""
     attention: str = "sdpa"
     """The kernel to prefer."""
     packing: Packing = "bounds"
     is_half: bool = False
     """Whether activations are in half precision."""
 
-    def plan(self, groups: Sequence[Group], budget: Budget, *, routed: bool = False) -> list[SequenceBatch]:
-        """Micro-batches within the budget, but never less than one group."""
-        by_layout: dict[Layout, list[Group]] = {}
-        for group in groups:
-            by_layout.setdefault(self._layout_for(group, routed), []).append(group)
+    def plan(self, examples: Sequence[Example], budget: Budget, **reading: bool) -> list[SequenceBatch]:
+        """Make micro-batches within the budget, but of at least one example. `reading` goes to `SequenceBatch`."""
+        empty, by_layout = SequenceBatch(self.layout, (), **reading), dict[Layout, list[Example]]()
+        for example in examples:
+            by_layout.setdefault(self._layout_for(example, empty), []).append(example)
         batches = []
         for layout, members in by_layout.items():
             most = min(budget.most, self.row_limit or budget.most) if layout == self.layout else budget.most
-            batches += _fill(members, layout, routed, Budget(0 if layout == "alone" else most, budget.ample))
+            batches += _fill(
+                members, replace(empty, layout=layout), Budget(0 if layout == "alone" else most, budget.ample)
+            )
         return batches
 
-    def divide(self, groups: Sequence[Group], parts: int) -> Partition:
-        """Parts of which the costliest is cheap. On a tree, groups that open alike cost less in one part."""
+    def divide(self, examples: Sequence[Example], parts: int) -> Partition:
+        """Divide examples so that the costliest part is cheap. On a tree, those that open alike cost less together."""
         if parts == 1:
-            return [list(range(len(groups)))]
+            return [list(range(len(examples)))]
 
         def cost(places: Sequence[int]) -> int:
             tokens = _Tokens(SequenceBatch("tree" if self.layout == "tree" else "packed"))
-            return tokens.add([sequence for place in places for sequence in groups[place]])
+            return tokens.add(*(examples[place] for place in places))
 
-        costs = [cost([place]) for place in range(len(groups))]
-        order = sorted(range(len(groups)), key=lambda place: sort_key(groups[place][0].ids))
+        costs = [cost([place]) for place in range(len(examples))]
+        order = sorted(range(len(examples)), key=lambda place: sort_key(examples[place].sequences[0].ids))
         added = [costs[order[0]], *(cost(pair) - costs[pair[0]] for pair in pairwise(order))]
         runs = in_runs([costs[place] for place in order], added, parts)
         candidates = [[sorted(order[index] for index in run) for run in runs], by_cost(costs, parts)]
-        return min(candidates, key=lambda shares: max(map(cost, shares)))
+        return min(candidates, key=lambda partition: max(map(cost, partition)))
 
-    def _layout_for(self, group: Group, routed: bool) -> Layout:
-        if self.rope_limit and max(map(len, group)) >= self.rope_limit:
+    def _layout_for(self, example: Example, empty: SequenceBatch) -> Layout:
+        if self.rope_limit and max(map(len, example.sequences)) >= self.rope_limit:
             return "alone"
-        if self.row_limit and _Tokens(SequenceBatch(self.layout, routed)).add(group) > self.row_limit:
+        if self.row_limit and _Tokens(empty).add(example) > self.row_limit:
             return "padded"
         return self.layout
 
@@ -109,7 +121,7 @@ def budget_for(
     *,
     is_half: bool = False,
 ) -> Budget:
-    """The tokens in a micro-batch: those that were asked for, or what suits the device and has `room` in its memory.
+    """Choose the tokens in a micro-batch: those that were asked for, or what suits the device and its `room`.
 
     A CPU, and a GPU whose room is not known, take no more than the padded batch that the user's batch size implies.
     """
@@ -121,48 +133,45 @@ def budget_for(
     return Budget(min(room, _MOST_ON_A_GPU), _AMPLE_ON_A_GPU) if room else Budget(implied_tokens)
 
 
-def _fill(groups: list[Group], layout: Layout, routed: bool, budget: Budget) -> list[SequenceBatch]:
-    """As few micro-batches as the budget allows, of even size."""
-    if layout == "tree":  # neighbours share the most
-        groups = sorted(groups, key=lambda group: sort_key(group[0].ids))
+def _fill(examples: list[Example], empty: SequenceBatch, budget: Budget) -> list[SequenceBatch]:
+    """Fill as few micro-batches as the budget allows, to an even size."""
+    if empty.layout == "tree":  # neighbours share the most
+        examples = sorted(examples, key=lambda example: sort_key(example.sequences[0].ids))
     else:  # neighbours pad the least
-        groups = sorted(groups, key=lambda group: max(map(len, group)), reverse=True)
-    empty = SequenceBatch(layout, routed)
-    alone = [_Tokens(empty).add(group) for group in groups]
+        examples = sorted(examples, key=lambda example: max(map(len, example.sequences)), reverse=True)
+    alone = [_Tokens(empty).add(example) for example in examples]
     starts, sizes, added, tokens = [0], [0], [], _Tokens(empty)
-    for place, group in enumerate(groups):
-        added.append(tokens.add(group) - sizes[-1])
+    for place, example in enumerate(examples):
+        added.append(tokens.add(example) - sizes[-1])
         if place and _is_full(sizes[-1], added[place], alone[place], budget):
             tokens = _Tokens(empty)
             starts.append(place)
-            sizes.append(tokens.add(group))
+            sizes.append(tokens.add(example))
         else:
             sizes[-1] += added[place]
 
-    def cut_at(places: list[int]) -> list[list[TokenSequence]]:
-        return [
-            [it for group in groups[start:stop] for it in group] for start, stop in pairwise([*places, len(groups)])
-        ]
+    def cut_at(places: list[int]) -> list[list[Example]]:
+        return [examples[start:stop] for start, stop in pairwise([*places, len(examples)])]
 
     parts = cut_at(starts)
-    if layout in ("tree", "packed") and (evened := _evened(starts, added, alone, budget)) != starts:
-        # What a group adds depends on its company, so count again. A cut may also have moved into a shared prefix.
-        counts = [_Tokens(empty).add(part) for part in cut_at(evened)]
-        lengths = np.diff([*evened, len(groups)])
+    if empty.layout in ("tree", "packed") and (evened := _evened(starts, added, alone, budget)) != starts:
+        # What an example adds depends on its company, so count again. A cut may also have moved into a shared prefix.
+        counts = [_Tokens(empty).add(*part) for part in cut_at(evened)]
+        lengths = np.diff([*evened, len(examples)])
         is_within = all(count <= budget.most or length == 1 for count, length in zip(counts, lengths, strict=True))
         if is_within and sum(counts) <= _COST_OF_EVENNESS * sum(sizes):
             parts = cut_at(evened)
-    return [SequenceBatch(layout, routed, part) for part in parts]
+    return [replace(empty, examples=part) for part in parts]
 
 
 def _is_full(size: int, added: int, alone: int, budget: Budget) -> bool:
-    """Whether a micro-batch of `size` ends before a group that would add `added` tokens to it, and has `alone`."""
+    """Whether a micro-batch of `size` ends before an example of `alone` tokens, of which `added` are new."""
     is_ample = bool(budget.ample and size + added > budget.ample and size >= _TIMES_THE_PREFIX * (alone - added))
     return size + added > budget.most or is_ample
 
 
 def _evened(starts: list[int], added: list[int], alone: list[int], budget: Budget) -> list[int]:
-    """Where the micro-batches start under the lowest budget that needs no more of them."""
+    """Find where the micro-batches start under the lowest budget that needs no more of them."""
 
     def starts_under(most: int) -> list[int]:
         found, size, lower = [0], alone[0], Budget(most, budget.ample)
@@ -188,8 +197,8 @@ class _Tokens:
         self._contexts: list[NDArray[np.int32]] = []
         self._total = self._longest = 0
 
-    def add(self, group: Group) -> int:
-        for sequence in group:
+    def add(self, *examples: Example) -> int:
+        for sequence in sequences_of(examples):
             context = self._tokens_read(sequence)
             place, shared = 0, 0
             if self._layout == "tree":

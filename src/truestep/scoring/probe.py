@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from truestep.errors import InputError
 from truestep.models.devices import is_a_gpu
@@ -16,7 +16,7 @@ from truestep.models.precision import Precision
 from truestep.scoring import limits
 from truestep.scoring.attention import kernel_for_trees
 from truestep.scoring.fusing import FusedLayers, find_fused_layers
-from truestep.scoring.head import Head
+from truestep.scoring.head import VocabularyHead
 from truestep.scoring.kernel_check import FLEX, VARLEN
 from truestep.scoring.layouts import Layout, Packing, has_pattern, lay_out
 from truestep.scoring.planner import Planner
@@ -28,8 +28,8 @@ from truestep.scoring.trial import Trial
 log = logging.getLogger(__name__)
 
 
-def probe(model: Any, precision: Precision, requested: str, role: str = "model") -> Scorer:
-    """A scorer on the fastest layout that suits the model, or on the requested one. It changes nothing in the model.
+def probe(model: PreTrainedModel, precision: Precision, requested: str, role: str = "model") -> Scorer:
+    """Build a scorer on the fastest layout that suits the model, or on the requested one. The model is not changed.
 
     The layout is chosen without autocast, as faults show more sharply at the weights' own precision. Then the model
     runs once as it will in training: in the run's precision, with its attention kernel and its fused layers.
@@ -78,7 +78,7 @@ def _describe(planner: Planner, failures: dict[str, str]) -> str:
 
 
 def _choose_layout(trial: Trial, requested: str, own: str) -> tuple[Planner, dict[str, str]]:
-    """The first way that passes, and why each layout before it does not. No kernel here needs compiling."""
+    """Find the first layout that passes, and why each one before it does not. No kernel here needs compiling."""
     failures: dict[str, str] = {}
     for layout, packing in _fastest_first(trial.model, own):
         if requested in ("auto", layout) and not (has_pattern(layout, packing) and failures):
@@ -89,7 +89,7 @@ def _choose_layout(trial: Trial, requested: str, own: str) -> tuple[Planner, dic
     return Planner("alone"), failures
 
 
-def _fastest_first(model: Any, own: str) -> Iterator[tuple[Layout, Packing]]:
+def _fastest_first(model: PreTrainedModel, own: str) -> Iterator[tuple[Layout, Packing]]:
     yield "tree", "pattern"
     if not is_flash(own) and own != FLEX:  # the others would mask every pair of tokens in a packed row
         yield "packed", "pattern"
@@ -97,14 +97,14 @@ def _fastest_first(model: Any, own: str) -> Iterator[tuple[Layout, Packing]]:
     yield "padded", "positions"
 
 
-def _preferred_kernel(model: Any, own: str, device: torch.device) -> str:
-    """A family that transformers runs eagerly only as SDPA lacks its sinks or soft cap gets a GPU's kernels too."""
+def _preferred_kernel(model: PreTrainedModel, own: str, device: torch.device) -> str:
+    """Choose the tree's kernel. A family that is eager only as SDPA lacks its sinks or soft cap gets a GPU's too."""
     is_for_want_of_sdpa = own == "eager" and is_a_gpu(device) and not getattr(model, "_supports_sdpa", True)
     return kernel_for_trees("sdpa" if is_for_want_of_sdpa else own, device)
 
 
-def _check_flash(model: Any, head: nn.Module, precision: Precision, planner: Planner) -> None:
-    """FlashAttention runs only in half precision, so it has a trial of its own."""
+def _check_flash(model: PreTrainedModel, head: nn.Module, precision: Precision, planner: Planner) -> None:
+    """Try FlashAttention in a trial of its own, since it runs only in half precision."""
     asked = f"attn_implementation={planner.attention!r}"
     if precision.autocast_dtype is None and model.dtype == torch.float32:
         raise InputError(f"{asked} cannot run in fp32. Set bf16=True, or use 'sdpa'.")
@@ -112,7 +112,7 @@ def _check_flash(model: Any, head: nn.Module, precision: Precision, planner: Pla
         raise InputError(f"{asked} fails in the {planner.layout} layout: {failure}. Use 'sdpa'.")
 
 
-def _measure_head(model: Any, device: torch.device) -> Head:
+def _measure_head(model: PreTrainedModel, device: torch.device) -> VocabularyHead:
     """Put known values in place of the head's output, and see which logits the model makes of them."""
     module, inputs = (
         model.get_output_embeddings(),
@@ -121,7 +121,7 @@ def _measure_head(model: Any, device: torch.device) -> Head:
     tiny, huge = 2.0**-16, 2.0**40
     given: list[Tensor] = []
 
-    def substitute(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+    def substitute(_: nn.Module, __: object, output: Tensor) -> Tensor:
         given.append(torch.linspace(-64, 64, output.shape[-1], device=output.device))
         given[-1][:2] = torch.tensor([tiny, huge])
         return given[-1].clone().expand_as(output) if output.ndim == 3 else output
@@ -132,5 +132,5 @@ def _measure_head(model: Any, device: torch.device) -> Head:
         scale, ceiling = logits[0].item() / tiny, logits[1].item()
         transform = LogitTransform(scale, cap=ceiling if 0 < ceiling < scale * huge / 2 else None)
         if torch.allclose(transform(given[0]), logits, rtol=1e-5, atol=1e-6):
-            return Head(module, transform, len(logits), adds_in_place=True)
-    return Head(nn.Identity(), LogitTransform(), len(logits))
+            return VocabularyHead(module, transform, len(logits), adds_in_place=True)
+    return VocabularyHead(nn.Identity(), LogitTransform(), len(logits))

@@ -1,11 +1,15 @@
 """What is read from a model's logits: a few numbers for each trained token."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+Scores = TypeVar("Scores", bound=tuple[Tensor, ...], covariant=True)
+"""What a head gives: a named tuple of tensors, of which the first has a gradient."""
 
 
 @dataclass(frozen=True)
@@ -20,14 +24,14 @@ class LogitTransform:
 
 
 def transformed(raw: Tensor, scale: float, cap: float | None) -> Tensor:
-    """The logits in fp32. This and `slope` take plain numbers, so that they can be compiled."""
+    """Compute the logits in fp32. This and `slope` take plain numbers, so that they can be compiled."""
     if cap is not None:
         return raw.float().mul(scale / cap).tanh_() * cap
     return raw.float() if scale == 1 else raw.float() * scale
 
 
 def slope(logits: Tensor, scale: float, cap: float | None) -> Tensor | float:
-    """The transform's derivative, from its output."""
+    """Compute the transform's derivative from its output."""
     return scale if cap is None else logits.square().mul_(-scale / cap**2).add_(scale)
 
 
@@ -40,7 +44,7 @@ class Detail(IntEnum):
 
 
 class TokenScores(NamedTuple):
-    """One entry for each trained token. Only `log_probs` carries a gradient."""
+    """One entry for each trained token. `log_probs` has a gradient, and `entropies` if the head is told so."""
 
     log_probs: Tensor
     entropies: Tensor
@@ -49,9 +53,11 @@ class TokenScores(NamedTuple):
     log_collisions: Tensor
     """The log of the chance that two draws give the same token."""
 
-    @staticmethod
-    def joined(parts: "list[TokenScores]") -> "TokenScores":
-        return TokenScores(*map(torch.cat, zip(*parts, strict=True)))
+
+def joined(parts: Sequence[Scores]) -> Scores:
+    """Concatenate the scores of several passes, field by field."""
+    kind: Callable[..., Scores] = type(parts[0])
+    return kind(*map(torch.cat, zip(*parts, strict=True)))
 
 
 class Targets(NamedTuple):

@@ -1,190 +1,146 @@
 """Preference training: a loss for each pair, mostly from how the policy has moved away from a reference."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from truestep.config.dpo import DPOConfig, name_of
-from truestep.config.losses import PER_TOKEN, SORTING, WITH_SFT
-from truestep.data.examples import TokenSequence
+from truestep.config.dpo import DPOConfig
+from truestep.config.losses import PER_TOKEN, SORTING, WITH_SFT, name_of
+from truestep.data.examples import Example
+from truestep.data.formats.catalog import pair_formats
+from truestep.data.sets import ExampleSet, Use
 from truestep.distributed.base import Processes
-from truestep.errors import InputError
+from truestep.errors import InputError, refuse_unsupported
 from truestep.losses import ranking
-from truestep.losses.preference import OF_A_PAIR, Answers, implied_reward
+from truestep.losses.preference import OF_A_PAIR, Answers, PairLoss, implied_reward
 from truestep.models.devices import sent_to
-from truestep.models.modes import DropoutSwitch, in_mode
+from truestep.models.modes import in_mode
 from truestep.models.out_of_memory import fatal, unless_out_of_memory
 from truestep.objective import MicroBatch, Sums, Term, summed
-from truestep.parallel.tensors import is_sharded
-from truestep.scoring.planner import Group, SequenceBatch
-from truestep.scoring.scorer import Scorer
+from truestep.parallel.placing import needs_all_ranks
+from truestep.scoring.head import VocabularyHead
+from truestep.scoring.planner import SequenceBatch
+from truestep.scoring.reference.scores import ReferenceSettings
 from truestep.scoring.scores import Detail, TokenScores
-from truestep.tasks.router_loss import RouterLoss
+from truestep.tasks.base import Context
+from truestep.tasks.sequences.objective import Scored, SequenceObjective
 from truestep.tasks.sequences.splitter import SequenceSplitter
+from truestep.tasks.sequences.task import LanguageModelTask
+from truestep.tasks.sequences.tokenising import Tokenising
 
 # Smaller margins are rounding, and counting them would make the accuracy depend on the split.
 TIE_MARGIN = 1e-4
 
-
-class ReferenceScores(Protocol):
-    def ensure(self, pairs: Sequence[Group], processes: Processes) -> None: ...
-
-    def log_probs(self, sequences: Sequence[TokenSequence]) -> Tensor:
-        """Of every trained token, in the order in which a `Scorer` gives them."""
+Pairs = Scored[TokenScores]
+"""Each example has two sequences: the chosen one, then the rejected one."""
 
 
-@dataclass(frozen=True)
-class _Pairs:
-    batch: SequenceBatch
-    """Chosen, rejected, chosen, rejected, ..."""
-    reference: Tensor | None
-    partners: dict[str, Tensor] = field(default_factory=dict)
-    is_filler: bool = False
+class DPOObjective(SequenceObjective[DPOConfig]):
+    def loss(self, batch: Pairs) -> Sums:
+        chosen, rejected = self._answers(batch)
+        sums, terms = Sums({}, self._metrics(batch, chosen, rejected)), _terms(self.args)
+        for name, (loss, weight) in terms.items():
+            losses, unit = self._losses(loss, batch, chosen, rejected), "chosen_tokens" if loss == "sft" else "examples"
+            total = (losses * batch.column(column) if (column := self.args.weight_column) else losses).sum()
+            sums.losses[name] = Term(weight * total, unit)
+            if len(terms) > 1:
+                sums.metrics[f"loss/{name}"] = total, sum(batch.lengths[::2]) if loss == "sft" else len(losses)
+        return sums
 
-    def part(self, start: int, stop: int) -> "_Pairs":
-        """The pairs of these sequences, with what was prepared for them."""
-        tokens = slice(sum(self.lengths[:start]), sum(self.lengths[:stop]))
-        partners = {name: values[:, start // 2 : stop // 2] for name, values in self.partners.items()}
-        return _Pairs(
-            self.batch.part(start, stop), None if self.reference is None else self.reference[tokens], partners
-        )
+    def own_losses(self, batch: Pairs) -> list[Tensor]:
+        return [self._losses(loss, batch, *self._answers(batch)) for loss in self.args.loss_type if callable(loss)]
 
     @property
-    def lengths(self) -> list[int]:
-        return [sequence.trained_count for sequence in self.batch.sequences]
-
-    def by_side(self, token_values: Tensor, tail_weight: float | None = None) -> Tensor:
-        """Each answer's total, as [chosen or rejected, pair]. A tail is what is longer than the other answer."""
-        rows = pad_sequence(list(token_values.split(self.lengths)), batch_first=True).unflatten(0, (-1, 2))
-        if tail_weight is not None:  # Liu et al. 2024, "Length Desensitization in Direct Preference Optimization"
-            shorter = sent_to(rows.device, self.lengths).view(-1, 2, 1).amin(dim=1, keepdim=True)
-            rows = rows.where(torch.arange(rows.shape[2], device=rows.device) < shorter, tail_weight * rows)
-        return rows.sum(dim=2).T
-
-
-@dataclass(frozen=True)
-class DPOObjective:
-    scorer: Scorer
-    reference: ReferenceScores | None
-    args: DPOConfig
-    token_budget: int | None
-    dropout: DropoutSwitch | None
-    router_loss: RouterLoss | None
-
-    @staticmethod
-    def metric_names(args: DPOConfig) -> list[str]:
-        return [
-            *("loss", "aux_loss", "entropy", "mean_token_accuracy", "rewards/margins", "rewards/accuracies"),
-            *(f"{kind}/{side}" for kind in ("logits", "logps", "rewards") for side in ("chosen", "rejected")),
-            *(f"loss/{name}" for name in _terms(args) if len(_terms(args)) > 1),
-        ]
+    def head(self) -> VocabularyHead:
+        return replace(self.scorer.head, detail=Detail.COLLISIONS if self.args.use_weighting else Detail.METRICS)
 
     @property
     def split(self) -> SequenceSplitter:
-        scorer, routed = self.scorer, bool(self.router_loss)
-        return SequenceSplitter(scorer.planner, scorer.precision.device, self.token_budget, routed, in_pairs=True)
+        return replace(super().split, sequences_per_example=2, more_counts=_chosen_tokens)
+
+    @property
+    def couples_a_step(self) -> bool:
+        return bool(self._sorting)
 
     def prepare(self, batches: list[MicroBatch], processes: Processes) -> list[MicroBatch]:
-        if reference := self.reference:
-            sequences = [sequence for batch in batches for sequence in batch.inputs.sequences]
-            reference.ensure(list(zip(sequences[::2], sequences[1::2], strict=True)), processes)
-        every = [_Pairs(it.inputs, reference.log_probs(it.inputs.sequences) if reference else None) for it in batches]
-        if sorting := [name for name, (loss, _) in _terms(self.args).items() if sorts(loss)]:
-            self._find_partners(every, sorting, processes)
-        return [replace(batch, inputs=pairs) for batch, pairs in zip(batches, every, strict=True)]
+        """Give each pair, for a loss that sorts the step, the values that it is matched with."""
+        batches = super().prepare(batches, processes)
+        if not (names := self._sorting):
+            return batches
+        own = torch.cat([torch.empty(len(names), 2, 0), *(self._lists(it.inputs) for it in batches)], dim=2)
+        by_rank = processes.gather("the sorting of a step", own)
+        partners = torch.stack([ranking.partners_in(lists) for lists in torch.cat(by_rank, dim=2)])
+        of_pairs = iter(
+            partners.split([it.shape[2] for it in by_rank], dim=2)[processes.rank].permute(2, 0, 1).tolist()
+        )
 
-    def filler(self, batch: MicroBatch) -> MicroBatch:
-        filler = self.split.filler(batch.inputs.batch, batch.origins)
-        return replace(filler, inputs=_Pairs(filler.inputs, None, is_filler=True))
+        def matched(pair: Example) -> Example:
+            return replace(
+                pair, fields={**pair.fields, **dict(zip(map(_partners, names), next(of_pairs), strict=True))}
+            )
 
-    @contextmanager
-    def forward(self, batch: MicroBatch) -> Iterator[Sums]:
-        pairs: _Pairs = batch.inputs
-        with self.scorer.ready_for(pairs.batch), self.dropout.off() if self.dropout else nullcontext():
-            detail = Detail.COLLISIONS if self.args.use_weighting else Detail.METRICS
-            scores, routings = self.scorer(pairs.batch, detail)
-            if pairs.is_filler:  # a preference loss need not be finite on such answers
-                yield Sums({"filler": Term(scores.log_probs.sum(), None)})
-                return
-            chosen, rejected = self._answers(pairs, scores)
-            sums = Sums({}, self._metrics(pairs, scores, chosen, rejected))
-            for name, (loss, weight) in (terms := _terms(self.args)).items():
-                total, unit = self._term(loss, pairs, scores, chosen, rejected)
-                sums.losses[name] = Term(weight * total, unit)
-                if len(terms) > 1:
-                    sums.metrics[f"loss/{name}"] = total, batch.counts[unit]
-            if self.router_loss:
-                self.router_loss.add_to(sums, routings, "sequences")
-            yield sums
+        return [
+            replace(it, inputs=replace(it.inputs, examples=list(map(matched, it.inputs.examples)))) for it in batches
+        ]
 
-    def _answers(self, pairs: _Pairs, scores: TokenScores) -> tuple[Answers, Answers]:
-        tokens, tail_weight = scores.log_probs, self.args.ld_alpha
-        log_probs = log_ratios = pairs.by_side(tokens, tail_weight)
-        if pairs.reference is not None:
+    def _answers(self, batch: Pairs) -> tuple[Answers, Answers]:
+        tokens, tail_weight = batch.scores.log_probs, self.args.ld_alpha
+        log_probs = log_ratios = _by_side(batch, tokens, tail_weight)
+        if batch.ref_log_probs is not None:
             # Subtracting token by token keeps the digits that the difference of two long sums would lose.
-            log_ratios = pairs.by_side(tokens - sent_to(tokens.device, pairs.reference), tail_weight)
-        lengths = sent_to(tokens.device, pairs.lengths, tokens.dtype).view(-1, 2).T
-        chosen, rejected = map(Answers, log_probs, log_ratios, implied_reward(log_ratios, self.args), lengths)
+            log_ratios = _by_side(batch, tokens - batch.ref_log_probs, tail_weight)
+        lengths = sent_to(tokens.device, batch.lengths, tokens.dtype).view(-1, 2).T
+        rewards = implied_reward(log_ratios, self.args)
+        chosen, rejected = map(Answers, log_probs, log_ratios, rewards, lengths, [batch.column] * 2)
         return chosen, rejected
 
-    def _term(
-        self, loss: Any, pairs: _Pairs, scores: TokenScores, chosen: Answers, rejected: Answers
-    ) -> tuple[Tensor, str]:
+    def _losses(self, loss: str | PairLoss, batch: Pairs, chosen: Answers, rejected: Answers) -> Tensor:
+        """Compute one term of the loss for each pair."""
+        scores = batch.scores
         if loss == "sft":
-            return -pairs.by_side(scores.log_probs)[0].sum(), "chosen_tokens"
-        if sorts(loss):
+            return -_by_side(batch, scores.log_probs)[0]
+        if isinstance(loss, str) and loss in SORTING:
             lists = ranking.lists_of(loss, chosen, rejected)
-            return ranking.ranked_loss(lists, sent_to(lists.device, pairs.partners[loss]), self.args).sum(), "pairs"
+            return ranking.ranked_loss(lists, batch.column(_partners(loss)).T, self.args)
         losses = (loss if callable(loss) else OF_A_PAIR[loss])(chosen, rejected, self.args)
         if not isinstance(losses, Tensor) or losses.shape != chosen.length.shape:
             raise InputError(f"loss_type: {name_of(loss)} must return a tensor with one loss a pair, not their mean.")
         if self.args.use_weighting:  # Zhou et al. 2024, "WPO": how likely the policy is to give both answers
-            aligned = pairs.by_side(scores.log_probs.detach() - scores.log_collisions)
+            aligned = _by_side(batch, scores.log_probs.detach() - scores.log_collisions)
             losses = losses * (aligned[0] / chosen.length + aligned[1] / rejected.length).exp()
-        return losses.sum(), "pairs"
+        return losses
 
-    def _find_partners(self, every: list[_Pairs], names: list[str], processes: Processes) -> None:
-        own = [torch.empty(len(names), 2, 0)]
-        own += [self._lists(pairs, names) for pairs in every]
-        parts = processes.gather("the sorting of a step", torch.cat(own, dim=2))
-        for name, lists in zip(names, torch.cat(parts, dim=2), strict=True):
-            partners = ranking.partners_in(lists).split([part.shape[2] for part in parts], dim=1)[processes.rank]
-            for pairs, theirs in zip(every, partners.split([it.shape[2] for it in own], dim=1)[1:], strict=True):
-                pairs.partners[name] = theirs
+    @property
+    def _sorting(self) -> list[str]:
+        return [loss for loss in self.args.loss_type if isinstance(loss, str) and loss in SORTING]
 
-    def _lists(self, pairs: _Pairs, names: list[str]) -> Tensor:
-        """What each sorting loss sorts, as [loss, upper or lower, pair]. It is halved if memory runs out."""
+    def _lists(self, batch: SequenceBatch) -> Tensor:
+        """Compute what each sorting loss sorts, as [loss, upper or lower, pair], in halves if memory runs out."""
 
         def compute() -> Tensor:
-            with torch.no_grad(), in_mode(self.scorer, training=False), self.scorer.ready_for(pairs.batch):
-                answers = self._answers(pairs, self.scorer(pairs.batch, Detail.LOG_PROBS)[0])
-            return torch.stack([ranking.lists_of(name, *answers) for name in names]).cpu()
+            with torch.no_grad(), in_mode(self.scorer, training=False), self.scorer.ready_for(batch):
+                answers = self._answers(self.score(batch, replace(self.head, detail=Detail.LOG_PROBS))[0])
+            return torch.stack([ranking.lists_of(name, *answers) for name in self._sorting]).cpu()
 
         if (lists := unless_out_of_memory(compute)) is not None:
             return lists
-        count = len(pairs.batch.sequences)
-        if count == 2 or any(map(is_sharded, self.scorer.parameters())):
+        if not batch.halves() or needs_all_ranks(self.scorer.model):
             raise fatal("The pass that sorts the pairs", (), "it cannot be taken again in halves")
-        halves = pairs.part(0, count // 4 * 2), pairs.part(count // 4 * 2, count)
-        return torch.cat([self._lists(half, names) for half in halves], dim=2)
+        return torch.cat(list(map(self._lists, batch.halves())), dim=2)
 
     @torch.no_grad()
-    def _metrics(
-        self, pairs: _Pairs, scores: TokenScores, chosen: Answers, rejected: Answers
-    ) -> dict[str, tuple[Tensor, float]]:
+    def _metrics(self, batch: Pairs, chosen: Answers, rejected: Answers) -> dict[str, tuple[Tensor, float]]:
         is_per_token = self.reference is None and not PER_TOKEN.isdisjoint(_terms(self.args))
         wanted, unwanted = (
             self.args.beta * it.log_ratio / (it.length if is_per_token else 1) for it in (chosen, rejected)
         )
-        logits, hits = pairs.by_side(scores.mean_logits), pairs.by_side(scores.is_top)
-        chosen_tokens, rejected_tokens = sum(pairs.lengths[::2]), sum(pairs.lengths[1::2])
+        logits, hits = _by_side(batch, batch.scores.mean_logits), _by_side(batch, batch.scores.is_top)
+        chosen_tokens, rejected_tokens = sum(batch.lengths[::2]), sum(batch.lengths[1::2])
         return {
-            "entropy": summed(scores.entropies),
+            "entropy": summed(batch.scores.entropies),
             "mean_token_accuracy": (hits[0].sum(), chosen_tokens),
             "logits/chosen": (logits[0].sum(), chosen_tokens),
             "logits/rejected": (logits[1].sum(), rejected_tokens),
@@ -197,14 +153,65 @@ class DPOObjective:
         }
 
 
-def sorts(loss: Any) -> bool:
-    """Whether it ranks the whole step's pairs. A user's own loss need not be hashable."""
-    return isinstance(loss, str) and loss in SORTING
+class DPOTask(LanguageModelTask[DPOConfig]):
+    name, objective_class = "dpo", DPOObjective
+
+    def __init__(self, context: Context, model: object, **loading: Any) -> None:
+        if not context.trainer.args._needs_reference:
+            refuse_unsupported("this loss_type needs no reference", ref_model=loading.get("ref_model"))
+        super().__init__(context, model, **loading)
+
+    def examples(self, dataset: object, name: str, use: Use) -> ExampleSet:
+        return tokenised_pairs(self.lm.tokenising, self.args, dataset, name, use)
+
+    def metric_names(self) -> list[str]:
+        terms = _terms(self.args)
+        return [
+            *("loss", "aux_loss", "entropy", "mean_token_accuracy", "rewards/margins", "rewards/accuracies"),
+            *(f"{kind}/{side}" for kind in ("logits", "logps", "rewards") for side in ("chosen", "rejected")),
+            *(f"loss/{name}" for name in terms if len(terms) > 1),
+        ]
+
+    def reference_settings(self) -> ReferenceSettings | None:
+        args = self.args
+        precomputing = args.precompute_ref_log_probs, args.precompute_ref_batch_size, args.ref_cache_dir
+        syncing = args.ref_model_sync_steps if args.sync_ref_model else None, args.ref_model_mixup_alpha
+        return ReferenceSettings("pair", *precomputing, *syncing) if args._needs_reference else None
+
+    def objective(self) -> SequenceObjective[DPOConfig]:
+        if self.args.sync_ref_model and hasattr(self.model, "peft_config"):
+            raise InputError(
+                "sync_ref_model cannot be used with an adapter: a mix of two adapters is no mix of models."
+            )
+        return super().objective()
 
 
-def _terms(args: DPOConfig) -> dict[str, tuple[Any, float]]:
-    """By name, each loss and its weight."""
-    terms: dict[str, tuple[Any, float]] = {}
+def tokenised_pairs(tokenising: Tokenising, args: DPOConfig, dataset: object, name: str, use: Use) -> ExampleSet:
+    recipe = tokenising.recipe(pair_formats(args.as_chat))
+    truncation = replace(recipe.truncation, max_prompt_length=args.max_prompt_length)
+    return tokenising.examples(dataset, name, use, replace(recipe, needs_every_sequence=True, truncation=truncation))
+
+
+def _by_side(batch: Pairs, token_values: Tensor, tail_weight: float | None = None) -> Tensor:
+    """Total each answer's values, as [chosen or rejected, pair]. A tail is what is longer than the other answer."""
+    rows = batch.by_sequence(token_values).unflatten(0, (-1, 2))
+    if tail_weight is not None:  # Liu et al. 2024, "Length Desensitization in Direct Preference Optimization"
+        shorter = sent_to(rows.device, batch.lengths).view(-1, 2, 1).amin(dim=1, keepdim=True)
+        rows = rows.where(torch.arange(rows.shape[2], device=rows.device) < shorter, tail_weight * rows)
+    return rows.sum(dim=2).T
+
+
+def _chosen_tokens(pairs: Sequence[Example]) -> dict[str, int]:
+    return {"chosen_tokens": sum(pair.sequences[0].trained_count for pair in pairs)}
+
+
+def _partners(loss: str) -> str:
+    return f"partners under {loss}"
+
+
+def _terms(args: DPOConfig) -> dict[str, tuple[str | PairLoss, float]]:
+    """List each loss and its weight, by name."""
+    terms: dict[str, tuple[str | PairLoss, float]] = {}
     for given, weight in zip(args.loss_type, args.loss_weights or [1.0] * len(args.loss_type), strict=True):
         for loss in (given, "sft") if name_of(given) in WITH_SFT and not callable(given) else (given,):
             terms[name_of(loss)] = loss, weight + terms.get(name_of(loss), (loss, 0))[1]

@@ -1,63 +1,266 @@
-"""Supervised fine-tuning: the negative log-likelihood of the trained tokens."""
+"""Supervised fine-tuning: a loss for each trained token, on the tree or, where the user's code needs them, on rows."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
-from truestep.data.examples import IGNORED_LABEL
-from truestep.distributed.base import Processes
-from truestep.objective import MicroBatch, Sums, Term, summed
-from truestep.scoring.head import Head
-from truestep.scoring.scorer import Scorer
+from truestep.config.losses import name_of
+from truestep.config.sft import ABOUT_SPECIAL_TOKENS, SFTConfig
+from truestep.data.encoding.padding import labelled_rows, pad_rows
+from truestep.data.encoding.preparation import Truncation
+from truestep.data.examples import IGNORED_LABEL, sequences_of
+from truestep.data.formats.catalog import sft_formats
+from truestep.data.sets import ExampleSet, Use
+from truestep.engine.comparison import Way
+from truestep.engine.memory import MemoryPlan
+from truestep.errors import InputError, refuse_unsupported
+from truestep.losses.tokens import OF_A_TOKEN, TokenLoss, Tokens, no_columns
+from truestep.models.devices import sent_to
+from truestep.objective import Objective, Sums, Term, summed
+from truestep.scoring.head import VocabularyHead
 from truestep.scoring.scores import LogitTransform, TokenScores
-from truestep.tasks.router_loss import RouterLoss
+from truestep.tasks.base import Checkpointing, Context
+from truestep.tasks.collated.collation import Collation, Columns
+from truestep.tasks.collated.foreign_loss import ForeignLoss, Predicted
+from truestep.tasks.sequences.objective import Scored, SequenceObjective
 from truestep.tasks.sequences.splitter import SequenceSplitter
+from truestep.tasks.sequences.task import LanguageModelTask
+from truestep.tasks.sequences.tokenising import Tokenising
+
+log = logging.getLogger(__name__)
+
+FormatRow = Callable[[dict[str, Any]], str]
 
 
-@dataclass(frozen=True)
-class SFTObjective:
-    METRIC_NAMES = ("loss", "aux_loss", "entropy", "mean_token_accuracy")
+class SFTObjective(SequenceObjective[SFTConfig]):
+    def loss(self, batch: Scored[TokenScores]) -> Sums:
+        tokens, unit = self._tokens(batch), "label_tokens"
+        losses = self._losses(tokens)
+        if self.args.weight_column:
+            losses = losses * tokens.column(self.args.weight_column)
+        if getattr(self._function, "averages_over", None) == "examples":
+            lengths = sent_to(losses.device, _lengths(batch))
+            losses, unit = losses / lengths[tokens.example], "examples"
+        return Sums({"loss": Term(losses.sum(), unit)}, _token_metrics(batch.scores))
 
-    scorer: Scorer
-    token_budget: int | None
-    block_length: int | None
-    router_loss: RouterLoss | None
+    def own_losses(self, batch: Scored[TokenScores]) -> list[Tensor]:
+        return [self._losses(self._tokens(batch))] if self.args._has_own_loss else []
+
+    @property
+    def head(self) -> VocabularyHead:
+        return replace(self.scorer.head, differentiates_entropy=self.args._has_own_loss)
 
     @property
     def split(self) -> SequenceSplitter:
-        scorer, routed = self.scorer, bool(self.router_loss)
-        return SequenceSplitter(
-            scorer.planner, scorer.precision.device, self.token_budget, routed, block_length=self.block_length
+        block_length = self.args.max_length if self.args.packing else None
+        return replace(super().split, block_length=block_length, keeps_examples_whole=self.args._has_own_loss)
+
+    @property
+    def _function(self) -> TokenLoss:
+        return self.args.loss_type if callable(self.args.loss_type) else OF_A_TOKEN[self.args.loss_type]
+
+    def _tokens(self, batch: Scored[TokenScores]) -> Tokens:
+        sequences, scores, args = sequences_of(batch.examples), batch.scores, self.args
+        positions = [it.targets for it in sequences]
+        ids = np.concatenate([it.ids[at] for it, at in zip(sequences, positions, strict=True)])
+        owners = np.repeat(np.arange(len(batch.examples)), _lengths(batch))
+        numbers = sent_to(scores.log_probs.device, np.stack([ids, np.concatenate(positions), owners]), torch.long)
+        is_joined = (args.packing or args.eval_packing) and args.packing_strategy == "wrapped"
+        column = partial(no_columns, reason="packing_strategy='wrapped' joins the rows") if is_joined else batch.column
+        return Tokens(
+            scores.log_probs, scores.entropies, numbers[0], numbers[1], numbers[2], batch.ref_log_probs, column
         )
 
-    def prepare(self, batches: list[MicroBatch], processes: Processes) -> list[MicroBatch]:
-        return batches
+    def _losses(self, tokens: Tokens) -> Tensor:
+        losses, subject = self._function(tokens, self.args), f"loss_type: {name_of(self._function)}"
+        if not isinstance(losses, Tensor) or losses.shape != tokens.log_prob.shape:
+            found = (
+                f"one of shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
+            )
+            raise InputError(
+                f"{subject} must return a tensor with one loss a token, of shape {tuple(tokens.log_prob.shape)} "
+                f"here, not {found}. The trainer takes the mean."
+            )
+        if tokens.log_prob.requires_grad and not losses.requires_grad:
+            raise InputError(f"{subject} has no gradient: it must use `log_prob` or `entropy` without detaching it.")
+        return losses
 
-    def filler(self, batch: MicroBatch) -> MicroBatch:
-        return self.split.filler(batch.inputs, batch.origins)
 
-    @contextmanager
-    def forward(self, batch: MicroBatch) -> Iterator[Sums]:
-        with self.scorer.ready_for(batch.inputs):
-            scores, routings = self.scorer(batch.inputs)
-            sums = Sums({"nll": Term(-scores.log_probs.sum(), "label_tokens")}, _token_metrics(scores))
-            if self.router_loss:
-                self.router_loss.add_to(sums, routings, "sequences")
-            yield sums
+class SFTTask(LanguageModelTask[SFTConfig]):
+    name, objective_class = "sft", SFTObjective
+
+    def __init__(
+        self, context: Context, model: object, default_loss: object, format_row: FormatRow | None, **loading: Any
+    ) -> None:
+        self.foreign = ForeignLoss(self, context, default_loss, self._collation, _metrics_of_padded_rows)
+        args, self._format_row = context.trainer.args, format_row
+        self._collates_raw_rows = args._skips_preparation and self.foreign.trainer.data_collator is not None
+        self._check_path(has_reference=loading.get("ref_model") is not None)
+        self._check_preparation(args)
+        super().__init__(context, model, may_see=self._collates_raw_rows, **loading)
+
+    def examples(self, dataset: object, name: str, use: Use) -> ExampleSet:
+        if self._collates_raw_rows:
+            return self.foreign.rows_as_they_are(dataset, name, use)
+        keeps_columns = self.foreign.trainer.data_collator is not None and not self.args.remove_unused_columns
+        return tokenised_texts(self.lm.tokenising, self.args, dataset, name, use, self._format_row, keeps_columns)
+
+    def metric_names(self) -> Sequence[str] | None:
+        is_known = not (self._reasons_to_pad or self.foreign.wants_predictions)
+        return ("loss", "aux_loss", "entropy", "mean_token_accuracy") if is_known else None
+
+    def set_up(self) -> None:
+        if reasons := self._reasons_to_pad:
+            with self.context.display.tidy():  # only in fp32 can the probe tell whether a user's loss is separable
+                self.adopt(self.lm.load(may_round=not self.foreign.is_users_own))
+            log.info(f"Layout of the model: padded rows with whole logits, for {reasons}.")
+            return
+        super().set_up()
+        if self.foreign.wants_predictions:
+            log.info("Evaluation uses padded rows with whole logits, for compute_metrics.")
+
+    def begin_run(self) -> tuple[Objective, dict[str, Any]]:
+        self._check_path(has_reference=bool(self.reference))
+        if not self._reasons_to_pad:
+            return super().begin_run()
+        objective, findings = self.foreign.begin_run()
+        return objective, findings | self.lm.findings
+
+    def plan_memory(self, stored: MemoryPlan | None, checkpointing: Checkpointing) -> MemoryPlan | None:
+        return None if self._reasons_to_pad else super().plan_memory(stored, checkpointing)
+
+    def evaluate(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, **generation: Any) -> dict[str, Any]:
+        self._check_path(has_reference=bool(self.reference))
+        if not (self._reasons_to_pad or self.foreign.wants_predictions or generation):
+            return super().evaluate(examples, None)
+        figures = self.foreign.evaluate(examples, ignore_keys, generation)
+        # Padded rows give the model's own loss, so another takes a second pass.
+        return figures | ({"loss": super().evaluate(examples, None)["loss"]} if self._changes_the_loss else {})
+
+    def predict(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, **generation: Any) -> Predicted:
+        figures, results = self.foreign.predict(examples, ignore_keys, generation)
+        if self._changes_the_loss and (statistics := examples.statistics):
+            del figures["loss"]  # a test set need not have the columns that the loss reads
+            if all(it in statistics.numbers and it not in statistics.not_numbers for it in self.columns_read(examples)):
+                figures["loss"] = super().evaluate(examples, None)["loss"]
+        return figures, results
+
+    def ways(self, examples: list[Any]) -> Iterator[Way]:
+        self._check_path(has_reference=bool(self.reference))
+        return self.foreign.ways(examples) if self._reasons_to_pad else super().ways(examples)
+
+    @property
+    def _reasons_to_pad(self) -> str:
+        """Name what needs a batch, or its logits, in the usual form."""
+        trainer = self.foreign.trainer
+        reasons = {
+            "data_collator": trainer.data_collator is not None,
+            "compute_loss_func": trainer.compute_loss_func is not None,
+            "compute_loss": self.foreign.overrides_compute_loss,
+            "label_smoothing_factor": trainer.args.label_smoothing_factor,
+            "torch_compile": trainer.args._compiles,
+        }
+        return " and ".join(name for name, applies in reasons.items() if applies)
+
+    @property
+    def _changes_the_loss(self) -> str | None:
+        """Name the setting, if any, under which the loss is not the model's own."""
+        args = self.foreign.trainer.args
+        return "loss_type" if args._has_own_loss or args.loss_type == "dft" else args.weight_column and "weight_column"
+
+    def _check_path(self, *, has_reference: bool) -> None:
+        args, reasons = self.foreign.trainer.args, self._reasons_to_pad
+        if reasons and args.layout not in ("auto", "padded"):
+            raise InputError(f"layout={args.layout!r} cannot be used with {reasons}, for which rows are padded.")
+        if reasons and args.max_tokens_per_micro_batch:
+            raise InputError(
+                f"With {reasons}, per_device_train_batch_size sets the micro-batch. Unset max_tokens_per_micro_batch."
+            )
+        if reasons and (setting := self._changes_the_loss):
+            raise InputError(f"{setting} cannot be used with {reasons}, under which the model computes the loss.")
+        if not reasons and args.loss_averages_over != "auto":
+            raise InputError(
+                "loss_averages_over describes a compute_loss or a compute_loss_func of your own, but there is none. "
+                "For a loss_type, use truestep.losses.mean_over_examples."
+            )
+        if has_reference and not args._has_own_loss:
+            raise InputError("ref_model has no effect: only a function given as loss_type can read it.")
+
+    def _check_preparation(self, args: SFTConfig) -> None:
+        if args.dataloader_num_workers and not self._reasons_to_pad:
+            log.info("dataloader_num_workers has no effect on training: its rows are tokenised, and need no collator.")
+        if given := [name for name in ABOUT_SPECIAL_TOKENS if name in (args.dataset_kwargs or ())]:
+            log.info(f"dataset_kwargs: {', '.join(given)} has no effect: BOS and EOS are added only where missing.")
+        if args._skips_preparation:
+            refuse_unsupported("skip_prepare_dataset leaves rows as they are", formatting_func=self._format_row)
+            log.info("With skip_prepare_dataset, no row is cut to max_length.")
+        if self._collates_raw_rows and args.completion_only_loss:
+            raise InputError(
+                "completion_only_loss has no effect with skip_prepare_dataset: your collator makes the labels."
+            )
+
+    def _collation(self) -> Collation:
+        collator = self.foreign.trainer.data_collator or partial(pad_rows, pad_token_id=self.foreign.pad_token_id)
+        # A collator that tokenises needs the very columns that `forward` does not name.
+        rows_of = Columns(self.foreign.kept_columns, only_if="input_ids") if self._collates_raw_rows else labelled_rows
+        return Collation(collator, rows_of, self.args.label_names or ["labels"])
 
 
-def metrics_of_padded_rows(inputs: Mapping[str, Any], output: Any) -> dict[str, tuple[Tensor, float]]:
-    """The same metrics, where the model has made its own logits."""
+def tokenised_texts(
+    tokenising: Tokenising,
+    args: SFTConfig,
+    dataset: object,
+    name: str,
+    use: Use,
+    format_row: FormatRow | None = None,
+    keeps_columns: bool = False,
+) -> ExampleSet:
+    recipe = tokenising.recipe(sft_formats(args.dataset_text_field, args.as_chat))
+    if format_row and recipe.columns:
+        raise InputError("columns has no effect with formatting_func, which is given the whole row.")
+    if format_row and args.dataset_text_field != "text" and use == "train":
+        log.info("dataset_text_field has no effect with formatting_func, which is given the whole row.")
+    eval_packs = args.packing if args.eval_packing is None else args.eval_packing
+    # `bfd` only regroups rows, which an evaluation would show in nothing but the order of its predictions.
+    packs = {"train": args.packing, "eval": eval_packs and args.packing_strategy != "bfd", "predict": False}[use]
+    if args._skips_preparation or (packs and args.packing_strategy != "bfd"):
+        truncation = Truncation(None)
+    else:  # a prediction belongs to one row, and packing has its own rule for long ones
+        splits = use != "predict" and not args.packing and args.truncation_mode == "keep_start"
+        truncation = replace(recipe.truncation, splits_text=splits)
+    recipe = replace(
+        recipe,
+        truncation=truncation,
+        text_field=args.dataset_text_field,
+        completion_only=args.completion_only_loss,
+        assistant_only=args.assistant_only_loss,
+        keeps_columns=keeps_columns,
+        format_row=format_row,
+        shuffle_seed=args._order_seed if args.shuffle_dataset and use == "train" else None,
+        packing=(args.max_length, args.packing_strategy) if packs and args.max_length else None,
+    )
+    return tokenising.examples(dataset, name, use, recipe)
+
+
+def _lengths(batch: Scored[TokenScores]) -> list[int]:
+    """Count the trained tokens of each example."""
+    lengths = iter(batch.lengths)
+    return [sum(next(lengths) for _ in example.sequences) for example in batch.examples]
+
+
+def _metrics_of_padded_rows(inputs: Mapping[str, Any], output: Any) -> dict[str, tuple[Tensor, float]]:
     if (labels := inputs.get("labels")) is None or (logits := output["logits"].detach()).shape[:-1] != labels.shape:
         return {}
     following = labels.roll(-1, dims=1).index_fill(1, labels.new_tensor([-1]), IGNORED_LABEL).flatten().cpu().numpy()
     if not len(places := np.flatnonzero(following != IGNORED_LABEL)):
         return {}
-    head = Head(nn.Identity(), LogitTransform(), logits.shape[-1])
+    head = VocabularyHead(nn.Identity(), LogitTransform(), logits.shape[-1])
     return _token_metrics(head.score(logits.flatten(0, 1), places, following[places]))
 
 

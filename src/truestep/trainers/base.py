@@ -1,340 +1,359 @@
-"""Training: what every trainer does with its model, its examples and its objective."""
+"""The one trainer: it is given a task, and owns the settings, the data, logging and saving."""
 
 import logging
-import math
 import os
-import secrets
-import tempfile
-from abc import abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-import torch
-from transformers import set_seed
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from transformers import TrainerControl, TrainerState, set_seed
 from transformers.trainer_utils import TrainOutput
 
-from truestep.checkpoint.finding import Checkpoint, run_of
-from truestep.checkpoint.manifest import Damaged, verified
-from truestep.checkpoint.saving import STAGING
-from truestep.checkpoint.weights import read_weights
+from truestep.checkpoint.weights import trained_beside_the_adapter
+from truestep.compat.overrides import check_overrides_are_called
+from truestep.compat.trainer import AsInTransformers
+from truestep.config.base import notes_on_unused, own_values
+from truestep.config.training import RunArguments
 from truestep.data.sets import ExampleSet
 from truestep.distributed.agreement import require_shared_folder
-from truestep.distributed.base import Processes
-from truestep.distributed.joining import on_all_processes
-from truestep.engine.loop import Loop
-from truestep.engine.memory import Memory, MemoryPlan
-from truestep.engine.optimizers import build_optimizer, build_schedule, notes_on_own_optimizer
-from truestep.engine.position import Position
+from truestep.distributed.joining import join, on_all_processes
+from truestep.engine.best import settle_metric
+from truestep.engine.callbacks import Callback, Callbacks
+from truestep.engine.optimizers import check_optimizer_is_there, check_schedule
 from truestep.engine.schedule import Schedule
-from truestep.engine.snapshot import Snapshot, write_trainer_state, write_training_state
-from truestep.engine.step import Stepper
-from truestep.errors import InputError, first_few
-from truestep.models.frozen import rounded_weights, widen
+from truestep.errors import InputError, first_few, one_line
 from truestep.models.generation import restore_cache
-from truestep.models.modes import checkpointing_activations, in_mode
-from truestep.models.noise import noisy_embeddings
-from truestep.objective import Objective
-from truestep.parallel.placing import attach_optimizer, parallel_for
-from truestep.parallel.shards import reshard
-from truestep.randomness import draw_apart
-from truestep.tasks.dpo import DPOObjective
-from truestep.tasks.sequences.budgeting import Budgeting
-from truestep.tasks.sft import SFTObjective
-from truestep.tracking.progress import TrainingProgress
-from truestep.tracking.trackers.wandb import logged_models
-from truestep.trainers import checks, resuming
-from truestep.trainers.core import TrainerCore
-from truestep.versions import is_checkpointing
+from truestep.models.noise import embeddings_of
+from truestep.models.precision import choose_precision
+from truestep.parallel.placing import between_steps
+from truestep.publishing.card import card_text
+from truestep.publishing.hub import tokenizer_files
+from truestep.publishing.publisher import Publisher, Saved
+from truestep.randomness import seeded
+from truestep.tasks.base import Context, Task
+from truestep.tracking.console import show_messages
+from truestep.tracking.progress import Display, show_row
+from truestep.tracking.run_files import plain
+from truestep.tracking.session import Session
+from truestep.trainers import checks
+from truestep.trainers.output import Output
+from truestep.trainers.record import about_data, about_model, record_of
+from truestep.trainers.run import Run
+from truestep.trainers.sample_prompts import answers, check_can_answer
+from truestep.trainers.verifying import verified
 
 log = logging.getLogger(__name__)
 
+ModelOrName: TypeAlias = nn.Module | str | os.PathLike[str]
+Optimizers: TypeAlias = tuple[Optimizer | None, LRScheduler | None]
+OptimizerClass: TypeAlias = tuple[type[Optimizer], dict[str, Any]]
 
-class BaseTrainer(TrainerCore):
-    @abstractmethod
-    def _training_objective(self) -> tuple[Objective, dict[str, Any]]:
-        """The objective, and what was found out in choosing it, for `run.json`."""
 
-    def _identity(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
-        """What decides the steps, and so must be the same when a run is resumed."""
-        return resuming.identity(self.args, self._fingerprint(self._training_examples), self.model)
+class BaseTrainer(AsInTransformers):
+    """Trains, evaluates and saves whatever its task says. `task` builds that from the trainer's `Context`."""
 
-    def _fingerprint(self, examples: ExampleSet) -> dict[str, Any]:
-        return resuming.fingerprint(examples)
+    def __init__(
+        self,
+        task: Callable[[Context], Task[Any]],
+        args: RunArguments,
+        train_dataset: object = None,
+        eval_dataset: object = None,
+        processing_class: object = None,
+        callbacks: Iterable[Callback] | None = None,
+        optimizers: Optimizers = (None, None),
+        optimizer_cls_and_kwargs: OptimizerClass | None = None,
+    ) -> None:
+        show_messages()
+        args.validate()
+        self.args, self.processing_class, self._processes = args, processing_class, join()
+        self._apply_settings()
+        self._session = Session.claim(args, self._processes)  # first, since a sweep changes the settings
+        checks.launch_is_honoured(args)
+        check_overrides_are_called(self)
+        checks.optimizers_are_whole(optimizers, optimizer_cls_and_kwargs)
+        self._named_as_idle: list[str] = []
+        self._name_idle_settings()
+        checks.settings_are_shared(args, self._processes)
+        self._first_settings = own_values(args)
+        self.optimizer, self.lr_scheduler = optimizers
+        self._optimizer_class = optimizer_cls_and_kwargs
+        self._built_here: list[object] = []
+        """The optimizer and the schedule, if the last run built them."""
+        self._answered_at: int | None = None
+        """The step at which `sample_prompts` were last answered."""
+        self._back_at: int | None = None
+        """The best step, once the weights have been put back to it."""
+        self._display = Display(lambda: bool(self.args.disable_tqdm) or not self._processes.is_main)
+        self._callbacks = Callbacks(callbacks or (), args, self._what_callbacks_see)
+        self._begin_state(TrainerState())
+        self._context = Context(self, self._processes, choose_precision(args), self._display, self._callbacks)
+        self._publisher = Publisher(
+            self._processes,
+            lambda details: card_text(details, self._task.name, self.model, self.args, self.state, self._back_at),
+            is_card_overridden=type(self).create_model_card is not BaseTrainer.create_model_card,
+            repository_name=args.hub_model_id,
+        )
+        self._output = Output(args, self._processes)
+        if train_dataset is not None:
+            self._output.check_writable()
+        set_seed(args.seed)
 
-    def _before_steps(self, timetable: Schedule, checkpoint: Checkpoint | None) -> None:
-        """Work that a run needs done first, while the model still has its first weights."""
-
-    def _after_step(self) -> None:
-        """Called once the weights and `state.global_step` have moved on."""
-
-    def _save_more(self, folder: Path) -> None:
-        """All processes may add to a checkpoint."""
+        # The data comes before the weights, so that a mistake in it or in the settings shows at once.
+        self._task = task(self._context)
+        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        if train_dataset is not None:
+            self._schedule()
+        self._task.set_up()
+        if args.sample_prompts:
+            check_can_answer(self.model, self.processing_class)
+        if args.neftune_noise_alpha:
+            embeddings_of(self.model)
+        self._callbacks.emit("on_init_end")
 
     @on_all_processes
     def train(self, resume_from_checkpoint: bool | str | os.PathLike[str] | None = None) -> TrainOutput:
         """Train from the model's present weights, or from a checkpoint. The model is left in the mode in which it came.
 
-        `True` takes the newest whole checkpoint in `output_dir`, and starts afresh if there is none at all.
+        Args:
+            resume_from_checkpoint: A checkpoint's folder, or True for the newest whole one in `output_dir`. True
+                starts afresh if there is none at all. By default it is the setting of this name.
         """
         self._catch_up()
-        args, timetable = self.args, self._timetable()
+        args, schedule, steps_before = self.args, self._schedule(), self.state.global_step
         wanted = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         wanted = os.fspath(wanted) if isinstance(wanted, os.PathLike) else wanted or False
         checks.settings_are_shared(args, self._processes)
         self._publisher.finish()  # whose files would be cleared away as leftovers
-        steps_before = self.state.global_step
-        if steps_before or self._output.folder != self.args._folder:
-            self._open_folder()  # a new run, to which the last one's files are another's
+        if steps_before or self._output.folder != args._folder:
+            self._output = Output(args, self._processes)  # a new run, to which the last one's files are another's
         self._output.saver.may_overwrite = args.overwrite_output_dir
-        with ExitStack() as stack:
-            checkpoint = stack.enter_context(self._output.taken(wanted))
+        with self._output.taken(wanted) as checkpoint:
             if wanted and steps_before and not checkpoint:
                 raise InputError(
                     f"There is no checkpoint to resume, and this trainer's model has taken {steps_before} steps, so it "
                     "cannot start afresh either. Build a new trainer on the first model."
                 )
-            require_shared_folder(self._processes, self.args._folder)
-            self._session.log_file.open_in(self.args._folder)
+            require_shared_folder(self._processes, args._folder)
+            self._session.log_file.open_in(args._folder)
             self._publisher.prepare(args)
             restore_cache(self.model)
             self._session.open(checkpoint.manifest["trackers"] if checkpoint else None)
-            stack.enter_context(self._session.failing_on_error())
-            with ExitStack() as training:
-                summary = self._ready_loop(timetable, checkpoint, training).run()
-            self._end_with_the_best()
-            self._answer_sample_prompts()
-            self.log(summary)
-            self._callbacks.emit("on_train_end")
-            self._send_final_model()
-            self._publisher.finish()
+            with self._session.failing_on_error():
+                run = Run(self, schedule, checkpoint)
+                with ExitStack() as stack:
+                    summary = run.loop(stack).run()
+                run.finish(summary)
         return TrainOutput(self.state.global_step, summary["train_loss"], summary | {"epoch": self.state.epoch})
 
-    def _ready_loop(self, timetable: Schedule, checkpoint: Checkpoint | None, stack: ExitStack) -> Loop:
-        with self._new_state(timetable):
-            reshard(self.model)
-            widen(weight for weight in rounded_weights(self.model) if weight.requires_grad)
-            objective, findings = self._training_objective()
-            self.state.log_history.clear()  # of what a user's loss logged while it was measured
-            is_built_from_settings = self._build_optimizer(timetable)
-            identity = self._identity(checkpoint)
-            snapshot = self._resumed(checkpoint, identity, timetable) if checkpoint else None
-        self._begin_record(timetable, checkpoint, identity, findings)
-        self._before_steps(timetable, checkpoint)
-        reshard(self.model)
-        if snapshot:
-            with self._display.tidy():
-                snapshot.restore_weights(self.model, self.optimizer)
-        self._memory_plan = self._plan_memory(objective, snapshot)
+    @on_all_processes
+    def evaluate(
+        self,
+        eval_dataset: object = None,
+        ignore_keys: Sequence[str] | None = None,
+        metric_key_prefix: str = "eval",
+        **generation: Any,
+    ) -> dict[str, Any]:
+        """Compute, log and return the loss and the metrics of a dataset.
 
-        loop = self._loop(timetable, objective, snapshot.position if snapshot else Position(), identity, stack)
-        device, rank = self._precision.device, self._processes.rank
-        set_seed(self.args.seed)
-        draw_apart(device, self.args.seed + self.state.global_step, rank)
-        self._session.send(lambda tracker: tracker.watch(self.model, self.state.logging_steps))
-        if snapshot:
-            snapshot.restore_loop(loop, is_built_from_settings=is_built_from_settings)
-        self._callbacks.emit("on_train_begin")
-        if snapshot:
-            snapshot.restore_random_state(rank, device)
-        return loop
-
-    def _plan_memory(self, objective: Objective, snapshot: Snapshot | None) -> MemoryPlan | None:
-        """Fit micro-batches that are counted in tokens to the memory that is free now, with any reference put away."""
-        if not isinstance(objective, SFTObjective | DPOObjective):
-            return None
-        args, processes, split = self.args, self._processes, objective.split
-        # Only on a CPU is a resumed run equal bit for bit. A GPU may be another one, and chooses anew.
-        is_on_cpu = self._precision.device.type == "cpu"
-        if plan := snapshot.memory_plan(args, processes, split.size_unit) if snapshot and is_on_cpu else None:
-            plan = plan._replace(checkpointing=plan.checkpointing and not args._refuses_checkpointing)
-            checkpointing = ", with activation checkpointing" if plan.checkpointing else ""
-            log.info(f"Memory: as in the checkpoint, micro-batches of at most {plan.room:,} tokens{checkpointing}.")
+        Args:
+            eval_dataset: A dataset, a dict of them, or the name of one of the trainer's. By default, all of those.
+            ignore_keys: Outputs of the model that `compute_metrics` is not given.
+            metric_key_prefix: What each metric's name starts with.
+            generation: Options of `generate`, under `predict_with_generate`.
+        """
+        self._catch_up()
+        own = self._context.eval_sets
+        if eval_dataset is None and not own:
+            raise InputError("There is nothing to evaluate: pass an eval_dataset, here or to the trainer.")
+        if isinstance(eval_dataset, str) and eval_dataset in own:
+            eval_sets = {"": own[eval_dataset]}
         else:
-            examples = self._training_examples
-            plan = Budgeting(
-                objective.scorer, split, self.optimizer, examples, processes, args, self._checkpointing
-            ).plan()
-        self._output.files.add_to_record({"memory": plan._asdict()})
-        return plan
+            eval_sets = own if eval_dataset is None else self._named_sets(eval_dataset)
+        self._open_trackers()
+        self._answer_sample_prompts()
+        everything: dict[str, Any] = {}
+        for name, examples in eval_sets.items():
+            figures = self._task.evaluate(examples, ignore_keys, **self._used(generation))
+            metrics = self._published(figures, f"{metric_key_prefix}_{name}" if name else metric_key_prefix)
+            metrics["epoch"] = self.state.epoch
+            self.log(metrics)
+            self._callbacks.emit("on_evaluate", metrics=metrics)
+            everything |= metrics
+        return everything
 
-    @contextmanager
-    def _new_state(self, timetable: Schedule) -> Iterator[None]:
-        """A run that is refused leaves the trainer as it was, with the model that `model_init` had made before."""
-        state, attributes = self.state, dict(vars(self))
-        self._begin_state(timetable.first_state())
-        try:
-            yield
-        except InputError:
-            self._callbacks.state = state
-            vars(self).update(attributes)
-            raise
+    @on_all_processes
+    def verify(self) -> list[dict[str, Any]]:
+        """Compute a step whole and split, fast and plain; print the differences, and return the table's rows.
 
-    def _resumed(self, checkpoint: Checkpoint, identity: dict[str, Any], timetable: Schedule) -> Snapshot:
-        """Refuses a checkpoint that does not fit, before anything is changed; and then takes over its progress."""
-        snapshot, state = Snapshot(checkpoint.path), self.state
-        snapshot.check(self.model, self.optimizer, self.lr_scheduler)
-        snapshot.position = position = resuming.position_in(checkpoint, snapshot.position, identity, self.args)
-        snapshot.restore_state(state)
-        if (best := state.best_model_checkpoint) and run_of(Path(best)) == checkpoint.manifest["run_id"]:
-            copy_in = partial(self._output.saver.copy_in, Path(best))
-            state.best_model_checkpoint = str(self._processes.from_main("the best checkpoint", copy_in))
-        if position.has_changed:  # and so the epochs no longer add up to the steps
-            left = state.max_steps - state.global_step + position.steps_in_epoch
-            state.num_train_epochs = position.epoch + math.ceil(left / (timetable.order.steps_per_epoch or 1))
-        return snapshot
+        Dropout is off, as is autocast unless frozen weights are held in bf16. Nothing in the model changes.
+        """
+        self._catch_up()
+        with seeded(0), between_steps(self.model):
+            examples = self._task.collect(self._task.train_set.sample(self.args._step_size), training=False)
+        return verified(self.model, list(self._task.ways(examples)), prints=self._processes.is_main)
 
-    def _begin_record(
-        self, timetable: Schedule, checkpoint: Checkpoint | None, identity: dict[str, Any], findings: dict[str, Any]
-    ) -> None:
-        new_id = self._processes.from_main("the run's id", partial(secrets.token_hex, 8))
-        self._run_id = checkpoint.manifest["run_id"] if checkpoint else new_id
-        record = self._record(run_id=self._run_id, total_steps=timetable.total_steps, **findings)
-        record["data"]["train"] |= identity["data"]
-        self._output.files.begin(record, self.state.log_history, self.state.global_step)
-        self._describe_to_trackers(record)
-        self._announce(timetable, checkpoint)
+    def log(self, logs: Mapping[str, Any], start_time: float | None = None) -> None:
+        """Add a row to `state.log_history`, `metrics.jsonl` and the trackers.
 
-    def _loop(
-        self, timetable: Schedule, objective: Objective, position: Position, identity: dict[str, Any], stack: ExitStack
-    ) -> Loop:
-        """`stack` puts the model back as it was."""
-        args, device, total = self.args, self._precision.device, timetable.total_steps
-        stack.enter_context(in_mode(self.model, training=True))
-        stack.enter_context(self._output.files.training())
-        if args.neftune_noise_alpha:
-            stack.enter_context(noisy_embeddings(self.model, args.neftune_noise_alpha))
-        stepper = Stepper(
-            self.model,
-            objective,
-            parallel_for(self.model, self.optimizer, self._processes, device),
-            self.optimizer,
-            torch.amp.GradScaler(device.type, enabled=self._precision.autocast_dtype == torch.float16),
-            self._callbacks,
-            Memory(objective.split, self._checkpointing_switch(stack), plan=self._memory_plan),
-            device,
-            args.max_grad_norm,
-            args.skip_non_finite_steps,
-        )
-        advance_bar = stack.enter_context(self._display.bar("training", total))
-        progress = TrainingProgress(advance_bar, total, self.state.global_step, in_lines=not self._display.has_bars)
+        Args:
+            logs: The figures, by name. The step and the epoch are added.
+            start_time: Not used; overrides that were written for transformers pass it on.
+        """
+        figures = plain(logs) | {"epoch": self.state.epoch}
+        row = figures | {"step": self.state.global_step}
+        self.state.log_history.append(row)
+        self._output.files.append(row)
+        show_row(row)
+        self._open_trackers()
+        self._session.send(lambda tracker: tracker.log(row))
+        self._callbacks.emit("on_log", logs=figures)
 
-        def log_with_speed(row: dict[str, float]) -> None:
-            self._output.files.note({"step": self.state.global_step} | progress.speed())
-            self.log(row)
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
+        """Write the model, its tokenizer and its card for `from_pretrained`, and upload them under `args.push_to_hub`.
 
-        loop = Loop(
-            self._feed(self._training_examples, timetable.order, objective, args.per_device_train_batch_size),
-            timetable,
-            stepper,
-            self.lr_scheduler,
-            self._callbacks,
-            progress,
-            position,
-            log=log_with_speed,
-            evaluate=self.evaluate,
-            save=lambda: self._write_checkpoint(loop, identity),
-            after_step=self._after_step,
-        )
-        return loop
+        Args:
+            output_dir: The folder. By default, `args.output_dir`.
+            _internal_call: Upload nothing, as in transformers.
+        """
+        self._save_to(folder := Path(output_dir).expanduser() if output_dir else self.args._folder)
+        if self.args.push_to_hub and not _internal_call:
+            self._upload(folder, "Save the model")
 
-    def _build_optimizer(self, timetable: Schedule) -> bool:
-        """What the last run built is spent; what the user passed or assigned is theirs to manage, and gives False."""
-        reshard(self.model)
-        optimizer, schedule = (None if it in self._built_here else it for it in (self.optimizer, self.lr_scheduler))
-        for note in notes_on_own_optimizer(self.args, optimizer, self._optimizer_class, schedule):
-            log.info(note)
-        if optimizer:
-            attach_optimizer(optimizer, self.model)
-        checks.something_is_trained(self.model, optimizer)
-        self.optimizer = optimizer or build_optimizer(self.model, self.args, self._optimizer_class)
-        attach_optimizer(self.optimizer, self.model)
-        self.lr_scheduler = schedule or build_schedule(self.optimizer, self.args, timetable.total_steps)
-        self._built_here = [it for it in (self.optimizer, self.lr_scheduler) if it not in (optimizer, schedule)]
-        return optimizer is None and self._optimizer_class is None
-
-    def _checkpointing_switch(self, stack: ExitStack) -> Callable[[], bool]:
-        """Turns activation checkpointing on if it is asked for or needed, and gives a way to turn it on later."""
-        model = self.model
-        if self.args._checkpoints_activations or (self._memory_plan and self._memory_plan.checkpointing):
-            stack.enter_context(self._checkpointing())
-
-        def start() -> bool:
-            if can := getattr(model, "supports_gradient_checkpointing", False) and not is_checkpointing(model):
-                stack.enter_context(self._checkpointing())
-            return can
-
-        return start
-
-    def _checkpointing(self) -> AbstractContextManager[None]:
-        options = self.args.gradient_checkpointing_kwargs or self.args.activation_checkpointing_kwargs
-        return checkpointing_activations(self.model, options)
-
-    def _announce(self, timetable: Schedule, checkpoint: Checkpoint | None) -> None:
-        args, size = self.args, self._processes.size
-        if self._processes.is_main and (earlier := self._output.saver.earlier_checkpoints()):
-            log.warning(f"An earlier run's {first_few(earlier, ', ')} stay until this run saves at the same step.")
-        spread = f", over {size} processes ({'FSDP2' if args._shards else 'DDP'})" if size > 1 else ""
-        log.info(f"Steps: {timetable.total_steps:,}; examples in a step: {timetable.order.step_size:,}{spread}.")
-        if checkpoint:
-            log.info(f"Resuming from {checkpoint.path}.")
-
-    def _write_checkpoint(self, loop: Loop, identity: dict[str, Any]) -> None:
-        args, state = self.args, self.state
-        path = self._output.saver.checkpoint_at(state.global_step)
-        if state.best_global_step == state.global_step:
-            state.best_model_checkpoint = str(path)
-
-        def write_rest(folder: Path, processes: Processes) -> None:
-            if processes.is_main:
-                write_trainer_state(loop, folder)
-            if loop.is_told_to_stop or not args.save_only_model:
-                write_training_state(loop, folder, processes)
-                self._save_more(folder)
-
-        facts = {
-            "step": state.global_step,
-            "run_id": self._run_id,
-            "identity": identity,
-            "trackers": self._session.run_ids,
-        }
-        with self._display.tidy():
-            tokenizer, best = self._tokenizer_to_save, state.best_model_checkpoint
-            self._output.save_checkpoint(facts, self.model, tokenizer, write_rest, args.save_total_limit, best)
-        if self._sends_models:
-            self._session.send(lambda tracker: tracker.saved(path, is_checkpoint=True), is_slow=True)
-        self._publisher.upload_checkpoint(args, self._saved_in(path), state.global_step)
-
-    def _end_with_the_best(self) -> None:
-        args, best = self.args, self.state.best_model_checkpoint
-        if not args.load_best_model_at_end:
-            return
-        if fault := self._processes.from_main("a check of the best model", partial(_fault_of, best, self._run_id)):
-            log.warning(f"load_best_model_at_end: {fault}, so the last weights are kept.")
-            return
-        with self._display.tidy():
-            read_weights(self.model, Path(best))
-        self._answered_at, self._back_at = None, self.state.best_global_step
-        log.info(f"Loaded the best model, {best} ({args.metric_for_best_model} {self.state.best_metric:.4g}).")
+    def close(self) -> None:
+        """Wait for uploads, and finish this trainer's tracker runs, which exit and the next trainer's start do too."""
+        self._publisher.finish()
+        self._session.close()
 
     @property
-    def _sends_models(self) -> bool:
-        return "wandb" in self._session.run_ids and bool(logged_models())
+    def state(self) -> TrainerState:
+        return self._callbacks.state
 
-    def _send_final_model(self) -> None:
-        if self._processes.from_main("the trackers' wishes", lambda: self._sends_models):
-            with self._display.tidy(), tempfile.TemporaryDirectory(prefix=STAGING, dir=self.args._folder) as folder:
-                self._output.save_model(Path(folder), self.model, self._tokenizer_to_save)
-                self._session.send(lambda tracker: tracker.saved(Path(folder), is_checkpoint=False), is_slow=True)
+    @property
+    def train_dataset(self) -> Any:
+        return self._train_dataset
 
+    @train_dataset.setter
+    @on_all_processes
+    def train_dataset(self, dataset: object) -> None:
+        self._context.train_set = None if dataset is None else self._task.examples(dataset, "train_dataset", "train")
+        self._train_dataset = dataset
 
-def _fault_of(best: str | None, run_id: str) -> str | None:
-    if best is None:
-        return "no evaluation gave a best model"
-    try:
-        is_own = verified(Path(best))["run_id"] == run_id
-    except Damaged as fault:
-        return f"{best} cannot be used ({fault})"
-    return None if is_own else f"{best} is another run's"
+    @property
+    def eval_dataset(self) -> Any:
+        return self._eval_dataset
+
+    @eval_dataset.setter
+    @on_all_processes
+    def eval_dataset(self, dataset: object) -> None:
+        self._context.eval_sets = {} if dataset is None else self._named_sets(dataset)
+        self._eval_dataset = dataset
+
+    def _catch_up(self) -> None:
+        """Take in what a script has assigned since the trainer was built."""
+        self.args.validate()
+        checks.settled_settings_are_unchanged(self._first_settings, own_values(self.args))
+        self._apply_settings()
+        self._name_idle_settings()
+        if self.model is not self._task.adopted:
+            self._task.adopt(self.model)
+
+    def _name_idle_settings(self) -> None:
+        for note in (it for it in notes_on_unused(self.args) if it not in self._named_as_idle):
+            log.info(note)
+            self._named_as_idle.append(note)
+
+    def _apply_settings(self) -> None:
+        self._processes.set_timeout(self.args.ddp_timeout)
+        if self.args.log_level != "passive" and self._processes.is_main:
+            logging.getLogger("truestep").setLevel(self.args.get_process_log_level())
+
+    def _schedule(self) -> Schedule:
+        settle_metric(self.args)
+        checks.evaluation_fits(self.args, list(self._context.eval_sets), self._task.metric_names())
+        schedule = Schedule(self.args, self._task.sampler(self._task.train_set))
+        check_schedule(self.args, schedule.total_steps)
+        check_optimizer_is_there(self.args)
+        return schedule
+
+    def _begin_state(self, state: TrainerState) -> None:
+        self._answered_at = self._back_at = None
+        state.is_world_process_zero = self._processes.is_main
+        state.is_local_process_zero = self._processes.local_rank == 0
+        self._callbacks.state, self._callbacks.control = state, TrainerControl()
+
+    def _what_callbacks_see(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("model", "processing_class", "optimizer", "lr_scheduler")}
+
+    def _named_sets(self, dataset: object) -> dict[str, ExampleSet]:
+        if not isinstance(dataset, Mapping):
+            return {"": self._task.examples(dataset, "eval_dataset", "eval")}
+        return {name: self._task.examples(it, f"eval_dataset[{name!r}]", "eval") for name, it in dataset.items()}
+
+    def _used(self, generation: dict[str, Any]) -> dict[str, Any]:
+        """Select the options of generation that go to the task, which refuses any that it cannot use."""
+        return generation
+
+    def _published(self, figures: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        """Name the figures and share rank 0's, so that all decide alike on the best model and on stopping."""
+        named = {name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": it for name, it in figures.items()}
+        return self._processes.from_main("the metrics", lambda: plain(named))
+
+    def _record(self, **facts: object) -> dict[str, Any]:
+        eval_sets = {f"eval {name}".strip(): it for name, it in self._context.eval_sets.items()}
+        data = about_data({"train": self._context.train_set} | eval_sets)
+        own = {"trainer": type(self).__name__, "processes": self._processes.size, "data": data}
+        return record_of(self.args, **own, **about_model(self.model), **facts)
+
+    def _open_trackers(self) -> None:
+        if not self._session.is_open:
+            self._session.open()
+            record = self._record()
+            self._session.send(lambda tracker: tracker.start(record))
+
+    def _answer_sample_prompts(self) -> None:
+        """Answer `sample_prompts`, unless that was done at this step."""
+        args, step = self.args, self.state.global_step
+        if not args.sample_prompts or self._answered_at == step:
+            return
+        self._answered_at = step
+        with between_steps(self.model):
+            if self._processes.is_main:
+                try:
+                    found = answers(self.model, self.processing_class, args, self._context.precision)
+                except Exception as error:  # the model's own generation; samples are not worth a run
+                    log.warning(f"sample_prompts could not be answered: {one_line(error)}")
+                else:
+                    self._output.files.note({"step": step, "samples": found})
+                    self._session.send(lambda tracker: tracker.samples(found, step))
+            self._processes.gather("the end of the samples")
+
+    def _save_to(self, folder: Path) -> None:
+        restore_cache(self.model)
+        self._output.saver.may_overwrite = self.args.overwrite_output_dir
+        with self._display.tidy():
+            self._output.save_model(folder, self.model, self._tokenizer_to_save)
+        self._publisher.write_card(folder)
+        if beside := trained_beside_the_adapter(self.model):
+            log.warning(
+                f"{first_few(beside, ', ', shown=2)} were trained outside the adapter, so PEFT will not load them. "
+                "They are in beside_adapter.safetensors; modules_to_save would make them part of the adapter."
+            )
+        log.info(f"Saved the model to {folder}.")
+
+    def _upload(self, folder: Path, message: str, **options: Any) -> Any:
+        self._callbacks.emit("on_push_begin")
+        return self._publisher.upload(self.args, self._saved_in(folder), message, **options)
+
+    def _saved_in(self, folder: Path) -> Saved:
+        """List the model's files. Where the trainer has no tokenizer, the script may have saved one itself."""
+        scripts = tokenizer_files(folder) if self._tokenizer_to_save is None and self._processes.is_main else ()
+        return Saved(folder, sorted({*self._output.model_files, *scripts}))
+
+    @property
+    def _tokenizer_to_save(self) -> Any:
+        collators_own = getattr(getattr(self, "data_collator", None), "tokenizer", None)
+        return collators_own if self.processing_class is None else self.processing_class

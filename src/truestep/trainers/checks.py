@@ -1,33 +1,33 @@
 """What a trainer refuses before it does any work."""
 
-import inspect
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+from torch import nn
+from torch.optim import Optimizer
+
 from truestep.config.base import own_values
-from truestep.config.language_model import LanguageModelArguments
 from truestep.config.training import RunArguments
 from truestep.distributed.agreement import require_same
 from truestep.distributed.base import Processes
 from truestep.distributed.launch import current_launch, launch_refusals
 from truestep.errors import InputError, suggestion
-from truestep.models.loading import ModelSource
+from truestep.tasks.sequences.causal_lm import ONLY_AN_ADAPTER
 from truestep.tracking.run_files import as_json
 
 log = logging.getLogger(__name__)
 
 Config = TypeVar("Config", bound=RunArguments)
 
-_ONLY_AN_ADAPTER = "Quantised weights cannot be trained, only an adapter on them. Pass a peft_config, or --use_peft."
 # Read while a trainer is built, to place the model and to prepare the data.
 _SETTLED = (
     *("use_cpu", "bf16", "fp16", "fsdp", "model_init_kwargs", "layout", "disable_dropout", "router_aux_loss_coef"),
     *("max_length", "truncation_mode", "dataset_text_field", "eos_token", "completion_only_loss"),
     *("assistant_only_loss", "shuffle_dataset", "packing", "packing_strategy", "eval_packing"),
     *("columns", "encoding", "as_chat", "chat_template_path", "on_bad_row"),
-    *("tf32", "neftune_noise_alpha", "dataset_kwargs", "max_prompt_length", "generation_config"),
+    *("tf32", "neftune_noise_alpha", "dataset_kwargs", "max_prompt_length", "generation_config", "weight_column"),
 )
 # Between processes. `device_map` names each one's GPU, and the check of output_dir is by what it holds.
 _MAY_DIFFER = (
@@ -36,18 +36,13 @@ _MAY_DIFFER = (
 )
 
 
-def config_or_default(args: Any, config_class: type[Config]) -> Config:
+def config_or_default(args: object, config_class: type[Config]) -> Config:
     if args is None:
         return config_class()
     if not isinstance(args, config_class):
         kind = type(args)
         raise InputError(f"args must be a truestep.{config_class.__name__}, not a {kind.__module__}.{kind.__name__}.")
     return args
-
-
-def unsupported(reason: str, **arguments: Any) -> None:
-    if given := [name for name, value in arguments.items() if value is not None]:
-        raise InputError("\n".join(f"{name} is not supported: {reason}." for name in given))
 
 
 def launch_is_honoured(args: RunArguments) -> None:
@@ -73,58 +68,31 @@ def settings_are_shared(args: RunArguments, processes: Processes) -> None:
     require_same(processes, "settings", settings)
 
 
-def data_is_shared(name: str, count: int | None, contents: Callable[[], Any], processes: Processes) -> None:
-    if processes.size > 1:
-        require_same(processes, "data", {f"the number of rows in {name}": count})
-        require_same(processes, "data", {f"the digest of {name}": contents()})
-
-
-def optimizers_are_whole(optimizers: tuple[Any, Any], optimizer_cls_and_kwargs: Any) -> None:
+def optimizers_are_whole(optimizers: tuple[object, object], optimizer_cls_and_kwargs: object) -> None:
     if optimizers[0] is not None and optimizer_cls_and_kwargs is not None:
         raise InputError("Pass either optimizers or optimizer_cls_and_kwargs, not both.")
     if optimizers[0] is None and optimizers[1] is not None:
         raise InputError("optimizers holds a schedule, but not the optimizer that it belongs to.")
 
 
-def something_is_trained(model: Any, optimizer: Any) -> None:
+def something_is_trained(model: nn.Module, optimizer: Optimizer | None) -> None:
     if not any(weight.requires_grad for weight in model.parameters()):
         raise InputError("The model has no weight to train: none has requires_grad=True.")
     if getattr(model, "is_quantized", False) and not hasattr(model, "peft_config"):
-        raise InputError(_ONLY_AN_ADAPTER)
+        raise InputError(ONLY_AN_ADAPTER)
     own = set(model.parameters())
     if optimizer is not None and all(own.isdisjoint(group["params"]) for group in optimizer.param_groups):
         raise InputError("optimizers: the optimizer holds none of the model's weights.")
 
 
-def can_be_quantised(source: ModelSource, args: LanguageModelArguments, *, has_adapter: bool) -> None:
-    if source.is_loaded:
-        raise InputError("quantization_config is given, but the model is loaded already. Pass its name.")
-    if (args.model_init_kwargs or {}).get("quantization_config") is not None:
-        raise InputError("quantization_config is given twice: to the trainer, and in model_init_kwargs.")
-    if not has_adapter:
-        raise InputError(_ONLY_AN_ADAPTER)
-
-
-def takes_compute_result(compute_metrics: Any) -> None:
-    try:
-        inspect.signature(compute_metrics).bind(None, compute_result=True)
-    except TypeError:
-        raise InputError(
-            "With batch_eval_metrics, compute_metrics must take `compute_result`, which is true for the last batch."
-        ) from None
-
-
-def evaluation_has_data(args: RunArguments, eval_set_names: Sequence[str]) -> None:
+def evaluation_fits(args: RunArguments, eval_set_names: Sequence[str], names: Sequence[str] | None) -> None:
+    """Require the data that the settings evaluate, and the metric that they watch if its `names` are known."""
     if not eval_set_names and (args.eval_strategy != "no" or args.eval_on_start):
         setting = "eval_on_start" if args.eval_strategy == "no" else f"eval_strategy={args.eval_strategy!r}"
         raise InputError(f"{setting} needs an eval_dataset (on the command line, --eval_data or --eval_fraction).")
     metric = (args.metric_for_best_model or "").removeprefix("eval_")
     if metric and any(eval_set_names) and not metric.startswith(tuple(f"{name}_" for name in eval_set_names)):
         raise InputError(f"metric_for_best_model must name one of the eval sets, as in '{eval_set_names[0]}_{metric}'.")
-
-
-def metric_exists(args: RunArguments, eval_set_names: Sequence[str], names: Sequence[str] | None) -> None:
-    metric = (args.metric_for_best_model or "").removeprefix("eval_")
     known = [f"{eval_set}_{name}" if eval_set else name for eval_set in eval_set_names for name in names or ()]
     if metric and known and metric not in known:
         raise InputError(f"metric_for_best_model: evaluation gives no {metric!r}.{suggestion(metric, known)}")

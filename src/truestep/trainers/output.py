@@ -5,21 +5,24 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from truestep.checkpoint.finding import Checkpoint, find
 from truestep.checkpoint.lock import locked
 from truestep.checkpoint.manifest import write_manifest
 from truestep.checkpoint.saving import Saver, Writer, explaining_failure
 from truestep.checkpoint.weights import model_writer
+from truestep.config.training import RunArguments
 from truestep.distributed.base import ALONE, Processes
-from truestep.parallel.shards import shards_of
+from truestep.parallel.placing import needs_all_ranks, whole_state
 from truestep.tracking.run_files import RunFiles
 
 
 class Output:
-    def __init__(self, folder: Path, processes: Processes, *, may_overwrite: bool) -> None:
-        self.folder, self._processes = folder, processes
-        self.saver = Saver(folder, may_overwrite=may_overwrite)
-        self.files = RunFiles(folder, writes=processes.is_main)
+    def __init__(self, args: RunArguments, processes: Processes) -> None:
+        self.folder, self._processes = args._folder, processes
+        self.saver = Saver(self.folder, may_overwrite=args.overwrite_output_dir)
+        self.files = RunFiles(self.folder, writes=processes.is_main)
         self.model_files: list[str] = []
         """Those of the model and its tokenizer in the latest save, as against all else in a run's folder."""
 
@@ -44,9 +47,9 @@ class Output:
         with ExitStack() as stack:
             yield self._processes.from_main("the taking of output_dir", take)
 
-    def save_model(self, folder: Path, model: Any, tokenizer: Any) -> None:
-        """Only a model in shards needs the other processes, so otherwise a script may save on rank 0 alone."""
-        with self._processes.calling("`save_model`") if shards_of(model) else nullcontext():
+    def save_model(self, folder: Path, model: nn.Module, tokenizer: object) -> None:
+        """Save the model. Unless that needs all ranks, a script may call it on rank 0 alone."""
+        with self._processes.calling("`save_model`") if needs_all_ranks(model) else nullcontext():
             write = self._writer(model, tokenizer)
             if self._processes.is_main:
                 self.saver.save_model(folder, write)
@@ -54,15 +57,15 @@ class Output:
     def save_checkpoint(
         self,
         facts: dict[str, Any],
-        model: Any,
-        tokenizer: Any,
+        model: nn.Module,
+        tokenizer: object,
         write_rest: Callable[[Path, Processes], None],
         total_limit: int | None,
         best: str | None,
     ) -> None:
-        """All processes call `write_rest`. `facts` are for the manifest."""
+        """Write a checkpoint. All ranks call `write_rest`, and `facts` go into the manifest."""
         # Where the others have failed, rank 0 can still save a model that it has whole.
-        processes = self._processes if self._processes.is_whole or shards_of(model) else ALONE
+        processes = self._processes if self._processes.is_whole or needs_all_ranks(model) else ALONE
         if processes is ALONE and not self._processes.is_main:
             return
         with ExitStack() as staging, processes.calling("a checkpoint"), explaining_failure(self.folder):
@@ -77,8 +80,8 @@ class Output:
                 write_manifest(staged, facts | {"serial": self.saver.next_serial})
                 self.saver.commit_checkpoint(staged, facts["step"], total_limit, best)
 
-    def _writer(self, model: Any, tokenizer: Any) -> Writer:
-        write = model_writer(model, tokenizer, shards.whole_state() if (shards := shards_of(model)) else None)
+    def _writer(self, model: nn.Module, tokenizer: object) -> Writer:
+        write = model_writer(model, tokenizer, whole_state(model))
 
         def write_and_list(folder: Path) -> None:
             others = set(folder.rglob("*"))

@@ -4,6 +4,8 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+
 from truestep.config.base import changed_names, own_values
 from truestep.config.training import RunArguments
 from truestep.data.sets import ExampleSet
@@ -11,12 +13,12 @@ from truestep.tracking import secrets
 from truestep.tracking.run_files import as_json, versions
 
 
-def record_of(args: RunArguments, **facts: Any) -> dict[str, Any]:
+def record_of(args: RunArguments, **facts: object) -> dict[str, Any]:
     record = {"versions": versions(), "settings": own_values(args), "changed": changed_names(args)}
     return secrets.hidden(as_json(record | {"command": " ".join(map(_quoted, secrets.command_line()))} | facts))
 
 
-def about_model(model: Any) -> dict[str, Any]:
+def about_model(model: nn.Module) -> dict[str, Any]:
     config = getattr(model, "config", None)
     return {
         "model": {

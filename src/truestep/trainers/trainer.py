@@ -1,44 +1,57 @@
-"""The trainer for any model."""
+"""The trainers for any model."""
 
-import inspect
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import (
     DataCollatorWithPadding,
     EvalPrediction,
     PreTrainedTokenizerBase,
     SequenceFeatureExtractor,
     default_data_collator,
-    set_seed,
 )
+from transformers.trainer_utils import PredictionOutput
 
 from truestep.compat.arguments import takes_older_arguments
 from truestep.config.training import TrainingArguments
-from truestep.data.sets import ExampleSet
 from truestep.distributed.joining import on_all_processes
+from truestep.engine.callbacks import Callback
 from truestep.errors import InputError
-from truestep.models.adapters import with_adapter
-from truestep.models.generation import adopt_generation_config
-from truestep.models.precision import prepare_trained_weights
-from truestep.objective import Objective
-from truestep.parallel.shards import shards_of
-from truestep.tasks.collated.collation import Collation, Columns
-from truestep.trainers import checks, resuming
-from truestep.trainers.collating import CollatingTrainer
-from truestep.trainers.core import Use
+from truestep.tasks.model_loss import ModelLossTask
+from truestep.trainers import checks
+from truestep.trainers.base import BaseTrainer, OptimizerClass, Optimizers
 
 log = logging.getLogger(__name__)
 
 
-class Trainer(CollatingTrainer):
+class Trainer(BaseTrainer):
     """Trains any `nn.Module` on collated batches, with the same step however they are split.
 
-    The loss is the model's own, a `compute_loss_func`, or an overridden `compute_loss`. The arguments are those of
-    transformers' `Trainer`, and a `peft_config` to train an adapter.
+    Args:
+        model: It returns its loss, unless there is a `compute_loss_func` or `compute_loss` is overridden.
+        args: The settings.
+        data_collator: Makes a batch of a list of rows. By default it pads with `processing_class`, if that can.
+        train_dataset: A list of rows, a torch dataset, a `datasets.Dataset` or a stream.
+        eval_dataset: The same, or a dict of them by name.
+        processing_class: The tokenizer or processor, which is saved with the model.
+        model_init: Makes a new model for each run, in place of `model`.
+        compute_loss_func: Computes a micro-batch's loss from `(outputs, labels, num_items_in_batch)`.
+        compute_metrics: Computes a dict of metrics from an `EvalPrediction`.
+        callbacks: Objects or classes of transformers' `TrainerCallback`.
+        optimizers: An optimizer and a schedule. One that is None is built from `args`.
+        optimizer_cls_and_kwargs: The class of the optimizer to build, and its arguments.
+        preprocess_logits_for_metrics: Reduces a batch's `(logits, labels)` to what `compute_metrics` needs.
+        peft_config: An adapter to train, in place of the model's own weights.
+
+    Example:
+        Trainer(model, TrainingArguments("runs/reviews"), train_dataset=rows, processing_class=tokenizer).train()
     """
+
+    args: TrainingArguments
+    _task: ModelLossTask
 
     @takes_older_arguments(TrainingArguments)
     @on_all_processes
@@ -47,78 +60,90 @@ class Trainer(CollatingTrainer):
         model: nn.Module | None = None,
         args: TrainingArguments | None = None,
         data_collator: Callable[[list[Any]], Any] | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
+        train_dataset: object = None,
+        eval_dataset: object = None,
+        processing_class: object = None,
         model_init: Callable[..., nn.Module] | None = None,
         compute_loss_func: Callable[..., Any] | None = None,
         compute_metrics: Callable[[EvalPrediction], dict[str, Any]] | None = None,
-        callbacks: Iterable[Any] | None = None,
-        optimizers: tuple[Any, Any] = (None, None),
-        optimizer_cls_and_kwargs: tuple[Any, dict[str, Any]] | None = None,
+        callbacks: Iterable[Callback] | None = None,
+        optimizers: Optimizers = (None, None),
+        optimizer_cls_and_kwargs: OptimizerClass | None = None,
         preprocess_logits_for_metrics: Callable[[Any, Any], Any] | None = None,
-        peft_config: Any = None,
+        peft_config: object = None,
     ) -> None:
         if (model is None) == (model_init is None):
             raise InputError("Pass either a model or a model_init.")
         if model_init is not None and optimizers[0] is not None:
             raise InputError("optimizers cannot hold the weights that model_init makes. Pass optimizer_cls_and_kwargs.")
+        if data_collator is None and isinstance(processing_class, PreTrainedTokenizerBase | SequenceFeatureExtractor):
+            data_collator = DataCollatorWithPadding(processing_class)
+        self.data_collator = default_data_collator if data_collator is None else data_collator
+        self.compute_loss_func, self.compute_metrics = compute_loss_func, compute_metrics
+        self.preprocess_logits_for_metrics = preprocess_logits_for_metrics
+        task = partial(
+            ModelLossTask, model=model, model_init=model_init, default_loss=DEFAULT_LOSS, peft_config=peft_config
+        )
         args = checks.config_or_default(args, TrainingArguments)
-        super().__init__(args, train_dataset, optimizers, optimizer_cls_and_kwargs)
-        self.processing_class = processing_class
-        self._model_init, self._peft_config = model_init, peft_config
-        can_pad = isinstance(processing_class, PreTrainedTokenizerBase | SequenceFeatureExtractor)
-        if data_collator is None:
-            data_collator = DataCollatorWithPadding(processing_class) if can_pad else default_data_collator
-        self._take_functions(data_collator, compute_loss_func, compute_metrics, preprocess_logits_for_metrics)
-        self._take_data(train_dataset, eval_dataset)
-        self._take_model(self._prepared(self._new_model() if model is None else model), callbacks)
-        self._generation({})
-        self._name_unused_columns()
+        super().__init__(
+            task, args, train_dataset, eval_dataset, processing_class, callbacks, optimizers, optimizer_cls_and_kwargs
+        )
 
-    def _examples(self, dataset: Any, name: str, use: Use) -> ExampleSet:
-        return self._rows_as_they_are(dataset, name, use)
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | None = None,
+    ) -> Any:
+        """Compute a micro-batch's loss, as a mean or a sum over it alone. Override this for a loss of your own.
 
-    def _training_objective(self) -> tuple[Objective, dict[str, Any]]:
-        if self._model_init is not None:
-            self.model = self._prepared(self._new_model())
-        if not shards_of(self.model):
-            prepare_trained_weights(self.model, self._precision, self.args.learning_rate)
-        return super()._training_objective()
+        Args:
+            model: The model to call.
+            inputs: The collated batch, on the model's device.
+            return_outputs: Return `(loss, the model's outputs)`.
+            num_items_in_batch: The label tokens of this micro-batch.
+        """
+        loss, outputs = self._task.foreign.default(model, inputs, num_items_in_batch)
+        return (loss, outputs) if return_outputs else loss
 
-    def _fingerprint(self, examples: ExampleSet) -> dict[str, Any]:
-        return resuming.fingerprint(examples, self.train_dataset)
+    @on_all_processes
+    def predict(
+        self,
+        test_dataset: object,
+        ignore_keys: Sequence[str] | None = None,
+        metric_key_prefix: str = "test",
+        **generation: Any,
+    ) -> PredictionOutput:
+        """Predict a dataset in its order. If it has labels, they and the metrics are returned too.
 
-    def _collation(self) -> Collation:
-        columns = self._named_columns if self.args.remove_unused_columns else None
-        return Collation(self.data_collator or default_data_collator, Columns(columns), self._label_names)
+        Args:
+            test_dataset: A dataset, in any form that `train_dataset` may have.
+            ignore_keys: Outputs of the model to leave out.
+            metric_key_prefix: What each metric's name starts with.
+            generation: Options of `generate`, under `predict_with_generate`.
+        """
+        self._catch_up()
+        examples = self._task.examples(test_dataset, "test_dataset", "predict")
+        figures, results = self._task.predict(examples, ignore_keys, **self._used(generation))
+        metrics = self._published(figures, metric_key_prefix)
+        self._callbacks.emit("on_predict", metrics=metrics)
+        return PredictionOutput(results["predictions"], results["label_ids"], metrics)
 
-    def _new_model(self) -> Any:
-        assert self._model_init is not None
-        set_seed(self.args.seed)
-        takes_a_trial = bool(inspect.signature(self._model_init).parameters)
-        return self._model_init(None) if takes_a_trial else self._model_init()
 
-    def _prepared(self, model: Any) -> nn.Module:
-        if not isinstance(model, nn.Module):
-            raise InputError(
-                f"model must be a torch module, not {model!r:.80}. Load it with the AutoModel of its task."
-            )
-        adopt_generation_config(model, self.args.generation_config)
-        model = with_adapter(model, self._peft_config)
-        self._adopt(model)
-        return model
+DEFAULT_LOSS = Trainer.compute_loss  # as it is before any script patches the class
 
-    def _adopt(self, model: Any) -> None:
-        if self.args._is_sharded and not shards_of(model):  # shards cannot change their type
-            prepare_trained_weights(model, self._precision, self.args.learning_rate)
-        super()._adopt(model)
 
-    def _name_unused_columns(self) -> None:
-        columns: Any = self._collation().rows_of
-        examples = self._train_set or next(iter(self._eval_sets.values()), None)
-        for row in examples.sample(1) if examples and columns.kept else ():
-            if isinstance(row.fields, Mapping) and (
-                unused := [name for name in row.fields if name not in columns.kept]
-            ):
-                log.info(f"The model's `forward` does not name {unused}, so remove_unused_columns drops them.")
+class Seq2SeqTrainer(Trainer):
+    """A `Trainer`, with its arguments, that takes options of generation even without `predict_with_generate`.
+
+    Example:
+        Seq2SeqTrainer(model, args, collator, processing_class=tokenizer).predict(rows, num_beams=4)
+    """
+
+    def _used(self, generation: dict[str, Any]) -> dict[str, Any]:
+        if self.args.predict_with_generate:
+            return generation
+        if given := [name for name, value in generation.items() if value is not None]:  # scripts pass them either way
+            log.info(f"{', '.join(given)} has no effect without predict_with_generate.")
+        return {}

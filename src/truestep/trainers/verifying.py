@@ -1,7 +1,7 @@
-"""`verify`: the ways to compute one step, and the table of their differences."""
+"""`verify`: the table of the differences between ways to compute one step."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rich.box import SIMPLE_HEAD
@@ -9,20 +9,10 @@ from rich.console import Console
 from rich.table import Column, Table
 from torch import nn
 
-from truestep.config.language_model import LanguageModelArguments
 from truestep.engine.comparison import Way, compare
-from truestep.models.frozen import rounded_weights
-from truestep.models.precision import Precision, split_tolerance
-from truestep.objective import Objective
-from truestep.scoring.head import Head
-from truestep.scoring.planner import Planner
-from truestep.scoring.scorer import Scorer
-from truestep.scoring.scores import LogitTransform
+from truestep.models.precision import split_tolerance
 
 log = logging.getLogger(__name__)
-
-Rescorer = Callable[[Scorer], Scorer]
-_UNBOUNDED = 2**62
 
 
 def verified(model: nn.Module, ways: list[Way], *, prints: bool) -> list[dict[str, Any]]:
@@ -38,40 +28,6 @@ def verified(model: nn.Module, ways: list[Way], *, prints: bool) -> list[dict[st
     if prints:
         _show(rows)
     return rows
-
-
-def ways_of_scoring(
-    objective_with: Callable[[Rescorer, int | None], Objective],
-    examples: list[Any],
-    args: LanguageModelArguments,
-    layout: str,
-) -> Iterator[Way]:
-    """`objective_with` makes the trainer's objective with changed scorers and another token budget."""
-    ways = [
-        ("plain: a sequence at a time", _plain, 1),
-        (f"{layout}, whole", _without_autocast, _UNBOUNDED),
-        (f"{layout}, split as configured", _without_autocast, args.max_tokens_per_micro_batch),
-        (f"{layout}, an example at a time", _without_autocast, 1),
-    ]
-    for name, change, budget in ways:
-        objective = objective_with(change, budget)
-        yield Way(name, objective, objective.split(examples, args.per_device_train_batch_size))
-
-
-def _without_autocast(scorer: Scorer) -> Scorer:
-    return Scorer(scorer.model, scorer.head, scorer.planner, _finest(scorer), scorer.fused)
-
-
-def _plain(scorer: Scorer) -> Scorer:
-    """With the model's own attention and its own logits."""
-    own_logits = Head(nn.Identity(), LogitTransform(), scorer.head.vocabulary_size)
-    planner = Planner("alone", rope_limit=scorer.planner.rope_limit)
-    return Scorer(scorer.model, own_logits, planner, _finest(scorer))
-
-
-def _finest(scorer: Scorer) -> Precision:
-    """A model with some weights rounded to bf16 cannot do without autocast."""
-    return scorer.precision if rounded_weights(scorer.model) else Precision(scorer.precision.device)
 
 
 def _show(rows: Iterable[Mapping[str, Any]]) -> None:

@@ -22,9 +22,7 @@ def pack(examples: Iterable[Example], block_length: int, strategy: str) -> Itera
             blocks = _best_fit([piece for example in group for piece in _split(example, block_length)], block_length)
         else:
             blocks = _best_fit(group, block_length)
-        for block in blocks:
-            if sequences := tuple(sequence for sequence in block.sequences if sequence.trained_count):
-                yield Example(sequences, block.origin)
+        yield from (block for block in blocks if block.sequences)
 
 
 def _size(example: Example) -> int:
@@ -34,11 +32,15 @@ def _size(example: Example) -> int:
 
 def _split(example: Example, block_length: int) -> Iterator[Example]:
     for start in range(0, _size(example), block_length):
-        yield Example(tuple(sequence[start : start + block_length] for sequence in example.sequences), example.origin)
+        yield Example(
+            tuple(sequence[start : start + block_length] for sequence in example.sequences),
+            example.origin,
+            example.fields,
+        )
 
 
 def _best_fit(examples: Sequence[Example], block_length: int) -> list[Example]:
-    """Longest first, each into the fullest block that has room for it."""
+    """Put the rows, longest first, each into the fullest block that has room for it."""
     blocks: list[list[Example]] = []
     by_room: list[tuple[int, int, int]] = []  # room left, when it came to have that room, block number
     for turn, example in enumerate(sorted(examples, key=_size, reverse=True)):
@@ -50,17 +52,25 @@ def _best_fit(examples: Sequence[Example], block_length: int) -> list[Example]:
             blocks.append([])
         blocks[number].append(example)
         insort(by_room, (room - _size(example), turn, number))
-    return [Example(tuple(sequences_of(members)), _origin(members)) for members in blocks]
+    return list(map(_block, blocks))
 
 
 def _wrap(examples: Sequence[Example], block_length: int) -> Iterator[Example]:
-    """All rows as one text, cut into equal sequences. Rows in a block do see each other."""
+    """Join all rows as one text, and cut that into equal sequences. Rows in a block see each other."""
     sequences = sequences_of(examples)
     joined = TokenSequence(np.concatenate([s.ids for s in sequences]), np.concatenate([s.trained for s in sequences]))
     ends = np.cumsum([sum(map(len, example.sequences)) for example in examples])
     for start in range(0, len(joined), block_length):
         first, last = np.searchsorted(ends, [start, start + block_length - 1], side="right")
-        yield Example((joined[start : start + block_length],), _origin(examples[first : last + 1]))
+        if (sequence := joined[start : start + block_length]).trained_count:
+            yield Example((sequence,), _origin(examples[first : last + 1]))
+
+
+def _block(rows: Sequence[Example]) -> Example:
+    """Join rows into a block, leaving out the sequences that have nothing to train."""
+    kept = [[it for it in row.sequences if it.trained_count] for row in rows]
+    members = [(len(its), row.fields) for row, its in zip(rows, kept, strict=True) if its]
+    return Example(tuple(it for its in kept for it in its), _origin(rows), members=members)
 
 
 def _origin(members: Sequence[Example]) -> str:

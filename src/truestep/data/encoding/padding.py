@@ -14,7 +14,7 @@ def labelled_rows(example: Example) -> list[dict[str, Any]]:
     for sequence in example.sequences:
         labels = np.full(len(sequence), IGNORED_LABEL)
         labels[sequence.targets] = sequence.ids[sequence.targets]
-        columns = {name: value for name, value in (example.columns or {}).items() if name != "attention_mask"}
+        columns = {name: value for name, value in (example.source or {}).items() if name != "attention_mask"}
         rows.append(columns | {"input_ids": sequence.ids.tolist(), "labels": labels.tolist()})
     return rows
 

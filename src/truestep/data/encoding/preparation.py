@@ -1,4 +1,4 @@
-"""A table of rows to examples, a batch at a time, with an statistics of what was cut or dropped."""
+"""A table of rows to examples, a batch at a time, counting what was cut or dropped."""
 
 import hashlib
 from array import array
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from truestep.data.encoding.encoder import Encoder
-from truestep.data.encoding.statistics import DataStatistics
+from truestep.data.encoding.statistics import DataStatistics, number_in
 from truestep.data.encoding.tokenizer_calls import Batcher, Plan
 from truestep.data.examples import Example, TokenSequence
 from truestep.data.formats.catalog import Completions, Content, Dialogue, Text, prompt_of
@@ -35,7 +35,7 @@ class Truncation:
     max_prompt_length: int | None = None
 
     def surplus_of_prompt(self, sequences: list[TokenSequence]) -> int:
-        """How many first tokens are to go. The prompt is what comes before any sequence's first trained token."""
+        """Count the first tokens to cut. The prompt is what comes before any sequence's first trained token."""
         if self.max_prompt_length is None:
             return 0
         length = min((int(it.targets[0]) for it in sequences if it.trained_count), default=0)
@@ -54,27 +54,30 @@ def prompt_key(content: Content) -> int:
 
 @dataclass
 class Preparation:
-    """One pass over a table. A row is dropped when nothing in it, or in a side of a pair, is trained."""
+    """One pass over a table. A row is dropped when nothing in it is trained."""
 
     table: Table
     recogniser: Recogniser
     encoder: Encoder
     truncate: Truncation
-    pairs: bool = False
+    statistics: DataStatistics
+    needs_every_sequence: bool = False
+    """Whether a row is dropped too if just one of its sequences has nothing to train, as a pair is."""
+    weight_column: str | None = None
     skips_bad_rows: bool = False
     keeps_columns: bool = False
     format_row: Callable[[dict[str, Any]], str] | None = None
     advance: Callable[[int], None] = lambda _: None
     prompt_keys: "array[int]" = field(default_factory=lambda: array("q"))
-    """Of the rows that are kept, to find those that another dataset has too."""
+    """A hash of each kept row's prompt, to find those that another dataset has too."""
 
     def __post_init__(self) -> None:
-        self.statistics, self._batcher = DataStatistics(self.truncate.max_length), Batcher(self.encoder.tokenizer)
+        self._batcher = Batcher(self.encoder.tokenizer)
 
     def examples(self, *, stops_at_a_bad_row: bool = False) -> Iterator[Example]:
-        """Unless it stops at one, bad rows raise when all have been counted. Nothing is tokenised after the first."""
+        """Yield the examples. Bad rows raise once all are counted, or at the first; none is tokenised after that."""
         statistics, batch, size, is_empty = self.statistics, [], 0, True
-        is_from_arrow = any(part.is_arrow for part in self.table.parts)
+        is_from_arrow = not self.format_row and any(part.is_arrow for part in self.table.parts)
         for read in self._rows():
             statistics.rows += 1
             if is_from_arrow and has_null_argument(read.record.fields):
@@ -112,7 +115,8 @@ class Preparation:
     def _note_shape(self, name: str, unused: list[str]) -> None:
         statistics = self.statistics
         statistics.formats = list(dict.fromkeys([*statistics.formats, name]))
-        statistics.unused = [] if self.keeps_columns else list(dict.fromkeys([*statistics.unused, *map(str, unused)]))
+        unused = [] if self.keeps_columns else [str(it) for it in unused if it != self.weight_column]
+        statistics.unused = list(dict.fromkeys([*statistics.unused, *unused]))
 
     def _formatted(self, number: int, record: Record) -> Read:
         if record.problem or not self.format_row:
@@ -126,7 +130,7 @@ class Preparation:
         if not isinstance(text, str):
             raise InputError(f"{record.origin}: formatting_func must return text, not {text!r:.80}.")
         try:
-            return Read(number, Record({}, record.origin), Text(as_text(text, "text")), None)
+            return Read(number, record, Text(as_text(text, "text")), None)
         except RowError as problem:
             return Read(number, record, None, str(problem))
 
@@ -135,6 +139,8 @@ class Preparation:
         try:
             if read.content is None:
                 raise RowError(read.problem)
+            if self.weight_column and (weight := number_in(read.record.fields, self.weight_column)) < 0:
+                raise RowError(f"field {self.weight_column!r} is a weight, so it must be at least 0, not {weight:g}")
             plan = encoder.plan(read.content)
         except RowError as problem:
             statistics.add("bad_rows", f"{origin}: {problem}")
@@ -168,7 +174,7 @@ class Preparation:
         is_long = limit is not None and max(map(len, whole), default=0) > limit
         sequences = tuple(kept for kept in map(self.truncate, whole) if kept.trained_count)
         groups = [sequences]
-        if not sequences or (self.pairs and len(sequences) < 2):
+        if not sequences or (self.needs_every_sequence and len(sequences) < len(whole)):
             statistics.add("dropped_rows", origin)
             return []
         if is_long and limit and self.truncate.splits_text and isinstance(read.content, Text):
@@ -177,12 +183,13 @@ class Preparation:
             groups = [(whole[0][start : start + limit],) for start in range(0, len(whole[0]) - 1, limit - 1)]
         elif is_long:
             statistics.add("cut_rows", origin)
-        if self.pairs and np.array_equal(sequences[0].ids, sequences[1].ids):
+        if self.needs_every_sequence and len(sequences) == 2 and np.array_equal(sequences[0].ids, sequences[1].ids):
             statistics.add("identical_rows", origin)
         if read.content is not None and not self.table.is_stream:
             self.prompt_keys.append(prompt_key(read.content))
-        columns = read.record.fields if self.keeps_columns else None
-        return [Example(group, origin, columns, read.number) for group in groups]
+        fields = statistics.numbers_of(read.record.fields, origin)
+        source = read.record.fields if self.keeps_columns and not self.format_row else None
+        return [Example(group, origin, fields, read.number, source=source) for group in groups]
 
     def _check_outcome(self, *, is_empty: bool) -> None:
         statistics, name = self.statistics, self.table.name

@@ -1,16 +1,21 @@
 """What became of a dataset's rows: counted as they pass, kept with their tokens, and told to the user."""
 
 import logging
-from collections.abc import Iterator
+import math
+import reprlib
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from truestep.data.rows import row_count
+from truestep.config.roles import normal
+from truestep.data.rows import RowError, row_count
 from truestep.errors import first_few
 
 log = logging.getLogger(__name__)
 
 _KEPT = 5
+_NAMES_OF_WEIGHTS = ("weight", "weights", "sample_weight", "loss_weight")
 _EVENTS = {
     "bad_rows": "Skipped {rows} that cannot be read:\n{places}",
     "identical_rows": "In {rows}, chosen and rejected are the same{within}: {places}.",
@@ -23,9 +28,11 @@ _EVENTS = {
 
 @dataclass
 class DataStatistics:
-    """Holds only what JSON can."""
+    """The counts and findings of one pass over a dataset. It is cached as JSON, so it holds only plain values."""
 
     max_length: int | None
+    is_for_own_loss: bool = False
+    """Whether the loss is the user's function, which may read any of the `numbers`."""
     rows: int = 0
     formats: list[str] = field(default_factory=list)
     styles: list[str] = field(default_factory=list)
@@ -34,12 +41,27 @@ class DataStatistics:
     cautions: list[str] = field(default_factory=list)
     events: dict[str, list[Any]] = field(default_factory=dict)
     """For one of `_EVENTS`, or a remark: how many rows, then the first few of them."""
+    numbers: dict[str, int] = field(default_factory=dict)
+    """The columns with a number in the first kept row, each with a checksum of its numbers in all rows."""
+    not_numbers: dict[str, str] = field(default_factory=dict)
+    """For each of that row's columns in which some row has no number, a sentence on the first such row."""
+
+    def numbers_of(self, fields: Mapping[str, object], origin: str) -> dict[str, float]:
+        """Read a row's numbers. Only the columns in which the first row had one are tried."""
+        found, is_first = {}, not (self.numbers or self.not_numbers)
+        for name in [it for it in fields if isinstance(it, str)] if is_first else self.numbers:
+            try:
+                found[name] = number_in(fields, name)
+                self.numbers[name] = zlib.crc32(found[name].hex().encode(), self.numbers.get(name, 0))
+            except RowError as problem:
+                self.not_numbers.setdefault(name, f"{origin}: {problem}")
+        return found
 
     def add(self, event: str, place: str) -> None:
-        tally = self.events.setdefault(event, [0])
-        tally[0] += 1
-        if len(tally) <= _KEPT:
-            tally.append(place)
+        entry = self.events.setdefault(event, [0])
+        entry[0] += 1
+        if len(entry) <= _KEPT:
+            entry.append(place)
 
     def count(self, event: str) -> int:
         return self.events.get(event, [0])[0]
@@ -61,7 +83,7 @@ class DataStatistics:
         return f"{' and '.join(self.formats)}, as {' and '.join(self.styles)}"
 
     def warnings(self) -> Iterator[tuple[str, str]]:
-        """Each event with its sentence."""
+        """Yield each event with its sentence."""
         for event in [*(it for it in self.events if it not in _EVENTS), *filter(self.count, _EVENTS)]:
             rows = row_count(self.count(event))
             places = self.places(event, "\n", _KEPT) if event == "bad_rows" else self.places(event)
@@ -69,9 +91,28 @@ class DataStatistics:
             yield event, _EVENTS[event].format(**details) if event in _EVENTS else f"In {rows}, {event}: {places}."
 
     def tell_findings(self, name: str) -> None:
-        if self.unused:
-            log.info(f"{name}: these fields are not used: {first_few(list(map(repr, self.unused)), ', ', shown=10)}.")
+        tell_unused(name, [it for it in self.unused if not (self.is_for_own_loss and it in self.numbers)])
         for note in self.notes:
             log.info(f"{name}: {note}")
         for sentence in (*self.cautions, *(sentence for _, sentence in self.warnings())):
             log.warning(sentence)
+
+
+def tell_unused(name: str, columns: Sequence[str]) -> None:
+    """Log the columns of a dataset that nothing reads, with a warning for one that looks like weights."""
+    if columns:
+        log.info(f"{name}: these fields are not used: {first_few(list(map(repr, columns)), ', ', shown=10)}.")
+    for column in (it for it in columns if normal(it) in _NAMES_OF_WEIGHTS):
+        log.warning(f"{name}: {column!r} does not weight the rows. If it should, set weight_column={column!r}.")
+
+
+def number_in(fields: Mapping[str, Any], name: str) -> float:
+    """Read a finite number, or text that spells one, as a CSV cell does."""
+    if name not in fields:
+        raise RowError(f"field {name!r} is missing")
+    try:
+        if math.isfinite(number := float(fields[name])):
+            return number
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        pass
+    raise RowError(f"field {name!r} must be a number, not {reprlib.repr(fields[name])}")

@@ -37,6 +37,7 @@ _SCHEMA = pa.schema(
         "lengths": pa.large_list(pa.int32()),
         "origin": pa.large_binary(),
         "row": pa.int64(),
+        "fields": pa.large_string(),  # JSON of an example's fields and members, or null
     }
 )
 
@@ -45,7 +46,7 @@ Manifest = tuple[dict[str, Any], NDArray[np.int64]]
 
 
 class Store(Sequence[Example]):
-    """An example is read when it is asked for. Pickles as its path."""
+    """Examples in a file, each read when it is asked for. It pickles as its path."""
 
     def __init__(self, path: Path, names: Sequence[str]) -> None:
         """`names` are those of the table's parts, which may have had others when they were tokenised."""
@@ -60,7 +61,7 @@ class Store(Sequence[Example]):
         self.facts: dict[str, Any] = json.loads(metadata[b"facts"])
         self._count = int(metadata[b"count"])
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Store, (self.path, self._names)
 
     def __len__(self) -> int:
@@ -77,13 +78,16 @@ class Store(Sequence[Example]):
         if self._reads % _READS_BETWEEN_RELEASES == 0 and hasattr(mmap, "MADV_DONTNEED"):
             self._map.madvise(mmap.MADV_DONTNEED)  # or the whole file would come to count as this process's memory
         number, place = divmod(range(self._count)[index], _BATCH)
-        *lists, origin, row = (column[place] for column in self._reader.get_batch(number).columns)
+        *lists, origin, row, extra = (column[place] for column in self._reader.get_batch(number).columns)
         ids, trained, lengths = (scalar.values.to_numpy() for scalar in lists)
         ends = np.cumsum(lengths).tolist()
         sequences = (TokenSequence(ids[a:b], trained[a:b]) for a, b in zip([0, *ends], ends, strict=False))
-        return Example(tuple(sequences), self.renamed(origin.as_py().decode(errors="surrogatepass")), None, row.as_py())
+        fields, members = json.loads(extra.as_py()) if extra.is_valid else ({}, ())
+        origin = self.renamed(origin.as_py().decode(errors="surrogatepass"))
+        return Example(tuple(sequences), origin, fields, row.as_py(), members)
 
     def renamed(self, place: str) -> str:
+        """Give a stored origin the name that its table has now."""
         for old, new in self._renamed:
             if f"{old}, row " in place:
                 return place.replace(f"{old}, row ", f"{new}, row ")
@@ -93,7 +97,7 @@ class Store(Sequence[Example]):
 
 
 def find(key: str, names: Sequence[str]) -> Store | None:
-    """A file's name ends with the checksum of its content. One that does not match is removed."""
+    """Open the cached store of this key. A file that does not match the checksum in its name is removed."""
     for path in (it for folder in _folders_in_use() for it in folder.glob(f"{key}-*.arrow")):
         with suppress(OSError, ValueError, KeyError, pa.ArrowException):
             if path.stem.endswith(_checksum(path)):
@@ -108,7 +112,7 @@ def find(key: str, names: Sequence[str]) -> Store | None:
 def write(
     key: str | None, names: Sequence[str], examples: Iterable[Example], manifest: Callable[[], Manifest]
 ) -> Store:
-    """With no `key`, the file is named by its content. It appears whole or not at all, so jobs can share the cache."""
+    """Store examples under `key`, or else by content. The file appears whole or not at all, so jobs can share it."""
     folder = _writable_folder()
     unfinished, count, remaining = folder / f"{secrets.token_hex(8)}.part", 0, iter(examples)
     try:
@@ -128,7 +132,7 @@ def write(
 
 
 def scratch(names: Sequence[str], examples: Iterable[Example]) -> Store:
-    """A store that nothing will look for, and that lasts as long as it is open."""
+    """Write a store that is not cached, and that lasts as long as it is open."""
     held = write(secrets.token_hex(16), names, examples, lambda: ({}, np.empty(0, dtype=np.int64)))
     with suppress(OSError):
         held.path.unlink()
@@ -136,7 +140,7 @@ def scratch(names: Sequence[str], examples: Iterable[Example]) -> Store:
 
 
 class _Sink:
-    """Explains its own failures, and lets those of whatever makes the examples pass."""
+    """Writes an Arrow file. It explains its own failures, and lets those of whatever makes the examples pass."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -146,12 +150,12 @@ class _Sink:
     def __enter__(self) -> "_Sink":
         return self
 
-    def __exit__(self, kind: Any, *_: Any) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         with self._file:
             if kind is None:
                 self._explained(self._writer.close)
 
-    def write(self, batch: Any, metadata: dict[str, Any] | None = None) -> None:
+    def write(self, batch: pa.RecordBatch, metadata: dict[str, Any] | None = None) -> None:
         self._explained(lambda: self._writer.write_batch(batch, metadata))
 
     def _explained(self, act: Callable[[], Any]) -> Any:
@@ -163,7 +167,7 @@ class _Sink:
             ) from None
 
 
-def _batch(examples: list[Example]) -> Any:
+def _batch(examples: list[Example]) -> pa.RecordBatch:
     sequences = sequences_of(examples)
     lengths = np.array([len(sequence.ids) for sequence in sequences], dtype=np.int32)
     firsts = np.cumsum([0, *(len(example.sequences) for example in examples)])
@@ -174,6 +178,10 @@ def _batch(examples: list[Example]) -> Any:
         pa.LargeListArray.from_arrays(firsts, lengths),
         pa.array([example.origin.encode(errors="surrogatepass") for example in examples], pa.large_binary()),
         pa.array([example.row for example in examples], pa.int64()),
+        pa.array(
+            [json.dumps([it.fields, it.members]) if it.fields or it.members else None for it in examples],
+            pa.large_string(),
+        ),
     ]
     return pa.RecordBatch.from_arrays(columns, schema=_SCHEMA)
 

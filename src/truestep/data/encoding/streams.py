@@ -14,21 +14,26 @@ Pass = Callable[[], tuple[Iterator[Example], DataStatistics]]
 
 
 class StreamedExamples(Streamed):
-    def __init__(self, source: Any, begin: Pass, name: str, seed: int) -> None:
-        """`begin` starts a pass over `source`."""
-        super().__init__(_Examples(source, begin, name), name, seed)
+    """A stream of tokenised examples. `begin` starts a pass over `source`."""
 
-    def fetch(self, selection: list[Any]) -> list[Any]:
+    def __init__(self, source: object, begin: Pass, name: str, seed: int) -> None:
+        def begin_counting() -> tuple[Iterator[Example], DataStatistics]:
+            examples, self.statistics = begin()
+            return examples, self.statistics
+
+        super().__init__(_Examples(source, begin_counting, name), name, seed)
+
+    def fetch(self, selection: list[Any]) -> list[Example]:
         return [row.fields for row in selection]
 
-    def sample(self, size: int) -> list[Any]:
+    def sample(self, size: int) -> list[Example]:
         return self.fetch(super().sample(size))
 
 
 class _Examples:
     """Tells of each kind of finding when it first occurs, and gives the totals at the end of the first pass."""
 
-    def __init__(self, source: Any, begin: Pass, name: str) -> None:
+    def __init__(self, source: object, begin: Pass, name: str) -> None:
         self._source, self._begin, self._name = source, begin, name
         self._told: set[str] = set()
         self._has_begun = self._has_ended = False

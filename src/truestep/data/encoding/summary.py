@@ -16,7 +16,7 @@ _SAMPLED_EXAMPLES = 2048
 
 
 class Summariser:
-    """Sees each example once, and keeps none."""
+    """Counts and hashes examples as they pass, and keeps none."""
 
     def __init__(self) -> None:
         self._hasher = hashlib.blake2b(digest_size=16)
@@ -66,7 +66,7 @@ class Summariser:
 
 
 def tree_tokens(examples: Sequence[Example], tokens: int, order: StepOrder) -> int:
-    """The tokens that are left when each step's shared prefixes count once: the first steps', scaled up to all."""
+    """Estimate the tokens that are left when each step's shared prefixes count once, from the first steps."""
     seen = left = 0
     for position in range(min(order.steps_per_epoch or 0, max(1, _SAMPLED_EXAMPLES // order.step_size))):
         step = sequences_of(examples[index] for index in order.indices(0, position)[:_SAMPLED_EXAMPLES])

@@ -6,22 +6,21 @@ from pathlib import Path
 from torch import nn
 
 from truestep.checkpoint.finding import Checkpoint
-from truestep.config.dpo import DPOConfig
 from truestep.scoring.reference.scores import Reference
 
 _SYNCED = "reference.safetensors"
 
 
 @dataclass
-class InRun:
+class ReferenceInRun:
     reference: Reference
     policy: nn.Module
-    args: DPOConfig
+    folder: Path
     is_first_policy: bool
     """Whether the reference is the policy as it was given, and not a `ref_model`."""
 
     def fingerprint(self, checkpoint: Checkpoint | None) -> str:
-        """To be compared with the checkpoint's."""
+        """Identify the reference, for comparison with the checkpoint's."""
         model = self.reference.model
         then = checkpoint.manifest["identity"].get("reference", {}).get("fingerprint") if checkpoint else None
         if checkpoint and then and self._takes_synced(checkpoint):  # whatever it is now
@@ -34,8 +33,9 @@ class InRun:
         return model.fingerprint
 
     def begin(self, checkpoint: Checkpoint | None) -> None:
+        """Take over the scores, or the synced weights, of the run that is resumed."""
         reference, model = self.reference, self.reference.model
-        if self.args.sync_ref_model:
+        if reference.settings.sync_steps:
             reference.forget()
             model.move_towards(self.policy, 0)  # which checks that it can
             if checkpoint and self._takes_synced(checkpoint):
@@ -45,27 +45,27 @@ class InRun:
             stored = _folder_in(checkpoint.path.parent, model.name_in_cache)
             # A run that held the reference in fp32 goes on with the scores that it has.
             reference.keep_in(stored if stored.exists() else stored.with_name(model.fingerprint))
-        reference.keep_in(_folder_in(self.args._folder, model.name_in_cache))
+        reference.keep_in(_folder_in(self.folder, model.name_in_cache))
 
     def put_away(self, *, is_needed: bool, is_source_replaced: bool) -> None:
-        """Stores the weights if they could not be had again, and frees them unless the steps need them."""
+        """Store the weights if they could not be had again, and free them unless the steps need them."""
         model = self.reference.model
-        path = _folder_in(self.args._folder, model.fingerprint) / "weights.safetensors"
+        path = _folder_in(self.folder, model.fingerprint) / "weights.safetensors"
         model.store(path, even_if_loadable=is_source_replaced)
         model.hold_for_scoring() if is_needed else model.release()
 
     def after_step(self, step: int) -> None:
-        if self.args.sync_ref_model:
+        if sync_steps := self.reference.settings.sync_steps:
             self.reference.forget()  # at every step, so that a resumed run scores exactly as an unbroken one
-            if step % self.args.ref_model_sync_steps == 0:
-                self.reference.model.move_towards(self.policy, self.args.ref_model_mixup_alpha)
+            if step % sync_steps == 0:
+                self.reference.model.move_towards(self.policy, self.reference.settings.sync_share)
 
     def add_to_checkpoint(self, folder: Path) -> None:
-        if self.args.sync_ref_model:
+        if self.reference.settings.sync_steps:
             self.reference.model.write(folder / _SYNCED)
 
     def _takes_synced(self, checkpoint: Checkpoint) -> bool:
-        return self.args.sync_ref_model and _SYNCED in checkpoint.manifest["files"]
+        return bool(self.reference.settings.sync_steps) and _SYNCED in checkpoint.manifest["files"]
 
 
 def _folder_in(run: Path, fingerprint: str) -> Path:

@@ -3,22 +3,24 @@
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from truestep.caches import cache_folder
-from truestep.config.dpo import DPOConfig
-from truestep.data.examples import TokenSequence
+from truestep.config.language_model import LanguageModelArguments
+from truestep.data.examples import Example, TokenSequence, sequences_of
 from truestep.distributed.base import Processes
 from truestep.models.casts import keeping_casts
 from truestep.models.modes import in_mode
 from truestep.models.out_of_memory import fatal, unless_out_of_memory
-from truestep.parallel.shards import shards_of
-from truestep.scoring.planner import Budget, Group, SequenceBatch, budget_for
+from truestep.parallel.placing import needs_all_ranks
+from truestep.scoring.planner import Budget, SequenceBatch, budget_for
 from truestep.scoring.reference.models import ReferenceModel
 from truestep.scoring.reference.score_files import ScoreFolder, Scores, key_of
 from truestep.scoring.scorer import Scorer
@@ -33,44 +35,62 @@ _ROOM_ON_A_GPU = 8192  # tokens
 _UNBOUNDED = Budget(2**62)
 
 
+class ReferenceSettings(NamedTuple):
+    """What a method lets its users decide about the reference. See `DPOConfig`."""
+
+    noun: str = "example"
+    """What messages call an example."""
+    precompute: bool | None = None
+    batch_size: int | None = None
+    cache_dir: str | None = None
+    sync_steps: int | None = None
+    sync_share: float = 0.0
+
+    @property
+    def precomputes(self) -> bool:
+        return self.precompute is not False and not self.sync_steps
+
+
 class Reference:
-    """Every process holds all scores, since a pair may fall to any of them."""
+    """A frozen model's log-probs, computed once. Every rank holds them all, since an example may fall to any."""
 
     def __init__(
         self,
         model: ReferenceModel,
-        args: DPOConfig,
+        args: LanguageModelArguments,
+        settings: ReferenceSettings,
         processes: Processes,
         change: Callable[[Scorer], Scorer] = lambda scorer: scorer,
     ) -> None:
-        self.model, self.args = model, args
+        self.model, self.args, self.settings = model, args, settings
         self._processes, self._change = processes, change
         self._scores: Scores = {}
         self._runs_own: ScoreFolder | None = None
         self._limit: int | None = None
-        """On a micro-batch's tokens before sharing, once memory has run out."""
+        """The most tokens in a micro-batch before sharing, once memory has run out."""
 
     def log_probs(self, sequences: Sequence[TokenSequence]) -> Tensor:
+        """Look up the log-prob of every trained token, in the order in which a `Scorer` gives them."""
         return torch.from_numpy(np.concatenate([self._scores[key_of(sequence)] for sequence in sequences]))
 
-    def ensure(self, pairs: Sequence[Group], processes: Processes) -> None:
-        """Each of the `processes` scores those of its own pairs that are new."""
-        missing = self._missing(pairs)
-        if any(processes.gather("the reference's pairs", bool(missing))):
+    def ensure(self, examples: Sequence[Example], processes: Processes) -> None:
+        """Score the examples that are new. Each of the `processes` passes its own."""
+        missing = self._missing(examples)
+        if any(processes.gather("the reference's examples", bool(missing))):
             with self.model.present(), keeping_casts(unless=self.args._checkpoints_activations):
                 scorer = self._change(self.model.scorer())
                 scores = self._scores_of(scorer, self._plan(scorer, missing))
                 self._add(self._processes.gather("the reference's scores", scores))
 
-    def precompute(self, pairs: Sequence[Group], bar: Bar) -> None:
-        """Every process is given all the pairs."""
-        if not (missing := self._missing(pairs)):
+    def precompute(self, examples: Sequence[Example], bar: Bar) -> None:
+        """Take the examples' scores from the cache, and compute and cache the others. Every rank passes them all."""
+        if not (missing := self._missing(examples)):
             return
         processes, cache = self._processes, ScoreFolder(self._cache_folder / self.model.name_in_cache)
-        wanted = {key_of(sequence) for pair in missing for sequence in pair}
+        wanted = {key_of(sequence) for sequence in sequences_of(missing)}
         self._add([processes.from_main("the reference's cache", lambda: cache.read(wanted))])
         cached, missing = len(missing) - len(self._missing(missing)), self._missing(missing)
-        log.info(f"The reference: {len(missing):,} pairs to score, {cached:,} from the cache.")
+        log.info(f"The reference: {len(missing):,} {self.settings.noun}s to score, {cached:,} from the cache.")
         if not missing:
             return
         with (
@@ -86,7 +106,7 @@ class Reference:
                 added = self._add(processes.gather("the reference's scores", own))
                 if processes.is_main:
                     cache.add(added)
-                advance(sum(len(batch.sequences) for batch in turn) // 2)
+                advance(sum(len(batch.examples) for batch in turn))
 
     def keep_in(self, folder: Path) -> None:
         """Take the scores that are in a run's folder, and put there all that are or will be used."""
@@ -101,11 +121,11 @@ class Reference:
 
     @property
     def _cache_folder(self) -> Path:
-        return Path(self.args.ref_cache_dir or cache_folder()).expanduser() / "reference-v1"
+        return Path(self.settings.cache_dir or cache_folder()).expanduser() / "reference-v1"
 
-    def _missing(self, pairs: Iterable[Group]) -> list[Group]:
-        by_keys = {tuple(map(key_of, pair)): pair for pair in pairs}
-        return [pair for keys, pair in by_keys.items() if not all(key in self._scores for key in keys)]
+    def _missing(self, examples: Iterable[Example]) -> list[Example]:
+        by_keys = {tuple(map(key_of, it.sequences)): it for it in examples}
+        return [it for keys, it in by_keys.items() if not all(key in self._scores for key in keys)]
 
     def _add(self, parts: list[Scores]) -> Scores:
         added = {key: scores for part in parts for key, scores in part.items() if key not in self._scores}
@@ -114,41 +134,42 @@ class Reference:
             self._runs_own.add(added)
         return added
 
-    def _plan(self, scorer: Scorer, pairs: list[Group]) -> list[SequenceBatch]:
+    def _plan(self, scorer: Scorer, examples: list[Example]) -> list[SequenceBatch]:
         args, plan = self.args, scorer.planner.plan
-        if size := args.precompute_ref_batch_size:
-            pairs = sorted(pairs, key=lambda pair: sort_key(pair[0].ids))  # neighbours share the most
-            return [it for start in range(0, len(pairs), size) for it in plan(pairs[start : start + size], _UNBOUNDED)]
-        longest = max((len(sequence) for pair in pairs for sequence in pair), default=0)
-        implied = _ROOM_WITHOUT_GRADIENTS * 2 * args.per_device_train_batch_size * longest
+        if size := self.settings.batch_size:
+            examples = sorted(examples, key=lambda it: sort_key(it.sequences[0].ids))  # neighbours share the most
+            return [
+                it for start in range(0, len(examples), size) for it in plan(examples[start : start + size], _UNBOUNDED)
+            ]
+        longest = max(map(len, sequences_of(examples)), default=0)
+        widest = max((len(it.sequences) for it in examples), default=0)
+        implied = _ROOM_WITHOUT_GRADIENTS * widest * args.per_device_train_batch_size * longest
         device = scorer.precision.device
         room = None if device.type == "cpu" else _ROOM_ON_A_GPU
         budget = budget_for(args.max_tokens_per_micro_batch, implied, longest, device, room)
-        return plan(pairs, Budget(budget.most))
+        return plan(examples, Budget(budget.most))
 
     def _scores_of(self, scorer: Scorer, batches: Iterable[SequenceBatch]) -> Scores:
         scores: Scores = {}
         for batch in batches:
             sequences = batch.sequences
             if (log_probs := self._if_it_fits(scorer, batch)) is None:
-                middle = len(sequences) // 4 * 2
-                scores |= self._scores_of(scorer, [batch.part(0, middle), batch.part(middle, len(sequences))])
-            elif log_probs.isnan().any() and len(sequences) > 2:  # it spreads to a pair's neighbours
-                pairs = list(zip(sequences[::2], sequences[1::2], strict=True))
-                scores |= self._scores_of(scorer, scorer.planner.plan(pairs, Budget(0)))
+                scores |= self._scores_of(scorer, batch.halves())
+            elif log_probs.isnan().any() and len(batch.examples) > 1:  # it spreads to an example's neighbours
+                scores |= self._scores_of(scorer, scorer.planner.plan(batch.examples, Budget(0)))
             else:
                 parts = log_probs.split([sequence.trained_count for sequence in sequences])
                 scores |= {key_of(it): part.numpy().copy() for it, part in zip(sequences, parts, strict=True)}
         return scores
 
     def _if_it_fits(self, scorer: Scorer, batch: SequenceBatch) -> Tensor | None:
-        """The log-probs of a micro-batch, or None if it must be halved for want of memory."""
-        size, is_one_pair = sum(map(len, batch.sequences)), len(batch.sequences) <= 2
-        if self._limit and size > self._limit and not is_one_pair:
+        """Score a micro-batch, or return None if it must be halved for want of memory."""
+        size, is_one = sum(map(len, batch.sequences)), len(batch.examples) == 1
+        if self._limit and size > self._limit and not is_one:
             return None
         if (log_probs := unless_out_of_memory(partial(_log_probs, scorer, batch))) is None:
-            if is_one_pair or shards_of(scorer.model):
-                reason = "that is a single pair" if is_one_pair else "a pass under FSDP2 is not taken again"
+            if is_one or needs_all_ranks(scorer.model):
+                reason = f"that is a single {self.settings.noun}" if is_one else "a pass under FSDP2 is not taken again"
                 raise fatal(f"The reference's pass over {size:,} tokens", (), reason)
             self._limit = (size + 1) // 2
             log.warning(f"The reference ran out of memory. It goes on with at most {self._limit:,} tokens at a time.")
@@ -157,4 +178,4 @@ class Reference:
 
 def _log_probs(scorer: Scorer, batch: SequenceBatch) -> Tensor:
     with torch.no_grad(), in_mode(scorer, training=False), scorer.ready_for(batch):
-        return scorer(batch, Detail.LOG_PROBS)[0].log_probs.cpu()
+        return scorer(batch, replace(scorer.head, detail=Detail.LOG_PROBS))[0].log_probs.cpu()

@@ -42,7 +42,7 @@ class Collation:
             examples = sorted(examples, key=lambda example: self._length(example) or 0, reverse=True)
         return [part for start, stop in spans for part in self.trimmed(self.collate(examples[start:stop]))]
 
-    def share(self, step: Step, batch_size: int) -> StepShard:
+    def shard(self, step: Step, batch_size: int) -> StepShard:
         if step.parts == 1:
             return StepShard(list(range(step.size)), self(step.fetch(range(step.size)), batch_size))
         if self.together:

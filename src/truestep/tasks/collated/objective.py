@@ -26,6 +26,8 @@ from truestep.scoring.fusing import FusedLayers, using_fused_layers
 from truestep.tasks.collated.collation import Collation
 from truestep.tasks.router_loss import RouterLoss
 
+Describe = Callable[[Mapping[str, Any], Any], dict[str, tuple[Tensor, float]]]
+"""Computes metrics from a batch and the model's output."""
 _LOGGED_ALREADY = ("loss", "grad_norm", "learning_rate", "num_tokens", "epoch", "step")
 
 
@@ -43,8 +45,7 @@ class ModelLoss:
     needs_labels: bool = False
     """Whether a batch without labels has no loss, as opposed to one that needs none."""
     router_loss: RouterLoss | None = None
-    describe: Callable[[Mapping[str, Any], Any], dict[str, tuple[Tensor, float]]] | None = None
-    """Metrics from a batch and the model's output."""
+    describe: Describe | None = None
     predict: Callable[[Mapping[str, Any], Any, Tensor | None, int], Any] | None = None
     """What to keep of a batch, given the model's output, the loss and the number of rows."""
     fused: FusedLayers = field(default_factory=FusedLayers)

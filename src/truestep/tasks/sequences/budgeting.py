@@ -3,16 +3,17 @@
 import logging
 import math
 from bisect import bisect_right
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from itertools import pairwise
 
 import numpy as np
 from torch import nn
 from torch.optim import Optimizer
+from transformers import PretrainedConfig
 
+from truestep.config.language_model import LanguageModelArguments
 from truestep.data.examples import Example, TokenSequence, shared_length
 from truestep.data.sets import ExampleSet, Prepared
 from truestep.distributed.base import Processes
@@ -20,20 +21,21 @@ from truestep.engine.footprint import Growth, gradient_bytes, least_free_bytes, 
 from truestep.engine.memory import MemoryPlan, OutOfMemory
 from truestep.models.devices import is_a_gpu
 from truestep.models.modes import configs_of
-from truestep.parallel.shards import reshard, shards_of
+from truestep.parallel.placing import between_steps, buffer_bytes, needs_all_ranks
 from truestep.scoring.flash import most_keys_a_node
 from truestep.scoring.head import workspace_bytes
 from truestep.scoring.layouts import has_pattern
 from truestep.scoring.scorer import Scorer
 from truestep.scoring.sdpa import MOST_KEYS_KEPT
+from truestep.tasks.base import Checkpointing
+from truestep.tasks.sequences.objective import SequenceObjective
 from truestep.tasks.sequences.splitter import SequenceSplitter
-from truestep.tasks.sft import SFTObjective
 from truestep.versions import is_checkpointing
 
 log = logging.getLogger(__name__)
 
 _USABLE = 0.85  # of the free memory: an allocator cannot use every gap
-_MOST_PAIRS_READ = 100_000  # to find the longest
+_MOST_EXAMPLES_READ = 100_000  # to find the longest
 _UNBOUNDED = 2**62
 _NEEDS_WHOLE_SCORES = ("attention_dropout", "attn_pdrop", "attn_logit_softcapping")
 
@@ -47,9 +49,8 @@ class Budgeting:
     optimizer: Optimizer
     examples: ExampleSet
     processes: Processes
-    args: Any
-    checkpointing: Callable[[], AbstractContextManager[None]]
-    """Turns activation checkpointing on for a while."""
+    args: LanguageModelArguments
+    checkpointing: Checkpointing
 
     def plan(self) -> MemoryPlan:
         """Choose for all ranks alike, and say what was chosen."""
@@ -65,7 +66,7 @@ class Budgeting:
         return plan
 
     def _measured(self, free: int) -> tuple[MemoryPlan, str | None]:
-        """The plan, and what is not expected to fit even so."""
+        """Plan from trial passes. Also names what is not expected to fit even so."""
         args, model, usable = self.args, self.scorer.model, _USABLE * free
         was_on = is_checkpointing(model)
         plain = self._growth(training=not was_on)  # in eval mode nothing is checkpointed
@@ -75,7 +76,7 @@ class Budgeting:
         def fits(tokens: int) -> bool:
             return self._bytes(tokens, plain, kept) <= usable
 
-        largest = self._longest * (2 if self.split.in_pairs else 1)
+        largest = self._longest * self.split.sequences_per_example
         largest = largest if fits(largest) else self._largest_example(largest)
         is_refused = args._refuses_checkpointing
         may_start = getattr(model, "supports_gradient_checkpointing", False) and not (is_on or is_refused)
@@ -107,7 +108,7 @@ class Budgeting:
             log.warning(f"By an estimate, {shortfall} does not fit in the {free}. It is tried all the same.")
 
     def _bytes(self, tokens: int, plain: Growth, kept: Growth | None = None) -> float:
-        """The peak of a step in micro-batches of `tokens`. `kept` is what is saved, if less is than in `plain`."""
+        """Estimate a step's peak in micro-batches of `tokens`. `kept` replaces `plain` under checkpointing."""
         kept = kept or plain
         planner, attended = self.scorer.planner, min(tokens, self._longest)
         if has_pattern(planner.layout, planner.packing):
@@ -126,21 +127,15 @@ class Budgeting:
     @cached_property
     def _fixed(self) -> float:
         """What does not grow with the micro-batch: gradients, the optimizer's state, and the ranks' buffers."""
-        model, gradients = self.scorer.model, gradient_bytes(self.scorer.model)
-        trained = [weight for weight in model.parameters() if weight.requires_grad]
-        total = gradients + optimizer_bytes(self.optimizer)
-        if not shards_of(model):  # autograd makes a weight's gradient before it adds it; DDP's buckets hold all again
-            return total + 2 * max((it.nbytes for it in trained), default=0) + gradients * (self.processes.size > 1)
-        # FSDP holds the root and two blocks whole: each with a buffer to gather into, and gradients to reduce.
-        sizes = {it: it.numel() * (12 if it.requires_grad else 2 * it.element_size()) for it in model.parameters()}
-        root = sum(sizes[it] for it in self._tables)
-        return total + root + 2 * (sum(sizes.values()) - root) / self._layers
+        model = self.scorer.model
+        buffers = buffer_bytes(model, self.processes, self._tables, self._layers)
+        return gradient_bytes(model) + optimizer_bytes(self.optimizer) + buffers
 
     @cached_property
     def _copies(self) -> int:
         """Under autocast, each fp32 matrix has a half-precision copy for the length of a step."""
         model = self.scorer.model
-        if not self.scorer.precision.autocast_dtype or shards_of(model):
+        if not self.scorer.precision.autocast_dtype or needs_all_ranks(model):
             return 0
         return sum(2 * it.numel() for it in model.parameters() if it.ndim > 1 and it.element_size() == 4)
 
@@ -161,7 +156,7 @@ class Budgeting:
         return self._layers * most_heads * width * (2 if planner.is_half else 4)
 
     def _bound(self) -> Growth:
-        """Well over what a model of these shapes saves, without running it."""
+        """Overestimate what a model of these shapes saves for its backward pass, without running it."""
         model, planner = self.scorer.model, self.scorer.planner
         floats = 3 * sum(sum(shape[-2:]) * math.prod(shape[:-2]) for shape in self._matrices)
         floats *= 1 if planner.layout == "tree" else 16  # it may be a recurrent model, with a state for each token
@@ -176,19 +171,18 @@ class Budgeting:
         scorer = self.scorer
         unit = 16 if scorer.precision.device.type == "cpu" else 128  # a GPU's kernels round their sizes up
         unit = max(1, min(unit, (self._longest - 1) // 4))
-        objective, sizes = SFTObjective(scorer, None, None, None), {}
+        objective, sizes = SequenceObjective(scorer, self.args), {}
         try:
             for length in (unit, 2 * unit, 4 * unit):
                 places = np.arange(length + 1)
                 sequence = TokenSequence(places % scorer.head.vocabulary_size, places == length)
                 batches = objective.split([Example((sequence,), "a trial of memory")], 1)
-                sizes[length] = saved_bytes(scorer.model, objective, batches, training=training)
+                with between_steps(scorer.model):
+                    sizes[length] = saved_bytes(scorer.model, objective, batches, training=training)
         except OutOfMemory:
-            if shards_of(scorer.model):  # the other ranks are waiting
+            if needs_all_ranks(scorer.model):  # the other ranks are waiting
                 raise
             return Growth(math.inf, 0, 0)
-        finally:
-            reshard(scorer.model)
         return Growth.through(sizes)
 
     @cached_property
@@ -199,7 +193,7 @@ class Budgeting:
     @cached_property
     def _wanted(self) -> int:
         """The largest micro-batch that there could be if memory were no object."""
-        example = 2 * self._longest if self.split.in_pairs else self.split.block_length or self._longest
+        example = self.split.block_length or self.split.sequences_per_example * self._longest
         return min(max(self._cap, example), self.args._step_size * example)
 
     @cached_property
@@ -208,21 +202,23 @@ class Budgeting:
         if lengths := (self.examples.summary or {}).get("lengths"):
             longest = lengths["bin_width"] * len(lengths["counts"])
             is_cut = longest - lengths["bin_width"] < (self.args.max_length or 0) < longest
-            return self.args.max_length if is_cut else longest
+            return (is_cut and self.args.max_length) or longest
         return self.args.max_length or max(len(it) for example in self.examples.sample(32) for it in example.sequences)
 
     def _largest_example(self, bound: int) -> int:
-        """On a tree a pair shares its prompt, so it may be far less than twice its longer sequence."""
-        examples, is_shared = self.examples, self.split.in_pairs and self.scorer.planner.layout == "tree"
-        if not (is_shared and isinstance(examples, Prepared) and (examples.count or 0) <= _MOST_PAIRS_READ):
+        """Count the tokens of the largest example. On a tree its sequences share a prompt, which lowers the bound."""
+        examples, is_shared = (
+            self.examples,
+            self.split.sequences_per_example > 1 and self.scorer.planner.layout == "tree",
+        )
+        if not (is_shared and isinstance(examples, Prepared) and (examples.count or 0) <= _MOST_EXAMPLES_READ):
             return bound
-        pairs = (examples.fetch([index])[0].sequences for index in range(examples.count or 0))
-        return max(len(first) + len(second) - shared_length(first.ids, second.ids) for first, second in pairs)
+        every = ([it.ids for it in examples.fetch([index])[0].sequences] for index in range(examples.count or 0))
+        return max(sum(map(len, ids)) - sum(shared_length(*two) for two in pairwise(ids)) for ids in every)
 
     @cached_property
-    def _config(self) -> Any:
-        model: Any = self.scorer.model
-        return model.config.get_text_config()
+    def _config(self) -> PretrainedConfig:
+        return self.scorer.model.config.get_text_config()
 
     @property
     def _layers(self) -> int:
@@ -242,6 +238,6 @@ class Budgeting:
 
 
 def _rounded_down(tokens: int) -> int:
-    """To three binary digits, so that a little more or less free memory seldom changes the micro-batches."""
+    """Round to three binary digits, so that a small change in free memory seldom changes the micro-batches."""
     spare = max(0, tokens.bit_length() - 3)
     return tokens >> spare << spare

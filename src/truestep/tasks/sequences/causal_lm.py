@@ -1,12 +1,13 @@
-"""What the SFT and DPO trainers share: a causal language model with its tokenizer."""
+"""Loading a causal language model with its tokenizer, its adapter and its reference."""
 
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from truestep.config.language_model import LanguageModelArguments
 from truestep.distributed.joining import join
@@ -19,17 +20,16 @@ from truestep.models.loading import ModelSource
 from truestep.models.parts import tokenizer_of
 from truestep.models.precision import Precision, prepare_trained_weights
 from truestep.models.templates import adopt_template, training_rows
-from truestep.parallel.shards import reshard, shards_of
+from truestep.parallel.placing import between_steps, needs_all_ranks
 from truestep.scoring.probe import probe
-from truestep.scoring.reference.models import multiplied_weights
+from truestep.scoring.reference.identity import Digests, digests_of
+from truestep.scoring.reference.models import EarlierPolicy, OtherModel, ReferenceModel, Rounding, multiplied_weights
 from truestep.scoring.scorer import Scorer
 from truestep.tasks.sequences.tokenising import Tokenising
-from truestep.trainers import checks
 
 log = logging.getLogger(__name__)
 
-BeforeRounding = Callable[[Any, list[torch.nn.Parameter]], None]
-"""Is shown a model, and those of its weights that are about to be rounded to bf16."""
+ONLY_AN_ADAPTER = "Quantised weights cannot be trained, only an adapter on them. Pass a peft_config, or --use_peft."
 
 
 class CausalLM:
@@ -37,13 +37,13 @@ class CausalLM:
 
     def __init__(
         self,
-        model: Any,
+        model: object,
         processing_class: Any,
         args: LanguageModelArguments,
         precision: Precision,
-        peft_config: Any,
-        quantization_config: Any,
-        ref_model: Any = None,
+        peft_config: object = None,
+        quantization_config: object = None,
+        ref_model: object = None,
         may_see: bool = False,
     ) -> None:
         given = {"model": model} | ({} if ref_model is None else {"ref_model": ref_model})
@@ -52,7 +52,12 @@ class CausalLM:
         self.sources = [ModelSource(it, name, options, args.trust_remote_code, may_see) for name, it in given.items()]
         policy = self.sources[0]
         if quantization_config is not None:
-            checks.can_be_quantised(policy, args, has_adapter=peft_config is not None or policy.adapter is not None)
+            if policy.is_loaded:
+                raise InputError("quantization_config is given, but the model is loaded already. Pass its name.")
+            if (args.model_init_kwargs or {}).get("quantization_config") is not None:
+                raise InputError("quantization_config is given twice: to the trainer, and in model_init_kwargs.")
+            if peft_config is None and policy.adapter is None:
+                raise InputError(ONLY_AN_ADAPTER)
         if policy.adapter is not None and peft_config is not None:
             check_continues(policy.adapter, peft_config, policy.name)
         if any(it is not None for it in (args.model_init_kwargs or {}).values()) and all(
@@ -82,24 +87,20 @@ class CausalLM:
                 raise InputError(f"eos_token={eos!r} is not one of the tokenizer's tokens.")
             self.tokenizer.eos_token = eos
 
-    @classmethod
-    def for_data(cls, model: str, args: LanguageModelArguments) -> "CausalLM":
-        """One that will only tokenise."""
-        return cls(model, None, args, Precision(torch.device("cpu")), None, None)
-
-    def findings(self, scorer: Scorer | None = None) -> dict[str, Any]:
-        """For `run.json`."""
-        layout = {"layout": asdict(scorer.planner)} if scorer else {}
-        return layout | ({"template_date": self.tokenising.day.isoformat()} if self.tokenising.day else {})
+    @property
+    def findings(self) -> dict[str, str]:
+        """What `run.json` must keep, for a resumed run to get the same tokens."""
+        return {"template_date": self.tokenising.day.isoformat()} if self.tokenising.day else {}
 
     def probed(self, model: Any, role: str = "model") -> Scorer:
-        if self._args.neftune_noise_alpha and self._args.layout == "auto" and role == "model":
-            scorer = self._probed_without_sharing(model)
-        else:
-            scorer = probe(model, self._precision, self._args.layout, role)
-        # Each process works out its own share of a step, which needs all to have one layout.
-        scorer.planner = join().from_main("the choice of a layout", lambda: scorer.planner)
-        reshard(model)
+        """Find the fastest way to run the model that gives its plain result."""
+        with between_steps(model):
+            if self._args.neftune_noise_alpha and self._args.layout == "auto" and role == "model":
+                scorer = self._probed_without_sharing(model)
+            else:
+                scorer = probe(model, self._precision, self._args.layout, role)
+            # Each rank works out its own shard of a step, which needs all to have one layout.
+            scorer.planner = join().from_main("the choice of a layout", lambda: scorer.planner)
         return scorer
 
     def _probed_without_sharing(self, model: Any) -> Scorer:
@@ -109,26 +110,41 @@ class CausalLM:
                 return probe(model, self._precision, layout)
         raise InputError(f"neftune_noise_alpha needs packed or padded rows, and neither suits {type(model).__name__}.")
 
-    def load(self, before_rounding: BeforeRounding = lambda *_: None, *, may_round: bool = True) -> Any:
-        """The policy. Its weights may still be deferred, for `place` to read."""
+    def load(self, digests: Digests | None = None, *, may_round: bool = True) -> nn.Module:
+        """Load the policy, whose weights may stay deferred. `digests` receives those of weights that are rounded."""
         source = self.sources[0]
-        rounds = may_round and self.rounds(source) and (self._peft_config is not None or source.adapter is not None)
+        rounds = may_round and self._rounds(source) and (self._peft_config is not None or source.adapter is not None)
         model = (source.load_deferred if rounds or self._args._is_sharded else source.load)(self._adapted)
         if rounds:
-            before_rounding(model, weights := frozen_weights(model))
-            hold_in_bf16(model, weights)
+            _round(model, frozen_weights(model), digests)
         return model
 
-    def load_reference(self, policy: Any, *, rounds: bool, before_rounding: BeforeRounding = lambda *_: None) -> Any:
-        """The `ref_model`, or else the policy as it was given. Only weights that will be sharded stay deferred."""
+    def reference(
+        self, policy: Scorer, digests: Digests, place: Callable[[nn.Module], None], *, may_round: bool
+    ) -> ReferenceModel:
+        """Set up the `ref_model`, or else the policy as it was given, of which `load` has filled the `digests`."""
+        source, load = self.sources[-1], partial(self._load_reference, policy.model, rounds=False)
+        if len(self.sources) == 1:
+            return EarlierPolicy(policy, join(), None if source.is_loaded else load, digests)
+        model = load(rounds=(rounds := may_round and self._rounds(source)), digests=digests)
+        if not {weight for weight in policy.parameters() if weight.requires_grad}.isdisjoint(model.parameters()):
+            raise InputError("ref_model shares trained weights with model, so it would move. Leave it None for a copy.")
+        source.let_go()
+        load_again = None if source.is_loaded else partial(load, rounds=rounds)
+        rounding = Rounding(digests, load) if rounds else None
+        return OtherModel(
+            model, join(), self._precision, load_again, place, partial(self.probed, role="reference"), rounding
+        )
+
+    def _load_reference(self, policy: Any, *, rounds: bool, digests: Digests | None = None) -> Any:
+        """Load the reference's weights. Only those that will be sharded stay deferred."""
         source, is_sharded = self.sources[-1], self._args._is_sharded
         model = source.load_deferred() if rounds or is_sharded else source.load()
         # It is to compute as the policy does, so that rewards start at 0.
         if rounds:
             is_in_bf16 = next(policy.get_input_embeddings().parameters()).dtype == torch.bfloat16
             weights = frozen_weights(model) if is_in_bf16 else multiplied_weights(model, with_experts=is_sharded)
-            before_rounding(model, weights)
-            hold_in_bf16(model, weights)
+            _round(model, weights, digests)
         elif (model.dtype, policy.dtype) == (torch.float16, torch.float32):
             model.float()
         if source.has_device_map and not is_sharded:
@@ -137,7 +153,7 @@ class CausalLM:
             read_in(model)
         return model
 
-    def rounds(self, source: ModelSource) -> bool:
+    def _rounds(self, source: ModelSource) -> bool:
         """Whether its frozen weights are to be held in bf16."""
         return self._precision.autocast_dtype == torch.bfloat16 and source.may_be_rounded
 
@@ -150,7 +166,7 @@ class CausalLM:
     def make_ready(self, model: Any) -> None:
         if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
             raise InputError("peft_config: adapters that add virtual tokens are not supported. Use LoRA or the like.")
-        if not shards_of(model):
+        if not needs_all_ranks(model):  # or else it is sharded already, and its weights cannot change their type
             prepare_trained_weights(model, self._precision, self._args.learning_rate)
         adopt_generation_config(model, getattr(self._args, "generation_config", None))
         stop_where_trained(model, self.processing_class)
@@ -164,7 +180,13 @@ class CausalLM:
                 )
 
 
-def _loading_options(args: LanguageModelArguments, quantization_config: Any, device: torch.device) -> dict[str, Any]:
+def _round(model: nn.Module, weights: list[nn.Parameter], digests: Digests | None) -> None:
+    if digests is not None:  # a reference is known by its weights as they were loaded
+        digests |= digests_of(model, weights, join())
+    hold_in_bf16(model, weights)
+
+
+def _loading_options(args: LanguageModelArguments, quantization_config: object, device: torch.device) -> dict[str, Any]:
     options = dict(args.model_init_kwargs or {})
     if quantization_config is not None:
         options["quantization_config"] = quantization_config

@@ -1,6 +1,6 @@
-"""Examples of token sequences to the micro-batches that a `Scorer` takes."""
+"""Cutting examples of token sequences into the micro-batches that a `Scorer` takes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,61 +16,61 @@ _FILLER_CONTEXT, _FILLER_TARGETS = 6, 2  # not 1, a size that torch.compile comp
 
 @dataclass(frozen=True)
 class SequenceSplitter:
+    """Each micro-batch counts its `examples`, `sequences` and `label_tokens`. A packed block counts as its rows."""
+
     size_unit, runs_users_code, is_separable = "tokens", False, True
 
     planner: Planner
     device: torch.device
-    token_budget: int | None
-    routed: bool
-    in_pairs: bool = False
+    token_budget: int | None = None
+    routed: bool = False
+    reads_every_token: bool = False
+    sequences_per_example: int = 1
+    """For sizing only."""
     block_length: int | None = None
+    keeps_examples_whole: bool = True
+    """Without it each sequence becomes an example, which a sum over tokens allows."""
+    more_counts: Callable[[Sequence[Example]], dict[str, int]] | None = None
     room: int | None = None
     """The tokens that fit in memory, where that has been found out."""
 
     def __call__(self, examples: Sequence[Example], batch_size: int) -> list[MicroBatch]:
-        if not (sequences := sequences_of(examples)):
+        if not (rows := [row for example in examples for row in example.unpacked()]):
             return []
-        budget = self.budget(max(map(len, sequences)), batch_size)
-        groups = [example.sequences for example in examples] if self.in_pairs else [(it,) for it in sequences]
-        origins = {id(sequence): example.origin for example in examples for sequence in example.sequences}
-        batches = self.planner.plan(groups, budget, routed=self.routed)
-        return [self._counted(batch, [origins[id(it)] for it in batch.sequences]) for batch in batches]
+        if not self.keeps_examples_whole:
+            rows = [Example((sequence,), row.origin, row.fields) for row in rows for sequence in row.sequences]
+        budget = self.budget(max(map(len, sequences_of(rows))), batch_size)
+        batches = self.planner.plan(rows, budget, routed=self.routed, reads_every_token=self.reads_every_token)
+        return list(map(self._counted, batches))
 
     def budget(self, longest: int, batch_size: int) -> Budget:
-        """The tokens in a micro-batch, for a step whose longest sequence has `longest`."""
-        implied = batch_size * (2 * longest if self.in_pairs else self.block_length or longest)
+        """Choose the tokens in a micro-batch, for a step whose longest sequence has `longest`."""
+        implied = batch_size * (self.block_length or self.sequences_per_example * longest)
         return budget_for(self.token_budget, implied, longest, self.device, self.room, is_half=self.planner.is_half)
 
     def halves(self, batch: MicroBatch) -> list[MicroBatch]:
-        """Its inputs are a `SequenceBatch`, or once prepared may hold one as `batch` and have a `part` of their own."""
-        inputs = batch.inputs
-        whole = inputs if isinstance(inputs, SequenceBatch) else inputs.batch
-        sequences, group = whole.sequences, 2 if self.in_pairs else 1
-        middle = len(sequences) // group // 2 * group
-        spans = ((0, middle), (middle, len(sequences))) if middle else ()
-        return [
-            replace(self._counted(whole.part(start, stop), batch.origins[start:stop]), inputs=inputs.part(start, stop))
-            for start, stop in spans
-        ]
+        return list(map(self._counted, batch.inputs.halves()))
 
-    def filler(self, batch: SequenceBatch, origins: Sequence[str]) -> MicroBatch:
-        """A few tokens of the batch's first sequence or pair, which take as many passes through the model."""
-        count = max(len(batch.passes), 2 if self.in_pairs else 1)
-        return self._counted(replace(batch, sequences=list(map(_shortened, batch.sequences[:count]))), origins[:count])
+    def filler(self, batch: MicroBatch) -> MicroBatch:
+        """Keep a few tokens of as many sequences as the batch has passes through the model."""
+        whole: SequenceBatch = batch.inputs
+        example = Example(tuple(map(_shortened, whole.sequences[: len(whole.passes)])), batch.origins[0])
+        return self._counted(replace(whole, examples=[example], is_filler=True))
 
-    def share(self, step: Step, batch_size: int) -> StepShard:
+    def shard(self, step: Step, batch_size: int) -> StepShard:
         examples = step.fetch_all()
-        places = self.planner.divide([example.sequences for example in examples], step.parts)[step.part]
+        places = self.planner.divide(examples, step.parts)[step.part]
         return StepShard(places, self([examples[place] for place in places], batch_size))
 
-    def _counted(self, batch: SequenceBatch, origins: Sequence[str]) -> MicroBatch:
-        sequences = batch.sequences
-        counts = {"sequences": len(sequences), "label_tokens": sum(it.trained_count for it in sequences)}
-        if self.in_pairs:
-            counts |= {"pairs": len(sequences) // 2, "chosen_tokens": sum(it.trained_count for it in sequences[::2])}
+    def _counted(self, batch: SequenceBatch) -> MicroBatch:
+        examples, sequences = batch.examples, batch.sequences
+        counts = {"examples": len(examples), "sequences": len(sequences)}
+        counts["label_tokens"] = sum(it.trained_count for it in sequences)
+        if self.more_counts and not batch.is_filler:
+            counts |= self.more_counts(examples)
         tokens = sum(map(len, sequences))
         route = len(batch.passes), batch.layout == "alone"  # which may add a pass that resets RoPE
-        return MicroBatch(batch, counts, tokens, route, size=tokens, origins=origins)
+        return MicroBatch(batch, counts, tokens, route, size=tokens, origins=[it.origin for it in examples])
 
 
 def _shortened(sequence: TokenSequence) -> TokenSequence:

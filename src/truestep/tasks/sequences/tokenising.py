@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
 
 from truestep.config.language_model import LanguageModelArguments
-from truestep.config.sft import SFTConfig
 from truestep.data.encoding import store
 from truestep.data.encoding.preparation import Truncation
 from truestep.data.encoding.recipe import TokenRecipe
@@ -23,16 +23,16 @@ from truestep.data.encoding.statistics import DataStatistics
 from truestep.data.encoding.streams import StreamedExamples
 from truestep.data.encoding.summary import tree_tokens
 from truestep.data.examples import Example, sequences_of
+from truestep.data.formats.catalog import Format
 from truestep.data.reading.tables import Reading, Table, read_table
 from truestep.data.rows import row_count
 from truestep.data.sampling import StepOrder
-from truestep.data.sets import ExampleSet, Prepared
+from truestep.data.sets import ExampleSet, Prepared, Use, require_same_data
 from truestep.distributed.agreement import digest, require_same
 from truestep.distributed.joining import join
 from truestep.errors import InputError
 from truestep.models.loading import WITH_IMAGES, ModelSource
 from truestep.tracking.progress import Display
-from truestep.trainers import checks
 
 log = logging.getLogger(__name__)
 
@@ -41,58 +41,21 @@ _STREAMED_EXAMPLES_CHECKED = 256
 
 
 class Tokenising:
-    def __init__(self, tokenizer: Any, args: LanguageModelArguments, sources: Sequence[ModelSource]) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase | None, args: LanguageModelArguments, sources: Sequence[ModelSource]
+    ) -> None:
         self._tokenizer, self._args, self._sources = tokenizer, args, sources
         self._train_prompts: NDArray[np.int64] | None = None
         self.day = join().from_main("the template's date", self._day_of_the_run) if prints_date(tokenizer) else None
         """What a template that prints the date is told, for the whole run."""
 
-    def pairs(self, dataset: Any, name: str, use: str) -> ExampleSet:
-        recipe = self._recipe()
-        truncation = replace(recipe.truncation, max_prompt_length=getattr(self._args, "max_prompt_length", None))
-        return self._examples(dataset, name, use, replace(recipe, pairs=True, truncation=truncation))
-
-    def texts(
-        self,
-        dataset: Any,
-        name: str,
-        use: str,
-        format_row: Callable[[dict[str, Any]], str] | None = None,
-        *,
-        keeps_columns: bool = False,
-    ) -> ExampleSet:
-        args, recipe = self._args, self._recipe()
-        assert isinstance(args, SFTConfig)
-        if format_row and recipe.columns:
-            raise InputError("columns has no effect with formatting_func, which is given the whole row.")
-        if format_row and args.dataset_text_field != "text" and use == "train":
-            log.info("dataset_text_field has no effect with formatting_func, which is given the whole row.")
-        eval_packs = args.packing if args.eval_packing is None else args.eval_packing
-        # `bfd` only regroups rows, which an evaluation would show in nothing but the order of its predictions.
-        packs = {"train": args.packing, "eval": eval_packs and args.packing_strategy != "bfd", "predict": False}[use]
-        if args._skips_preparation or (packs and args.packing_strategy != "bfd"):
-            truncation = Truncation(None)
-        else:  # a prediction belongs to one row, and packing has its own rule for long ones
-            splits = use != "predict" and not args.packing and args.truncation_mode == "keep_start"
-            truncation = replace(recipe.truncation, splits_text=splits)
-        recipe = replace(
-            recipe,
-            truncation=truncation,
-            text_field=args.dataset_text_field,
-            completion_only=args.completion_only_loss,
-            assistant_only=args.assistant_only_loss,
-            keeps_columns=keeps_columns,
-            format_row=format_row,
-            shuffle_seed=args._order_seed if args.shuffle_dataset and use == "train" else None,
-            packing=(args.max_length, args.packing_strategy) if packs and args.max_length else None,
-        )
-        return self._examples(dataset, name, use, recipe)
-
-    def _recipe(self) -> TokenRecipe:
+    def recipe(self, formats: Sequence[Format]) -> TokenRecipe:
+        """Start a recipe for rows of these formats, from the settings that all methods have."""
         args = self._args
         return TokenRecipe(
-            self._tokenizer,
-            Truncation(args.max_length, keep_end=args.truncation_mode == "keep_end"),
+            *(self._tokenizer, formats, Truncation(args.max_length, keep_end=args.truncation_mode == "keep_end")),
+            weight_column=args.weight_column,
+            is_for_own_loss=args._has_own_loss,
             encoding=args.encoding,
             columns=args._columns,
             as_chat=args.as_chat,
@@ -100,7 +63,10 @@ class Tokenising:
             day=self.day,
         )
 
-    def _examples(self, dataset: Any, name: str, use: str, recipe: TokenRecipe) -> ExampleSet:
+    def examples(self, dataset: object, name: str, use: Use, recipe: TokenRecipe) -> ExampleSet:
+        """Read, check and tokenise a dataset, or take its tokens from the cache, and report on it."""
+        if use == "predict":
+            recipe = replace(recipe, weight_column=None, is_for_own_loss=True)  # a test set need have no weights
         splits = ("train",) if use == "train" else ("test", "validation")
         expected = (*recipe.columns.values(), recipe.text_field)
         table = read_table(dataset, name, Reading(recipe.encoding, expected, default_splits=splits))
@@ -114,18 +80,19 @@ class Tokenising:
                 return self._streamed(table, name, recipe)
 
         vocabulary = self._tokenizer and (len(self._tokenizer), self._tokenizer.chat_template)
-        checks.data_is_shared(name, table.count, lambda: digest([vocabulary, table.contents().digest]), join())
+        require_same_data(name, table.count, lambda: digest([vocabulary, table.contents().digest]), join())
         examples: Sequence[Example]
         if recipe.keeps_columns:
             examples, (facts, prompts) = join().from_main(f"the tokens of {name}", lambda: self._listed(table, recipe))
-            statistics = DataStatistics(**facts["account"])
+            statistics = DataStatistics(**facts["statistics"])
         else:
             examples = stored = self._stored(table, name, recipe)
-            facts, prompts, statistics = stored.facts, stored.prompt_keys, DataStatistics(**stored.facts["account"])
+            facts, prompts, statistics = stored.facts, stored.prompt_keys, DataStatistics(**stored.facts["statistics"])
             statistics.events = {
                 event: [it[0], *map(stored.renamed, it[1:])] for event, it in statistics.events.items()
             }
             statistics.cautions = list(map(stored.renamed, statistics.cautions))
+            statistics.not_numbers = {column: stored.renamed(it) for column, it in statistics.not_numbers.items()}
         self._check_fit([examples[index] for index in facts["extremes"]])
 
         summary = statistics.counts | facts["summary"] | {"format": statistics.description}
@@ -139,10 +106,13 @@ class Tokenising:
             summary["overlap_rows"] = overlap = int(np.isin(prompts, self._train_prompts).sum())
             if overlap:
                 log.warning(f"{table.name}: in {row_count(overlap)}, the prompt is also in the training data.")
-        return Prepared(examples, summary)
+        return Prepared(examples, summary, statistics)
 
     def _stored(self, table: Table, name: str, recipe: TokenRecipe) -> store.Store:
-        """Rank 0 goes first. Then one process of each host that does not share its cache, then any that is left."""
+        """Find the tokens in the cache, or write them there.
+
+        Rank 0 goes first. Then one process of each host that does not share its cache, then any that is left.
+        """
         processes, key, names = join(), recipe.key(table), table.part_names
 
         def found_or_made(key: str | None) -> store.Store:
@@ -162,7 +132,7 @@ class Tokenising:
         return stored
 
     def _listed(self, table: Table, recipe: TokenRecipe) -> tuple[list[Example], store.Manifest]:
-        """In memory, since the columns that a collator wants may hold any object."""
+        """Tokenise into memory, since the columns that a collator wants may hold any object."""
         with self._progress(table) as advance:
             examples, manifest = recipe.make(table, advance)
             return list(examples), manifest()
@@ -177,7 +147,7 @@ class Tokenising:
 
         stream = StreamedExamples(table.parts[0].source, begin, table.name, self._args._order_seed)
         first = sequences_of(stream.sample(_STREAMED_EXAMPLES_CHECKED))  # so that mistakes show before weights load
-        checks.data_is_shared(name, None, lambda: digest([(it.ids, it.trained) for it in first]), join())
+        require_same_data(name, None, lambda: digest([(it.ids, it.trained) for it in first]), join())
         return stream
 
     def _fitting(self, examples: Iterator[Example]) -> Iterator[Example]:
@@ -191,7 +161,7 @@ class Tokenising:
 
     @contextmanager
     def _progress(self, table: Table) -> Iterator[Callable[[int], None]]:
-        """Small tables are done before anything shows."""
+        """Show progress, though only once it has taken a while."""
         display = Display(lambda: bool(self._args.disable_tqdm) or not join().is_main)
         started = last_line = time.perf_counter()
         done, advance_bar = 0, None
@@ -221,7 +191,7 @@ class Tokenising:
 
 
 def _refuse_images(table: Table) -> None:
-    """A model that could see them must not be trained on their text alone."""
+    """Refuse rows with images, since a model that could see them must not be trained on their text alone."""
     first = next(table.parts[0].records(), None)
     if first and any(first.fields.get(name) is not None for name in ("image", "images")):
         raise InputError(f"{table.name} has images, which truestep does not prepare. {WITH_IMAGES}")

@@ -1,0 +1,230 @@
+"""The contract between a trainer and what it trains."""
+
+import logging
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+from torch import nn
+
+from truestep.checkpoint.finding import Checkpoint
+from truestep.config.training import RunArguments
+from truestep.data.sampling import Sampler, StepOrder
+from truestep.data.sets import ExampleSet, Use, fingerprint
+from truestep.distributed.base import Processes
+from truestep.engine import evaluation
+from truestep.engine.callbacks import Callbacks
+from truestep.engine.comparison import Way
+from truestep.engine.loader import Loader, Work
+from truestep.engine.memory import MemoryPlan
+from truestep.engine.schedule import Schedule
+from truestep.errors import InputError
+from truestep.models.precision import Precision
+from truestep.objective import Objective
+from truestep.parallel.placing import between_steps, place
+from truestep.randomness import isolated
+from truestep.tasks.router_loss import RouterLoss, router_loss_of
+from truestep.tracking.progress import Display
+
+log = logging.getLogger(__name__)
+
+Args = TypeVar("Args", bound=RunArguments)
+Checkpointing = Callable[[], AbstractContextManager[None]]
+"""Turns activation checkpointing on for a while."""
+
+
+class Host(Protocol):
+    """The trainer's public attributes. A script may assign them at any time, so a task keeps no copies."""
+
+    args: Any
+    model: Any
+    processing_class: Any
+    optimizer: Any
+
+
+@dataclass
+class Context:
+    """What a trainer hands to its task."""
+
+    trainer: Host
+    processes: Processes
+    precision: Precision
+    display: Display
+    callbacks: Callbacks
+    train_set: ExampleSet | None = None
+    eval_sets: dict[str, ExampleSet] = field(default_factory=dict)
+
+
+class Task(ABC, Generic[Args]):
+    """Says what is trained. The trainer calls these methods, on every rank, in about the order of this class."""
+
+    name = ""
+    """The method's tag in the model card."""
+    balances_experts = False
+    """Whether a mixture of experts gets its router loss even if neither its config nor a setting asks for it."""
+
+    def __init__(self, context: Context) -> None:
+        """Check the settings. Weights load only in `set_up`, so that a mistake in the data shows at once."""
+        self.context, self.processes, self.precision = context, context.processes, context.precision
+        self.adopted: nn.Module | None = None
+        self.router_loss: RouterLoss | None = None
+
+    @abstractmethod
+    def examples(self, dataset: object, name: str, use: Use) -> ExampleSet:
+        """Check a user's dataset, and make the examples of it. `name` is for messages."""
+
+    def sampler(self, examples: ExampleSet) -> Sampler:
+        """Choose the examples of each step."""
+        args, count = self.args, examples.count
+        shuffled = args.train_sampling_strategy == "random"
+        order = StepOrder(count, args._step_size, args._order_seed, shuffled, args.dataloader_drop_last)
+        if order.steps_per_epoch == 0:
+            raise InputError(
+                f"dataloader_drop_last leaves no step: there are {count} examples, and a step takes {order.step_size}."
+            )
+        return order
+
+    def metric_names(self) -> Sequence[str] | None:
+        """List an evaluation's metrics if they are known beforehand, to catch a misspelt `metric_for_best_model`."""
+        return None
+
+    @abstractmethod
+    def set_up(self) -> None:
+        """Load and `adopt` the model, and whatever else is needed, such as a reference."""
+
+    def adopt(self, model: nn.Module) -> None:
+        """Make this the trainer's model. It is called too when a script has assigned `trainer.model`."""
+        self.place(model)
+        coefficient, device = self.args.router_aux_loss_coef, self.precision.device
+        with between_steps(model):
+            self.router_loss = router_loss_of(model, coefficient, device, by_default=self.balances_experts)
+        self.context.trainer.model = self.adopted = model
+
+    @abstractmethod
+    def begin_run(self) -> tuple[Objective, dict[str, Any]]:
+        """Return the objective of a run, and what was found out in choosing it, for `run.json`."""
+
+    def identity(self, checkpoint: Checkpoint | None) -> dict[str, dict[str, Any]]:
+        """Describe what must be unchanged for a run to resume, by the names that `allow_changed` takes."""
+        return {"data": fingerprint(self.train_set)}
+
+    def before_steps(self, schedule: Schedule, checkpoint: Checkpoint | None) -> None:
+        """Do the work that needs the model's first weights, before a checkpoint's replace them."""
+
+    def plan_memory(self, stored: MemoryPlan | None, checkpointing: Checkpointing) -> MemoryPlan | None:
+        """Fit the micro-batches to the free memory, or keep to the plan that a checkpoint has `stored`."""
+        return None
+
+    def collect(self, examples: list[Any], *, training: bool) -> list[Any]:
+        """Turn the examples that a step has drawn into those that it trains on, as by sampling from the model.
+
+        It runs once a step, outside the retries for memory and overflow, and in evaluation and `verify` without
+        `training`. Every rank is given the whole step, under the same random seed, and must return the same.
+        """
+        return examples
+
+    def after_step(self, step: int) -> None:
+        """React to an update of the weights."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a resumed run needs, as tensors and plain values. A checkpoint keeps rank 0's."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave."""
+
+    def add_to_checkpoint(self, folder: Path) -> None:
+        """Write files that are too large for `state_dict`."""
+
+    @abstractmethod
+    def evaluate(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, **generation: Any) -> dict[str, Any]:
+        """Compute the figures of one evaluation, as a rule with `measure`."""
+
+    @abstractmethod
+    def ways(self, examples: list[Any]) -> Iterator[Way]:
+        """Yield ways to compute one step for `verify` to compare, the plainest first."""
+
+    # The rest is for tasks to use.
+
+    @property
+    def args(self) -> Args:
+        return self.context.trainer.args
+
+    @property
+    def model(self) -> nn.Module:
+        return self.context.trainer.model
+
+    @property
+    def train_set(self) -> ExampleSet:
+        if self.context.train_set is None:
+            raise InputError("There is nothing to train on: the trainer was given no train_dataset.")
+        return self.context.train_set
+
+    @property
+    def collects(self) -> bool:
+        return type(self).collect is not Task.collect
+
+    def place(self, model: nn.Module) -> None:
+        """Put a model on this rank's device, whole or sharded as the settings say."""
+        device, found = self.precision.device, {weight.device for weight in model.parameters()}
+        place(model, self.processes, device, in_shards=self.args._is_sharded)
+        here = device.type, device.index or 0
+        if left := sorted(str(it) for it in found if it.type != "cpu" and (it.type, it.index or 0) != here):
+            log.warning(f"The model was moved from {' and '.join(left)} to {device}, where this process trains.")
+
+    def loader(self, examples: ExampleSet, sampler: Sampler, objective: Objective, *, training: bool) -> Loader:
+        """Build the loader of a run or of an evaluation."""
+
+        def collect(drawn: list[Any]) -> list[Any]:
+            with between_steps(self.model):
+                return self.collect(drawn, training=training)
+
+        args, split = self.args, objective.split
+        batch_size = args.per_device_train_batch_size if training else args.per_device_eval_batch_size
+        names = ("num_workers", "prefetch_factor", "multiprocessing_context") if split.runs_users_code else ()
+        return Loader(
+            *(examples, sampler, args._order_seed if training else args.seed, split, batch_size, self.processes),
+            collect=collect if self.collects else None,
+            worker_options={name: getattr(args, f"dataloader_{name}") for name in names},
+        )
+
+    def measure(
+        self,
+        examples: ExampleSet,
+        objective: Objective,
+        group_size: int | None = None,
+        on_part: Callable[[Work, list[Any]], None] = lambda *_: None,
+    ) -> dict[str, float]:
+        """Average the objective's loss and metrics over a dataset. The random state of training is left as it was.
+
+        `group_size` examples are split at a time: by default several batches, so that more prefixes are shared.
+        """
+        context, batch_size = self.context, self.args.per_device_eval_batch_size
+        order = StepOrder(examples.count, group_size or 8 * batch_size * self.processes.size, self.args.seed, False)
+        loader = replace(self.loader(examples, order, objective, training=False), rotates=True)
+        on_batch, started, seen = partial(context.callbacks.emit, "on_prediction_step"), time.perf_counter(), 0
+
+        def parts(advance_bar: Callable[[int], None]) -> Iterator[Work]:
+            nonlocal seen
+            for work in loader.epoch(0):
+                yield work
+                seen += work.example_count
+                advance_bar(work.example_count)
+
+        bar = context.display.bar("evaluating", examples.count)
+        with bar as advance, isolated(self.precision.device), between_steps(self.model):
+            totals = evaluation.evaluate(self.model, objective, parts(advance), self.processes, on_batch, on_part)
+        seconds = time.perf_counter() - started
+        return ({} if totals.loss is None else {"loss": totals.loss}) | {
+            **totals.metrics.values(),
+            "num_tokens": context.callbacks.state.num_input_tokens_seen,
+            "runtime": seconds,
+            "samples_per_second": seen / seconds,
+            "steps_per_second": math.ceil(seen / batch_size) / seconds,
+        }

@@ -1,0 +1,245 @@
+"""What the methods share that train a causal language model on token sequences."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch import nn
+
+from truestep.checkpoint.finding import Checkpoint
+from truestep.config.language_model import LanguageModelArguments
+from truestep.data.encoding.statistics import tell_unused
+from truestep.data.examples import Example
+from truestep.data.sampling import Sampler
+from truestep.data.sets import ExampleSet, Prepared
+from truestep.engine.comparison import Way
+from truestep.engine.loader import Loader
+from truestep.engine.memory import MemoryPlan
+from truestep.engine.schedule import Schedule
+from truestep.errors import InputError, refuse_unsupported
+from truestep.models.frozen import rounded_weights
+from truestep.models.modes import DropoutSwitch
+from truestep.models.precision import Precision
+from truestep.objective import Objective
+from truestep.parallel.placing import between_steps
+from truestep.scoring.head import VocabularyHead
+from truestep.scoring.planner import Planner
+from truestep.scoring.reference.identity import Digests
+from truestep.scoring.reference.in_run import ReferenceInRun
+from truestep.scoring.reference.scores import Reference, ReferenceSettings
+from truestep.scoring.scorer import Scorer
+from truestep.scoring.scores import LogitTransform
+from truestep.tasks.base import Checkpointing, Context, Task
+from truestep.tasks.sequences.budgeting import Budgeting
+from truestep.tasks.sequences.causal_lm import CausalLM
+from truestep.tasks.sequences.objective import SequenceObjective
+from truestep.tasks.sequences.own_loss import check_columns, rehearse
+from truestep.tasks.sequences.splitter import SequenceSplitter
+
+log = logging.getLogger(__name__)
+
+Args = TypeVar("Args", bound=LanguageModelArguments)
+_UNBOUNDED = 2**62
+_ROWS_REHEARSED = 4
+
+
+class LanguageModelTask(Task[Args]):
+    """Gives a method the tree, a plan for memory, evaluation, `verify` and, if it asks for one, a cached reference.
+
+    A subclass sets `objective_class` and defines `examples`. `loading` goes to `CausalLM`.
+    """
+
+    objective_class: type[SequenceObjective[Args]] = SequenceObjective
+    balances_experts = True
+
+    def __init__(self, context: Context, model: object, **loading: Any) -> None:
+        super().__init__(context)
+        self.lm = CausalLM(model, context.trainer.processing_class, self.args, self.precision, **loading)
+        context.trainer.processing_class = self.lm.processing_class
+        self.reference: Reference | None = None
+        self._scorer: Scorer | None = None
+        self._room: int | None = None
+        self._columns_read: set[str] | None = None
+
+    def reference_settings(self) -> ReferenceSettings | None:
+        """Ask for a reference: the `ref_model`, or else the model as it was given. By default, only a `ref_model`."""
+        return ReferenceSettings() if len(self.lm.sources) > 1 else None
+
+    def objective(self) -> SequenceObjective[Args]:
+        """Build the objective for the settings and the model as they are now."""
+        args, settings = self.args, self.reference_settings()
+        if self._scorer is None or not self._scorer.was_measured_on(self.model):
+            if self.reference:
+                raise InputError(
+                    "trainer.model was replaced, or its head was, after the trainer had measured it. Build a new one."
+                )
+            self._scorer = self.lm.probed(self.model)
+        if settings:
+            if self.reference is None:
+                raise InputError(
+                    "This loss_type needs a reference, but the trainer was built without one. Build a new one."
+                )
+            self.reference.args, self.reference.settings = args, settings
+        dropout = DropoutSwitch(self.model) if getattr(args, "disable_dropout", False) else None
+        reference = self.reference if settings else None
+        return self.objective_class(
+            self._scorer, args, args.max_tokens_per_micro_batch, reference, self.router_loss, dropout
+        )
+
+    def set_up(self) -> None:
+        settings = self.reference_settings()
+        digests: Digests | None = {} if settings and len(self.lm.sources) == 1 else None
+        with self.context.display.tidy():
+            self.adopt(model := self.lm.load(digests))
+            self._scorer = self.lm.probed(model)
+            if settings:
+                with between_steps(model):
+                    frozen = self.lm.reference(
+                        self._scorer, digests or {}, self.place, may_round=not settings.sync_steps
+                    )
+                self.reference = Reference(frozen, self.args, settings, self.processes)
+        self.objective()  # which may refuse a setting, now that the model is known
+
+    def adopt(self, model: nn.Module) -> None:
+        self.lm.make_ready(model)
+        super().adopt(model)
+
+    def begin_run(self) -> tuple[Objective, dict[str, Any]]:
+        objective, context = self.objective(), self.context
+        self._columns_read = read = rehearse(objective, self.train_set.sample(_ROWS_REHEARSED), warns=True)
+        sets = {"train_dataset": self.train_set} | {
+            f"eval_dataset {n}".strip(): it for n, it in context.eval_sets.items()
+        }
+        for name, examples in sets.items():
+            if statistics := examples.statistics:
+                check_columns(read, name, statistics)
+                if statistics.is_for_own_loss:  # only now is it known which numbers the loss reads
+                    tell_unused(name, [it for it in statistics.unused if it in statistics.numbers.keys() - read])
+        findings = {"layout": asdict(objective.scorer.planner)} | self.lm.findings
+        return objective, findings | (
+            {"reference": objective.reference.model.fingerprint} if objective.reference else {}
+        )
+
+    def columns_read(self, examples: ExampleSet) -> set[str]:
+        """Name the columns that the loss reads, as found at the start of the run or else on these examples."""
+        if (read := self._columns_read) is None:
+            read = rehearse(self.objective(), examples.sample(_ROWS_REHEARSED), warns=False)
+        return read | ({self.args.weight_column} if self.args.weight_column else set())
+
+    def identity(self, checkpoint: Checkpoint | None) -> dict[str, dict[str, Any]]:
+        identity, examples = super().identity(checkpoint), self.train_set
+        if isinstance(examples, Prepared) and examples.statistics and self._columns_read is not None:
+            checksums = examples.statistics.numbers
+            identity["data"] |= {f"the checksum of {it!r}": checksums[it] for it in sorted(self.columns_read(examples))}
+        return identity | ({"reference": {"fingerprint": it.fingerprint(checkpoint)}} if (it := self._in_run) else {})
+
+    def before_steps(self, schedule: Schedule, checkpoint: Checkpoint | None) -> None:
+        if not (in_run := self._in_run):
+            return
+        in_run.begin(checkpoint)
+        settings, display, train_set = in_run.reference.settings, self.context.display, self.train_set
+        if settings.sync_steps:
+            return
+        precomputes = settings.precomputes and isinstance(train_set, Prepared)
+        if settings.precompute and not precomputes:
+            log.warning(
+                f"precompute_ref_log_probs has no effect on a stream, whose {settings.noun}s are scored as they come."
+            )
+        with display.tidy():
+            if precomputes:
+                examples = (
+                    _all_of(train_set)
+                    if settings.precompute
+                    else train_set.fetch(schedule.reached(train_set.count or 0))
+                )
+                examples += [example for it in self.context.eval_sets.values() for example in _all_of(it)]
+                in_run.reference.precompute(examples, display.counter)
+            is_replaced = Path(self.lm.sources[-1].name).resolve() == self.args._folder.resolve()
+            in_run.put_away(is_needed=not precomputes or self.collects, is_source_replaced=is_replaced)
+
+    def plan_memory(self, stored: MemoryPlan | None, checkpointing: Checkpointing) -> MemoryPlan | None:
+        if stored:
+            plan = stored._replace(checkpointing=stored.checkpointing and not self.args._refuses_checkpointing)
+            remark = ", with activation checkpointing" if plan.checkpointing else ""
+            log.info(f"Memory: as in the checkpoint, micro-batches of at most {plan.room:,} tokens{remark}.")
+        else:
+            objective, optimizer = self.objective(), self.context.trainer.optimizer
+            plan = Budgeting(
+                objective.scorer, objective.split, optimizer, self.train_set, self.processes, self.args, checkpointing
+            ).plan()
+        self._room = plan.room  # which evaluations keep to as well
+        return plan
+
+    def loader(self, examples: ExampleSet, sampler: Sampler, objective: Objective, *, training: bool) -> Loader:
+        loader = super().loader(examples, sampler, objective, training=training)
+        if isinstance(loader.split, SequenceSplitter):
+            loader.split = replace(loader.split, room=self._room)
+        return loader
+
+    def after_step(self, step: int) -> None:
+        if in_run := self._in_run:
+            in_run.after_step(step)
+
+    def add_to_checkpoint(self, folder: Path) -> None:
+        if in_run := self._in_run:
+            in_run.add_to_checkpoint(folder)
+
+    def evaluate(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, **generation: Any) -> dict[str, Any]:
+        refuse_unsupported(f"{self.name.upper()}'s evaluation makes no predictions", **generation)
+        objective, display = self.objective(), self.context.display
+        if examples.statistics:
+            check_columns(self.columns_read(examples), "the eval set", examples.statistics)
+        if (reference := objective.reference) and reference.settings.precomputes:
+            with display.tidy():
+                reference.precompute(_all_of(examples), display.counter)
+        figures = self.measure(examples, objective, _UNBOUNDED if objective.couples_a_step else None)
+        if reference and reference.settings.sync_steps:
+            reference.forget()
+        return figures
+
+    def ways(self, examples: list[Any]) -> Iterator[Way]:
+        objective, args = self.objective(), self.args
+        layout, own = objective.scorer.planner.layout, objective.reference
+        plain = partial(_plain, with_own_logits=isinstance(objective.head, VocabularyHead))
+        ways: list[tuple[str, Callable[[Scorer], Scorer], int | None]] = [
+            ("plain: a sequence at a time", plain, 1),
+            (f"{layout}, whole", _without_autocast, _UNBOUNDED),
+            (f"{layout}, split as configured", _without_autocast, args.max_tokens_per_micro_batch),
+            (f"{layout}, an example at a time", _without_autocast, 1),
+        ]
+        # A reference that is rounded cannot score finely enough to be compared with itself.
+        scored_once = Reference(own.model, args, own.settings, self.processes) if own and own.model.is_rounded else None
+        for name, change, budget in ways:
+            reference = scored_once or (own and Reference(own.model, args, own.settings, self.processes, change))
+            changed = replace(objective, scorer=change(objective.scorer), reference=reference, token_budget=budget)
+            yield Way(name, changed, changed.split(examples, args.per_device_train_batch_size))
+
+    @property
+    def _in_run(self) -> ReferenceInRun | None:
+        if not (self.reference and self.reference_settings()):
+            return None
+        return ReferenceInRun(self.reference, self.model, self.args._folder, len(self.lm.sources) == 1)
+
+
+def _all_of(examples: ExampleSet) -> list[Example]:
+    """Fetch every example. A stream's are left to be scored as they come."""
+    return examples.fetch(list(range(examples.count or 0))) if isinstance(examples, Prepared) else []
+
+
+def _without_autocast(scorer: Scorer) -> Scorer:
+    precision = (
+        scorer.precision if rounded_weights(scorer.model) else Precision(scorer.precision.device)
+    )  # bf16 needs it
+    return Scorer(scorer.model, scorer.head, scorer.planner, precision, scorer.fused)
+
+
+def _plain(scorer: Scorer, *, with_own_logits: bool) -> Scorer:
+    """Make a scorer that uses the model's own layers and attention."""
+    head = (
+        VocabularyHead(nn.Identity(), LogitTransform(), scorer.head.vocabulary_size) if with_own_logits else scorer.head
+    )
+    planner = Planner("alone", rope_limit=scorer.planner.rope_limit)
+    return Scorer(scorer.model, head, planner, _without_autocast(scorer).precision)
