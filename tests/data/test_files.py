@@ -122,6 +122,12 @@ def test_an_encoding_with_no_mark_is_found(said, encoding):
     assert records(as_csv(ROWS).encode(encoding), "rows.csv") == ROWS
     prepared("rows.csv")
     assert ("read as Windows-1252, which gives 'café' on line 2" in said()) == (encoding == "cp1252")
+    assert (f"rows.csv has no byte order mark, and is read as {encoding}" in said()) == (encoding != "cp1252")
+
+
+@pytest.mark.parametrize("text", ["£5", "“a” or “b”", "Hyvää päivää", "«\xa0l'été\xa0»"])
+def test_a_short_western_file_is_not_taken_for_another_code_page(text):
+    assert records(f"q,a\nwhere,{text}\n".encode("cp1252"), "rows.csv") == [{"q": "where", "a": text}]
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""Bytes to rows: finding files, and reading each kind."""
+"""Turns bytes into rows: finds files, and reads each kind."""

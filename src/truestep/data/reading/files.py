@@ -1,4 +1,4 @@
-"""Finding the files that a name stands for, and reading each as what it is."""
+"""Finds the files that a name stands for, and picks the reader for each."""
 
 import glob
 import logging
@@ -9,7 +9,7 @@ from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 
-from truestep.data.reading.delimited import delimited_records, find_dialect
+from truestep.data.reading.delimited import delimited_records, find_separator
 from truestep.data.reading.json_files import json_records
 from truestep.data.reading.text_files import TextFile, open_bytes
 from truestep.data.reading.workbooks import workbook_records
@@ -48,7 +48,7 @@ def has_data_suffix(name: str) -> bool:
 
 
 def find_files(name: str) -> list[tuple[Path, str | None]]:
-    """Each path, with the sheet that `book.xlsx#Sheet` names."""
+    """Expands a file, folder or glob into paths, each with the sheet that `book.xlsx#Sheet` names."""
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
         return [(found, None) for found in _in_folder(path)]
@@ -89,17 +89,14 @@ def _in_folder(folder: Path) -> list[Path]:
 
 
 class DataFile:
-    def __init__(self, path: Path, sheet: str | None, encoding: str | None, known: Collection[str]) -> None:
-        """`known` are the names that a header is expected to have."""
-        self.path, self._sheet, self._known = path, sheet, known
-        self._text = TextFile(path, encoding)
-        self.notes: set[str] = set()
-        """What reading it has passed over."""
+    """One file of rows. `known` holds the names that its header is expected to have."""
 
-    @property
-    def reading(self) -> list[str | None]:
-        """What, besides the bytes and the settings, decides the records."""
-        return [_suffix(self.path), self._sheet]
+    def __init__(self, path: Path, sheet: str | None, encoding: str | None, known: Collection[str]) -> None:
+        self.path, self._text, self._sheet, self._known = path, TextFile(path, encoding), sheet, known
+        self.notes: set[str] = set()
+        """What was skipped in reading it, for the user."""
+        self.options = [_suffix(path), sheet]
+        """What decides the records besides the bytes and the settings, for the cache's key."""
 
     @property
     def caution(self) -> str:
@@ -107,7 +104,7 @@ class DataFile:
 
     @cached_property
     def kind(self) -> str:
-        """By content where that tells, since exports are often misnamed."""
+        """Tells the kind of file by its content, or else by its suffix, since exports are often misnamed."""
         with open_bytes(self.path) as file:
             head = file.read(32)
         for mark, what in _NOT_READ.items():
@@ -123,7 +120,7 @@ class DataFile:
                 return "json"
         if named == "delimited" or (named == "text" and _MARKDOWN_RULE.search(opening)):
             return named
-        header = find_dialect(self._text, self._known).header
+        header = find_separator(self._text, self._known)[1]
         if header.known_names > 1 and header.agreement > 0.5 and header.place < 5:
             return "delimited"
         if named is None:
@@ -153,7 +150,7 @@ def _parquet_records(path: Path) -> Records:
 
 
 def _documents(source: TextFile) -> Records:
-    """The file as one document. A very long one is cut at paragraphs, to bound the tokenizer's memory."""
+    """Yields the file as one document. A very long one is cut at paragraphs, to bound the tokenizer's memory."""
     with source.open() as file:
         line, text = 1, ""
         while text := text + file.read(_DOCUMENT_CHARACTERS - len(text)):

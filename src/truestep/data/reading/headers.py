@@ -1,32 +1,41 @@
-"""What CSV files and spreadsheets share: finding the header, and naming cells by it."""
+"""Finds the header of a CSV file or a sheet, and names each row's cells by it."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from itertools import dropwhile, islice, zip_longest
+from typing import NamedTuple
 
 from truestep.config.roles import ALIASES, KNOWN, normal
 from truestep.data.rows import Records, RowError
 
-ROWS_SEARCHED = 50
+_ROWS_SEARCHED = 50
+
+Rows = Iterable[tuple[int, Sequence[object] | RowError]]
+"""Each row that is not blank, after the line that it starts on."""
 
 
 class Header(NamedTuple):
-    """Compares by how convincing it is."""
+    """The row that is taken for the header. Its first two fields say how sure that is."""
 
     known_names: int
     agreement: float
     """The share of the rows below that are as wide, or 0 for a single column."""
     place: int
+    """Its index among the rows that are not blank."""
+    line: int
+    rows: Sequence[Sequence[object]]
+    """It, and the first rows below it."""
 
 
-def is_blank(cells: Sequence[Any]) -> bool:
+def is_blank(cells: Sequence[object]) -> bool:
     return all(isinstance(cell, str) and not cell.strip() for cell in cells)
 
 
-def find_header(rows: Sequence[Sequence[Any]], known: Collection[str]) -> Header:
-    """The first row with known names, which passes over a title. Failing that, the first of the usual width."""
-    if not rows:
-        return Header(0, 0, 0)
+def find_header(head: Rows, known: Collection[str]) -> Header:
+    """Finds the first row with known column names, or else the first of the usual width, to skip a title."""
+    numbered = list(islice(head, _ROWS_SEARCHED))
+    if not (rows := [[""] if isinstance(cells, RowError) else cells for _, cells in numbered]):
+        return Header(0, 0, 0, 1, [])
     scores = [len({normal(cell) for cell in row if len(str(cell)) < 200} & set(known)) for row in rows]
     widths = [_width(row) for row in rows]
     usual = Counter(widths).most_common(1)[0][0]
@@ -40,32 +49,38 @@ def find_header(rows: Sequence[Sequence[Any]], known: Collection[str]) -> Header
     lone = (place for place, row in enumerate(rows) if usual == widths[place] == 1 and normal(row[0]) in alone)
     place = min([*(place for place, it in enumerate(is_header) if it), *lone], default=full)
     agreement = sum(len(row) == len(rows[place]) for row in rows[place:]) / len(rows[place:])
-    return Header(scores[place], agreement if widths[place] > 1 else 0, place)
+    return Header(scores[place], agreement if widths[place] > 1 else 0, place, numbered[place][0], rows[place:])
 
 
-def _width(cells: Sequence[Any]) -> int:
+def _width(cells: Sequence[object]) -> int:
     return next((len(cells) - back for back, cell in enumerate(reversed(cells)) if not is_blank([cell])), 0)
 
 
-def passed_over(line: int) -> str:
-    return f"the header is on line {line}, and what is above it is not read."
+def named_rows(rows: Rows, header: Header, notes: set[str], separator: str | None = None) -> Records:
+    """Turns the rows below the header into dicts.
 
-
-def named_rows(header: Sequence[Any], rows: Iterable[tuple[int, Any]], separator: str | None) -> Records:
-    """With a `separator`, a row of another width is bad, since its cells may have slipped into other columns."""
-    header = list(header[: _width(header)])
-    names = [str(cell).strip() or f"column {number}" for number, cell in enumerate(header, 1)]
-    repeated = {name for name, count in Counter(names).items() if count > 1}
-    names = [f"{name} ({number})" if name in repeated else name for number, name in enumerate(names, 1)]
-    width = len(names)
-    for line, cells in rows:
+    With a `separator`, a row of another width is bad, since its cells may have slipped into other columns.
+    """
+    if header.place:
+        notes.add(f"the header is on line {header.line}, and what is above it is not read.")
+    header_cells, names = None, list[str]()
+    for line, cells in dropwhile(lambda row: row[0] < header.line, rows):
+        width = len(names)
         if isinstance(cells, RowError):
             yield line, cells
+        elif header_cells is None:
+            names = _column_names(header_cells := cells[: _width(cells)])
         elif separator and len(cells) != width and (len(cells) < width or _width(cells) > width):
             advice = f". Put a cell that holds {separator!r} in double quotes" if len(cells) > width else ""
             count = "1 cell" if len(cells) == 1 else f"{len(cells)} cells"
             yield line, RowError(f"the row is ragged: it has {count}, but the header has {width}{advice}")
-        elif cells[:width] != header:  # files that were joined repeat it
+        elif cells[:width] != header_cells:  # files that were joined repeat it
             # A sheet's cells beyond the header get names too, so that they are reported as not used.
             beyond = {f"column {at}": cell for at, cell in enumerate(cells[width:], width + 1) if not is_blank([cell])}
-            yield line, dict(zip(names, [*cells, *[""] * (width - len(cells))], strict=False)) | beyond
+            yield line, dict(zip_longest(names, cells[:width], fillvalue="")) | beyond
+
+
+def _column_names(header: Sequence[object]) -> list[str]:
+    names = [str(cell).strip() or f"column {number}" for number, cell in enumerate(header, 1)]
+    counts = Counter(names)
+    return [f"{name} ({number})" if counts[name] > 1 else name for number, name in enumerate(names, 1)]

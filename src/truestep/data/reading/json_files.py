@@ -1,10 +1,15 @@
-"""JSON in any of its arrangements, read a record at a time."""
+"""Reads JSON in any of its arrangements, a record at a time, with the standard library's decoder.
+
+ijson cannot do this: it gives no line numbers, refuses pandas' `NaN`, and cannot go on after a bad record.
+"""
 
 import json
 import re
 import reprlib
-from itertools import pairwise
-from typing import IO, Any
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
 
 from truestep.config.roles import KNOWN, normal
 from truestep.data.reading.text_files import TextFile
@@ -16,11 +21,9 @@ _VISIBLE = re.compile(r"[^\s\ufeff]")  # files that were joined have byte order 
 _LONGEST_LITERAL = 12
 
 
-def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    record = dict(pairs)
-    if len(record) < len(pairs):
-        keys = sorted(key for key, _ in pairs)
-        repeated = next(key for key, following in pairwise(keys) if key == following)
+def _without_repeated_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    if len(record := dict(pairs)) < len(pairs):
+        repeated = min(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
         raise RowError(f"field {repeated!r} appears twice in {reprlib.repr(record)}")
     return record
 
@@ -31,24 +34,29 @@ _DECODER = json.JSONDecoder(
 )
 
 
-def parse_json(text: str) -> Any:
-    """Raises a ValueError for text that is not JSON, and a RowError for JSON that is not allowed."""
+def parse_json(text: str) -> object:
+    """Parses JSON text. Raises a ValueError if it is not JSON, and a RowError if it is JSON that a row may not hold."""
     try:
-        value = _DECODER.decode(text)
+        return _depth_checked(_DECODER.decode(text), text)
     except RecursionError:
         raise RowError(TOO_DEEP) from None
+
+
+def _depth_checked(value: object, text: str) -> object:
     if text.count("[") + text.count("{") > MAX_DEPTH:
         check_depth(value)
     return value
 
 
 class _Scanner:
-    def __init__(self, file: IO[str]) -> None:
-        self._file, self._text, self._at, self.line = file, "", 0, 1
-        self._indent = 0
+    """Feeds the decoder from a window on the file, and counts lines."""
+
+    def __init__(self, file: IO[str], path: Path) -> None:
+        self._file, self._text, self._at, self._indent = file, "", 0, 0
+        self.path, self.line = path, 1
 
     def peek(self) -> str:
-        """The next visible character, or nothing at the end."""
+        """Skips whitespace, and returns the next character, or "" at the end."""
         while not (found := _VISIBLE.search(self._text, self._at)):
             self._move_to(len(self._text))
             if not self._read_more():
@@ -61,8 +69,8 @@ class _Scanner:
             self._at += 1
         return is_next
 
-    def value(self) -> Any:
-        """After a RowError, the scanner is still at the start of the value."""
+    def value(self) -> object:
+        """Decodes the next value. After a RowError, the scanner is still at its start."""
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
@@ -79,16 +87,14 @@ class _Scanner:
                 raise RowError(TOO_DEEP) from None
             except ValueError:
                 raise RowError("a number has too many digits") from None
-        text, start = self._text, self._at
-        if end - start > MAX_CHARACTERS:
+        if end - self._at > MAX_CHARACTERS:
             raise RowError(TOO_LARGE)
-        if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH:
-            check_depth(value)
+        _depth_checked(value, self._text[self._at : end])
         self._move_to(end)
         return value
 
     def skip_record(self) -> None:
-        """To the next line that opens an object, indented no further than this one."""
+        """Moves to the next line that opens an object and is indented no further than this one."""
         margin = self._text[self._text.rfind("\n", 0, self._at) + 1 : self._at]
         self._indent = max(self._indent, 0 if margin.strip() else len(margin))  # the margin may have been let go
         opening = re.compile(rf"\n[ \t]{{0,{self._indent}}}(?=\{{)")
@@ -115,18 +121,17 @@ class _Scanner:
 
 
 def json_records(source: TextFile) -> Records:
-    """An array, one object, an array under one key of an object, or objects one after another."""
+    """Yields the rows of an array, one object, an array under one key of an object, or objects one after another."""
+    is_wrapped = _is_wrapped(source)
     with source.open() as file:
-        is_wrapped = _is_wrapped(_Scanner(file), source)
-    with source.open() as file:
-        scanner = _Scanner(file)
+        scanner = _Scanner(file, source.path)
         if is_wrapped:
-            yield from _wrapped(scanner, source)
+            yield from _wrapped(scanner)
         opens_with_array = scanner.peek() == "["
         while first := scanner.peek():
             line = scanner.line
             if first == "[" and opens_with_array:
-                yield from _array(scanner, source)
+                yield from _array(scanner)
             elif not scanner.take(","):
                 try:
                     yield line, scanner.value()
@@ -135,65 +140,61 @@ def json_records(source: TextFile) -> Records:
                     scanner.skip_record()
 
 
-def _array(scanner: _Scanner, source: TextFile) -> Records:
+def _array(scanner: _Scanner) -> Records:
     scanner.take("[")
     while not scanner.take("]"):
-        yield scanner.line, _needed_value(scanner, source)
+        yield scanner.line, _required_value(scanner)
         if not scanner.take(",") and scanner.peek() != "]":
             found = repr(scanner.peek()) if scanner.peek() else "the end of the file"
-            raise InputError(f"{source.path}, line {scanner.line}: not valid JSON (',' or ']' is due, not {found}).")
+            raise InputError(f"{scanner.path}, line {scanner.line}: not valid JSON (',' or ']' is due, not {found}).")
 
 
-def _needed_value(scanner: _Scanner, source: TextFile) -> Any:
-    """Inside an array there is no telling where the next record starts, so a bad one cannot be skipped."""
+def _required_value(scanner: _Scanner) -> object:
+    """Decodes a value that cannot be skipped if it is bad: inside an array, nothing shows where the next starts."""
     scanner.peek()
     try:
         return scanner.value()
     except RowError as problem:
-        raise InputError(f"{source.path}, in the value that starts on line {scanner.line}: {problem}.") from None
+        raise InputError(f"{scanner.path}, in the value that starts on line {scanner.line}: {problem}.") from None
 
 
-def _is_wrapped(scanner: _Scanner, source: TextFile) -> bool:
-    """Whether the file is one object that holds the rows, and is not a row itself."""
-    if scanner.peek() != "{":
-        return False
-    try:
-        whole = scanner.value()
-    except RowError as problem:
-        return str(problem) == TOO_LARGE and _opens_with_rows(source)
-    if scanner.peek():
-        return False
+def _is_wrapped(source: TextFile) -> bool:
+    """Tells whether the file is one object that holds the rows, and is not a row itself."""
+    with source.open() as file:
+        scanner = _Scanner(file, source.path)
+        try:
+            if scanner.peek() != "{" or not isinstance(whole := scanner.value(), dict) or scanner.peek():
+                return False
+        except RowError as problem:
+            with suppress(InputError):  # what is too large for a row is a wrapper if rows are found in it
+                return str(problem) == TOO_LARGE and any(_wrapped(scanner))
+            return False
     holders = [key for key, value in whole.items() if isinstance(value, list) and value and _is_row(key, value[0])]
     return bool(holders) and not any(normal(key) in KNOWN for key in whole if key not in holders)
 
 
-def _opens_with_rows(source: TextFile) -> bool:
-    with source.open() as file:
-        try:
-            return next(_wrapped(_Scanner(file), source), None) is not None
-        except InputError:
-            return False
+def _is_row(key: str, item: object) -> bool:
+    """Tells whether an item of the array under `key` is a row, and not a tool or a message."""
+    if not isinstance(item, dict) or normal(key) in ("tools", "functions"):
+        return False
+    return {"role", "from"}.isdisjoint(map(normal, item))
 
 
-def _is_row(key: str, item: Any) -> bool:
-    is_object = isinstance(item, dict) and normal(key) not in ("tools", "functions")
-    return is_object and not {"role", "from"} & set(map(normal, item))
-
-
-def _wrapped(scanner: _Scanner, source: TextFile) -> Records:
+def _wrapped(scanner: _Scanner) -> Records:
+    """Yields the rows under one key of an object."""
     scanner.take("{")
     holder = None
     while not scanner.take("}"):
-        key = str(_needed_value(scanner, source))
+        key = str(_required_value(scanner))
         scanner.take(":")
         if scanner.peek() != "[":
-            _needed_value(scanner, source)
+            _required_value(scanner)
         else:
-            for index, (line, item) in enumerate(_array(scanner, source)):
+            for index, (line, item) in enumerate(_array(scanner)):
                 if index == 0 and _is_row(key, item):
                     if holder is not None:
                         raise InputError(
-                            f"{source.path}, line {line}: there are rows under both {holder!r} and {key!r}. "
+                            f"{scanner.path}, line {line}: there are rows under both {holder!r} and {key!r}. "
                             "Save those to use in a file of their own."
                         )
                     holder = key

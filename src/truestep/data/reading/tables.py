@@ -1,4 +1,4 @@
-"""Any source of rows as a table that can be read again and again, and is never held whole."""
+"""Wraps any source of rows as a table that can be read repeatedly and is never held whole."""
 
 import hashlib
 import json
@@ -10,12 +10,20 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from truestep.config.roles import KNOWN, normal
 from truestep.data.reading.files import DataFile, find_files, has_data_suffix
 from truestep.data.rows import RowError, place_in_list
 from truestep.errors import InputError, explaining, first_few
+
+if TYPE_CHECKING:
+    from datasets import Dataset  # type: ignore[import-untyped, unused-ignore]
+
+    from truestep.data.holdout import Side
+
+T = TypeVar("T")
 
 
 class Record(NamedTuple):
@@ -32,7 +40,7 @@ class Part:
     source: Any
     """A `DataFile`, or an iterable or indexable of rows."""
     files: tuple[Path, ...] = ()
-    """Those that hold all of its content."""
+    """The files that hold all of its rows, if any do. They are hashed in place of the rows."""
 
     @property
     def has_cells(self) -> bool:
@@ -40,17 +48,15 @@ class Part:
 
     @property
     def is_arrow(self) -> bool:
-        """Where all rows' structs have the same keys, with null for those that a row lacks."""
+        """Whether Arrow holds the rows, and so fills in null for the keys that a row's struct lacks."""
         return self.source.kind == "parquet" if isinstance(self.source, DataFile) else hasattr(self.source, "features")
 
     def records(self) -> Iterator[Record]:
         is_file = isinstance(self.source, DataFile)
         values = self.source.records() if is_file else ((0, row) for row in _each_row(self.source))
         for index, (line, value) in enumerate(values):
-            place = (
-                f"row {index + 1} (line {line})" if line else f"row {index + 1}" if is_file else place_in_list(index)
-            )
-            origin = f"{self.name}, {place}"
+            place = f"row {index + 1}" if is_file else place_in_list(index)
+            origin = f"{self.name}, {place} (line {line})" if line else f"{self.name}, {place}"
             if isinstance(value, dict | Mapping):
                 yield Record(value, origin)
             elif isinstance(value, RowError):
@@ -69,16 +75,17 @@ class Contents(NamedTuple):
 class Table:
     name: str
     parts: Sequence[Part]
-    side: Any = None
-    """A `holdout.Side`, where only some of the rows belong to this table."""
+    side: "Side | None" = None
+    """The side of a train and eval split, if only its rows belong to this table."""
     _digests: list[Contents] = field(default_factory=list, repr=False)
-    """Shared by the two sides of a split."""
+    """The digest once it is known, in a list that the two sides of a split share."""
 
     @cached_property
     def is_stream(self) -> bool:
         source = self.parts[0].source
-        is_indexed = isinstance(source, Sized) and hasattr(source, "__getitem__")
-        return not isinstance(source, DataFile) and (not is_indexed or _is_torch_stream(source))
+        # Torch's streams inherit a `__getitem__` that only raises.
+        is_torch_stream = any(kind.__name__ == "IterableDataset" for kind in type(source).__mro__)
+        return not isinstance(source, DataFile) and (is_torch_stream or not _is_indexed(source))
 
     @property
     def data_files(self) -> list[DataFile]:
@@ -90,7 +97,7 @@ class Table:
 
     @property
     def count(self) -> int | None:
-        """Of rows, where that is known without reading them."""
+        """The number of rows, if it is known without reading them."""
         sources = [part.source for part in self.parts]
         return sum(map(len, sources)) if not self.side and all(isinstance(it, Sized) for it in sources) else None
 
@@ -102,7 +109,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Reading:
-    """How to read what a name stands for."""
+    """The settings for reading a file or a hub dataset."""
 
     encoding: str | None = None
     expected_columns: tuple[str, ...] = ()
@@ -112,8 +119,8 @@ class Reading:
     streams: bool = False
 
 
-def read_table(source: Any, name: str, reading: Reading | None = None) -> Table:
-    """`name` is what messages call a source that is not a file."""
+def read_table(source: object, name: str, reading: Reading | None = None) -> Table:
+    """Makes a table of paths, a hub dataset's name or rows in Python. Messages call the last of these `name`."""
     if isinstance(source, Table):
         return source
     names = [source] if isinstance(source, str | os.PathLike) else source
@@ -130,8 +137,7 @@ def read_table(source: Any, name: str, reading: Reading | None = None) -> Table:
         )
     if hasattr(source, "iloc"):
         raise InputError(f"{name} is a pandas table. Pass its rows: `.to_dict('records')`.")
-    is_indexed = isinstance(source, Sized) and hasattr(source, "__getitem__")
-    if isinstance(source, Iterator | bytes) or not (is_indexed or isinstance(source, Iterable)):
+    if isinstance(source, Iterator | bytes) or not (_is_indexed(source) or isinstance(source, Iterable)):
         raise InputError(
             f"{name} must be a list of dicts, a dataset, a stream that can be read again, or the path of a file, not "
             f"{type(source).__name__}."
@@ -163,7 +169,7 @@ def _parts(name: str, reading: Reading) -> list[Part]:
 
 
 def has_splits(name: str) -> bool:
-    """Whether it is a hub dataset, a saved one with splits, or a folder with files named for a `train` and a `test`."""
+    """Tells whether a name is a hub dataset, or a folder with files or splits named `train` and `test`."""
     if not (folder := Path(os.path.expanduser(name))).is_dir():
         return is_hub_name(name)
     words = {word for path in folder.rglob("*") for word in re.findall("[a-z]+", path.name.lower())}
@@ -171,43 +177,45 @@ def has_splits(name: str) -> bool:
 
 
 def is_hub_name(name: str) -> bool:
-    """A mistyped path must not be sent anywhere, so only `owner/name` with no such folder here counts."""
+    """Tells whether a name is `owner/name` with no such folder here. A mistyped path must not be sent anywhere."""
     has_the_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) and not has_data_suffix(name)
     return bool(has_the_form) and not os.path.exists(name.partition("/")[0])
 
 
-def datasets_library(purpose: str) -> Any:
+def datasets_library(purpose: str) -> ModuleType:
     try:
         return import_module("datasets")
     except ImportError:
         raise InputError(f"{purpose} needs the datasets library: pip install 'truestep[datasets]'.") from None
 
 
-def _from_hub(name: str, reading: Reading) -> Any:
+def _from_hub(name: str, reading: Reading) -> Iterable[object]:
     library = datasets_library(
         f"{name} is no file here, and a hub dataset" if is_hub_name(name) else f"A split of {name}"
     )
     failure = f"{name} is no file here, and cannot be read from the Hugging Face Hub"
     if not is_hub_name(name):
         name, failure = os.path.abspath(os.path.expanduser(name)), f"{name} cannot be read as a dataset with splits"
-    splits = explained(failure, lambda: library.load_dataset(name, reading.config, streaming=reading.streams))
+    with explaining(failure):
+        splits = library.load_dataset(name, reading.config, streaming=reading.streams)
     return _split_of(splits, name, reading)
 
 
-def _from_disk(folder: Path, reading: Reading) -> Any:
+def _from_disk(folder: Path, reading: Reading) -> "Dataset":
     library = datasets_library(f"{folder} was written by save_to_disk, which")
-    loaded = explained(f"{folder} cannot be read as a saved dataset", lambda: library.load_from_disk(str(folder)))
+    with explaining(f"{folder} cannot be read as a saved dataset"):
+        loaded = library.load_from_disk(str(folder))
     if not isinstance(loaded, Mapping) and reading.split:
         raise InputError(f"{folder} holds one dataset, so it has no split {reading.split!r}.")
     return (_split_of(loaded, str(folder), reading) if isinstance(loaded, Mapping) else loaded).with_format(None)
 
 
-def explained(failure: str, load: Callable[[], Any]) -> Any:
+def explained(failure: str, load: Callable[[], T]) -> T:
     with explaining(failure):
         return load()
 
 
-def _split_of(splits: Mapping[str, Any], name: str, reading: Reading) -> Any:
+def _split_of(splits: Mapping[str, T], name: str, reading: Reading) -> T:
     wanted = (reading.split,) if reading.split else reading.default_splits
     for split in wanted:
         if split in splits:
@@ -216,30 +224,29 @@ def _split_of(splits: Mapping[str, Any], name: str, reading: Reading) -> Any:
     raise InputError(f"{name} has no split {wanted[0]!r}. Choose one of {list(map(str, splits))} with {flag}.")
 
 
-def _is_torch_stream(source: Any) -> bool:
-    """It inherits a `__getitem__` that only raises."""
-    return any(kind.__name__ == "IterableDataset" for kind in type(source).__mro__)
+def _is_indexed(source: object) -> bool:
+    return isinstance(source, Sized) and hasattr(source, "__getitem__")
 
 
-def _each_row(dataset: Any) -> Iterable[Any]:
+def _each_row(dataset: Any) -> Iterable[object]:
     # A torch dataset without `__iter__` may never raise IndexError.
     return dataset if isinstance(dataset, Iterable) else (dataset[index] for index in range(len(dataset)))
 
 
 def _contents(parts: Sequence[Part]) -> Contents:
-    hasher = hashlib.sha256()
-    unseen: list[str] = []
+    hasher, is_complete = hashlib.sha256(), True
 
-    def plain(value: Any) -> Any:
+    def plain(value: object) -> object:
+        nonlocal is_complete
         if hasattr(value, "tolist"):
             return value.tolist()
         if isinstance(value, Mapping):
             return dict(value)
-        unseen[:] = [type(value).__name__]
-        return unseen[0]
+        is_complete = False
+        return type(value).__name__
 
     for part in parts:
-        hasher.update(repr(part.source.reading if isinstance(part.source, DataFile) else None).encode())
+        hasher.update(repr(part.source.options if isinstance(part.source, DataFile) else None).encode())
         for path in part.files:
             try:
                 with open(path, "rb") as file:
@@ -250,5 +257,5 @@ def _contents(parts: Sequence[Part]) -> Contents:
             try:
                 hasher.update(json.dumps(row, default=plain).encode())
             except (TypeError, ValueError, RecursionError):  # odd keys, or a row that holds itself
-                unseen[:] = ["row"]
-    return Contents(hasher.hexdigest()[:32], not unseen)
+                is_complete = False
+    return Contents(hasher.hexdigest()[:32], is_complete)
