@@ -1,4 +1,4 @@
-"""Holding a share of a table out for evaluation."""
+"""Splits a table into train and eval rows."""
 
 from array import array
 from collections.abc import Iterator
@@ -16,13 +16,13 @@ from truestep.errors import InputError
 
 @dataclass(frozen=True)
 class Side:
-    """One side of a split. It is worked out only when the rows are read, which a cache may make needless."""
+    """The train or the eval side of a split. Its rows are chosen only when read, which a cache hit makes needless."""
 
     fraction: float
     seed: int
     is_held: bool
     _choice: list[NDArray[np.bool_]] = field(default_factory=list, repr=False)
-    """Shared with the other side."""
+    """The mask of held-out rows once it is known, in a list that both sides share."""
 
     def select(self, rows: Iterator[Read], table: Table, recogniser: Recogniser) -> Iterator[Read]:
         if not self._choice:
@@ -31,7 +31,7 @@ class Side:
         return (read for read in rows if held[read.number - 1] == self.is_held)
 
     def _choose(self, table: Table, recogniser: Recogniser) -> NDArray[np.bool_]:
-        """Bad rows stay on the training side, where they are reported."""
+        """Returns the mask of held-out rows. Bad rows stay on the training side, where they are reported."""
         keys, is_good = array("q"), bytearray()
         for read in recogniser.rows(table):
             is_good.append(read.content is not None)
@@ -59,7 +59,7 @@ class Side:
 
 
 def hold_out(table: Table, fraction: float, seed: int) -> tuple[Table, Table]:
-    """A seeded split into train and eval rows. Rows with equal prompts stay on one side."""
+    """Splits a table into train and eval rows, by the seed. Rows with equal prompts stay on one side."""
     if table.is_stream:
         raise InputError("eval_fraction cannot split a stream. Give --eval_data.")
     kept = Side(fraction, seed, is_held=False)

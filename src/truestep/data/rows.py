@@ -1,4 +1,4 @@
-"""A row with the place it came from, and the limits on one."""
+"""A row and its origin, the error for a bad row, and the limits on a row's size."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ MAX_DEPTH = 100
 TOO_LARGE = f"the record is larger than the limit of {MAX_CHARACTERS:,} characters"
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels"
 
-Records = Iterator[tuple[int, Any]]
-"""What a reader gives: the line that each record starts on (0 without lines), and its value or a `RowError`."""
+Records = Iterator[tuple[int, object]]
+"""What a reader yields: the line that each record starts on (0 without lines), and its value or a `RowError`."""
 
 
 @dataclass(frozen=True)
@@ -20,14 +20,14 @@ class Row:
 
 
 class RowError(Exception):
-    """What is wrong with one row. Whoever catches it adds the row's origin."""
+    """One row cannot be used. Whoever catches it adds the row's origin."""
 
 
 def place_in_list(index: int) -> str:
     return f"row {index + 1} (index {index})"
 
 
-def check_depth(value: Any) -> None:
+def check_depth(value: object) -> None:
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         containers = {id(it): it for it in level if isinstance(it, dict | list | tuple)}.values()

@@ -1,22 +1,23 @@
-"""What decides a table's tokens, as the key under which they are cached."""
+"""Builds the token cache's key from everything that decides a table's tokens."""
 
 import hashlib
 import json
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from truestep import __version__
 from truestep.config import roles
 
 
-def key_of(*facts: Any) -> str:
+def key_of(*facts: object) -> str:
     return hashlib.sha256(json.dumps([_code(), *facts], default=repr).encode()).hexdigest()[:32]
 
 
-def tokenizer_facts(tokenizer: Any) -> list[Any] | None:
-    """None for a tokenizer that runs Python code of its own, which no key can describe."""
+def tokenizer_facts(tokenizer: PreTrainedTokenizerBase | None) -> list[object] | None:
+    """Describes a tokenizer for the key. Returns None if it runs Python code of its own, which no key can describe."""
     if tokenizer is None:
         return []
     kind, backend = type(tokenizer), getattr(tokenizer, "backend_tokenizer", None)
@@ -27,15 +28,13 @@ def tokenizer_facts(tokenizer: Any) -> list[Any] | None:
         description = hashlib.sha256(backend.to_str().encode()).hexdigest()
     except Exception:  # all that a backend with a part written in Python raises
         return None
-    options = [
-        getattr(tokenizer, name, None) for name in ("chat_template", "special_tokens_map", "split_special_tokens")
-    ]
-    return [kind.__qualname__, description, *options]
+    options = ("chat_template", "special_tokens_map", "split_special_tokens")
+    return [kind.__qualname__, description, *(getattr(tokenizer, name, None) for name in options)]
 
 
 @cache
 def _code() -> list[str]:
-    """Any change to the code that makes tokens misses the cache, released or not."""
+    """Hashes the code that makes tokens, so that any change to it, released or not, misses the cache."""
     hasher = hashlib.sha256()
     for path in [*sorted(Path(__file__).parents[1].rglob("*.py")), Path(roles.__file__)]:
         hasher.update(path.read_bytes())

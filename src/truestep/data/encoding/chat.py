@@ -1,10 +1,12 @@
-"""What a chat template makes of a dialogue: where the assistant's turns are, and what it leaves out."""
+"""Finds the assistant's turns in what a chat template renders, and what the template leaves out."""
 
 import re
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
 from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from truestep.data.encoding.rendering import Renderer
 from truestep.data.examples import shared_length
@@ -13,14 +15,14 @@ from truestep.data.rows import RowError
 
 # Private-use characters: no answer starts with one, so a rendering with it parts from the real one at the answer.
 _ASKED, _ANSWERED = "\ue001", "\ue000"
-_STAND_IN = turn("assistant", _ANSWERED)
+_PLACEHOLDER = turn("assistant", _ANSWERED)
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 PLAIN_TEXT = (
     "{% for message in messages %}{{ message.content }}{% if message.role == 'assistant' %}{{ eos_token }}"
     "{% elif not message.content[-1:].isspace() %}{{ '\\n\\n' }}{% endif %}{% endfor %}"
 )
-"""A dialogue with no markup: a blank line after what is asked, and an EOS after what is answered."""
+"""A template with no markup: a blank line follows each question, and an EOS each answer."""
 
 
 @dataclass
@@ -31,19 +33,19 @@ class Rendering:
 
 @dataclass(frozen=True)
 class Markup:
-    """What a template puts around turns. Each is empty where the template has none, or does not show it."""
+    """The strings that a template puts around turns. Each is empty if the template has none, or it was not found."""
 
     openings: tuple[str, ...] = ()
     answer_header: str = ""
     closing: str = ""
     before_answer: str = ""
-    """What follows the generation prompt, such as a space."""
+    """The text between the generation prompt and the answer, such as a space."""
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, day: date | None = None, source: str | None = None) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, day: date | None = None, source: str | None = None) -> None:
         self._tokenizer, self._eos = tokenizer, tokenizer.eos_token or ""
-        self._markers = tuple(marker for marker in tokenizer.get_added_vocab() if marker.strip())
+        self._added_tokens = tuple(filter(str.strip, tokenizer.get_added_vocab()))
         self.render = Renderer(tokenizer, day, source)
 
     @cached_property
@@ -51,18 +53,16 @@ class ChatTemplate:
         try:
             question = self.render([turn("user", _ASKED)], {})
             prompt = self.render([turn("user", _ASKED)], {}, awaiting_answer=True)
-            whole = self.render([turn("user", _ASKED), _STAND_IN], {})
+            whole = self.render([turn("user", _ASKED), _PLACEHOLDER], {})
         except RowError:
             return Markup()
         if _ASKED not in whole or _ANSWERED not in whole:
             return Markup()
         before = whole.partition(_ASKED)[0].removeprefix(self._tokenizer.bos_token or "").strip()
         after = whole.rpartition(_ANSWERED)[2].strip()
-        openings = [
-            marker for marker in self._markers if marker in before and marker not in after and not marker[0].isalnum()
-        ]
+        openings = [it for it in self._added_tokens if it in before and it not in after and not it[0].isalnum()]
         spelt_out = re.match(r"[<\[][^\s>\]]+[>\]]", before)
-        closing = max((marker for marker in self._markers if after.startswith(marker)), key=len, default=after)
+        closing = max(filter(after.startswith, self._added_tokens), key=len, default=after)
         header = prompt[len(question) :] if prompt.startswith(question) else ""
         gap = whole[len(prompt) : whole.rindex(_ANSWERED)] if whole.startswith(prompt) else ""
         return Markup(tuple(openings or ([spelt_out[0]] if spelt_out else [])), header, closing, gap)
@@ -71,8 +71,8 @@ class ChatTemplate:
         start = text[:200].lstrip().removeprefix(self._tokenizer.bos_token or "").lstrip()
         return start.startswith(self.markup.openings)
 
-    def closed_once(self, messages: list[Message]) -> list[Message]:
-        """Without a closing token that an answer spells out, since the template adds it."""
+    def without_closing_tokens(self, messages: list[Message]) -> list[Message]:
+        """Strips the closing token from answers that spell it out, since the template adds it."""
         endings = self._endings
         for index, message in enumerate(messages):
             if message["role"] == "assistant" and (said := message["content"].rstrip()).endswith(endings):
@@ -83,12 +83,12 @@ class ChatTemplate:
     @cached_property
     def _endings(self) -> tuple[str, ...]:
         closing = self.markup.closing
-        return (closing, self._eos or closing) if closing in self._markers else ()
+        return (closing, self._eos or closing) if closing in self._added_tokens else ()
 
     def omissions(self, messages: list[Message], arguments: dict[str, Any], text: str) -> list[str]:
-        """What `text`, the rendering of a dialogue, leaves out. Without its call, a turn would teach silence."""
+        """Lists what the rendered `text` leaves out. Lost tool calls raise, since their turns would teach silence."""
 
-        def is_unchanged(changed: list[Message], **others: Any) -> bool:
+        def is_unchanged(changed: list[Message], **others: object) -> bool:
             try:
                 return self.render(changed, arguments | others) == self.render(messages, arguments)
             except RowError:
@@ -119,7 +119,7 @@ class ChatTemplate:
         return remarks
 
     def assistant_turns(self, messages: list[Message], arguments: dict[str, Any], first: int = 0) -> list[Rendering]:
-        """Texts in which each assistant turn from `first` on is trained once, in the context it has at inference.
+        """Renders texts that train each assistant turn from `first` on once, in the context it has at inference.
 
         That is one text, unless the template rewrites a turn when others follow it (by dropping its reasoning, say).
         """
@@ -138,14 +138,14 @@ class ChatTemplate:
         return renderings
 
     def _up_to_turn(self, messages: list[Message], arguments: dict[str, Any]) -> tuple[str, int]:
-        """The text that ends with the last message, and where that message's own part starts."""
+        """Renders the dialogue, and returns the text with the offset at which its last message starts."""
         history = messages[:-1]
         text = self.render(messages, arguments)
         prompt = self.render(history, arguments, awaiting_answer=True) if history else None
         if prompt is not None and text.startswith(prompt):
             return text, len(prompt)
 
-        start = shared_length(text, self.render([*history, _STAND_IN], arguments))
+        start = shared_length(text, self.render([*history, _PLACEHOLDER], arguments))
         if prompt is None:
             return text, start
         if self._shared_end(self._through_closing_token(self.render(history, arguments)), text):
@@ -156,14 +156,14 @@ class ChatTemplate:
         return prompt + text[start:], len(prompt)
 
     def _through_closing_token(self, text: str) -> str:
-        """Whitespace after a closing token only separates turns. Where there is no such token, it closes the turn."""
+        """Strips whitespace that follows a closing token. Without such a token, the whitespace closes the turn."""
         stripped = text.rstrip()
-        return stripped if len(stripped) < len(text) and stripped.endswith(self._markers) else text
+        return stripped if len(stripped) < len(text) and stripped.endswith(self._added_tokens) else text
 
     def _shared_end(self, through_turn: str, longer: str) -> int | None:
-        """Where the turn ends in `longer`, if it stands there unchanged."""
+        """Returns the offset at which the turn ends in `longer`, or None if it is changed there."""
         if longer.startswith(through_turn):
             return len(through_turn)
         # Some templates put an EOS after the dialogue's last closing token.
         closed = through_turn.removesuffix(self._eos).rstrip()
-        return len(closed) if closed.endswith(self._markers) and longer.startswith(closed) else None
+        return len(closed) if closed.endswith(self._added_tokens) and longer.startswith(closed) else None

@@ -1,4 +1,4 @@
-"""Content to tokens. A text is tokenised whole, never in pieces, and masked by position."""
+"""Turns content into tokens. A text is tokenised whole, never in pieces, and masked by position."""
 
 from dataclasses import dataclass, field
 from datetime import date
@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from truestep.data.encoding.chat import PLAIN_TEXT, ChatTemplate
 from truestep.data.encoding.tokenizer_calls import Plan, Tokenised
@@ -33,18 +34,18 @@ _HAS_NO_TEMPLATE = (
 
 @dataclass
 class Encoder:
-    """The one encoder of SFT and DPO. The options are those of `SFTConfig`; unset, each follows the content."""
+    """Plans how a row is tokenised and masked. The options are `SFTConfig`'s; unset, each follows the content."""
 
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     completion_only: bool | None = None
     assistant_only: bool | None = None
     as_chat: bool | None = None
     day: date | None = None
-    """What a template takes for today."""
+    """The date that a template prints as today's."""
     remarks: set[str] = field(default_factory=set)
-    """What the user should know about the row planned last."""
+    """Warnings about the row planned last."""
     style: str = ""
-    """What that row is trained as."""
+    """How that row is trained, in words for the user."""
 
     @property
     def trains_whole_dialogues(self) -> bool:
@@ -64,7 +65,7 @@ class Encoder:
             if content.template_arguments:
                 self.remarks.add("'tools' and 'chat_template_kwargs' have no effect on plain text")
             return self._plain_completions(content.prompt, content.completions)
-        if content.is_from_text and self._own and (plan := self._marked_up(content, self._own)):
+        if content.is_from_text and (plan := self._marked_up(content)):
             return plan
         template = self._template_for(content)
         if isinstance(content, Dialogue):
@@ -81,14 +82,14 @@ class Encoder:
         return Plan([text], True, lambda found: [_trained_from(0, self._plain_ids(found[0], text))])
 
     def _check_plain(self, text: str, remark: str) -> bool:
-        """Returns whether the text has the model's markup already."""
+        """Checks that the settings allow plain text, and returns whether it has the model's markup already."""
         if self.assistant_only:
             raise InputError("assistant_only_loss=True needs dialogues, but the rows are plain text.")
-        is_marked_up = self._own is not None and self._own.opens_with_markup(text)
+        is_marked_up = self._model_template is not None and self._model_template.opens_with_markup(text)
         self.style = "text that has the chat markup already" if is_marked_up else "plain text"
         if self.as_chat and not is_marked_up:
             raise RowError("as_chat=True needs a prompt and an answer, and this text does not show where they part")
-        if self._own and not is_marked_up and self.as_chat is None:
+        if self._model_template and not is_marked_up and self.as_chat is None:
             self.remarks.add(remark)
         return is_marked_up
 
@@ -97,10 +98,11 @@ class Encoder:
         texts = [prompt, *(self._closed(prompt + completion, is_marked_up, ending) for completion in completions)]
         return Plan(texts, True, lambda found: self._after_prompt(list(map(self._plain_ids, found, texts))))
 
-    def _marked_up(self, content: Dialogue | Completions, template: ChatTemplate) -> Plan | None:
-        """A question that was rendered before it was saved is not wrapped again."""
+    def _marked_up(self, content: Dialogue | Completions) -> Plan | None:
+        """Plans a row whose question has the chat markup already, so that it is not wrapped twice. Otherwise None."""
         asked = content.messages[:-1] if isinstance(content, Dialogue) else content.prompt
-        if not asked or not template.opens_with_markup(prompt := asked[-1]["content"]):
+        template = self._model_template
+        if not template or not asked or not template.opens_with_markup(prompt := asked[-1]["content"]):
             return None
         answers = [content.messages[-1:]] if isinstance(content, Dialogue) else content.completions
         if len(asked) > 1 or content.template_arguments:
@@ -115,7 +117,7 @@ class Encoder:
         return self._plain_completions(prompt, texts, markup.closing)
 
     def _dialogue(self, dialogue: Dialogue, template: ChatTemplate) -> Plan:
-        messages, arguments = template.closed_once(dialogue.messages), dialogue.template_arguments
+        messages, arguments = template.without_closing_tokens(dialogue.messages), dialogue.template_arguments
         if not self.trains_whole_dialogues:
             return self._assistant_turns(messages, arguments, 0, template)
         if self.completion_only:
@@ -125,7 +127,7 @@ class Encoder:
 
     def _chat_completions(self, content: Completions, template: ChatTemplate) -> Plan:
         prompt, arguments = content.prompt, content.template_arguments
-        wholes = [prompt + template.closed_once(completion) for completion in content.completions]
+        wholes = [prompt + template.without_closing_tokens(completion) for completion in content.completions]
         first = 0 if self.completion_only is False else len(prompt)
         if self.assistant_only:
             return self._assistant_turns(wholes[0], arguments, first, template)
@@ -177,14 +179,14 @@ class Encoder:
         return TokenSequence(tokens.ids, trained)
 
     def _closed(self, text: str, is_marked_up: bool, ending: str = "") -> str:
-        """With one EOS, or one `ending`, whether or not the text spells it out."""
+        """Appends `ending`, or else the EOS, unless the text ends with one already."""
         eos = self._eos
         is_closed = (text.rstrip() if is_marked_up else text).endswith((eos, ending or eos))
         return text if is_closed else text + (ending or eos)
 
     def _plain_ids(self, found: Tokenised, text: str) -> list[int]:
-        """One BOS if the tokenizer adds one, and no EOS that it adds."""
-        ids, added, (bos_id, eos_id) = found.ids, found.added, self._bos_and_eos_ids
+        """Returns the ids without an EOS that the tokenizer added, or a BOS that it doubled."""
+        ids, added, (bos_id, eos_id) = found.ids, found.special_tokens_mask, self._bos_and_eos_ids
         if ids[-1:] == [eos_id] and added[-1] and (len(ids) > 1 or eos_id != bos_id):
             ids = ids[:-1]
         if ids[:2] == [bos_id] * 2 and added[0] and text != self._eos:
@@ -192,9 +194,9 @@ class Encoder:
         return ids
 
     def _template_for(self, content: Dialogue | Completions) -> ChatTemplate:
-        if self._own and self.as_chat is not False:
+        if self._model_template and self.as_chat is not False:
             self.style = "dialogues in the chat template"
-            return self._own
+            return self._model_template
         if self.as_chat is None and content.is_from_text:
             self.remarks.add(_HAS_NO_TEMPLATE)
         elif self.as_chat is not False:
@@ -203,14 +205,14 @@ class Encoder:
                 "and --as_chat false trains them as plain text."
             )
         self.style = "plain text"
-        return self._without_markup
+        return self._plain_template
 
     @cached_property
-    def _own(self) -> ChatTemplate | None:
+    def _model_template(self) -> ChatTemplate | None:
         return ChatTemplate(self.tokenizer, self.day) if self.tokenizer.chat_template else None
 
     @cached_property
-    def _without_markup(self) -> ChatTemplate:
+    def _plain_template(self) -> ChatTemplate:
         adds_bos = self.tokenizer("a" + self._eos)["input_ids"][0] == self._bos_and_eos_ids[0]
         return ChatTemplate(self.tokenizer, source="{{ bos_token }}" * adds_bos + PLAIN_TEXT)
 

@@ -1,4 +1,4 @@
-"""Running a chat template: with a fixed date, and quickly where that is shown to give the same text."""
+"""Runs a chat template with a fixed date, and by a faster path once that has given the same text."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -17,57 +17,59 @@ _CLOCK = "strftime_now"
 _RENDERINGS_COMPARED = 16
 
 
-def prints_date(tokenizer: Any) -> bool:
+def prints_date(tokenizer: PreTrainedTokenizerBase) -> bool:
     return _CLOCK in str(getattr(tokenizer, "chat_template", None))
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, day: date | None, source: str | None = None) -> None:
-        """`source` is a template to use in place of the tokenizer's."""
+    """Renders messages with the tokenizer's template, or with `source` in its place."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, day: date | None, source: str | None = None) -> None:
         self._tokenizer, self._source = tokenizer, source
         self._clock = _clock_at(day) if day and not source and prints_date(tokenizer) else ""
-        self._direct = self._compiled()
+        self._fast_path = self._compile()
         self._left_to_compare = _RENDERINGS_COMPARED
 
     def __call__(self, messages: list[Message], arguments: dict[str, Any], *, awaiting_answer: bool = False) -> str:
         try:
-            if self._direct is None or arguments or max(map(len, messages)) > 2:
+            if self._fast_path is None or arguments or max(map(len, messages)) > 2:
                 return self._with_any_arguments(messages, arguments, awaiting_answer)
             if not self._left_to_compare:
-                return self._direct(messages, awaiting_answer)
+                return self._fast_path(messages, awaiting_answer)
             self._left_to_compare -= 1
-            text, direct, self._direct = self._public(messages, {}, awaiting_answer), self._direct, None
+            text = self._apply_chat_template(messages, {}, awaiting_answer)
+            fast, self._fast_path = self._fast_path, None
             with suppress(Exception):
-                self._direct = direct if direct(messages, awaiting_answer) == text else None
+                self._fast_path = fast if fast(messages, awaiting_answer) == text else None
             return text
         except Exception as error:  # a template is a program, and can raise anything
             raise RowError(f"the chat template cannot render the messages: {one_line(error)}") from None
 
     def _with_any_arguments(self, messages: list[Message], arguments: dict[str, Any], awaiting_answer: bool) -> str:
         try:
-            text = self._public(messages, arguments, awaiting_answer)
+            text = self._apply_chat_template(messages, arguments, awaiting_answer)
         except TypeError:  # some templates join a call's arguments to other text
-            text = self._public(list(map(_with_arguments_as_text, messages)), arguments, awaiting_answer)
+            text = self._apply_chat_template(list(map(_with_arguments_as_text, messages)), arguments, awaiting_answer)
         text.encode()  # half a character would stop the tokenizer, and its whole batch
         return text
 
-    def _public(self, messages: list[Message], arguments: dict[str, Any], awaiting_answer: bool) -> str:
+    def _apply_chat_template(self, messages: list[Message], arguments: dict[str, Any], awaiting_answer: bool) -> str:
         if self._source or self._clock:
-            arguments = {"chat_template": self._text(arguments.get("tools")), **arguments}
+            arguments = {"chat_template": self._template(arguments.get("tools")), **arguments}
         return self._tokenizer.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=awaiting_answer, **arguments
         )
 
-    def _text(self, tools: Any) -> str:
+    def _template(self, tools: list[object] | None) -> str:
         return self._source or self._clock + self._tokenizer.get_chat_template(None, tools)
 
-    def _compiled(self) -> Callable[[list[Message], bool], str] | None:
-        """The template in transformers' own sandbox, without the copying that plain messages do not need."""
+    def _compile(self) -> Callable[[list[Message], bool], str] | None:
+        """Compiles the template in transformers' sandbox, to run without copies that plain messages do not need."""
         method = getattr(self._tokenizer.apply_chat_template, "__func__", None)
         if method is not PreTrainedTokenizerBase.apply_chat_template:
             return None
         try:
-            template = chat_template_utils._compile_jinja_template(self._text(None))
+            template = chat_template_utils._compile_jinja_template(self._template(None))
         except Exception:  # the function is private and may go; a broken template is reported when it is run
             return None
         fixed = {**template.globals, **self._tokenizer.special_tokens_map, "tools": None, "documents": None}
@@ -81,7 +83,7 @@ class Renderer:
 
 
 def _clock_at(day: date) -> str:
-    """A macro that hides the template's clock. Functions cannot be passed into the sandbox."""
+    """Writes a macro that shadows `strftime_now` with a fixed day, since no function can be passed to the sandbox."""
     directives = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcCdDeFgGhHIjmMpRSTuUVwWxXyYzZf"]
     steps = [("%%", "\ue000")]
     for directive in directives:
@@ -92,7 +94,7 @@ def _clock_at(day: date) -> str:
 
 
 def _with_arguments_as_text(message: Message) -> Message:
-    def changed(call: Any) -> Any:
+    def changed(call: Mapping[str, object]) -> Mapping[str, object]:
         function = call.get("function")
         if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), Mapping):
             return call

@@ -1,23 +1,23 @@
-"""Tokenising many texts in one call, each as its row asks."""
+"""Tokenises the texts of many rows in one call, and maps spans of characters to tokens."""
 
 import unicodedata
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from truestep.data.examples import TokenSequence, shared_length
 
 
 class Tokenised(NamedTuple):
     ids: list[int]
-    added: Sequence[int]
-    """For each token of a plain text, whether the tokenizer put it there."""
+    special_tokens_mask: Sequence[int]
+    """For each token of a plain text, whether the tokenizer added it."""
     covering: Callable[[int, int], slice]
-    """For a rendered dialogue, the tokens that overlap a span of characters."""
+    """Finds the tokens that overlap a span of characters, in a rendered dialogue."""
 
 
 class Plan(NamedTuple):
@@ -30,7 +30,7 @@ class Plan(NamedTuple):
 
 
 class Batcher:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
 
     def carry_out(self, plans: Sequence[Plan]) -> list[list[TokenSequence]]:
@@ -39,8 +39,8 @@ class Batcher:
         return [plan.finish([next(plain if plan.are_plain else rendered) for _ in plan.texts]) for plan in plans]
 
     def _rendered(self, texts: list[str]) -> Iterator[Tokenised]:
-        """Tracking offsets is about a third of a tokenizer's work. Where each token is known bytes, they add up."""
-        if (sizes := self._bytes_of_tokens) is None:
+        """Tokenises rendered dialogues. Where it can, it sums token sizes, as offsets take a third of the time."""
+        if (sizes := self._token_sizes) is None:
             yield from self._by_the_tokenizer(texts, are_plain=False)
             return
         self._tokenizer("")  # which clears the backend of an earlier call's padding and truncation
@@ -62,25 +62,24 @@ class Batcher:
             return_token_type_ids=False,
             verbose=False,
         )
-        encodings = getattr(batch, "encodings", None)
         for place, (text, ids) in enumerate(zip(texts, batch["input_ids"], strict=True)):
-            covering = _by_offsets(encodings[place]) if encodings else _by_prefixes(text, ids, self._tokenizer)
+            if encodings := getattr(batch, "encodings", None):
+                covering = _by_offsets(encodings[place].token_to_chars, range(len(ids)))
+            else:
+                covering = _by_prefixes(text, ids, self._tokenizer)
             yield Tokenised(ids, batch["special_tokens_mask"][place] if are_plain else (), covering)
 
     @cached_property
-    def _bytes_of_tokens(self) -> list[int] | None:
-        """For a byte-level tokenizer that adds nothing to a text, so that a right total shows that nothing is lost."""
+    def _token_sizes(self) -> list[int] | None:
+        """Each token's size in bytes, if the tokenizer is byte-level and adds nothing, so that sums can be checked."""
         tokenizer = self._tokenizer
         methods = [getattr(type(tokenizer), name, None) for name in ("__call__", "_encode_plus")]
         if methods != [PreTrainedTokenizerFast.__call__, PreTrainedTokenizerFast._encode_plus]:
             return None
         backend = tokenizer.backend_tokenizer
-        if type(backend.decoder).__name__ != "ByteLevel" or type(backend.normalizer).__name__ not in (
-            "NoneType",
-            "NFC",
-        ):
-            return None
-        if backend.model.__class__.__name__ != "BPE" or backend.model.unk_token or backend.model.end_of_word_suffix:
+        kinds = [type(it).__name__ for it in (backend.decoder, backend.model, backend.normalizer)]
+        is_byte_level = kinds in (["ByteLevel", "BPE", "NoneType"], ["ByteLevel", "BPE", "NFC"])
+        if not is_byte_level or backend.model.unk_token or backend.model.end_of_word_suffix:
             return None
         vocabulary = backend.get_vocab()
         sizes = [0] * (max(vocabulary.values()) + 1)
@@ -89,10 +88,8 @@ class Batcher:
         for number, token in backend.get_added_tokens_decoder().items():
             sizes[number] = len(token.content.encode())
         probe = "a b\n\xe9"
-        adds_up = sum(sizes[it] for it in tokenizer(probe, add_special_tokens=False)["input_ids"]) == len(
-            probe.encode()
-        )
-        return sizes if adds_up else None
+        ids = tokenizer(probe, add_special_tokens=False)["input_ids"]
+        return sizes if sum(sizes[it] for it in ids) == len(probe.encode()) else None
 
 
 def _by_bytes(text: str, bounds: list[int]) -> Callable[[int, int], slice]:
@@ -104,16 +101,15 @@ def _by_bytes(text: str, bounds: list[int]) -> Callable[[int, int], slice]:
     return covering
 
 
-def _by_offsets(encoding: Any) -> Callable[[int, int], slice]:
+def _by_offsets(span: Callable[[int], tuple[int, int]], places: range) -> Callable[[int, int], slice]:
     def covering(start: int, end: int) -> slice:
-        places, span = range(len(encoding)), encoding.token_to_chars
         first = bisect_right(places, start, key=lambda place: span(place)[1])
         return slice(first, bisect_left(places, end, lo=first, key=lambda place: span(place)[0]))
 
     return covering
 
 
-def _by_prefixes(text: str, ids: list[int], tokenizer: Any) -> Callable[[int, int], slice]:
+def _by_prefixes(text: str, ids: list[int], tokenizer: PreTrainedTokenizerBase) -> Callable[[int, int], slice]:
     def covering(start: int, end: int) -> slice:
         prefixes = tokenizer([text[:start], text[:end]], add_special_tokens=False, verbose=False)["input_ids"]
         return slice(*(shared_length(ids, prefix) for prefix in prefixes))

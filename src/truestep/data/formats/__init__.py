@@ -1,1 +1,1 @@
-"""Rows to content: telling a row's format by its columns, and reading it as that."""
+"""Turns rows into content: recognises a row's format by its columns, and reads it."""

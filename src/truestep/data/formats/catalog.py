@@ -30,7 +30,7 @@ class Dialogue:
     messages: list[Message]
     template_arguments: dict[str, Any]
     is_from_text: bool = False
-    """Whether the row had no messages, so that a model without a template can have it as plain text."""
+    """Whether it was built from text columns, so that a model without a template can train on it as plain text."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Completions:
 
 @dataclass(frozen=True)
 class Tokens:
-    """One sequence of a row that is tokenised already."""
+    """One sequence of a pretokenised row."""
 
     ids: list[int]
     labelled: list[bool]
@@ -57,57 +57,59 @@ Content = Text | Dialogue | Completions | tuple[Tokens, ...]
 
 @dataclass(frozen=True)
 class Format:
+    """The roles that a row's columns must play, and how to read such a row."""
+
     roles: tuple[str, ...]
     read: Callable[[Fields], Content]
-    """Takes the row's values by role."""
+    """Makes the content from the row's values, keyed by role."""
     optional: tuple[str, ...] = _FOR_TEMPLATE
     names: Mapping[str, str] = field(default_factory=dict)
-    """For a role, the one column name that counts. Other roles take any of their aliases."""
+    """The one column name that a role accepts. Roles not listed accept any of their aliases."""
 
     @property
     def name(self) -> str:
         return " + ".join(self.names.get(role, role) for role in self.roles)
 
 
-def _trls(*roles: str) -> dict[str, str]:
+def _exact_names(*roles: str) -> dict[str, str]:
     return {role: role for role in roles}
 
 
 def sft_formats(text_field: str = "text", as_chat: bool | None = None) -> list[Format]:
-    """In order of precedence, for rows that have the fields of several."""
+    """Lists the formats of SFT in order of precedence, since a row may have the fields of several."""
     tokens = Format(("input_ids",), _tokens, (*_PER_TOKEN, "seq_lengths"))
-    plain = Format(("text",), _text, (), {"text": text_field})
+    plain = Format(("text",), lambda fields: Text(read.text(fields, "text")), (), {"text": text_field})
     if text_field != "text":
         return [tokens, plain]
     roles = ("prompt", "completion")
-    own = Format(roles, partial(_completions, names=roles[1:]), names=_trls(*roles))
-    exchange = partial(Format, roles, _exchange, _AROUND_A_PROMPT)
+    as_in_trl = Format(roles, partial(_completions, names=roles[1:]), names=_exact_names(*roles))
+    exchange = partial(Format, roles, _prompt_with_answer, _AROUND_A_PROMPT)
     dialogue = partial(Format, ("messages",), _dialogue, ("system", *_FOR_TEMPLATE))
     exchanges = [exchange({"prompt": "instruction", "completion": "output"}), exchange()]
     return [
         tokens,
-        exchange(_trls(*roles)) if as_chat else own,
-        dialogue(_trls("messages")),
+        exchange(_exact_names(*roles)) if as_chat else as_in_trl,
+        dialogue(_exact_names("messages")),
         *([dialogue(), *exchanges, plain] if as_chat else [plain, dialogue(), *exchanges]),
     ]
 
 
 def pair_formats(as_chat: bool | None = None) -> list[Format]:
     roles = ("prompt", *_PAIR)
-    own = Format(roles, partial(_completions, names=_PAIR), names=_trls(*roles))
-    answered = partial(Format, roles, _answered_twice, _AROUND_A_PROMPT)
+    as_in_trl = Format(roles, partial(_completions, names=_PAIR), names=_exact_names(*roles))
+    answered = partial(Format, roles, _prompt_with_pair, _AROUND_A_PROMPT)
     return [
         Format(("prompt_ids", "chosen_ids", "rejected_ids"), _token_pair),
-        answered(_trls(*roles)) if as_chat else own,
-        answered({"prompt": "instruction"} | _trls(*_PAIR)),
-        Format(("messages", *_PAIR), _continued_twice, ("system", *_FOR_TEMPLATE)),
+        answered(_exact_names(*roles)) if as_chat else as_in_trl,
+        answered({"prompt": "instruction"} | _exact_names(*_PAIR)),
+        Format(("messages", *_PAIR), _messages_with_pair, ("system", *_FOR_TEMPLATE)),
         answered(),
         Format(_PAIR, _transcripts if as_chat else _pair_with_implicit_prompt),
     ]
 
 
-def prompt_of(content: Content) -> Any:
-    """What two rows have in common when they ask the same."""
+def prompt_of(content: Content) -> object:
+    """Returns a row's prompt, in a form that is equal for rows that ask the same."""
     if isinstance(content, tuple):
         first = content[0]
         marks = np.array([first.labelled, *first.masks.values()]).all(axis=0)
@@ -116,17 +118,9 @@ def prompt_of(content: Content) -> Any:
         return content.text
     prompt = content.messages[:-1] or content.messages if isinstance(content, Dialogue) else content.prompt
     if isinstance(prompt, str):
-        return _before_last_answer(prompt)
+        # An implicit prompt ends with whatever words its two answers happen to open with.
+        return prompt.rpartition("\n\nAssistant:")[0] or prompt
     return prompt[0]["content"] if len(prompt) == 1 else [message["content"] for message in prompt]
-
-
-def _before_last_answer(prompt: str) -> str:
-    """An implicit prompt ends with whatever words its two answers happen to open with."""
-    return prompt.rpartition("\n\nAssistant:")[0] or prompt
-
-
-def _text(fields: Fields) -> Text:
-    return Text(read.text(fields, "text"))
 
 
 def _with_system(fields: Fields, turns: list[Message]) -> list[Message]:
@@ -152,21 +146,21 @@ def _completions(fields: Fields, names: tuple[str, ...]) -> Completions:
         return _pair_with_implicit_prompt(fields)
     if not holds_messages(read.required(fields, "prompt")) and all(holds_messages(fields.get(it)) for it in names):
         if len(names) > 1:
-            return _answered_twice(fields)
+            return _prompt_with_pair(fields)
         fields = {**fields, "prompt": [turn("user", read.text(fields, "prompt"))]}
     prompt, *completions = _all_text_or_all_messages(fields, "prompt", *names)
     if isinstance(prompt, list):
-        return Completions(prompt, _after(prompt, completions), template_arguments(fields))
+        return Completions(prompt, _without_prompt(prompt, completions), template_arguments(fields))
     return Completions(prompt, tuple(completions), template_arguments(fields))
 
 
-def _after(prompt: list[Message], completions: list[list[Message]]) -> tuple[list[Message], ...]:
+def _without_prompt(prompt: list[Message], completions: list[list[Message]]) -> tuple[list[Message], ...]:
     are_whole = all(len(it) > len(prompt) and it[: len(prompt)] == prompt for it in completions)
     return tuple(it[len(prompt) :] if are_whole else it for it in completions)
 
 
 def _repeats_its_prompt(fields: Fields, names: tuple[str, ...]) -> bool:
-    """UltraFeedback's shape: two whole dialogues, with the user's turn once more as text."""
+    """Detects UltraFeedback's format: two whole dialogues, with the user's turn repeated as a text prompt."""
     if len(names) < 2 or not isinstance(fields.get("prompt"), str) or not holds_messages(fields.get("chosen")):
         return False
     return any(it["content"] == fields["prompt"] for it in messages(fields, "chosen", may_be_one=True)[:-1])
@@ -185,13 +179,13 @@ def _pair_with_implicit_prompt(fields: Fields) -> Completions:
 
 
 def _transcripts(fields: Fields) -> Completions:
-    """Two whole texts as dialogues, where they show who speaks."""
+    """Reads a pair of whole texts as dialogues, if both mark their speakers."""
     turns = {name: transcript(it) for name in _PAIR if isinstance(it := fields.get(name), str)}
     return _pair_with_implicit_prompt({**fields, **turns} if all(turns.values()) else fields)
 
 
-def _request(fields: Fields) -> tuple[list[Message], Fields]:
-    """The turns before the answer, and the fields with any that OpenAI keeps beside them."""
+def _prompt_turns(fields: Fields) -> tuple[list[Message], Fields]:
+    """Returns the turns before the answer, and the fields with OpenAI's nested `messages` and `tools` lifted out."""
     prompt = read.required(fields, "prompt")
     if isinstance(prompt, str) and prompt.lstrip().startswith(('{"messages":', "{'messages':")):
         prompt = read.unpacked(prompt, "prompt", "an object with 'messages'")
@@ -218,25 +212,25 @@ def _answer(fields: Fields, name: str, *, may_be_packed: bool = True) -> list[Me
     return [turn("assistant", read.as_text(value, name))]
 
 
-def _exchange(fields: Fields) -> Dialogue | Completions:
-    prompt, fields = _request(fields)
+def _prompt_with_answer(fields: Fields) -> Dialogue | Completions:
+    prompt, fields = _prompt_turns(fields)
     if holds_messages(fields["prompt"]):
-        return Completions(prompt, _after(prompt, [_answer(fields, "completion")]), template_arguments(fields))
+        return Completions(prompt, _without_prompt(prompt, [_answer(fields, "completion")]), template_arguments(fields))
     answer = _answer(fields, "completion", may_be_packed=False)
     return Dialogue([*prompt, *answer], template_arguments(fields), is_from_text=True)
 
 
-def _answered_twice(fields: Fields) -> Completions:
-    prompt, fields = _request(fields)
+def _prompt_with_pair(fields: Fields) -> Completions:
+    prompt, fields = _prompt_turns(fields)
     return _pair(prompt, fields, is_from_text=not holds_messages(fields["prompt"]))
 
 
-def _continued_twice(fields: Fields) -> Completions:
+def _messages_with_pair(fields: Fields) -> Completions:
     return _pair(_with_system(fields, messages(fields, "messages")), fields, is_from_text=False)
 
 
 def _pair(prompt: list[Message], fields: Fields, *, is_from_text: bool) -> Completions:
-    answers = _after(prompt, [_answer(fields, name) for name in _PAIR])
+    answers = _without_prompt(prompt, [_answer(fields, name) for name in _PAIR])
     if all(len(answer) > 1 and answer[0]["role"] in ("system", "user") for answer in answers):
         return _pair_with_implicit_prompt(fields)  # each is a whole dialogue
     return Completions(prompt, answers, template_arguments(fields), is_from_text)

@@ -1,11 +1,12 @@
-"""Recognising the format of rows by their columns, and reading each row as that."""
+"""Recognises the format of rows by their columns, and reads each row in that format."""
 
 import re
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
-from typing import Any, NamedTuple
+from functools import lru_cache
+from itertools import chain, filterfalse, islice
+from typing import NamedTuple
 
 from truestep.config.roles import ALIASES, normal
 from truestep.data.formats.catalog import Content, Format
@@ -28,21 +29,21 @@ class Read(NamedTuple):
     problem: str | None
 
 
-class Shape:
+class ColumnMap:
     """A format, with the column that plays each of its roles."""
 
     def __init__(self, row_format: Format, sources: dict[str, str], chosen: Mapping[str, str], has_cells: bool) -> None:
         self._format, self._sources, self._has_cells = row_format, sources, has_cells
         self._exact = {*chosen.values(), *row_format.names.values()}
-        self._keys_by_header: dict[tuple[str, ...], dict[str, tuple[Any, ...]]] = {}
+        self._paths = lru_cache(maxsize=1000)(self._find_paths)
         self.name = " + ".join(sources[role] for role in row_format.roles)
 
     def uses(self, column: str) -> bool:
-        return any(path[0] == column for path in self._keys((column,)).values())
+        return any(path[0] == column for path in self._paths((column,)).values())
 
-    def read(self, fields: Mapping[str, Any]) -> Content:
+    def read(self, fields: Mapping[str, object]) -> Content:
         values = {}
-        for role, path in self._keys(tuple(fields)).items():
+        for role, path in self._paths(tuple(fields)).items():
             value = fields[path[0]]
             for step in path[1:]:
                 value = value.get(step, _ABSENT) if isinstance(value, Mapping) else _ABSENT
@@ -56,20 +57,12 @@ class Shape:
             message = re.sub(r"^field '(\w+)", lambda it: f"field '{self._sources.get(it[1], it[1])}", str(problem))
             raise RowError(re.sub("is null$", "is empty", message) if self._has_cells else message) from None
 
-    def _keys(self, header: tuple[str, ...]) -> dict[str, tuple[Any, ...]]:
-        """Where each role's value is in rows with these keys, which may differ in case from row to row."""
-        if (keys := self._keys_by_header.get(header)) is None:
-            if len(self._keys_by_header) > 1000:
-                self._keys_by_header.clear()
-            keys = {role: path for role in self._roles if (path := self._path(role, header))}
-            self._keys_by_header[header] = keys
-        return keys
+    def _find_paths(self, header: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
+        """Finds the keys that lead to each role's value in rows with this header, whose case may vary by row."""
+        roles = (*self._format.roles, *self._format.optional)
+        return {role: path for role in roles if (path := self._path(role, header))}
 
-    @property
-    def _roles(self) -> tuple[str, ...]:
-        return (*self._format.roles, *self._format.optional)
-
-    def _path(self, role: str, header: tuple[str, ...]) -> tuple[Any, ...]:
+    def _path(self, role: str, header: tuple[str, ...]) -> tuple[str, ...]:
         source = self._sources.get(role)
         if source in self._exact and source in header:
             return (source,)
@@ -88,34 +81,34 @@ class Shape:
 class Recogniser:
     formats: Sequence[Format]
     chosen: Mapping[str, str]
-    """From `--columns`: the column for a role."""
+    """The column that `--columns` names for each role."""
 
-    def rows(self, table: Table, on_shape: Callable[[str, list[str]], None] = lambda *_: None) -> Iterator[Read]:
-        """`on_shape` is told the name of each part's format, and the columns that it does not use."""
+    def rows(self, table: Table, on_format: Callable[[str, list[str]], None] = lambda *_: None) -> Iterator[Read]:
+        """Yields each row with its content. Calls `on_format` with each part's format and its unused columns."""
         number = 0
         for part in table.parts:
             records = part.records()
             head = head_of(records)
-            shape = self._shape(part, head)
-            if shape:
-                on_shape(shape.name, [name for name in _columns(head, part.has_cells) if not shape.uses(name)])
+            column_map = self._column_map(part, head)
+            if column_map:
+                on_format(column_map.name, list(filterfalse(column_map.uses, _filled_columns(head, part.has_cells))))
             for record in chain(head, records):
                 number += 1
                 try:
-                    if record.problem or not shape:
+                    if record.problem or not column_map:
                         raise RowError(record.problem or "the rows before it cannot be read, so it has no format")
-                    read = Read(number, record, shape.read(record.fields), None)
+                    read = Read(number, record, column_map.read(record.fields), None)
                 except RowError as problem:
                     read = Read(number, record, None, str(problem))
                 yield read
 
-    def _shape(self, part: Part, head: list[Record]) -> Shape | None:
-        """One for the whole part, so that a row which lacks a field is reported, not read as another format."""
+    def _column_map(self, part: Part, head: list[Record]) -> ColumnMap | None:
+        """Picks one format for the whole part, so that a row which lacks a field is reported, not read as another."""
         if not (readable := [record for record in head if not record.problem]):
             return None
         every = list(dict.fromkeys(name for record in readable for name in record.fields))
         self._check_chosen(part, every)
-        for columns in (_columns(readable, part.has_cells), every):
+        for columns in (_filled_columns(readable, part.has_cells), every):
             for candidate in self.formats:
                 if sources := self._sources(candidate, columns, part):
                     if "completion" not in self.chosen and _is_an_option(sources.get("completion"), every):
@@ -123,14 +116,17 @@ class Recogniser:
                             f"{part.name}: {sources['completion']!r} looks like the first of several options, not the "
                             "answer. Name the answer's column with --columns completion=NAME."
                         )
-                    return Shape(candidate, sources, self.chosen, part.has_cells)
+                    return ColumnMap(candidate, sources, self.chosen, part.has_cells)
         raise self._no_format(readable[0], every, part)
+
+    @property
+    def _names(self) -> str:
+        return "; ".join(dict.fromkeys(it.name for it in self.formats))
 
     def _check_chosen(self, part: Part, columns: list[str]) -> None:
         for role, column in self.chosen.items():
             if not any(role in (*it.roles, *it.optional) for it in self.formats):
-                wanted = "; ".join(dict.fromkeys(it.name for it in self.formats))
-                raise InputError(f"--columns names {role!r}, which is in none of the formats here: {wanted}.")
+                raise InputError(f"--columns names {role!r}, which is in none of the formats here: {self._names}.")
             if not {normal(column), normal(column.partition(".")[0])} & set(map(normal, columns)):
                 raise InputError(
                     f"{part.name} has no column {column!r} for --columns, only {_listed(columns)}."
@@ -168,14 +164,13 @@ class Recogniser:
         example = ",".join(f"{role}=NAME" for role in roles)
         header = " If the first row is no header, add one." if part.has_cells else ""
         return InputError(
-            f"{first.origin}: {hint}The rows have the fields {_listed(columns)}, and need one of: "
-            f"{'; '.join(dict.fromkeys(it.name for it in self.formats))}. "
+            f"{first.origin}: {hint}The rows have the fields {_listed(columns)}, and need one of: {self._names}. "
             f"Say which is which with --columns, as in `--columns {example}`.{header}"
         )
 
 
 def head_of(records: Iterator[Record]) -> list[Record]:
-    """The first rows, from which a format is told: fewer where they are large."""
+    """Takes the first rows, from which the format is recognised. It takes fewer if they are large."""
     head, size = [], 0
     for record in islice(records, ROWS_EXAMINED):
         head.append(record)
@@ -185,8 +180,8 @@ def head_of(records: Iterator[Record]) -> list[Record]:
     return head
 
 
-def _columns(records: list[Record], has_cells: bool) -> list[str]:
-    """Those that hold something."""
+def _filled_columns(records: list[Record], has_cells: bool) -> list[str]:
+    """Lists the columns that have a value in at least one record."""
     items = (item for record in records for item in record.fields.items())
     return list(dict.fromkeys(name for name, it in items if it is not None and not (has_cells and it == "")))
 

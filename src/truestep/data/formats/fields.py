@@ -1,4 +1,4 @@
-"""Reading one field of a row as text, a list or tokens, or saying why it is not."""
+"""Reads one field of a row as text, a list or token ids, or raises a `RowError` that says why it cannot."""
 
 import ast
 import reprlib
@@ -12,17 +12,17 @@ from truestep.data.rows import MAX_CHARACTERS, TOO_LARGE, RowError, check_depth
 Fields = Mapping[str, Any]
 
 
-def required(fields: Fields, name: str) -> Any:
+def required(fields: Fields, name: str) -> object:
     if (value := fields.get(name)) is None:
         raise RowError(f"field {name!r} is {'null' if name in fields else 'missing'}")
     return value
 
 
-def wrong_shape(name: str, expected: str, value: Any) -> RowError:
+def wrong_shape(name: str, expected: str, value: object) -> RowError:
     return RowError(f"field {name!r} must be {expected}, not {reprlib.repr(value)}")
 
 
-def as_text(value: Any, name: str) -> str:
+def as_text(value: object, name: str) -> str:
     if not isinstance(value, str):
         raise wrong_shape(name, "text", value)
     if len(value) > MAX_CHARACTERS:
@@ -43,8 +43,8 @@ def optional_text(fields: Fields, name: str) -> str:
     return "" if fields.get(name) is None else text(fields, name)
 
 
-def unpacked(value: Any, name: str, expected: str) -> Any:
-    """A list or a mapping, which a cell holds as JSON text, or as the Python text that pandas writes."""
+def unpacked(value: object, name: str, expected: str) -> object:
+    """Parses a list or a mapping that is stored as JSON or as pandas' Python text. An array becomes a list."""
     if not isinstance(value, str):
         return value.tolist() if hasattr(value, "tolist") else value
     if not value.lstrip().startswith(("[", "{")):

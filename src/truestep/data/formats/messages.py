@@ -1,4 +1,4 @@
-"""Messages and tools, as OpenAI and ShareGPT write them, in the one form that chat templates take."""
+"""Converts messages and tools, as OpenAI and ShareGPT write them, to the form that chat templates take."""
 
 import re
 from collections.abc import Mapping
@@ -37,8 +37,8 @@ def turn(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-def holds_messages(value: Any) -> bool:
-    """Text does only if it plainly spells out messages, since a prompt or an answer may be any other JSON."""
+def holds_messages(value: object) -> bool:
+    """Tells whether a value holds messages. Text must plainly spell them out, since an answer may be other JSON."""
     if isinstance(value, str):
         return bool(_MESSAGES_AS_TEXT.match(value) and _NAMES_A_SPEAKER.search(value) and _HAS_CONTENT.search(value))
     return isinstance(value, list | tuple | Mapping) or getattr(value, "ndim", 0) > 0
@@ -55,14 +55,14 @@ def messages(fields: Fields, name: str, *, may_be_one: bool = False) -> list[Mes
 
 
 def transcript(text: str) -> list[Message] | None:
-    """The turns of a text in the `Human:` and `Assistant:` style, if that is what it is."""
+    """Splits a text in the `Human:` and `Assistant:` style into turns. Returns None for any other text."""
     before, *parts = _SPEAKER.split(text)
     if before.strip() or len(parts) < 4:
         return None
     return [turn(_role(speaker), said.strip()) for speaker, said in zip(parts[::2], parts[1::2], strict=True)]
 
 
-def _message(item: Any, name: str) -> Message:
+def _message(item: object, name: str) -> Message:
     if type(item) is dict and len(item) == 2:  # nearly all are this plain, and there may be millions
         role, content = item.get("role"), item.get("content")
         if type(role) is str and role in USUAL_ROLES and type(content) is str:
@@ -95,7 +95,7 @@ def _message(item: Any, name: str) -> Message:
     return message | {"content": _content(message.get("content", "" if calls else None), f"{name}.content")}
 
 
-def _content(content: Any, name: str) -> str:
+def _content(content: object, name: str) -> str:
     if not isinstance(content, list):
         return as_text(content, name)
     for part in content:
@@ -104,7 +104,7 @@ def _content(content: Any, name: str) -> str:
     return "".join(as_text(part.get("text") if isinstance(part, Mapping) else part, name) for part in content)
 
 
-def has_null_argument(value: Any) -> bool:
+def has_null_argument(value: object) -> bool:
     if isinstance(value, list):
         return bool(value) and isinstance(value[0], dict) and any(map(has_null_argument, value))
     if not isinstance(value, dict):
@@ -114,15 +114,14 @@ def has_null_argument(value: Any) -> bool:
     return any(has_null_argument(part) for part in value.values() if isinstance(part, list | dict))
 
 
-def _tool_calls(calls: Any, name: str) -> list[Any]:
+def _tool_calls(calls: object, name: str) -> list[Mapping[str, object]]:
     calls = unpacked(calls, name, "a list of calls")
     return [_tool_call(call, name) for call in (calls if isinstance(calls, list | tuple) else [calls])]
 
 
-def _tool_call(call: Any, name: str) -> Any:
-    if not isinstance(call := unpacked(call, name, "a list of calls"), Mapping):
+def _tool_call(call: object, name: str) -> Mapping[str, object]:
+    if not isinstance(call := _as_function(unpacked(call, name, "a list of calls")), Mapping):
         raise wrong_shape(name, "a list of calls", call)
-    call = _as_function(call)
     function = call.get("function")
     # OpenAI has the arguments as JSON text, which a template would quote a second time.
     if isinstance(function, Mapping) and isinstance(function.get("arguments"), str):
@@ -132,9 +131,9 @@ def _tool_call(call: Any, name: str) -> Any:
     return call
 
 
-def _as_function(described: Any) -> Any:
-    is_bare = isinstance(described, Mapping) and "name" in described and not {"type", "function"} & set(described)
-    if not is_bare:
+def _as_function(described: object) -> object:
+    """Wraps a bare `{"name": ...}` as OpenAI's `{"type": "function", "function": ...}`."""
+    if not isinstance(described, Mapping) or "name" not in described or {"type", "function"} & set(described):
         return described
     identity = {"id": described["id"]} if "id" in described else {}
     return identity | {"type": "function", "function": {key: it for key, it in described.items() if key != "id"}}
@@ -153,7 +152,7 @@ def _misspelling_of(role: str) -> str | None:
 
 
 def template_arguments(fields: Fields) -> dict[str, Any]:
-    """What a row hands to the chat template besides its messages."""
+    """Returns a row's tools and `chat_template_kwargs`, as keyword arguments for the chat template."""
     arguments, tools = fields.get("chat_template_kwargs"), fields.get("tools")
     if arguments is None and tools is None:
         return {}
