@@ -69,11 +69,9 @@ def _message(item: object, name: str) -> Message:
             return {"role": role, "content": as_text(content, f"{name}.content")}
     if isinstance(item, str) and item.startswith("{"):
         item = unpacked(item, name, "a message")
-    if not isinstance(item, Mapping):
-        raise wrong_shape(name, "a message with 'role' and 'content'", item)
 
     # Arrow gives every message the keys of all the others, as None, and templates test for presence.
-    present = {key: value for key, value in item.items() if value is not None}
+    present = {key: value for key, value in item.items() if value is not None} if isinstance(item, Mapping) else {}
     message = {_KEYS.get(normal(key), key): value for key, value in present.items()}
     message |= {key: present[key] for key in ("role", "content") if key in present}
     if not isinstance(message.get("role"), str):

@@ -14,7 +14,7 @@ from truestep.data.reading.json_files import json_records
 from truestep.data.reading.text_files import TextFile, open_bytes
 from truestep.data.reading.workbooks import workbook_records
 from truestep.data.rows import Records
-from truestep.errors import InputError, first_few, one_line, suggestion
+from truestep.errors import InputError, explaining, first_few, suggestion
 
 log = logging.getLogger(__name__)
 
@@ -111,10 +111,10 @@ class DataFile:
             if head.startswith(mark):
                 raise InputError(f"{self.path} is {what}.")
         named = _KINDS.get(_suffix(self.path))
-        if head.startswith(b"PK\x03\x04"):
+        if head.startswith(b"PK\x03\x04") or named == "workbook":
             return "workbook"
-        if head.startswith(b"PAR1\x15") or named in ("workbook", "parquet"):
-            return named if named == "workbook" else "parquet"
+        if head.startswith(b"PAR1\x15") or named == "parquet":
+            return "parquet"
         with self._text.open() as text:
             if _OPENS_JSON.match(opening := text.read(4096)) or named == "json":
                 return "json"
@@ -138,15 +138,11 @@ class DataFile:
 
 
 def _parquet_records(path: Path) -> Records:
-    pyarrow, parquet = import_module("pyarrow"), import_module("pyarrow.parquet")
-    with open_bytes(path) as file:
-        try:
-            table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            for batch in table.iter_batches(batch_size=256, use_threads=False):
-                for record in batch.to_pylist():
-                    yield 0, record
-        except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-            raise InputError(f"{path} cannot be read as Parquet: {one_line(error)}") from None
+    parquet = import_module("pyarrow.parquet")
+    with open_bytes(path) as file, explaining(f"{path} cannot be read as Parquet"):
+        table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        for batch in table.iter_batches(batch_size=256, use_threads=False):
+            yield from ((0, record) for record in batch.to_pylist())
 
 
 def _documents(source: TextFile) -> Records:

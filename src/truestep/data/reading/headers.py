@@ -42,12 +42,13 @@ def find_header(head: Rows, known: Collection[str]) -> Header:
     full = next(place for place, width in enumerate(widths) if width >= usual)
     # A title or a cell of data may be `User` or `A` too, so one known name counts only if it makes a format alone.
     alone = {"text", "input_ids", *ALIASES["messages"]} | (set(known) - KNOWN)
-    is_header = [score > 1 for score in scores]
-    is_header[full] |= not alone.isdisjoint(map(normal, rows[full]))
-    for place in range(full):
-        is_header[place] |= list(map(normal, rows[place])) == ["text"]
-    lone = (place for place, row in enumerate(rows) if usual == widths[place] == 1 and normal(row[0]) in alone)
-    place = min([*(place for place, it in enumerate(is_header) if it), *lone], default=full)
+
+    def is_header(place: int) -> bool:
+        names = list(map(normal, rows[place]))
+        is_lone_name = (usual == widths[place] == 1 and names[0] in alone) or (place < full and names == ["text"])
+        return scores[place] > 1 or is_lone_name or (place == full and not alone.isdisjoint(names))
+
+    place = next(filter(is_header, range(len(rows))), full)
     agreement = sum(len(row) == len(rows[place]) for row in rows[place:]) / len(rows[place:])
     return Header(scores[place], agreement if widths[place] > 1 else 0, place, numbered[place][0], rows[place:])
 

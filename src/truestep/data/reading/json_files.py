@@ -28,24 +28,24 @@ def _without_repeated_keys(pairs: list[tuple[str, object]]) -> dict[str, object]
     return record
 
 
+class _RowDecoder(json.JSONDecoder):
+    """Decodes JSON, and raises a `RowError` if it is nested deeper than a row may be."""
+
+    def raw_decode(self, s: str, idx: int = 0) -> tuple[object, int]:
+        try:
+            value, end = super().raw_decode(s, idx)
+        except RecursionError:
+            raise RowError(TOO_DEEP) from None
+        if s.count("[", idx, end) + s.count("{", idx, end) > MAX_DEPTH:
+            check_depth(value)
+        return value, end
+
+
 # pandas writes NaN for a missing value.
-_DECODER = json.JSONDecoder(
+_DECODER = _RowDecoder(
     object_pairs_hook=_without_repeated_keys, parse_constant=lambda name: None if name == "NaN" else float(name)
 )
-
-
-def parse_json(text: str) -> object:
-    """Parses JSON text. Raises a ValueError if it is not JSON, and a RowError if it is JSON that a row may not hold."""
-    try:
-        return _depth_checked(_DECODER.decode(text), text)
-    except RecursionError:
-        raise RowError(TOO_DEEP) from None
-
-
-def _depth_checked(value: object, text: str) -> object:
-    if text.count("[") + text.count("{") > MAX_DEPTH:
-        check_depth(value)
-    return value
+parse_json = _DECODER.decode
 
 
 class _Scanner:
@@ -83,13 +83,10 @@ class _Scanner:
                     raise RowError(TOO_LARGE) from None
                 if not (may_go_on and self._read_more()):
                     raise RowError(problem) from None
-            except RecursionError:
-                raise RowError(TOO_DEEP) from None
             except ValueError:
                 raise RowError("a number has too many digits") from None
         if end - self._at > MAX_CHARACTERS:
             raise RowError(TOO_LARGE)
-        _depth_checked(value, self._text[self._at : end])
         self._move_to(end)
         return value
 

@@ -6,7 +6,7 @@ import os
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from truestep.config.roles import KNOWN, normal
 from truestep.data.reading.files import DataFile, find_files, has_data_suffix
+from truestep.data.reading.text_files import open_bytes
 from truestep.data.rows import RowError, place_in_list
 from truestep.errors import InputError, explaining, first_few
 
@@ -30,6 +31,12 @@ class Record(NamedTuple):
     fields: Mapping[str, Any]
     origin: str
     problem: str | None = None
+
+
+class Contents(NamedTuple):
+    digest: str
+    is_complete: bool
+    """False where rows hold objects that the digest cannot see into."""
 
 
 @dataclass(frozen=True)
@@ -64,11 +71,30 @@ class Part:
             else:
                 yield Record({}, origin, f"a row must have named fields, but this is {reprlib.repr(value)}")
 
+    @cached_property
+    def contents(self) -> Contents:
+        """Hashes the files, or else the rows. It is cached here, since the two sides of a split share their parts."""
+        options = self.source.options if isinstance(self.source, DataFile) else None
+        hasher, is_complete = hashlib.sha256(repr(options).encode()), True
 
-class Contents(NamedTuple):
-    digest: str
-    is_complete: bool
-    """False where rows hold objects that the digest cannot see into."""
+        def plain(value: object) -> object:
+            nonlocal is_complete
+            if hasattr(value, "tolist"):
+                return value.tolist()
+            if isinstance(value, Mapping):
+                return dict(value)
+            is_complete = False
+            return type(value).__name__
+
+        for path in self.files:
+            with open_bytes(path, decompress=False) as file:
+                hasher.update(hashlib.file_digest(file, "sha256").digest())
+        for row in () if self.files else _each_row(self.source):
+            try:
+                hasher.update(json.dumps(row, default=plain).encode())
+            except (TypeError, ValueError, RecursionError):  # odd keys, or a row that holds itself
+                is_complete = False
+        return Contents(hasher.hexdigest()[:32], is_complete)
 
 
 @dataclass
@@ -77,8 +103,6 @@ class Table:
     parts: Sequence[Part]
     side: "Side | None" = None
     """The side of a train and eval split, if only its rows belong to this table."""
-    _digests: list[Contents] = field(default_factory=list, repr=False)
-    """The digest once it is known, in a list that the two sides of a split share."""
 
     @cached_property
     def is_stream(self) -> bool:
@@ -102,9 +126,9 @@ class Table:
         return sum(map(len, sources)) if not self.side and all(isinstance(it, Sized) for it in sources) else None
 
     def contents(self) -> Contents:
-        if not self._digests:
-            self._digests.append(Contents("", False) if self.is_stream else _contents(self.parts))
-        return self._digests[0]
+        """Identifies the rows by a digest of each part. A stream has none, as it may be endless."""
+        found = [Contents("", False) if self.is_stream else part.contents for part in self.parts]
+        return Contents(" ".join(it.digest for it in found), all(it.is_complete for it in found))
 
 
 @dataclass(frozen=True)
@@ -231,31 +255,3 @@ def _is_indexed(source: object) -> bool:
 def _each_row(dataset: Any) -> Iterable[object]:
     # A torch dataset without `__iter__` may never raise IndexError.
     return dataset if isinstance(dataset, Iterable) else (dataset[index] for index in range(len(dataset)))
-
-
-def _contents(parts: Sequence[Part]) -> Contents:
-    hasher, is_complete = hashlib.sha256(), True
-
-    def plain(value: object) -> object:
-        nonlocal is_complete
-        if hasattr(value, "tolist"):
-            return value.tolist()
-        if isinstance(value, Mapping):
-            return dict(value)
-        is_complete = False
-        return type(value).__name__
-
-    for part in parts:
-        hasher.update(repr(part.source.options if isinstance(part.source, DataFile) else None).encode())
-        for path in part.files:
-            try:
-                with open(path, "rb") as file:
-                    hasher.update(hashlib.file_digest(file, "sha256").digest())
-            except OSError as error:
-                raise InputError(f"The data file {path} cannot be read: {error.strerror}.") from None
-        for row in () if part.files else _each_row(part.source):
-            try:
-                hasher.update(json.dumps(row, default=plain).encode())
-            except (TypeError, ValueError, RecursionError):  # odd keys, or a row that holds itself
-                is_complete = False
-    return Contents(hasher.hexdigest()[:32], is_complete)

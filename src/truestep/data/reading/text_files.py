@@ -1,6 +1,6 @@
 """Opens a file, gzipped or not, as bytes or as text.
 
-The encoding is not left to charset-normalizer, which takes many Western files for other code pages (`£5` for Japanese).
+The encoding is not left to charset-normalizer, which refuses some Western files and misreads ones of mixed encodings.
 """
 
 import codecs
@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from itertools import filterfalse
 from pathlib import Path
-from typing import IO, cast
+from typing import IO
 
 from truestep.errors import InputError, one_line
 
@@ -36,11 +36,11 @@ _NOT_WESTERN = re.compile(
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+def open_bytes(path: Path, *, decompress: bool = True) -> Iterator[io.BufferedReader | gzip.GzipFile]:
     """Opens a file, and decompresses it if it is gzipped. A failure to read it becomes an `InputError`."""
     try:
         with open(path, "rb") as raw:
-            yield cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            yield gzip.GzipFile(fileobj=raw) if decompress and raw.peek(2)[:2] == b"\x1f\x8b" else raw
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{path} is a damaged or unfinished gzip file: {one_line(error)}.") from None
     except OSError as error:
