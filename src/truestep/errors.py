@@ -1,8 +1,11 @@
 """The errors that truestep raises on purpose."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class TruestepError(Exception):
@@ -18,7 +21,7 @@ class NonFiniteError(TruestepError, FloatingPointError):
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or nothing."""
+    """Return a sentence that offers the nearest known name, or an empty string if none is near."""
     nearest = get_close_matches(name, list(known), n=1, cutoff=0.7)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
@@ -29,21 +32,30 @@ def first_few(items: Sequence[str], separator: str = "; ", shown: int = 5) -> st
 
 
 def one_line(error: BaseException) -> str:
-    """Another library's error, fit to be quoted in one of ours."""
+    """Return an error's message on one line, to be quoted in one of ours."""
     return " ".join(str(error).split()) or type(error).__name__
 
 
 @contextmanager
 def explaining(failure: str) -> Iterator[None]:
-    """Around a library that has many kinds of error, as the hub client and the file formats do."""
+    """Turn any error into an `InputError` that opens with `failure`, for libraries that raise many kinds."""
     try:
         yield
     except Exception as error:
         raise InputError(f"{failure}: {one_line(error)}") from error
 
 
+def attempt(problems: list[str], call: Callable[..., T], /, *positional: object, **named: object) -> T | None:
+    """Return a call's result, or add its `InputError` to `problems`, so that all mistakes are reported at once."""
+    try:
+        return call(*positional, **named)
+    except InputError as error:
+        problems.append(str(error))
+        return None
+
+
 def unknown_flags(unknown: Sequence[str], known: Iterable[str], owner: str) -> Iterator[str]:
-    """A sentence for each flag among the strings that a parser has left."""
+    """Yield a sentence for each flag among the strings that a parser has left."""
     for flag in [it.partition("=")[0] for it in unknown if it.startswith("--")] or unknown[:1]:
         yield f"{flag} is not a flag of {owner}.{suggestion(flag, known)}"
 

@@ -1,13 +1,16 @@
 """The datasets that a command names."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from truestep.cli.job import Job
 from truestep.compat.datasets import get_dataset
 
+if TYPE_CHECKING:
+    from truestep.data.reading.tables import Table
 
-def read_inputs(job: Job) -> tuple[Any, Any]:
-    """The rows to train on, and any to evaluate on. Files are found here, and read when they are tokenised."""
+
+def read_inputs(job: Job) -> tuple["Table", "Table | None"]:
+    """Return the rows to train on, and any to evaluate on. Files are found here, and read when they are tokenised."""
     # Imported late, so that help and mistakes in flags do not wait for NumPy.
     from truestep.data.holdout import hold_out
     from truestep.data.reading.tables import Reading, has_splits, read_table
@@ -15,7 +18,7 @@ def read_inputs(job: Job) -> tuple[Any, Any]:
     settings = job.settings
     expected = (*settings._columns.values(), getattr(settings, "dataset_text_field", "text"))
 
-    def table(source: Any, flag: str, split: str | None, *defaults: str, is_data: bool) -> Any:
+    def table(source: str | list[str], flag: str, split: str | None, *defaults: str, is_data: bool) -> "Table":
         hub = (job.dataset_config, job.dataset_streaming) if is_data else (None, False)
         return read_table(source, flag, Reading(settings.encoding, expected, split, defaults, *hub))
 

@@ -44,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _tracked(job: Job) -> int:
-    """The run is opened before data and model are loaded, so that an early crash is on its record."""
+    """Run a job under its lock and trackers, which open before anything is loaded so that they see an early crash."""
     from truestep.checkpoint.finding import tracker_ids
     from truestep.checkpoint.lock import locked
     from truestep.checkpoint.saving import Saver
@@ -97,7 +97,7 @@ def _run(job: Job) -> int:
 
 
 def _notes_on_unused(job: Job, *, evaluates: bool) -> Iterator[str]:
-    """Of settings that a script might act on, but the command does not."""
+    """Yield a note on each given setting that a script might act on, but the command does not."""
     yield from notes_on_unused(job.lora)
     args = job.settings
     if args.do_eval and not evaluates:

@@ -6,14 +6,8 @@ from typing import Any, Literal
 
 from truestep.compat.datasets import OF_BUFFERS
 from truestep.compat.model_config import ModelSettings
-from truestep.config.base import changed_names
 from truestep.config.values import setting
 from truestep.errors import InputError
-
-_IN_FROM_PRETRAINED = {
-    "model_revision": "revision",
-    **{name: name for name in ("dtype", "attn_implementation", "device_map")},
-}
 
 
 @dataclass(kw_only=True)
@@ -28,9 +22,10 @@ class ModelFlags(ModelSettings):
     device_map: dict[str, Any] | str | None = setting(None, "Load straight onto one device; `auto` is this process's.")
 
     def added_to(self, model_init_kwargs: dict[str, Any] | None) -> dict[str, Any] | None:
-        changed, given = changed_names(self), model_init_kwargs or {}
-        own = {key: getattr(self, name) for name, key in _IN_FROM_PRETRAINED.items() if name in changed}
-        own = {key: value for key, value in own.items() if value is not None}
+        """Return `model_init_kwargs` with the flags that `from_pretrained` takes."""
+        flags = {name: getattr(self, name) for name in ("dtype", "attn_implementation", "device_map")}
+        own = {key: it for key, it in ({"revision": self.model_revision} | flags).items() if it is not None}
+        given = model_init_kwargs or {}
         if twice := [key for key, value in own.items() if given.get(key, value) != value]:
             raise InputError(f"model_init_kwargs has another {' and '.join(twice)} than the setting for it. Give one.")
         return given | own if own else model_init_kwargs

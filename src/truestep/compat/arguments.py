@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import fields
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from truestep.config.base import changed_names, declared_fields
 from truestep.config.training import RunArguments, TrainingArguments
@@ -21,21 +21,21 @@ ONCE_ARGUMENTS = (
 
 
 def takes_older_arguments(config_class: type[RunArguments]) -> Callable[[Constructor], Constructor]:
-    """`tokenizer`, settings as keywords, and plain `TrainingArguments` where the trainer has a config of its own."""
+    """Let a constructor take `tokenizer`, settings as keywords, and plain `TrainingArguments` for `config_class`."""
 
     def decorate(constructor: Constructor) -> Constructor:
         signature = inspect.signature(constructor)
         settings = [it for it in ONCE_ARGUMENTS if hasattr(config_class, it) and config_class is not TrainingArguments]
 
         @wraps(constructor)
-        def called(*positional: Any, **named: Any) -> None:
+        def called(*positional: object, **named: object) -> None:
             tokenizer = named.pop("tokenizer", None)
             older = {name: it for name in settings if (it := named.pop(name, None)) is not None}
             call = signature.bind(*positional, **named)
             given = call.arguments
-            if tokenizer is not None and given.get("processing_class") is not None:
-                raise InputError("tokenizer is the older name of processing_class. Pass one.")
             if tokenizer is not None:
+                if given.get("processing_class") is not None:
+                    raise InputError("tokenizer is the older name of processing_class. Pass one.")
                 given["processing_class"] = tokenizer
             args = given.get("args")
             if isinstance(args, TrainingArguments) and not isinstance(args, config_class) and _is_general(args):
@@ -56,11 +56,11 @@ def _is_general(args: TrainingArguments) -> bool:
     return declared_fields(args).keys() == declared_fields(TrainingArguments).keys()
 
 
-def _as(config_class: type[RunArguments], args: TrainingArguments) -> Any:
-    """What the class has no place for is refused by it, unless that was left as it is by default."""
+def _as(config_class: type[RunArguments], args: TrainingArguments) -> RunArguments:
+    """Convert plain arguments to `config_class`, which refuses any changed setting that it does not have."""
     args.validate()
     names = {*declared_fields(RunArguments), *changed_names(args)}
-    names |= {name for name, peer in RunArguments._upstream_settings.items() if not peer.newer_name}
+    names |= {name for name, it in RunArguments._upstream_settings.items() if not it.newer_name}
     settings = config_class(**{name: getattr(args, name) for name in names})
     known = {field.name for field in fields(args)}  # any other attribute may be a misspelling, to be refused
     vars(settings).update({name: it for name, it in vars(args).items() if name not in known and name[0] != "_"})

@@ -3,14 +3,15 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from truestep.config import upstream
 from truestep.config.base import Settings, raise_all
-from truestep.config.flags import untyped_value
-from truestep.config.values import setting
-from truestep.errors import InputError
+from truestep.config.values import setting, untyped_value
+from truestep.errors import InputError, attempt, explaining
+
+if TYPE_CHECKING:
+    from datasets import DatasetDict, IterableDatasetDict
 
 _SPLIT_SEED = 42  # fixed, so that all processes and a resumed run hold the same rows out
 
@@ -19,7 +20,11 @@ OF_BUFFERS = upstream.without_effect("buffers are not synchronised during a step
 
 @dataclass
 class ScriptArguments(Settings):
-    """Which dataset a script loads, under TRL's names. The script hands these on."""
+    """Settings of the dataset that a script loads. Each argument is a field with its help; see docs/settings.md.
+
+    Example:
+        [script_args] = TrlParser(ScriptArguments).parse_args_and_config(["--dataset_name", "my/chats"])
+    """
 
     _upstream_settings = OF_BUFFERS
 
@@ -32,7 +37,11 @@ class ScriptArguments(Settings):
 
 @dataclass
 class DatasetConfig(Settings):
-    """One dataset of a mixture. The first five fields go to `datasets.load_dataset`."""
+    """One dataset of a mixture. Each argument is a field with its help; the first five go to `load_dataset`.
+
+    Example:
+        DatasetConfig("json", data_files="chats.jsonl", columns=["messages"])
+    """
 
     path: str = setting("", "Hub name, folder or file format.")
     name: str | None = setting(None, "Its configuration.")
@@ -49,7 +58,11 @@ class DatasetConfig(Settings):
 
 @dataclass
 class DatasetMixtureConfig(Settings):
-    """Several datasets as one, for `get_dataset`."""
+    """Several datasets as one, for `get_dataset`. Each argument is a field with its help; see docs/settings.md.
+
+    Example:
+        get_dataset(DatasetMixtureConfig(["my/chats", {"path": "my/maths", "split": "dev"}], test_split_size=0.1))
+    """
 
     datasets: list[Any] | None = setting(None, "Datasets to join, each a name or a mapping with a `path`.")
     streaming: bool = setting(False, "Read them as the steps reach them, one after the other.")
@@ -63,10 +76,7 @@ class DatasetMixtureConfig(Settings):
                 self.datasets[index] = _as_config(entry)
             except InputError as error:
                 problems += [f"datasets, entry {index + 1}: {line}" for line in str(error).splitlines()]
-        try:
-            super().validate()
-        except InputError as error:
-            problems.append(str(error))
+        attempt(problems, super().validate)
         raise_all(problems)
 
     def _conflicts(self) -> Iterator[str]:
@@ -84,7 +94,7 @@ class DatasetMixtureConfig(Settings):
             yield f"test_split_size must be a whole number, or a share below 1, not {self.test_split_size}."
 
 
-def _as_config(entry: Any) -> DatasetConfig:
+def _as_config(entry: object) -> DatasetConfig:
     if isinstance(entry, str):  # from a flag
         entry = untyped_value(entry) if entry.lstrip().startswith("{") else {"path": entry}
     if dataclasses.is_dataclass(entry):
@@ -94,27 +104,26 @@ def _as_config(entry: Any) -> DatasetConfig:
     return DatasetConfig(**{str(name): value for name, value in entry.items()})
 
 
-def get_dataset(mixture_config: DatasetMixtureConfig) -> Any:
-    """The datasets one after the other as the split `train`, less a split `test` if one is asked for."""
-    from truestep.data.reading.tables import datasets_library, explained
+def get_dataset(mixture_config: DatasetMixtureConfig) -> "DatasetDict | IterableDatasetDict":
+    """Load the datasets of `mixture_config` and join them as the split `train`, less a `test` if it asks for one."""
+    from truestep.data.reading.tables import datasets_library
 
     mixture_config.validate()
     if not (entries := mixture_config.datasets):
         raise InputError("The mixture has no datasets.")
-    library = datasets_library("A mixture of datasets")
-
-    def load(entry: DatasetConfig) -> Any:
+    library, parts = datasets_library("A mixture of datasets"), []
+    for entry in entries:
         place = {name: getattr(entry, name) for name in ("name", "data_dir", "data_files", "split")}
-        dataset = library.load_dataset(entry.path, **place, streaming=mixture_config.streaming)
-        return dataset if entry.columns is None else dataset.select_columns(entry.columns)
-
-    parts = [explained(f"datasets: {entry.path} cannot be read", partial(load, entry)) for entry in entries]
+        with explaining(f"datasets: {entry.path} cannot be read"):
+            dataset = library.load_dataset(entry.path, **place, streaming=mixture_config.streaming)
+            parts.append(dataset if entry.columns is None else dataset.select_columns(entry.columns))
     if entries[0].fraction is not None:
         # As many rows as there can be with no row taken twice.
         scale = min(len(part) / entry.fraction for part, entry in zip(parts, entries, strict=True) if entry.fraction)
         parts = [part.take(round(scale * entry.fraction)) for part, entry in zip(parts, entries, strict=True)]
-    joined = explained("datasets: they cannot be joined", partial(library.concatenate_datasets, parts))
+    with explaining("datasets: they cannot be joined"):
+        joined = library.concatenate_datasets(parts)
     if not (size := mixture_config.test_split_size):
         return (library.IterableDatasetDict if mixture_config.streaming else library.DatasetDict)(train=joined)
-    split = partial(joined.train_test_split, test_size=size if size < 1 else int(size), seed=_SPLIT_SEED)
-    return explained("test_split_size does not fit the mixture", split)
+    with explaining("test_split_size does not fit the mixture"):
+        return joined.train_test_split(test_size=size if size < 1 else int(size), seed=_SPLIT_SEED)

@@ -2,18 +2,22 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from truestep.config import upstream
 from truestep.config.lora import LoraSettings
 from truestep.config.values import setting
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
+    from transformers import BitsAndBytesConfig
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
 class ModelSettings(LoraSettings):
-    """All that scripts and the command line say about a model, but its name."""
+    """The settings of a model that scripts and the command line share: all but its name."""
 
     _upstream_settings = upstream.older(torch_dtype="dtype")
 
@@ -24,7 +28,11 @@ class ModelSettings(LoraSettings):
 
 @dataclass(kw_only=True)
 class ModelConfig(ModelSettings):
-    """Which model a script loads and how, under TRL's names. The script hands these on."""
+    """Settings of the model that a script loads. Each argument is a field with its help; see docs/settings.md.
+
+    Example:
+        peft_config = get_peft_config(ModelConfig(use_peft=True, lora_r=8))
+    """
 
     model_name_or_path: str | None = setting(None, "Hub name or folder of the model.")
 
@@ -33,21 +41,21 @@ class ModelConfig(ModelSettings):
         vars(self)["lora_target_modules"] = self._targets  # scripts also hand it to PEFT themselves
 
 
-def get_peft_config(model_args: ModelSettings) -> Any:
-    """The `LoraConfig` that the settings describe, or None without `use_peft`."""
+def get_peft_config(model_args: ModelSettings) -> "LoraConfig | None":
+    """Return the `LoraConfig` that `model_args`, a `ModelConfig`, describes, or None without `use_peft`."""
     from truestep.models.adapters import peft
 
     _check(model_args, "use_peft")
     return peft().LoraConfig(**model_args._lora_options(changed_only=False)) if model_args.use_peft else None
 
 
-def get_quantization_config(model_args: ModelSettings) -> Any:
-    """The `BitsAndBytesConfig` that the settings describe, or None where they ask for neither 4 nor 8 bits."""
+def get_quantization_config(model_args: ModelSettings) -> "BitsAndBytesConfig | None":
+    """Return the `BitsAndBytesConfig` that `model_args`, a `ModelConfig`, describes, or None without 4 or 8 bits."""
     _check(model_args, "load_in_4bit")
     return quantization_config(model_args, model_args.dtype)
 
 
-def quantization_config(settings: LoraSettings, compute_dtype: str | None) -> Any:
+def quantization_config(settings: LoraSettings, compute_dtype: str | None) -> "BitsAndBytesConfig | None":
     from transformers import BitsAndBytesConfig
 
     if not settings.load_in_4bit:
@@ -62,7 +70,7 @@ def quantization_config(settings: LoraSettings, compute_dtype: str | None) -> An
 
 
 def _check(settings: ModelSettings, switch: str) -> None:
-    """Idle settings are only named, since a script may read them itself."""
+    """Validate, and warn of settings that need `switch`. They are not refused, since a script may read them."""
     settings.validate()
     for remark in settings._idle_without(switch):
         log.warning(remark)

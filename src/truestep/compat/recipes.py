@@ -2,31 +2,27 @@
 
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import yaml
 
 from truestep.errors import InputError, one_line, suggestion
 
 
-@dataclass
-class Recipe:
-    values: dict[str, Any] = field(default_factory=dict)
-    places: dict[str, str] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)
-    """They are raised later, together with those of the values."""
-
-    def take_unknown(self, known: Collection[str]) -> list[str]:
-        """Removes the settings that are not known, and gives a sentence for each."""
-        unknown = [name for name in self.values if name not in known]
-        self.values = {name: value for name, value in self.values.items() if name in known}
-        return [f"{self.places[name]}: {name!r} is not a setting.{suggestion(name, known)}" for name in unknown]
+class Recipe(NamedTuple):
+    values: dict[str, object]
+    unknown: list[str]
+    """A sentence for each of the values that is no setting."""
+    problems: list[str]
+    """The file's other mistakes. They are raised later, together with those of the values."""
 
 
-def read_recipe(path: Path, aliases: Mapping[str, str] | None = None) -> Recipe:
-    """It also sets the environment variables that the file lists under `env`."""
+def read_recipe(file: str | None, known: Collection[str], aliases: Mapping[str, str] | None = None) -> Recipe:
+    """Read the file of `--config`, if there is one, and set the environment variables that it lists under `env`."""
+    if file is None:
+        return Recipe({}, [], [])
+    path = Path(file)
     try:
         text = path.expanduser().read_bytes()
         content, document = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
@@ -37,21 +33,21 @@ def read_recipe(path: Path, aliases: Mapping[str, str] | None = None) -> Recipe:
     if not isinstance(content, dict) or document is None:
         raise InputError(f"--config: {path} must hold settings as `name: value` lines.")
 
-    def name_of(key: Any) -> str:
+    def name_of(key: object) -> str:
         name = str(key).replace("-", "_")
         return (aliases or {}).get(name, name)
 
-    recipe = Recipe({name_of(key): value for key, value in content.items()})
+    values, places, problems = {name_of(key): value for key, value in content.items()}, {}, []
     for key, _ in document.value:  # the loader lets a repeated key replace the first without a word
         name, place = name_of(key.value), f"{path}, line {key.start_mark.line + 1}"
-        if name in recipe.places:
-            recipe.problems.append(f"{place}: {name} is set a second time.")
-        recipe.places[name] = place
-    recipe.places = dict.fromkeys(recipe.values, str(path)) | recipe.places
-
-    variables = recipe.values.pop("env", None) or {}
+        if name in places:
+            problems.append(f"{place}: {name} is set a second time.")
+        places[name] = place
     try:
-        os.environ.update({str(name): str(value) for name, value in variables.items()})
+        os.environ.update({str(name): str(value) for name, value in (values.pop("env", None) or {}).items()})
     except (AttributeError, ValueError, OSError):
-        recipe.problems.append(f"{recipe.places['env']}: env must hold variables as `NAME: value` lines.")
-    return recipe
+        problems.append(f"{places.get('env', path)}: env must hold variables as `NAME: value` lines.")
+    unknown = [
+        f"{places.get(it, path)}: {it!r} is not a setting.{suggestion(it, known)}" for it in values if it not in known
+    ]
+    return Recipe(values, unknown, problems)

@@ -8,31 +8,15 @@ from contextlib import suppress
 from typing import Any, ClassVar
 
 from truestep.config.upstream import UpstreamSetting
-from truestep.config.values import checked, declaration_of
+from truestep.config.values import Field, checked, declarations, kinds_of
 from truestep.errors import InputError, suggestion
 
 
-class _TakesPeerSettings(type):
-    def __new__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **options: Any) -> Any:
-        """Each peer setting becomes a field, since parsers take only fields and scripts read them."""
-        annotations = namespace.setdefault("__annotations__", {})
-        for setting, kind in annotations.items():
-            if declaration := declaration_of(namespace.get(setting)):
-                declaration.kind = kind  # `HfArgumentParser` overwrites the field's own record of it
-        for setting, peer in namespace.get("_upstream_settings", {}).items():
-            annotations[setting], namespace[setting] = Any, peer.as_field()
-        return super().__new__(cls, name, bases, namespace, **options)
-
-    def __call__(cls: Any, *positional: Any, **named: Any) -> Any:
-        """Sorts the keywords out before `__init__`, which `@dataclass` writes anew for every subclass."""
-        known = [
-            name for name, field in cls.__dataclass_fields__.items() if field.init and name != "_upstream_settings"
-        ]
-        problems = [
-            f"{name!r} is not a setting of {cls.__name__}.{suggestion(name, known)}"
-            for name in named
-            if name not in known
-        ]
+class _ChecksKeywords(type):
+    def __call__(cls, *positional: object, **named: object) -> Any:
+        """Refuse unknown keywords and validate. It is not done in `__init__`, which `@dataclass` writes anew."""
+        known = init_names(cls)
+        problems = [_not_a_setting(name, cls, known) for name in named if name not in known]
         try:
             settings = super().__call__(*positional, **{name: named[name] for name in named.keys() & known})
             settings.validate()
@@ -46,11 +30,24 @@ class _TakesPeerSettings(type):
 
 
 @dataclasses.dataclass
-class Settings(metaclass=_TakesPeerSettings):
+class Settings(metaclass=_ChecksKeywords):
     _upstream_settings: ClassVar[Mapping[str, UpstreamSetting]] = {}
 
+    def __init_subclass__(cls, **options: object) -> None:
+        """Record each setting's type, and add the upstream settings as fields, since parsers take only fields."""
+        super().__init_subclass__(**options)
+        for name, field in dict(vars(cls)).items():
+            if isinstance(field, dataclasses.Field) and field in declarations:
+                # `HfArgumentParser` overwrites the field's own record of its type, and refuses most wider unions.
+                kinds = kinds_of(kind := cls.__annotations__[name])
+                declarations[field].kind = kind
+                cls.__annotations__[name] = Any if len(kinds) > 2 and str not in kinds else kind
+        for name, upstream in vars(cls).get("_upstream_settings", {}).items():
+            cls.__annotations__[name] = Any
+            setattr(cls, name, upstream.as_field())
+
     def __post_init__(self) -> None:
-        """For a subclass's own, which expects converted values after calling it. Problems are raised after that."""
+        """Convert the values, which a subclass's `__post_init__` expects. Problems are raised after that has run."""
         with suppress(InputError):
             self.validate()
 
@@ -59,61 +56,50 @@ class Settings(metaclass=_TakesPeerSettings):
 
         Trainers call this again, since scripts assign to fields after construction.
         """
-        of_peers = list(self._take_peer_settings())
-        faults = self._convert_fields()
-        raise_all([*faults.values(), *of_peers, *self._misspellings(), *self._conflicts_apart_from(faults)])
+        problems, faults, fields = list(self._take_upstream_settings()), {}, declared_fields(self)
+        for name, field in fields.items():
+            try:
+                setattr(self, name, checked(field, getattr(self, name)))
+            except InputError as problem:
+                faults[name] = str(problem)
+        # Conflicts go into the same message, so they are looked for with the faulty values back at their defaults.
+        repaired = copy.copy(self)
+        vars(repaired).update({name: checked(fields[name], fields[name].default) for name in faults})
+        conflicts = [it for it in repaired._conflicts() if faults.keys().isdisjoint(re.findall(r"\w+", it))]
+        raise_all([*faults.values(), *problems, *self._misspellings(), *conflicts])
 
     def _conflicts(self) -> Iterator[str]:
-        """Problems between settings that are each valid."""
+        """Yield the problems between settings that are each valid."""
         return iter(())
 
     def _idle(self) -> Iterator[str]:
-        """A sentence for each setting that others leave without effect, where transformers lets that pass too."""
+        """Yield a note on each setting that others leave without effect, where transformers lets that pass too."""
         return iter(())
 
     def _idle_with(self, switch: str, *names: str) -> Iterator[str]:
         if given := [name for name in changed_names(self) if name in names]:
             yield f"{', '.join(given)} has no effect with {switch}={getattr(self, switch)!r}."
 
-    def _conflicts_apart_from(self, faulty: Iterable[str]) -> Iterator[str]:
-        """So that one message has them too. Faulty values are put back to their defaults, and blamed for nothing."""
-        stand_in, fields = copy.copy(self), declared_fields(self)
-        for name in faulty:
-            try:
-                setattr(stand_in, name, checked(fields[name], fields[name].default))
-            except ValueError:  # one value that stands for a list
-                setattr(stand_in, name, [fields[name].default])
-        return (it for it in stand_in._conflicts() if set(re.findall(r"\w+", it)).isdisjoint(faulty))
-
-    def _convert_fields(self) -> dict[str, str]:
-        faults = {}
-        for name, field in declared_fields(self).items():
-            try:
-                setattr(self, name, checked(field, getattr(self, name)))
-            except ValueError as problem:
-                faults[name] = str(problem)
-        return faults
-
-    def _take_peer_settings(self) -> Iterator[str]:
-        for name, peer in self._upstream_settings.items():
-            if peer.newer_name:
-                yield from self._take_older_spelling(name, peer)
-            elif refusal := peer.refusal(name, getattr(self, name)):
+    def _take_upstream_settings(self) -> Iterator[str]:
+        for name, upstream in self._upstream_settings.items():
+            if upstream.newer_name:
+                yield from self._take_older_spelling(name, upstream)
+            elif refusal := upstream.refusal(name, getattr(self, name)):
                 yield refusal
 
-    def _take_older_spelling(self, name: str, peer: UpstreamSetting) -> Iterator[str]:
-        """Once for each value that it is given, so that the later of two assignments holds."""
+    def _take_older_spelling(self, name: str, upstream: UpstreamSetting) -> Iterator[str]:
+        """Copy an older name's value to the newer name, once for each value, so that the later assignment holds."""
         taken, given = vars(self).get("_older_spellings", {}), getattr(self, name)
         if given is None:
             return
-        field = declared_fields(self)[peer.newer_name]
+        field = declared_fields(self)[upstream.newer_name]
         try:
-            value, present = checked(field, peer.translate(given)), checked(field, getattr(self, field.name))
+            value, present = checked(field, upstream.translate(given)), checked(field, getattr(self, field.name))
         except ValueError as problem:
             yield f"{name}: {problem}"
             return
         defaults = (field.default, getattr(type(self), field.name, field.default))
-        gives_way = peer.gives_way_to(present)
+        gives_way = upstream.gives_way_to(present)
         if taken.get(name) == given:
             if present != value and not gives_way:
                 setattr(self, name, None)  # or else a copy made from the fields would bring the old value back
@@ -129,49 +115,57 @@ class Settings(metaclass=_TakesPeerSettings):
     def _misspellings(self) -> Iterator[str]:
         fields = {field.name for field in dataclasses.fields(self)}
         for name in vars(self):
-            if name not in fields and not name.startswith("_") and (hint := suggestion(name, declared_fields(self))):
-                yield f"{name!r} is not a setting of {type(self).__name__}.{hint}"
+            if name not in fields and not name.startswith("_") and suggestion(name, declared_fields(self)):
+                yield _not_a_setting(name, type(self), declared_fields(self))
 
 
-def declared_fields(settings: Any) -> dict[str, dataclasses.Field[Any]]:
-    """truestep's own, of a class or an instance, also where a user's subclass has given one another default."""
+def _not_a_setting(name: str, kind: type, known: Iterable[str]) -> str:
+    return f"{name!r} is not a setting of {kind.__name__}.{suggestion(name, known)}"
+
+
+def init_names(kind: type) -> list[str]:
+    """Return the keywords that a dataclass's constructor takes."""
+    fields = getattr(kind, "__dataclass_fields__", {})  # unlike `dataclasses.fields`, with each `InitVar`
+    return [name for name, field in fields.items() if field.init and name != "_upstream_settings"]
+
+
+def declared_fields(settings: Any) -> dict[str, Field]:
+    """Return the fields that `setting` made for a class or an instance, also those that a user's subclass redefines."""
     kinds = reversed((settings if isinstance(settings, type) else type(settings)).__mro__)
     every = (field for kind in kinds for field in vars(kind).get("__dataclass_fields__", {}).values())
-    found: dict[str, dataclasses.Field[Any]] = {field.name: field for field in every if declaration_of(field)}
-    in_force = {field.name: field for field in dataclasses.fields(settings) if field.name in found}
-    return {name: field if declaration_of(field) else found[name] for name, field in in_force.items()}
+    found = {field.name: field for field in every if field in declarations}
+    return {field.name: found[field.name] for field in dataclasses.fields(settings) if field.name in found}
 
 
 def notes_on_unused(settings: Settings) -> list[str]:
-    """A sentence for each given setting that cannot matter here."""
+    """Return a sentence for each given setting that has no effect."""
     notes = list(settings._idle())
-    for name, peer in settings._upstream_settings.items():
-        if (given := getattr(settings, name)) in (None, peer.default):
+    for name, upstream in settings._upstream_settings.items():
+        if (given := getattr(settings, name)) in (None, upstream.default):
             continue
-        if peer.is_without_effect:
-            notes.append(f"{name} has no effect: {peer.reason}.")
-        elif peer.newer_name and given and peer.gives_way_to(getattr(settings, peer.newer_name)):
-            notes.append(f"{name} has no effect: {peer.newer_name} is set too.")
+        if upstream.is_without_effect:
+            notes.append(f"{name} has no effect: {upstream.reason}.")
+        elif upstream.newer_name and given and upstream.gives_way_to(getattr(settings, upstream.newer_name)):
+            notes.append(f"{name} has no effect: {upstream.newer_name} is set too.")
     return notes
 
 
 def own_values(settings: Settings) -> dict[str, Any]:
-    """What is safe to record: no field of a user's subclass, and no hub token."""
+    """Return the values that are safe to record: no field of a user's subclass, and no hub token."""
     return {name: without_token(getattr(settings, name)) for name, it in declared_fields(settings).items() if it.repr}
 
 
-def without_token(value: Any) -> Any:
+def without_token(value: object) -> object:
     return {key: part for key, part in value.items() if key != "token"} if isinstance(value, dict) else value
 
 
 def changed_names(settings: Settings) -> list[str]:
-    """Of the settings that are not as they would be by default."""
-    fields = declared_fields(settings)
-    return [
-        name for name, it in own_values(settings).items() if it not in (fields[name].default, [fields[name].default])
-    ]
+    """Return the names of the settings that differ from their defaults."""
+    defaults = {name: (field.default, [field.default]) for name, field in declared_fields(settings).items()}
+    return [name for name, value in own_values(settings).items() if value not in defaults[name]]
 
 
 def raise_all(problems: Iterable[str]) -> None:
+    """Raise one `InputError` with a line for each problem, if there is any."""
     if message := "\n".join(problems):
         raise InputError(message)

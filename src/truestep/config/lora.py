@@ -44,21 +44,15 @@ class LoraSettings(Settings):
         None, "The type that 4-bit weights are packed into."
     )
 
-    def validate(self) -> None:
-        for name in ("lora_target_modules", "lora_target_parameters", "lora_modules_to_save"):
-            if isinstance(getattr(self, name), str):
-                setattr(self, name, [getattr(self, name)])
-        super().validate()
-
     def _lora_options(self, *, changed_only: bool) -> dict[str, Any]:
-        """The arguments of a `LoraConfig`."""
+        """Return the arguments of a `LoraConfig`."""
         names = {*changed_names(self), "lora_task_type"} if changed_only else _IN_PEFT
         options = {theirs: getattr(self, ours) for ours, theirs in _IN_PEFT.items() if ours in names}
         return options | ({"target_modules": self._targets} if "target_modules" in options else {})
 
     @property
     def _targets(self) -> str | list[str] | None:
-        """PEFT takes names in a list, and `all-linear` or a pattern as text."""
+        """The target modules as PEFT takes them: names in a list, and `all-linear` or a pattern as text."""
         targets = self.lora_target_modules
         is_text = isinstance(targets, list) and len(targets) == 1 and re.search(r"[^\w.]", targets[0])
         return targets[0] if targets and is_text else targets

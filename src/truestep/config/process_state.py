@@ -11,9 +11,11 @@ from truestep.distributed.launch import current_launch
 if TYPE_CHECKING:
     import torch
 
+    from truestep.config.derived import DerivedProperties
+
 
 class ProcessState:
-    def __init__(self, args: Any) -> None:
+    def __init__(self, args: "DerivedProperties") -> None:
         self._args, launch = args, current_launch()
         self.num_processes, self.process_index, self.local_process_index = launch.size, launch.rank, launch.local_rank
         self.is_main_process, self.is_local_main_process = launch.rank == 0, launch.local_rank == 0
@@ -22,8 +24,8 @@ class ProcessState:
     def device(self) -> "torch.device":
         return choose_device(use_cpu=self._args.use_cpu)
 
-    def print(self, *values: Any, **options: Any) -> None:
-        """On rank 0."""
+    def print(self, *values: object, **options: Any) -> None:
+        """Print on rank 0 only."""
         if self.is_main_process:
             print(*values, **options)
 
@@ -38,7 +40,7 @@ class ProcessState:
 
     @contextmanager
     def _first(self, on_each_host: bool, work: str) -> Iterator[None]:
-        """A failure of the first process is raised on those that wait."""
+        """Let the first process run the block before the others. Its failure is raised on those that wait."""
         processes, name = join(self._args.ddp_timeout), f"`main_process_first` ({work})"
         is_first = self.is_local_main_process if on_each_host else self.is_main_process
         with processes.calling(name):

@@ -23,12 +23,12 @@ KNOWN = frozenset(
 
 @lru_cache(maxsize=4096)
 def normal(name: object) -> str:
-    """Without case, spacing, punctuation, or the `(2)` that tells equal headers apart."""
+    """Normalise a column name: drop case, spacing, punctuation, and the `(2)` that tells equal headers apart."""
     return re.sub(r"[\W_]+", "_", re.sub(r" \(\d+\)$", "", str(name)).casefold()).strip("_") or str(name).strip()
 
 
 def role_named(name: str) -> str:
-    """The role that `--columns` means by a name. `input` is Alpaca's."""
+    """Return the role that `--columns` means by a name. `input` is the context, as in Alpaca."""
     for role in ("context", *ALIASES):
         if normal(name) in ALIASES[role]:
             return role

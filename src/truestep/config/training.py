@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import KW_ONLY, Field, dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, Literal, cast
 
 from truestep.config import upstream
-from truestep.config.base import Settings
 from truestep.config.derived import DerivedProperties
-from truestep.config.values import setting
+from truestep.config.values import Field, setting
 from truestep.distributed.launch import current_launch, is_asked_by_accelerate
 
 Interval = Literal["no", "steps", "epoch"]
@@ -55,7 +54,7 @@ SCHEDULES_ON_A_METRIC = ("reduce_lr_on_plateau", "greedy")
 
 
 @dataclass
-class RunArguments(Settings, DerivedProperties):
+class RunArguments(DerivedProperties):
     """The settings that every trainer has."""
 
     _upstream_settings = upstream.RUN
@@ -191,10 +190,9 @@ class RunArguments(Settings, DerivedProperties):
         return False in (self.gradient_checkpointing, self.activation_checkpointing)
 
     def validate(self) -> None:
-        self.fsdp = _spelt_plainly(self.fsdp)
-        for name in ("report_to", "sample_prompts", "allow_changed"):
-            if not isinstance(value := getattr(self, name), list | tuple | None):
-                setattr(self, name, [value])
+        if isinstance(fsdp := cast(object, self.fsdp), str | list | tuple):  # transformers takes words in any order
+            words = fsdp.split() if isinstance(fsdp, str) else [str(getattr(it, "value", it)) for it in fsdp]
+            self.fsdp = " ".join(sorted(words, reverse=True)) or False
         if cast(str, self.train_sampling_strategy) == "group_by_length":
             self.train_sampling_strategy, self.group_by_length = "random", True
         super().validate()
@@ -258,9 +256,9 @@ class RunArguments(Settings, DerivedProperties):
             yield f"{schedule} takes no lr_scheduler_kwargs."
 
 
-def by_topic(fields: Iterable[Field[Any]]) -> dict[str, dict[str, Field[Any]]]:
-    """Fields of `RunArguments`, which declares them a topic at a time."""
-    topics: dict[str, dict[str, Field[Any]]] = {}
+def by_topic(fields: Iterable[Field]) -> dict[str, dict[str, Field]]:
+    """Group the fields of `RunArguments`, which declares them a topic at a time."""
+    topics: dict[str, dict[str, Field]] = {}
     topic = ""
     for field in fields:
         topic = _TOPIC_FROM.get(field.name, topic)
@@ -268,17 +266,13 @@ def by_topic(fields: Iterable[Field[Any]]) -> dict[str, dict[str, Field[Any]]]:
     return topics
 
 
-def _spelt_plainly(fsdp: Any) -> Any:
-    """transformers takes its words in any order, as a text or as a list."""
-    if isinstance(fsdp, str | list | tuple):
-        words = fsdp.split() if isinstance(fsdp, str) else [str(getattr(word, "value", word)) for word in fsdp]
-        return " ".join(sorted(words, reverse=True)) or False
-    return fsdp
-
-
 @dataclass(kw_only=True)
 class TrainingArguments(RunArguments):
-    """Settings of `Trainer`, under transformers' names."""
+    """Settings of `Trainer`, under transformers' names. Each argument is a field with its help; see docs/settings.md.
+
+    Example:
+        TrainingArguments("runs/classifier", learning_rate=2e-5, global_batch_size=32, eval_strategy="epoch")
+    """
 
     loss_averages_over: Literal["auto", "label_tokens", "shifted_label_tokens", "examples", "nothing"] = setting(
         "auto", "What a model's or your own loss is the mean over; `nothing` for a sum. `auto` measures it."
@@ -327,7 +321,11 @@ class TrainingArguments(RunArguments):
 
 @dataclass(kw_only=True)
 class Seq2SeqTrainingArguments(TrainingArguments):
-    """Settings of `Seq2SeqTrainer`. Those of generation are in `TrainingArguments` already."""
+    """Settings of `Seq2SeqTrainer`. Its arguments are those of `TrainingArguments`, which include generation's.
+
+    Example:
+        Seq2SeqTrainingArguments("runs/summaries", predict_with_generate=True, generation_max_length=64)
+    """
 
     _upstream_settings = upstream.RUN | upstream.without_effect(
         upstream.RUN["group_by_length"].reason, sortish_sampler=False

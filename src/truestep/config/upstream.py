@@ -1,24 +1,24 @@
 """Settings of transformers and TRL that are not truestep's own, and what becomes of each."""
 
 import argparse
-import dataclasses
 import math
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
-from truestep.config.flags import Flag, untyped_value
+from truestep.config.values import Field, Flag
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class UpstreamSetting:
     reason: str
-    accepted: tuple[Any, ...] | None
+    accepted: tuple[object, ...] | None
     """The values that describe what truestep does anyway; `None` where no value could change the result."""
-    default: Any = None
+    default: object = None
     newer_name: str = ""
-    """Of the field that gets the value, by way of `translate`."""
-    translate: Callable[[Any], Any] = lambda value: value
+    """The name of the field that gets the value, after `translate`."""
+    translate: Callable[[object], object] = lambda value: value
     gives_way_to: Callable[[Any], bool] = lambda _: False
     """Whether this value of the newer name wins where both are given, as it did in transformers."""
 
@@ -26,23 +26,25 @@ class UpstreamSetting:
     def is_without_effect(self) -> bool:
         return self.accepted is None and not self.newer_name
 
-    def refusal(self, name: str, value: Any) -> str | None:
+    def refusal(self, name: str, value: object) -> str | None:
         if self.accepted is None or value in self.accepted:
             return None
         # The value is not quoted, because it may be a secret.
         return f"{name} is not supported: {self.reason}."
 
-    def as_field(self) -> Any:
-        metadata = {"help": argparse.SUPPRESS, "action": partial(Flag, untyped_value, "?", self.default)}
-        return dataclasses.field(default=self.default, metadata=metadata, repr=False, compare=False, kw_only=True)
+    def as_field(self) -> Field:
+        metadata = {"help": argparse.SUPPRESS, "action": lambda **given: Flag(made, **given)}
+        made: Any = field(default=self.default, metadata=metadata, repr=False, compare=False, kw_only=True)
+        return made
 
 
-def without_effect(reason: str, *names: str, **defaults: Any) -> dict[str, UpstreamSetting]:
-    """Scripts read None from a setting that is not given, unless it is among the `defaults`."""
+def without_effect(reason: str, *names: str, **defaults: object) -> dict[str, UpstreamSetting]:
+    """Declare settings that are taken but change nothing. Those in `names` default to None."""
     return {name: UpstreamSetting(reason, None, default) for name, default in (dict.fromkeys(names) | defaults).items()}
 
 
-def only(reason: str, **accepted: Any) -> dict[str, UpstreamSetting]:
+def only(reason: str, **accepted: object) -> dict[str, UpstreamSetting]:
+    """Declare settings that are refused unless they are None or have the given value, or one of a tuple."""
     return {
         name: UpstreamSetting(reason, (None, *values) if isinstance(values, tuple) else (None, values))
         for name, values in accepted.items()
@@ -54,12 +56,10 @@ def older(**newer_names: str) -> dict[str, UpstreamSetting]:
 
 
 def _as_a_share(ratio: Any) -> float:
-    """`warmup_steps` would read 1 as one step."""
-    try:
+    """Convert `warmup_ratio` to a `warmup_steps` below 1, since that would read 1 as one step."""
+    with suppress(TypeError, ValueError):
         if 0 <= float(ratio) <= 1:
             return min(float(ratio), math.nextafter(1, 0))
-    except (TypeError, ValueError):
-        pass
     raise ValueError(f"it must be a number from 0 to 1, not {ratio!r}.")
 
 

@@ -1,24 +1,31 @@
-"""Declaring a setting, and checking a value against its declaration."""
+"""Declaring a setting, converting a value to its type, and reading it from a flag.
 
+pydantic does not do the converting: it refuses `1e3`, `None` and JSON as flags spell them, and takes True for 1.
+"""
+
+import argparse
 import dataclasses
 import enum
 import json
 import math
-import numbers
+import operator
 import os
-import types
-import typing
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal, TypeVar
+from numbers import Real
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeAlias, TypeVar, Union, cast, get_args, get_origin
 
-from truestep.config.flags import Flag
+import yaml
+
+from truestep.errors import InputError
 
 T = TypeVar("T")
+Field: TypeAlias = dataclasses.Field[Any]
 
-_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_KIND_NAMES: dict[Any, str] = {
+_BOUNDS = {"at least": operator.ge, "above": operator.gt, "below": operator.lt}
+_KIND_NAMES: dict[object, str] = {
     Any: "an object",
     Callable: "a function",
     bool: "true or false",
@@ -26,22 +33,28 @@ _KIND_NAMES: dict[Any, str] = {
     float: "a finite number",
     str: "text",
     dict: "a mapping",
-    list: "a list",
-    types.NoneType: "None",
+    NoneType: "None",
+}
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_FROM_TEXT: dict[object, Callable[[str], object]] = {
+    bool: lambda text: _TRUTH.get(text.lower()),
+    int: float,  # for 1e3
+    float: float,
+    dict: json.loads,
+    NoneType: lambda text: None if text in ("None", "null") else text,
 }
 
 
 @dataclasses.dataclass
 class Declaration:
-    """What `setting` was told. It is kept out of the field's metadata, which `HfArgumentParser` hands to argparse."""
+    """A setting's bounds and type. They are not in the field's metadata, which `HfArgumentParser` hands to argparse."""
 
-    least: float | None
-    above: float | None
-    below: float | None
-    kind: Any = None
+    bounds: dict[str, float | None]
+    kind: object = None
 
 
-_declarations: dict[dataclasses.Field[Any], Declaration] = {}
+declarations: dict[Field, Declaration] = {}
+"""Every field that `setting` has made."""
 
 
 def setting(
@@ -53,127 +66,113 @@ def setting(
     below: float | None = None,
     is_secret: bool = False,
 ) -> T:
-    """A dataclass field with its help text and, for a number, its bounds."""
-
-    def action(**guessed: Any) -> Flag:
-        first = kinds_of(kind_of(field))[0]
-        shape = "?" if first is bool else "+" if typing.get_origin(first) is list else None
-        return Flag(partial(checked, field), shape, default, **guessed)
-
-    # The parser gives a switch that is on a second flag, to turn it off, and that takes no action of ours.
-    metadata = {"help": help} if default is True else {"help": help, "action": action}
-    field: Any = dataclasses.field(default=default, metadata=metadata, repr=not is_secret)
-    _declarations[field] = Declaration(least, above, below)
-    return field
+    """Declare a dataclass field with its help text and, for a number, its bounds."""
+    # `HfArgumentParser` gives a switch that is on a second flag, to turn it off, and that takes no action of ours.
+    metadata = {"help": help} if default is True else {"help": help, "action": lambda **given: Flag(field, **given)}
+    field = cast(Field, dataclasses.field(default=default, metadata=metadata, repr=not is_secret))
+    declarations[field] = Declaration({"at least": least, "above": above, "below": below})
+    return cast(T, field)
 
 
-def declaration_of(field: Any) -> Declaration | None:
-    """None unless `setting` made the field."""
-    return _declarations.get(field) if isinstance(field, dataclasses.Field) else None
+class Flag(argparse.Action):
+    """Reads a setting from a flag, for `truestep`, `TrlParser` and `HfArgumentParser` alike.
+
+    It ignores what the latter two guess from the annotation, so that a value is converted and refused in one way.
+    """
+
+    def __init__(self, field: Field, option_strings: list[str], dest: str, **given: Any) -> None:
+        # An upstream setting has no declared type, and may be a switch.
+        first = kinds_of(kind_of(field))[0] if field in declarations else bool
+        super().__init__(option_strings, dest, default=field.default, help=given["help"], metavar=given.get("metavar"))
+        self.nargs, self.const = ("?", True) if first is bool else ("+" if get_origin(first) is list else None, None)
+        self._convert = partial(checked, field) if field in declarations else untyped_value
+
+    def __call__(self, parser: object, namespace: object, values: object, option_string: str | None = None) -> None:
+        with suppress(InputError):  # the settings class refuses it, together with every other mistake
+            values = self._convert(values)
+        setattr(namespace, self.dest, values)
 
 
-def kind_of(field: dataclasses.Field[Any]) -> Any:
-    return _declarations[field].kind or field.type
+def untyped_value(text: object) -> object:
+    """Read the text of a flag that has no declared type as YAML."""
+    with suppress(yaml.YAMLError, ValueError):
+        return yaml.safe_load("null" if text == "None" else text) if isinstance(text, str) else text
+    return text
 
 
-def kinds_of(annotation: Any) -> tuple[Any, ...]:
-    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-    return typing.get_args(annotation) if is_union else (annotation,)
+def kind_of(field: Field) -> object:
+    """Return the type that a setting was declared with."""
+    return declarations[field].kind or field.type
 
 
-def choices_of(annotation: Any) -> Iterator[str]:
-    """The names that a setting takes, if it takes names."""
+def kinds_of(annotation: object) -> tuple[object, ...]:
+    """Return the members of a union, or else the type alone."""
+    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+
+
+def choices_of(annotation: object) -> Iterator[str]:
+    """Yield the names that a type lists in a `Literal`, also for the items of a list."""
     for kind in kinds_of(annotation):
-        if typing.get_origin(kind) is typing.Literal:
-            yield from typing.get_args(kind)
-        elif typing.get_origin(kind) is list:
-            yield from choices_of(typing.get_args(kind)[0])
+        if get_origin(kind) is Literal:
+            yield from get_args(kind)
+        elif get_origin(kind) is list:
+            yield from choices_of(get_args(kind)[0])
 
 
-def checked(field: dataclasses.Field[Any], value: Any) -> Any:
-    """The value as the field's type. Text is parsed, since flags and YAML (`1e-5`) bring numbers as text."""
-    kinds = kinds_of(kind_of(field))
+def checked(field: Field, value: object) -> object:
+    """Convert a value to the field's type and check its bounds, or raise an `InputError` that names the field."""
     try:
-        converted = _convert_to_any(value, kinds)
-    except TypeError:
-        raise ValueError(f"{field.name} must be {' or '.join(map(_describe, kinds))}, not {value!r}.") from None
-    _check_bounds(field, converted)
-    return converted
+        value = _convert(value, kind_of(field))
+    except ValueError:
+        raise InputError(f"{field.name} must be {_describe(kind_of(field))}, not {value!r}.") from None
+    for words, bound in declarations[field].bounds.items():
+        if bound is not None and isinstance(value, int | float) and not _BOUNDS[words](value, bound):
+            raise InputError(f"{field.name} must be {words} {bound}, not {value}.")
+    return value
 
 
-def _convert_to_any(value: Any, kinds: tuple[Any, ...]) -> Any:
-    for kind in sorted(kinds, key=lambda kind: kind is not types.NoneType):
+def _convert(value: object, annotation: object) -> object:
+    """Convert a value to the first of the annotation's types that fits, trying None before text."""
+    value = value.value if isinstance(value, enum.Enum) else value
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    for kind in sorted(kinds_of(annotation), key=lambda kind: kind is not NoneType):
         with suppress(TypeError, ValueError):
-            return _convert(value.value if isinstance(value, enum.Enum) else value, kind)
-    raise TypeError
+            return _convert_to(kind, value)
+    raise ValueError
 
 
-def _convert(value: Any, kind: Any) -> Any:
-    origin = typing.get_origin(kind) or kind
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if origin is Any:  # such as the user's own objects
-        return value
+def _convert_to(kind: object, value: Any) -> object:
+    origin: Any = get_origin(kind) or kind
+    if isinstance(value, str) and origin in _FROM_TEXT:  # flags and YAML (`1e-5`) bring numbers as text
+        value = _FROM_TEXT[origin](value)
     if origin is Literal:
-        # YAML reads the bare word `no` as false.
-        value = "no" if value is False else value
-        if type(value).__name__ == "dtype":
-            value = str(value).removeprefix("torch.")
-        if value in typing.get_args(kind):
-            return value
-    elif origin is Callable:
-        if callable(value):
-            return value
-    elif isinstance(value, str):
-        return _parse(value, origin)
-    elif isinstance(value, bool):
-        if origin is bool:
+        value = "no" if value is False else value  # YAML reads the bare word `no` as false
+        value = str(value).removeprefix("torch.") if type(value).__name__ == "dtype" else value
+        if value in get_args(kind):
             return value
     elif origin in (int, float):
-        if isinstance(value, numbers.Real) and math.isfinite(value) and (origin is float or value % 1 == 0):
-            return int(typing.cast(float, value)) if origin is int else float(value)
+        is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+        if is_number and (origin is float or value % 1 == 0):
+            return origin(value)
+    elif origin is list:  # one value stands for a list of it
+        return [_convert(it, get_args(kind)[0]) for it in (value if isinstance(value, list | tuple) else [value])]
     elif origin is dict and isinstance(value, Mapping):
         return dict(value)
-    elif origin is list and isinstance(value, list | tuple):
-        return [_convert_to_any(item, kinds_of(typing.get_args(kind)[0])) for item in value]
-    elif origin is types.NoneType and value is None:
-        return None
-    raise TypeError
+    elif origin is Any or isinstance(value, origin):
+        return value
+    raise ValueError
 
 
-def _parse(text: str, kind: type) -> Any:
-    if kind is str:
-        return text
-    if kind is types.NoneType and text in ("None", "null"):
-        return None
-    if kind is bool and text.lower() in _TRUTH:
-        return _TRUTH[text.lower()]
-    if kind in (int, float):
-        return _convert(float(text), kind)
-    if kind is dict and isinstance(parsed := json.loads(text), dict):
-        return parsed
-    raise TypeError
-
-
-def _check_bounds(field: dataclasses.Field[Any], value: Any) -> None:
-    if not isinstance(value, int | float):
-        return
-    least, above, below = (getattr(_declarations[field], bound) for bound in ("least", "above", "below"))
-    if least is not None and value < least:
-        raise ValueError(f"{field.name} must be at least {least}, not {value}.")
-    if above is not None and value <= above:
-        raise ValueError(f"{field.name} must be above {above}, not {value}.")
-    if below is not None and value >= below:
-        raise ValueError(f"{field.name} must be below {below}, not {value}.")
-
-
-def _describe(kind: Any) -> str:
-    if typing.get_origin(kind) is Literal:
-        return "one of " + ", ".join(map(repr, typing.get_args(kind)))
-    if typing.get_origin(kind) is list:
-        return f"a list, each item {' or '.join(map(_describe, kinds_of(typing.get_args(kind)[0])))}"
-    return _KIND_NAMES[typing.get_origin(kind) or kind]
+def _describe(kind: object) -> str:
+    if len(kinds_of(kind)) > 1:
+        return " or ".join(map(_describe, kinds_of(kind)))
+    if get_origin(kind) is Literal:
+        return "one of " + ", ".join(map(repr, get_args(kind)))
+    if get_origin(kind) is list:
+        return f"a list, each item {_describe(get_args(kind)[0])}"
+    return _KIND_NAMES[get_origin(kind) or kind]
 
 
 def in_steps(steps_or_share: float, total_steps: int) -> int:
+    """Convert a setting to a number of steps. Below 1, it is a share of `total_steps`."""
     return int(steps_or_share) if steps_or_share >= 1 else math.ceil(steps_or_share * total_steps)

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from torch import nn
+from transformers import TrainerState
 
 from truestep.config.base import changed_names, declared_fields
 from truestep.config.training import RunArguments
@@ -44,19 +46,21 @@ class CardDetails:
 
 
 def is_users_own(card: Path) -> bool:
-    """Neither truestep's, nor the form that PEFT leaves beside an adapter with its summary still blank."""
+    """Tell whether the user wrote a card: it is neither truestep's nor the blank form that PEFT leaves."""
     text = card.read_bytes() if card.exists() else _MARK.encode()
     return _MARK.encode() not in text and not _BLANK_FORM.search(text)
 
 
 def is_model_card(card: Path) -> bool:
-    """One opens with the Hub's metadata. Any other README may be private notes."""
+    """Tell whether a README opens with the Hub's metadata. Any other may be private notes."""
     metadata = re.match(rb"(?s)(?:\xef\xbb\xbf)?---\r?\n(.*?)\n---", card.read_bytes())
     return bool(metadata and re.search(rb"(?m)^(library_name|license|base_model|pipeline_tag|datasets):", metadata[1]))
 
 
-def card_text(details: CardDetails, method: str, model: Any, args: RunArguments, state: Any, best: int | None) -> str:
-    """`best` is the step whose weights the model was put back to, if it was."""
+def card_text(
+    details: CardDetails, method: str, model: nn.Module, args: RunArguments, state: TrainerState, best: int | None
+) -> str:
+    """Return the card as Markdown. `best` is the step whose weights the model was put back to, if it was."""
     base = details.finetuned_from or getattr(getattr(model, "config", None), "name_or_path", None)
     base = base if _is_on_the_hub(base) or (details.finetuned_from and not _is_path(str(base))) else None
     datasets = [it for it in _listed(details.dataset_name, details.dataset, details.dataset_tags) if not _is_path(it)]
@@ -93,7 +97,7 @@ def card_text(details: CardDetails, method: str, model: Any, args: RunArguments,
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _settings(args: RunArguments) -> dict[str, Any]:
+def _settings(args: RunArguments) -> dict[str, str]:
     fields, shown = declared_fields(args), {}
     for name in dict.fromkeys([*(it for it in _ALWAYS_SHOWN if it in fields), *changed_names(args)]):
         values = value if isinstance(value := getattr(args, name), list) else [value]
@@ -104,8 +108,8 @@ def _settings(args: RunArguments) -> dict[str, Any]:
     return shown
 
 
-def _results(history: Sequence[Mapping[str, Any]], best_step: int | None) -> dict[str, Any]:
-    """The latest of each, with its step, leaving out those of weights that were given up for the best step's."""
+def _results(history: Sequence[Mapping[str, Any]], best_step: int | None) -> dict[str, str]:
+    """Return each metric's latest value and step, but none of weights that were given up for the best step's."""
     end = max((place for place, row in enumerate(history) if "train_loss" in row), default=0)
     if best_step:
         history = [row for place, row in enumerate(history) if place >= end or row.get("step") == best_step]
@@ -118,17 +122,17 @@ def _results(history: Sequence[Mapping[str, Any]], best_step: int | None) -> dic
     }
 
 
-def _table(title: str, rows: Mapping[str, Any]) -> str:
+def _table(title: str, rows: Mapping[str, object]) -> str:
     lines = [f"| {_text(name)} | {_text(_figure(value))} |" for name, value in rows.items()]
     return "\n".join([f"## {title}", "", "| | |", "|---|---|", *lines]) if lines else ""
 
 
-def _figure(value: Any) -> str:
+def _figure(value: object) -> str:
     return f"{value:.5g}" if isinstance(value, float) else str(getattr(value, "value", value))
 
 
-def _text(text: Any) -> str:
-    """On one line, with all that Markdown or HTML would obey written as a character reference."""
+def _text(text: object) -> str:
+    """Put text on one line, and escape all that Markdown or HTML would obey."""
     line = " ".join(hidden(str(text)).split())
     return re.sub(r"[\\`*\[\]<>|&#!~$]|(?<![^\W_])_|_(?![^\W_])", lambda it: f"&#{ord(it[0])};", line)
 

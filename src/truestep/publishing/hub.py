@@ -6,13 +6,11 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub import CommitInfo, CommitOperationAdd, HfApi
 
 from truestep.checkpoint.saving import STAGING
 from truestep.config.training import RunArguments
@@ -29,99 +27,60 @@ _TOKENIZER_FILE = re.compile(
 )
 
 
-@dataclass(frozen=True)
+class Saved(NamedTuple):
+    folder: Path
+    files: list[str]
+    """The files of the model and its tokenizer, as against all else in the folder."""
+
+
 class Repository:
-    name: str
-    token: str | None
-    revision: str | None
+    def __init__(
+        self, args: RunArguments, token: str | None = None, revision: str | None = None, private: bool | None = None
+    ) -> None:
+        """Open the repository, creating it and the branch if need be. The other arguments override `args`."""
+        self._api, self._revision = HfApi(token=token or args.hub_token), revision or args.hub_revision
+        secrets.learn({"token": self._api.token})
+        name = args.hub_model_id or args._folder.resolve().name
+        private = args.hub_private_repo if private is None else private
+        with _explaining(f"The repository {name} cannot be created or opened on the Hub"):
+            self.name = name = self._api.create_repo(name, private=private, exist_ok=True).repo_id
+            is_exposed = private and not self._api.model_info(name).private
+            if not is_exposed and (branch := self._revision) and branch != "main" and not branch.startswith("refs/"):
+                self._api.create_branch(name, branch=branch, exist_ok=True)
+        if is_exposed:
+            raise InputError(
+                f"A private repository is asked for, but {name} exists and is public. Make it private first."
+            )
 
-
-def open_repository(
-    args: RunArguments, token: str | None = None, revision: str | None = None, private: bool | None = None
-) -> Repository:
-    """Creates it, and the branch, if need be."""
-    token, revision = token or args.hub_token, revision or args.hub_revision
-    secrets.learn({"token": token})
-    name = args.hub_model_id or args._folder.resolve().name
-    private = args.hub_private_repo if private is None else private
-    with _explaining(f"The repository {name} cannot be created or opened on the Hub"):
-        name = HfApi().create_repo(name, token=token, private=private, exist_ok=True).repo_id
-        is_exposed = private and not HfApi().model_info(name, token=token).private
-        if not is_exposed and revision and revision != "main" and not revision.startswith("refs/"):
-            HfApi().create_branch(name, branch=revision, token=token, exist_ok=True)
-    if is_exposed:
-        raise InputError(f"A private repository is asked for, but {name} exists and is public. Make it private first.")
-    return Repository(name, token, revision)
+    def commit(self, saved: Saved, links: Path, card: bytes, message: str, places: Sequence[str]) -> CommitInfo:
+        """Upload the card, and the saved files from their `links` to each of the repository's folders in `places`."""
+        with _explaining(f"The model is saved in {saved.folder}, but could not be uploaded to {self.name}"):
+            files = [CommitOperationAdd(place + name, links / name) for place in places for name in saved.files]
+            files.append(CommitOperationAdd(CARD, card))
+            message = secrets.hidden(message)
+            commit = self._api.create_commit(self.name, files, commit_message=message, revision=self._revision)
+        log.info(f"Uploaded the model to {self.name}.")
+        return commit
 
 
 def tokenizer_files(folder: Path) -> list[str]:
-    """Those of a tokenizer or processor that was saved there."""
+    """Return the names of the files of a tokenizer or processor that was saved in a folder."""
     names = [path.name for path in folder.iterdir() if _TOKENIZER_FILE.fullmatch(path.name)]
     return names if any(name.endswith("_config.json") for name in names) else []
 
 
-class Uploads:
-    """They go one at a time, in order, beside training."""
-
-    def __init__(self) -> None:
-        self._worker = ThreadPoolExecutor(1, "truestep-upload")
-        self._dispensable: Future[Any] | None = None
-
-    def start(
-        self,
-        repository: Repository,
-        folder: Path,
-        files: Sequence[str],
-        card: bytes,
-        message: str,
-        *,
-        places: Sequence[str] = ("",),
-        is_dispensable: bool = False,
-    ) -> Future[Any]:
-        """`places` are folders in the repository. A dispensable upload that has not begun gives way to the next."""
-        if self._dispensable:
-            self._dispensable.cancel()
-        with _explaining(f"The model in {folder} cannot be made ready for upload"):
-            held = _held(folder, files)
-
-        def upload() -> Any:
-            with _explaining(f"The model is saved in {folder}, but could not be uploaded to {repository.name}"):
-                additions = [CommitOperationAdd(place + name, held / name) for place in places for name in files]
-                commit = HfApi().create_commit(
-                    repository.name,
-                    [*additions, CommitOperationAdd(CARD, card)],
-                    commit_message=secrets.hidden(message),
-                    token=repository.token,
-                    revision=repository.revision,
-                )
-            log.info(f"Uploaded the model to {repository.name}.")
-            return commit
-
-        job = self._worker.submit(upload)
-        job.add_done_callback(lambda _: shutil.rmtree(held, ignore_errors=True))
-        self._dispensable = job if is_dispensable else None
-        return job
-
-    def finish(self) -> None:
-        self._worker.submit(lambda: None).result()  # whose turn comes after every upload's callbacks
-
-
-def warn_of_failure(job: Future[Any]) -> None:
-    if not job.cancelled() and (error := job.exception()):
-        log.warning(str(error))
-
-
-def _held(folder: Path, files: Sequence[str]) -> Path:
-    """Links to the files as they are now, since a later save may replace or prune them during the upload."""
-    beside = folder.parent if folder.name.startswith("checkpoint-") else folder
-    held = Path(tempfile.mkdtemp(prefix=f"{STAGING}upload-", dir=beside)).absolute()
-    for name in files:
-        (held / name).parent.mkdir(parents=True, exist_ok=True)
-        try:
-            os.link(folder / name, held / name)
-        except OSError:  # a file system without links
-            shutil.copy(folder / name, held / name)
-    return held
+def link_files(saved: Saved) -> Path:
+    """Hard-link the files into a new folder, since a later save may replace or prune them during the upload."""
+    beside = saved.folder.parent if saved.folder.name.startswith("checkpoint-") else saved.folder
+    with _explaining(f"The model in {saved.folder} cannot be made ready for upload"):
+        links = Path(tempfile.mkdtemp(prefix=f"{STAGING}upload-", dir=beside)).absolute()
+        for name in saved.files:
+            (links / name).parent.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(saved.folder / name, links / name)
+            except OSError:  # a file system without links
+                shutil.copy(saved.folder / name, links / name)
+    return links
 
 
 @contextmanager

@@ -15,7 +15,7 @@ console = Console(stderr=True, force_jupyter=False, highlight=False, markup=Fals
 
 
 def printable(text: str) -> str:
-    """Escape sequences in a file name or a row are shown, not obeyed. Secrets are hidden."""
+    """Hide secrets, and spell out control characters so that a terminal does not obey a file name or a row."""
     return _CONTROL_CHARACTER.sub(lambda found: repr(found.group())[1:-1], hidden(text))
 
 

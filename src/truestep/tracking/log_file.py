@@ -11,21 +11,13 @@ from truestep.tracking.console import printable
 
 
 class LogFile(logging.Handler):
-    """Holds lines back until it has a folder, so that merely building a trainer writes nothing."""
+    """Writes `train.log`. It holds lines back until it has a folder, so that building a trainer writes nothing."""
 
     def __init__(self) -> None:
         super().__init__()
         self._path: Path | None = None
         self._waiting: deque[str] = deque(maxlen=10_000)
         self._last_error: BaseException | None = None
-
-    def listen(self) -> None:
-        for name in ("truestep", "transformers"):
-            logging.getLogger(name).addHandler(self)
-
-    def stop(self) -> None:
-        for name in ("truestep", "transformers"):
-            logging.getLogger(name).removeHandler(self)
 
     def open_in(self, folder: Path) -> None:
         self._path = folder.absolute() / "train.log"

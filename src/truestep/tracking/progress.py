@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from transformers import logging as transformers_logging
@@ -20,7 +19,7 @@ _LEFT_TO_THE_FILE = re.compile(r"step$|epoch$|per_second|num_tokens|entropy|(log
 
 
 class Display:
-    """One live area, in which an evaluation's bar appears under that of training."""
+    """Draws progress bars in one live area, in which an evaluation's bar appears under that of training."""
 
     def __init__(self, is_plain: Callable[[], bool] = lambda: False) -> None:
         self._is_plain = is_plain
@@ -42,7 +41,7 @@ class Display:
 
     @contextmanager
     def bar(self, description: str, total: int | None) -> Iterator[Callable[..., None]]:
-        """Yields `advance(amount, status="")`."""
+        """Show a bar, and yield its `advance(amount, status="")`."""
         task = self._bars.add_task(description, total=total, status="")
         if self.has_bars:
             self._bars.start()
@@ -55,7 +54,7 @@ class Display:
 
     @contextmanager
     def counter(self, description: str, total: int) -> Iterator[Callable[[int], None]]:
-        """A bar, or where there is none a line now and then."""
+        """Show a bar, or without a terminal log a line now and then."""
         done, last_line = 0, time.perf_counter()
 
         def advance(amount: int) -> None:
@@ -71,7 +70,7 @@ class Display:
 
     @contextmanager
     def tidy(self) -> Iterator[None]:
-        """Hides transformers' own bars where they would garble a log file or our bar."""
+        """Hide transformers' own bars where they would garble a log file or our bar."""
         hides = transformers_logging.is_progress_bar_enabled() and (not self.has_bars or self._bars.tasks)
         if hides:
             transformers_logging.disable_progress_bar()
@@ -84,7 +83,7 @@ class Display:
 
 class TrainingProgress:
     def __init__(self, advance_bar: Callable[..., None], total_steps: int, done: int, *, in_lines: bool) -> None:
-        """`done` steps were taken before the run was resumed."""
+        """Report the loss, the speed and the time left. `done` steps were taken before the run was resumed."""
         self._advance_bar, self._total_steps, self._done, self._in_lines = advance_bar, total_steps, done, in_lines
         self._steps = self._tokens = self._examples = 0
         self._started = self._last_line = time.perf_counter()
@@ -108,14 +107,14 @@ class TrainingProgress:
             self._last_line = now
 
     def speed(self) -> dict[str, float]:
-        """Since it was last asked, with any evaluation and saving in that time."""
+        """Return the speed since the last call, counting any evaluation and saving in that time."""
         (then, before), now, amount = self._at_last_speed, time.perf_counter(), self._tokens or self._examples
         self._at_last_speed = now, amount
         return {f"{'tokens' if self._tokens else 'examples'}_per_second": (amount - before) / (now - then)}
 
 
-def show_row(row: Mapping[str, Any]) -> None:
-    """The figures that people watch; `metrics.jsonl` has them all."""
+def show_row(row: Mapping[str, object]) -> None:
+    """Log the figures that people watch; `metrics.jsonl` has them all."""
     figures = (
         f"{name} {value:.4g}"
         for name, value in row.items()

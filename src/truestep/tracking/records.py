@@ -9,7 +9,7 @@ from truestep.errors import InputError
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """The rows of a JSONL file that may be absent, or cut short by a kill."""
+    """Read the rows of a JSONL file that may be absent, or cut short by a kill."""
     rows = []
     with suppress(OSError), path.open(encoding="utf-8", errors="replace") as file:
         for line in file:

@@ -65,7 +65,7 @@ def _run(folder: Path) -> dict[str, Any]:
 
 
 def _thinned(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
-    """The lowest and the highest of each stretch, so that no spike is lost."""
+    """Thin a line out to the lowest and the highest point of each stretch, so that no spike is lost."""
     if (size := -(-2 * len(points) // _MOST_POINTS)) <= 2:
         return points
     stretches = (points[start : start + size] for start in range(0, len(points), size))

@@ -33,23 +33,23 @@ class RunFiles:
         self._record: dict[str, Any] = {}
 
     def begin(self, record: Mapping[str, Any], history: Sequence[Mapping[str, Any]], step: int) -> None:
-        """A resumed run has a `history` up to its `step`. What was logged after that is taken back."""
+        """Start the files. A resumed run has a `history` up to its `step`; what was logged after that is dropped."""
         self._is_ours = self._has_begun = True
         notes = [note for note in read_lines(self._folder / "notes.jsonl") if step and note.get("step", 0) <= step]
         self._record = {"format_version": _FORMAT_VERSION}
         self.add_to_record(record)
-        self._replace("metrics.jsonl", "".join(map(_line, history)))
-        self._replace("notes.jsonl", "".join(map(_line, notes)))
+        self._write("metrics.jsonl", "".join(map(_line, history)))
+        self._write("notes.jsonl", "".join(map(_line, notes)))
         self._write_report("training")
 
     def add_to_record(self, facts: Mapping[str, Any]) -> None:
         """Add to `run.json`."""
         self._record |= facts
-        self._replace("run.json", json.dumps(self._record, indent=2) + "\n")
+        self._write("run.json", json.dumps(self._record, indent=2) + "\n")
 
     def append(self, row: Mapping[str, Any]) -> None:
         if self._is_ours:
-            self._append("metrics.jsonl", row)
+            self._write("metrics.jsonl", _line(row), append=True)
             kind = "training" if "loss" in row else "other"
             if time.monotonic() > self._next_reports[kind] or (kind == "other" and not self._is_training):
                 self._write_report(kind)
@@ -67,9 +67,9 @@ class RunFiles:
             self._is_training = False
 
     def note(self, row: Mapping[str, Any]) -> None:
-        """For the report: what differs from run to run, as speed does, or is no metric, as samples are not."""
+        """Add a row that only the report shows: speed, which differs from run to run, or samples."""
         if self._has_begun:
-            self._append("notes.jsonl", row)
+            self._write("notes.jsonl", _line(row), append=True)
 
     def _write_report(self, kind: str) -> None:
         if self._writes and self._has_begun:
@@ -79,28 +79,22 @@ class RunFiles:
             ended = time.monotonic()
             self._next_reports[kind] = ended + max(_SECONDS_BETWEEN_REPORTS, 200 * (ended - started))
 
-    def _append(self, name: str, row: Mapping[str, Any]) -> None:
-        if self._writes:
-            with self._writing(name) as path, path.open("a", encoding="utf-8") as file:
-                file.write(_line(row))
-
-    def _replace(self, name: str, text: str) -> None:
-        if self._writes:
-            with self._writing(name) as path:
+    def _write(self, name: str, text: str, *, append: bool = False) -> None:
+        """Append to a file, or replace it atomically. A failure is one warning, since a log is not worth a run."""
+        if not self._writes:
+            return
+        path = self._folder / name
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            if append:
+                with path.open("a", encoding="utf-8") as file:
+                    file.write(text)
+            else:
                 (new := path.with_name(f".{name}.new")).write_text(text, encoding="utf-8")
                 new.replace(path)
-
-    @contextmanager
-    def _writing(self, name: str) -> Iterator[Path]:
-        with suppress(OSError):
-            self._folder.mkdir(parents=True, exist_ok=True)
-        try:
-            yield self._folder / name
-        except OSError as error:  # a log is not worth a run
+        except OSError as error:
             if not self._has_failed:
-                log.warning(
-                    f"{self._folder / name} cannot be written ({error.strerror}); state.log_history has every row."
-                )
+                log.warning(f"{path} cannot be written ({error.strerror}); state.log_history has every row.")
             self._has_failed = True
 
 
@@ -112,15 +106,15 @@ def versions() -> dict[str, str]:
     return found
 
 
-def plain(value: Any) -> Any:
-    """Tensors and NumPy's values as Python's own."""
+def plain(value: object) -> Any:
+    """Convert tensors and NumPy's values to Python's own."""
     if isinstance(value, Mapping):
         return {name: plain(part) for name, part in value.items()}
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def as_json(value: Any) -> Any:
-    """JSON has no NaN, and users' metrics and options can be any object."""
+def as_json(value: object) -> Any:
+    """Convert any metric or option to what JSON can hold, which includes no NaN."""
     if isinstance(value := plain(value), Mapping):
         return {str(name): as_json(part) for name, part in value.items()}
     if isinstance(value, list | tuple | set):

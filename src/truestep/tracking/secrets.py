@@ -14,14 +14,14 @@ _SHORTEST = 6  # a shorter value, such as `true`, would hide ordinary words
 _known: set[str] = set()
 
 
-def learn(settings: Mapping[str, Any]) -> None:
+def learn(settings: Mapping[str, object]) -> None:
     """Note the secrets in settings, on the command line and in the environment."""
     found = (*_in_mapping(settings), *_in_mapping(os.environ), *_in_arguments(sys.argv))
     _known.update(value for value in found if len(value) >= _SHORTEST)
 
 
 def hidden(value: Any) -> Any:
-    """Text, or JSON-like data, without the known secrets and without the values of names that mean one."""
+    """Return text or JSON-like data without the known secrets, and without the values of names that mean one."""
     if isinstance(value, str):
         for secret in sorted(_known, key=len, reverse=True):
             value = value.replace(secret, HIDDEN)
@@ -32,7 +32,7 @@ def hidden(value: Any) -> Any:
 
 
 def command_line() -> list[str]:
-    """The program and its arguments."""
+    """Return the program and its arguments, with secrets hidden."""
     typed = set(_in_arguments(sys.argv))
     return [
         HIDDEN if it in typed else re.sub(r"=(.+)", lambda m: f"={HIDDEN}" if m[1] in typed else m[0], hidden(it))
@@ -40,11 +40,11 @@ def command_line() -> list[str]:
     ]
 
 
-def _is_secret(name: Any) -> bool:
+def _is_secret(name: object) -> bool:
     return bool(_NAME.search(str(name).lstrip("-").replace("-", "_")))
 
 
-def _in_mapping(mapping: Mapping[Any, Any]) -> Iterator[str]:
+def _in_mapping(mapping: Mapping[str, object]) -> Iterator[str]:
     for name, value in mapping.items():
         if isinstance(value, Mapping):
             yield from _in_mapping(value)

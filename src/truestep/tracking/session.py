@@ -8,7 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from truestep.config.training import RunArguments
 from truestep.distributed.base import Processes
@@ -26,10 +26,9 @@ _SECONDS_FOR_FILES = 3660
 
 
 class Session:
-    """One is open at a time in a process. Only rank 0 has trackers."""
+    """Holds a trainer's trackers and log file, on rank 0. A process has one open session at a time."""
 
     _open: ClassVar["Session | None"] = None
-    _listening: ClassVar[LogFile | None] = None
 
     def __init__(self, args: RunArguments, processes: Processes) -> None:
         secrets.learn(vars(args))
@@ -48,7 +47,7 @@ class Session:
 
     @staticmethod
     def claim(args: RunArguments, processes: Processes) -> "Session":
-        """The one that the command line has opened for these settings, or else a new one."""
+        """Return the session that the command line has opened for these settings, or else a new one."""
         early = Session._open
         session = early if early and early.args is args and not early.is_claimed else Session(args, processes)
         session.is_claimed = True
@@ -59,7 +58,7 @@ class Session:
         return Session._open is self
 
     def open(self, run_ids: Mapping[str, str] | None = None) -> None:
-        """`run_ids` are those of a run that is being resumed."""
+        """Open the trackers, closing any other session. `run_ids` are those of a run that is being resumed."""
         is_another_run = any(self.run_ids.get(name, it) != it for name, it in (run_ids or {}).items())
         if self.is_open and not is_another_run:
             return
@@ -98,13 +97,14 @@ class Session:
             raise
 
     def _listen(self) -> None:
-        if Session._listening:
-            Session._listening.stop()
-        if self._is_main:
-            Session._listening = self.log_file
-            self.log_file.listen()
+        """Send what is logged to this session's file, in place of an earlier session's."""
+        for logger in map(logging.getLogger, ("truestep", "transformers")):
+            logger.handlers = [it for it in logger.handlers if not isinstance(it, LogFile)]
+            if self._is_main:
+                logger.addHandler(self.log_file)
 
-    def _check_and_sweep(self) -> dict[str, Any]:
+    def _check_and_sweep(self) -> dict[str, object]:
+        """Check that the trackers can work, and return the settings that a W&B sweep asks for."""
         wandb = next((it for it in chosen(self.args) if isinstance(it, WandB)), None)
         if wandb is None and self.args.wandb_init_kwargs:
             log.warning("wandb_init_kwargs has no effect: W&B is off.")

@@ -5,6 +5,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from truestep.errors import InputError
 
 
@@ -12,16 +14,16 @@ class Tracker:
     name = "the tracker"
 
     def open(self, run_id: str | None) -> str | None:
-        """Begin a run, or go on with the one that has this id. Gives the id."""
+        """Begin a run, or go on with the one that has this id, and return the id."""
         return None
 
     def start(self, config: Mapping[str, Any]) -> None:
-        """All that describes the run. It is given again when training begins, with what was found out by then."""
+        """Record what describes the run. It is called again when training begins, with what is known by then."""
 
     def log(self, row: Mapping[str, Any]) -> None:
-        """A row of `log_history`."""
+        """Record a row of `log_history`."""
 
-    def watch(self, model: Any, logging_steps: int) -> None: ...
+    def watch(self, model: nn.Module, logging_steps: int) -> None: ...
 
     def samples(self, answers: Sequence[tuple[str, str]], step: int) -> None: ...
 
@@ -31,7 +33,7 @@ class Tracker:
 
 
 class UsersTracker(Tracker):
-    """An object with `log(row)`, and with `start(config)` and `finish(failed)` if it wants them."""
+    """Wraps a user's object with `log(row)`, and with `start(config)` and `finish(failed)` if it wants them."""
 
     def __init__(self, given: Any) -> None:
         if not callable(getattr(given, "log", None)):
@@ -56,7 +58,7 @@ def library(module: str, extra: str) -> Any:
 
 
 def by_section(row: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers' keys: `eval_loss` is `eval/loss`, and `loss` is `train/loss`."""
+    """Rename metrics as transformers does: `eval_loss` is `eval/loss`, and `loss` is `train/loss`."""
     return {
         name.replace("_", "/", 1) if name.startswith(("eval_", "test_")) else f"train/{name}": value
         for name, value in row.items()

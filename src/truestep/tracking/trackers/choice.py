@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def chosen(args: RunArguments) -> list[Tracker]:
-    """Raises if one of them could not work."""
+    """Build the trackers that the settings ask for, or raise if one of them could not work."""
     names = {it for it in args.report_to or () if isinstance(it, str)}
     objects = [it for it in args.report_to or () if not isinstance(it, str)]
     if "all" in names:

@@ -14,7 +14,7 @@ PATIENCE = 5.0  # seconds
 
 
 class Guard:
-    """Calls run in order on a thread. Each is waited for, to land before the user's next, unless one stalls."""
+    """Runs a tracker's calls in order on a thread. It waits for each, to land before the user's, unless one stalls."""
 
     def __init__(self, tracker: Tracker) -> None:
         self.tracker = tracker
@@ -25,7 +25,7 @@ class Guard:
         threading.Thread(target=self._work, name=f"truestep {tracker.name}", daemon=True).start()
 
     def call(self, act: Callable[[Tracker], object], patience: float | None = None) -> None:
-        """`patience` is for a call that may rightly take long."""
+        """Queue a call and wait for it. `patience` is the seconds to wait for one that may rightly take long."""
         if not self._latest.is_set():  # it is stalled
             patience = 0
         self._latest = threading.Event()
@@ -34,7 +34,7 @@ class Guard:
             self._warn("does not answer")
 
     def finish(self, failed: bool, patience: float) -> None:
-        """First waits for the calls that are left, as long as they keep ending."""
+        """Wait for the calls that are left, as long as they keep ending, and then finish the tracker."""
         left = None
         while left != (left := self._calls.qsize()) and not self._latest.wait(6 * PATIENCE):
             pass

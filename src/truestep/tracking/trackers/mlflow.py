@@ -31,7 +31,7 @@ class MLflow(Tracker):
         return self._id
 
     def start(self, config: Mapping[str, Any]) -> None:
-        """A parameter cannot be changed, so one that is there stays. The artifact has the latest of all."""
+        """Log the settings as parameters, which MLflow never changes, and the latest record as an artifact."""
         taken, param = self._client.get_run(self._id).data.params, self._mlflow.entities.Param
         values = {name: it for name, it in config["settings"].items() if name not in taken}
         params = [param(name, (it if isinstance(it, str) else json.dumps(it))[:500]) for name, it in values.items()]

@@ -40,5 +40,5 @@ class TensorBoard(Tracker):
 
 
 def _verbatim(text: str) -> str:
-    """TensorBoard reads text as Markdown."""
+    """Indent text as a code block, since TensorBoard reads it as Markdown."""
     return "\n".join(f"    {line}" for line in text.splitlines())

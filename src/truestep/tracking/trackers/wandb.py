@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
+from torch import nn
+
 from truestep.config.training import RunArguments
 from truestep.errors import InputError, one_line, suggestion
 from truestep.tracking.secrets import command_line
@@ -34,7 +36,7 @@ def users_run() -> Any:
     return None if run is None or run in _opened_here else run
 
 
-def is_a_run(value: Any) -> bool:
+def is_a_run(value: object) -> bool:
     return type(value).__module__.startswith("wandb.")
 
 
@@ -71,7 +73,7 @@ class WandB(Tracker):
         return self._run.id
 
     def start(self, config: Mapping[str, Any]) -> None:
-        """A key that the user or a sweep has set keeps its value, and ours goes under `truestep`."""
+        """Update the run's config. A key that the user or a sweep has set stays, and ours goes under `truestep`."""
         flat = {**config["settings"], **{name: part for name, part in config.items() if name != "settings"}}
         is_resumed = self._run in _opened_here and self._run.resumed and not self._run.sweep_id
         theirs = set(self._options.get("config", ()) if is_resumed else self._run.config.keys()) - self._written.keys()
@@ -83,7 +85,7 @@ class WandB(Tracker):
         self._run.summary.update({name: row[name] for name in _SUMMARY if name in row})
         self._send(by_section({name: value for name, value in row.items() if name not in _SUMMARY}), row["step"])
 
-    def watch(self, model: Any, logging_steps: int) -> None:
+    def watch(self, model: nn.Module, logging_steps: int) -> None:
         if self._watches:
             self._run.watch(model, log=self._watches, log_freq=max(100, logging_steps))
 
@@ -159,7 +161,7 @@ def _choice(variable: str, allowed: Sequence[str]) -> str | None:
 
 @contextmanager
 def _command_line_without_secrets() -> Iterator[None]:
-    """W&B records the command line by itself."""
+    """Hide the secrets in `sys.argv` for a while, since W&B records it."""
     typed, sys.argv = sys.argv, command_line()
     try:
         yield
