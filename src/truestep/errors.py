@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class TruestepError(Exception):
-    """A failure whose message says all that the user needs."""
+    """The base of truestep's errors. Its one argument is a message that says all that the user needs."""
 
 
 class InputError(TruestepError, ValueError):

@@ -3,7 +3,9 @@ import dataclasses
 import json
 import logging
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, Literal
 
 import pytest
 import torch
@@ -29,7 +31,8 @@ from truestep import (
     get_peft_config,
     get_quantization_config,
 )
-from truestep.config.base import declared_fields, notes_on_unused
+from truestep.config.base import Settings, declared_fields, notes_on_unused
+from truestep.config.values import setting
 
 PEERS = {
     **{name: getattr(trl, name) for name in ("SFTConfig", "DPOConfig", "ModelConfig", "ScriptArguments")},
@@ -85,6 +88,19 @@ def test_hf_argument_parser_takes_every_kind_of_value():
     assert HfArgumentParser(DPOConfig).parse_dict({"loss_type": "ipo", "warmup_ratio": 0.1})[0].warmup_steps == 0.1
     with pytest.raises(InputError, match=r"(?s)seed must be.*deepspeed is not"):
         HfArgumentParser(DPOConfig).parse_args_into_dataclasses(["--seed", "x", "--deepspeed", "ds.json"])
+
+
+@pytest.mark.parametrize("parser", [HfArgumentParser, TrlParser])
+def test_a_setting_may_be_a_name_or_a_function_or_none(parser):
+    @dataclasses.dataclass
+    class Choice(Settings):
+        loss: Literal["nll", "dft"] | Callable[..., Any] | None = setting(None, "By name or as a function.")
+
+    for flags, expected in [([], None), (["--loss", "dft"], "dft"), (["--loss", "None"], None)]:
+        assert parser(Choice).parse_args_into_dataclasses(flags)[0].loss == expected
+    assert parser(Choice).parse_dict({"loss": abs})[0].loss is abs
+    with pytest.raises(InputError, match="loss must be one of 'nll', 'dft' or a function or None, not 'mse'"):
+        parser(Choice).parse_args_into_dataclasses(["--loss", "mse"])
 
 
 @dataclasses.dataclass

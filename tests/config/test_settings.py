@@ -106,6 +106,12 @@ def test_values_from_paths_enums_arrays_and_text_are_converted():
     assert repr(values) == repr(("out", "cosine", 1e-4, 3, None, "no"))
 
 
+def test_one_value_stands_for_a_list_of_it():
+    args = SFTConfig(label_names="labels", report_to="none", sample_prompts=("a", "b"), allow_changed="None")
+    assert (args.label_names, args.report_to, args.sample_prompts) == (["labels"], ["none"], ["a", "b"])
+    assert args.allow_changed is None
+
+
 def test_settings_can_be_subclassed_copied_and_pickled():
     @dataclasses.dataclass
     class Mine(SFTConfig):

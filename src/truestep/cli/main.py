@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -78,8 +78,8 @@ def _run(job: Job) -> int:
     train_rows, eval_rows = read_inputs(job)
     for note in _notes_on_unused(job, evaluates=eval_rows is not None):
         log.info(note)
-    trainer_class = truestep.SFTTrainer if job.command == "sft" else truestep.DPOTrainer
-    models: dict[str, Any] = _adapter_arguments(job) | ({"ref_model": job.ref_model} if job.ref_model else {})
+    trainer_class: Callable[..., Any] = truestep.SFTTrainer if job.command == "sft" else truestep.DPOTrainer
+    models = _adapter_arguments(job) | ({"ref_model": job.ref_model} if job.ref_model else {})
     trainer = trainer_class(job.model, args=job.settings, train_dataset=train_rows, eval_dataset=eval_rows, **models)
     if job.verifies:
         return 0 if all(row["same"] for row in trainer.verify()) else _EXIT_FAILED

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from torch import nn
 
-from truestep.config.process_state import ProcessState
+from truestep.config.derived import ProcessState
 from truestep.config.training import RunArguments
 from truestep.distributed.joining import join
 from truestep.distributed.launch import launch_refusals

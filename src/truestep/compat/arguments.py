@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import fields
 from functools import wraps
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from truestep.config.base import changed_names, declared_fields
 from truestep.config.training import RunArguments, TrainingArguments
@@ -37,8 +37,9 @@ def takes_older_arguments(config_class: type[RunArguments]) -> Callable[[Constru
                 if given.get("processing_class") is not None:
                     raise InputError("tokenizer is the older name of processing_class. Pass one.")
                 given["processing_class"] = tokenizer
-            args = given.get("args")
-            if isinstance(args, TrainingArguments) and not isinstance(args, config_class) and _is_general(args):
+            args: Any = given.get("args")
+            is_other = isinstance(args, TrainingArguments) and not isinstance(args, config_class)
+            if is_other and declared_fields(args).keys() == declared_fields(TrainingArguments).keys():
                 args = given["args"] = _as(config_class, args)
             if older and args is None:
                 args = given["args"] = config_class()
@@ -50,10 +51,6 @@ def takes_older_arguments(config_class: type[RunArguments]) -> Callable[[Constru
         return cast(Constructor, called)
 
     return decorate
-
-
-def _is_general(args: TrainingArguments) -> bool:
-    return declared_fields(args).keys() == declared_fields(TrainingArguments).keys()
 
 
 def _as(config_class: type[RunArguments], args: TrainingArguments) -> RunArguments:

@@ -11,7 +11,7 @@ from truestep.config.values import setting, untyped_value
 from truestep.errors import InputError, attempt, explaining
 
 if TYPE_CHECKING:
-    from datasets import DatasetDict, IterableDatasetDict
+    from datasets import DatasetDict, IterableDatasetDict  # type: ignore[import-untyped]
 
 _SPLIT_SEED = 42  # fixed, so that all processes and a resumed run hold the same rows out
 

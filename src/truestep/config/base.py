@@ -84,8 +84,8 @@ class Settings(metaclass=_ChecksKeywords):
         for name, upstream in self._upstream_settings.items():
             if upstream.newer_name:
                 yield from self._take_older_spelling(name, upstream)
-            elif refusal := upstream.refusal(name, getattr(self, name)):
-                yield refusal
+            elif upstream.accepted and getattr(self, name) not in upstream.accepted:
+                yield f"{name} is not supported: {upstream.reason}."  # without the value, which may be a secret
 
     def _take_older_spelling(self, name: str, upstream: UpstreamSetting) -> Iterator[str]:
         """Copy an older name's value to the newer name, once for each value, so that the later assignment holds."""

@@ -26,12 +26,6 @@ class UpstreamSetting:
     def is_without_effect(self) -> bool:
         return self.accepted is None and not self.newer_name
 
-    def refusal(self, name: str, value: object) -> str | None:
-        if self.accepted is None or value in self.accepted:
-            return None
-        # The value is not quoted, because it may be a secret.
-        return f"{name} is not supported: {self.reason}."
-
     def as_field(self) -> Field:
         metadata = {"help": argparse.SUPPRESS, "action": lambda **given: Flag(made, **given)}
         made: Any = field(default=self.default, metadata=metadata, repr=False, compare=False, kw_only=True)

@@ -67,9 +67,10 @@ def setting(
     is_secret: bool = False,
 ) -> T:
     """Declare a dataclass field with its help text and, for a number, its bounds."""
-    # `HfArgumentParser` gives a switch that is on a second flag, to turn it off, and that takes no action of ours.
-    metadata = {"help": help} if default is True else {"help": help, "action": lambda **given: Flag(field, **given)}
-    field = cast(Field, dataclasses.field(default=default, metadata=metadata, repr=not is_secret))
+    metadata: dict[str, object] = {"help": help}
+    if default is not True:  # or else `HfArgumentParser` adds a `--no_` flag, which takes no action of ours
+        metadata["action"] = lambda **given: Flag(field, **given)
+    field: Field = cast(Field, dataclasses.field(default=default, metadata=metadata, repr=not is_secret))
     declarations[field] = Declaration({"at least": least, "above": above, "below": below})
     return cast(T, field)
 

@@ -1,6 +1,5 @@
 """Which trackers a run has."""
 
-import logging
 import os
 from importlib.util import find_spec
 
@@ -9,8 +8,6 @@ from truestep.tracking.trackers.base import Tracker, UsersTracker
 from truestep.tracking.trackers.mlflow import MLflow
 from truestep.tracking.trackers.tensorboard import TensorBoard
 from truestep.tracking.trackers.wandb import WandB, is_a_run, users_run
-
-log = logging.getLogger(__name__)
 
 
 def chosen(args: RunArguments) -> list[Tracker]:
