@@ -1,7 +1,7 @@
 """Holding in bf16 the weights that are not trained, and so need no fp32 masters."""
 
 import re
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -14,13 +14,17 @@ from truestep.models.deferred import Deferred, opening
 _OPENINGS = "_truestep_openings"
 # On a CPU these refuse an fp32 input with bf16 weights, but take the reverse.
 _STAY_IN_FP32 = (nn.LayerNorm, nn.GroupNorm)
+_PLAIN = (Tensor, nn.Parameter, Deferred)
 _MERGES = ("merge_and_unload", "merge_adapter")
 
 
-def frozen_weights(model: Any, among: Container[str] | None = None) -> list[nn.Parameter]:
-    """The fp32 weights that can be held in bf16, which an adapter's trained ones cannot.
+def frozen_weights(
+    model: nn.Module, among: Container[str] | None = None, wrappers: Sequence[type] = ()
+) -> list[nn.Parameter]:
+    """Return the fp32 weights that can be held in bf16, which an adapter's trained ones cannot.
 
-    With `among`, only those of these names. A tied weight must qualify in each of its places.
+    `among` limits them by name, and a tied weight must qualify under each of its names. A tensor subclass counts as
+    quantised unless it is one of `wrappers`.
     """
     kept = {name for module in model.modules() for name in getattr(module, "_keep_in_fp32_modules_strict", None) or ()}
     has_adapter = hasattr(model, "peft_config")
@@ -29,7 +33,7 @@ def frozen_weights(model: Any, among: Container[str] | None = None) -> list[nn.P
         for name, weight in module.named_parameters(path, recurse=False):
             is_kept = isinstance(module, _STAY_IN_FP32) or any(re.search(it.replace("*", ".*"), name) for it in kept)
             is_kept |= (has_adapter and weight.requires_grad) or (among is not None and name not in among)
-            is_kept |= _is_quantised(module)
+            is_kept |= _is_quantised(module, wrappers)
             verdicts[weight] = verdicts.get(weight, True) and weight.dtype == torch.float32 and not is_kept
     return [weight for weight, qualifies in verdicts.items() if qualifies]
 
@@ -55,7 +59,7 @@ def hold_in_bf16(model: Any, weights: Iterable[nn.Parameter]) -> None:
 def widen(weights: Iterable[Tensor]) -> None:
     """Turn rounded weights back to fp32 before they are changed, since bf16 would round a small update away."""
     for weight in (it for it in weights if it.dtype == torch.bfloat16):
-        if hasattr(weight, "device_mesh"):
+        if type(weight) not in _PLAIN:  # it has been wrapped since, which fixes its dtype
             raise InputError(
                 "Under fsdp, weights that were frozen and so loaded in bf16 cannot be trained or merged into. "
                 "Set model_init_kwargs={'dtype': 'float32'}, or --dtype float32."
@@ -73,13 +77,11 @@ def rounded_weights(model: nn.Module) -> dict[Tensor, Tensor]:
     }
 
 
-def _is_quantised(module: nn.Module) -> bool:
+def _is_quantised(module: nn.Module, wrappers: Sequence[type]) -> bool:
     """Whether its own fp32 weights are packed bits or scales, which cannot be rounded."""
     own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
     is_packed = any(it.element_size() == 1 and it.dtype != torch.bool and it.ndim == 2 for it in own)
-    return is_packed or any(
-        type(it) not in (Tensor, nn.Parameter, Deferred) and not hasattr(it, "device_mesh") for it in own
-    )
+    return is_packed or any(type(it) not in (*_PLAIN, *wrappers) for it in own)
 
 
 def _in_fp32(model: nn.Module, merge: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

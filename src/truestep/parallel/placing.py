@@ -5,11 +5,13 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from truestep.distributed.base import ALONE, Processes
 from truestep.errors import InputError
 from truestep.models.deferred import is_deferred, move_unread, read_in
+from truestep.models.frozen import frozen_weights
 from truestep.models.parts import uncompiled, weights_of
 from truestep.parallel.base import Parallel
 from truestep.parallel.copying import start_alike
@@ -17,6 +19,7 @@ from truestep.parallel.replicated import Replicated
 from truestep.parallel.sharded import Sharded
 from truestep.parallel.shards import Shards, reshard, shards_of
 from truestep.parallel.tensors import is_sharded, local
+from truestep.parallel.units import are_stacked_experts, cast_by_autocast
 
 
 def place(model: nn.Module, processes: Processes, device: torch.device, *, in_shards: bool) -> None:
@@ -117,3 +120,14 @@ def buffer_bytes(model: nn.Module, processes: Processes, tables: set[nn.Paramete
     sizes = {it: it.numel() * (12 if it.requires_grad else 2 * it.element_size()) for it in model.parameters()}
     root = sum(sizes[it] for it in tables)
     return root + 2 * (sum(sizes.values()) - root) / layers
+
+
+def casts_experts(model: nn.Module) -> bool:
+    """Tell whether passes under autocast cast stacked fp32 experts. Only FSDP2's do, which changes their rounding."""
+    own = ((module, weight) for module in model.modules() for weight in module.parameters(recurse=False))
+    return bool(shards_of(model)) and any(it[1].dtype == torch.float32 and are_stacked_experts(*it) for it in own)
+
+
+def multiplied_weights(model: nn.Module, *, with_experts: bool) -> list[nn.Parameter]:
+    """Return the matrices that a pass rounds to bf16 in any case. For `with_experts`, see `casts_experts`."""
+    return frozen_weights(model, among=cast_by_autocast(model, with_experts=with_experts), wrappers=[DTensor])

@@ -15,18 +15,16 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from truestep.distributed.base import Processes
 from truestep.errors import InputError
-from truestep.models.deferred import read
 from truestep.models.parts import uncompiled
 from truestep.parallel.base import Root
 from truestep.parallel.lending import Lender
 from truestep.parallel.routes import Route, Stop, TrainingPass
-from truestep.parallel.tensors import is_sharded, whole
-from truestep.parallel.units import Unit, are_stacked_experts, cast_by_autocast
+from truestep.parallel.tensors import is_sharded, placed_like, whole
+from truestep.parallel.units import Unit, cast_by_autocast
 from truestep.versions import reset_fsdp
 
 
@@ -188,7 +186,7 @@ class Shards:
         self.reshard()
         for name, weight in model.named_parameters(prefix=prefix.removesuffix("."), remove_duplicate=False):
             if name in state and is_sharded(weight) and not is_sharded(state[name]):
-                state[name] = shard_like(state[name], weight)
+                state[name] = placed_like(state[name], weight)
 
 
 def shards_of(model: nn.Module) -> Shards | None:
@@ -199,22 +197,6 @@ def reshard(model: nn.Module) -> None:
     """So that `parameters()` gives what an optimizer works on, and not gathered copies."""
     if shards := shards_of(model):
         shards.reshard()
-
-
-def shard_like(tensor: Tensor, like: Any) -> Tensor:
-    """A whole tensor in the type, place and sharding of `like`."""
-    if not is_sharded(like):
-        return read(tensor.to(like))
-    mesh, strides = like.device_mesh, torch.empty(tensor.shape, device="meta").stride()
-    own = [*tensor.detach().chunk(mesh.size()), *[tensor.detach()[:0]] * mesh.size()][mesh.get_local_rank()]
-    own = read(own.to(like.device, like.dtype, copy=True)).contiguous()
-    return DTensor.from_local(own, mesh, like.placements, shape=tensor.shape, stride=strides)
-
-
-def casts_experts(model: nn.Module) -> bool:
-    """Whether sharding changes how the model rounds under autocast, which alone leaves stacked experts in fp32."""
-    own = ((module, weight) for module in model.modules() for weight in module.parameters(recurse=False))
-    return bool(shards_of(model)) and any(it[1].dtype == torch.float32 and are_stacked_experts(*it) for it in own)
 
 
 def _watch(block: Unit, *_: Any) -> None:

@@ -1,19 +1,98 @@
-"""Reading and changing a tensor in the same way whether it is whole or sharded."""
+"""Operations that work in the same way on whole and on sharded tensors."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeGuard, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
+from torch.distributed.tensor import DTensor
+
+from truestep.distributed.base import Processes
+from truestep.models.deferred import OPENING_BYTES, opening, read
+
+T = TypeVar("T")
+
+
+def is_sharded(tensor: Tensor) -> TypeGuard[DTensor]:
+    return isinstance(tensor, DTensor)
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This process's part of a tensor, for reading or for changing in place."""
+    """Return this rank's part of a tensor, for reading or for changing in place."""
     with torch.no_grad():
-        return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+        return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """A collective, if the tensor is sharded."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+    """Return the full tensor. For a sharded one this is a collective."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "device_mesh")
+def placed_like(tensor: Tensor, like: Tensor) -> Tensor:
+    """Give a whole tensor the dtype, device and sharding of `like`, reading only the rows that this rank keeps."""
+    if not is_sharded(like):
+        return read(tensor.to(like))
+    mesh, strides = like.device_mesh, torch.empty(tensor.shape, device="meta").stride()
+    own = [*tensor.detach().chunk(mesh.size()), *[tensor.detach()[:0]] * mesh.size()][mesh.get_local_rank()]
+    own = read(own.to(like.device, like.dtype, copy=True)).contiguous()
+    return DTensor.from_local(own, mesh, like.placements, shape=tensor.shape, stride=strides)
+
+
+def swap_values(weight: Tensor, other: Tensor) -> Tensor:
+    """Give `weight` the values of `other`, and return its old ones. Its dtype stays, which DDP relies on."""
+    if is_sharded(weight):  # FSDP keeps a view of the shard
+        kept = weight.detach().clone()
+        local(weight).data.copy_(local(other).data)
+    else:
+        kept, weight.data = weight.data, other.data.to(weight.dtype)
+    return kept
+
+
+def bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().flatten().view(torch.uint8) if tensor.numel() else torch.zeros(0, dtype=torch.uint8)
+
+
+def map_once(function: Callable[[str, Tensor], T], tensors: Mapping[str, Tensor], processes: Processes) -> dict[str, T]:
+    """Call a function on each name and full tensor, which may come flat, on one rank. Return this rank's results."""
+    names = sorted(tensors, key=lambda name: -tensors[name].numel())  # so that round-robin balances the ranks
+    own = [name for name in names if not is_sharded(tensors[name])][processes.rank :: processes.size]
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        results = dict(zip(own, threads.map(lambda name: function(name, tensors[name].data), own), strict=True))
+
+    sharded = [name for name in names if is_sharded(tensors[name])]
+    for start in range(0, len(sharded), processes.size):  # each rank receives one tensor, and then all work at once
+        group = sharded[start : start + processes.size]
+        received = {name: _gathered(tensors[name], rank, processes) for rank, name in enumerate(group)}
+        results |= {name: function(name, received.pop(name)) for name in group[processes.rank : processes.rank + 1]}
+    return results
+
+
+def openings(tensors: Sequence[Tensor], processes: Processes) -> list[bytes]:
+    """Return the first `OPENING_BYTES` of each tensor. For a sharded one, the ranks exchange only those bytes."""
+
+    def own_part(tensor: Tensor) -> bytes:
+        earlier = processes.rank * _bytes_in_a_shard(tensor, processes) if is_sharded(tensor) else 0
+        return bytes_of(opening(local(tensor))).numpy().tobytes()[: max(0, OPENING_BYTES - earlier)]
+
+    own = list(map(own_part, tensors))
+    if not any(map(is_sharded, tensors)):
+        return own
+    parts = zip(*processes.gather("the start of each weight", own), strict=True)
+    return [b"".join(its) if is_sharded(tensor) else its[0] for tensor, its in zip(tensors, parts, strict=True)]
+
+
+def _bytes_in_a_shard(tensor: Tensor, processes: Processes) -> int:
+    """Return the size of a full shard. FSDP2 cuts by rows, and leaves the last ranks short."""
+    return math.ceil(len(tensor) / processes.size) * math.prod(tensor.shape[1:]) * tensor.element_size()
+
+
+def _gathered(tensor: Tensor, receiver: int, processes: Processes) -> Tensor:
+    """Gather a sharded tensor, flat, on the receiver. The other ranks get an empty one."""
+    shard, size = local(tensor).data, _bytes_in_a_shard(tensor, processes)
+    sent = torch.zeros(size, dtype=torch.uint8, device=shard.device)  # as bytes, since gloo lacks some types
+    sent[: shard.nbytes] = bytes_of(shard)
+    received = sent.new_empty(processes.size if processes.rank == receiver else 0, size)
+    distributed.gather(sent, list(received) or None, receiver)
+    return received.flatten()[: tensor.numel() * tensor.element_size()].view(tensor.dtype)

@@ -86,7 +86,7 @@ class Unit:
                 weight.register_hook(lambda _, name=name: self._used.add(name))
 
 
-def cast_by_autocast(model: nn.Module) -> set[str]:
+def cast_by_autocast(model: nn.Module, *, with_experts: bool = True) -> set[str]:
     """The names of the fp32 weights of matrix products, less those that the model wants kept in fp32."""
     kept = _ROUTERS.union(*(getattr(it, "_keep_in_fp32_modules_strict", None) or () for it in model.modules()))
     return {
@@ -96,6 +96,7 @@ def cast_by_autocast(model: nn.Module) -> set[str]:
         for name, weight in module.named_parameters(path, recurse=False)
         if weight.dtype == torch.float32
         if (weight.ndim > 1 and isinstance(module, _AUTOCAST_LAYERS)) or are_stacked_experts(module, weight)
+        if with_experts or not are_stacked_experts(module, weight)
     }
 
 

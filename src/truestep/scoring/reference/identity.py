@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from truestep.distributed.base import Processes
 from truestep.models.frozen import rounded_weights
 from truestep.models.precision import Precision
-from truestep.parallel.tensors import local
-from truestep.scoring.reference.hashing import bytes_of, hash_tensors, openings
+from truestep.parallel.tensors import bytes_of, local, openings
+from truestep.scoring.reference.hashing import hash_tensors
 
 # What a config records that cannot change a score.
 _INCIDENTAL = {

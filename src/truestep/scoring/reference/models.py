@@ -16,11 +16,10 @@ from truestep.checkpoint.saving import write_tensors
 from truestep.distributed.base import Processes
 from truestep.errors import InputError, one_line
 from truestep.models.deferred import deferred_file, is_deferred, read
-from truestep.models.frozen import frozen_weights, rounded_weights
+from truestep.models.frozen import rounded_weights
 from truestep.models.precision import Precision
-from truestep.parallel.shards import casts_experts, reshard, shard_like, shards_of
-from truestep.parallel.tensors import is_sharded, local, whole
-from truestep.parallel.units import are_stacked_experts, cast_by_autocast
+from truestep.parallel.placing import between_steps, casts_experts, multiplied_weights, needs_all_ranks
+from truestep.parallel.tensors import local, placed_like, swap_values, whole
 from truestep.scoring.reference.identity import Digests, checksums, fingerprint, tensors_of
 from truestep.scoring.scorer import Scorer
 
@@ -117,13 +116,13 @@ class ReferenceModel(ABC):
         if {name: it.shape for name, it in stored.items()} != {name: it.shape for name, it in own.items()}:
             raise InputError(f"The run's reference, in {path}, has other weights than the reference given now.")
         for name, weight in own.items():
-            local(weight).data.copy_(local(shard_like(stored[name], weight)))
+            local(weight).data.copy_(local(placed_like(stored[name], weight)))
         self._has_moved()
 
     def move_towards(self, policy: nn.Module, share: float) -> None:
         self.hold()
-        reshard(policy)
-        own, targets = self._held_weights(), dict(policy.named_parameters())
+        with between_steps(policy):
+            own, targets = self._held_weights(), dict(policy.named_parameters())
         if any(name not in own or own[name].shape != target.shape for name, target in targets.items()):
             raise InputError("sync_ref_model needs a reference with the same layers as the model.")
         if share:
@@ -184,14 +183,14 @@ class EarlierPolicy(ReferenceModel):
         first, exchanged = self._weights or self._fetched(), []
         try:
             for name, weight in current.items():
-                first[name] = _exchange(weight, first[name])
+                first[name] = swap_values(weight, first[name])
                 exchanged.append(name)
             self._processes.gather("the reference's turn")  # a shard is lent only when all have changed theirs
             yield model
         finally:
             current = self._policys_weights()
             for name in exchanged:
-                first[name] = _exchange(current[name], first[name])
+                first[name] = swap_values(current[name], first[name])
             self._round()
 
     def scorer(self) -> Scorer:
@@ -250,8 +249,8 @@ class EarlierPolicy(ReferenceModel):
         self._is_as_it_was(self._held_weights())
 
     def _policys_weights(self) -> Weights:
-        reshard(self._policy.model)
-        tensors = tensors_of(self._policy.model)
+        with between_steps(self._policy.model):
+            tensors = tensors_of(self._policy.model)
         if not tensors.keys() >= set(self._names):
             raise InputError(_CHANGED)
         return {name: tensors[name] for name in self._names}
@@ -264,7 +263,7 @@ class EarlierPolicy(ReferenceModel):
         assert self._load_again or self._file
         stored = self._read(self._file) if self._file else tensors_of(self._load_again())  # type: ignore[misc]
         weights = {
-            name: shard_like(stored[name].detach(), like)
+            name: placed_like(stored[name].detach(), like)
             for name, like in self._policys_weights().items()
             if name in stored and stored[name].shape == like.shape
         }
@@ -290,7 +289,7 @@ class OtherModel(ReferenceModel):
         self._home, self._is_placed = model.device, False
         self._embeds_in_bf16 = next(model.get_input_embeddings().parameters()).dtype == torch.bfloat16
         self._scorer: Scorer | None = None
-        can_be_rebuilt = not (getattr(model, "is_quantized", False) or shards_of(model))
+        can_be_rebuilt = not (getattr(model, "is_quantized", False) or needs_all_ranks(model))
         self._skeleton = _without_weights(model) if can_be_rebuilt else None
         if any(map(is_deferred, model.parameters())):  # while its files are sure to be there
             self.hold()
@@ -316,9 +315,9 @@ class OtherModel(ReferenceModel):
         was_held = self._model is not None
         self.hold()
         try:
-            yield self._model
+            with between_steps(self._model):
+                yield self._model
         finally:
-            reshard(self._model)
             if not was_held:
                 self.release()
 
@@ -343,14 +342,14 @@ class OtherModel(ReferenceModel):
 
     def release(self) -> None:
         if self._model is not None and (self._load_again or self._file):
-            if self._skeleton is not None and not shards_of(self._model):
+            if self._skeleton is not None and not needs_all_ranks(self._model):
                 self._model.to(self._home)  # in case the user still holds it
             self._model, self._scorer, self._is_placed = None, None, False
             gc.collect()
 
     def _held_weights(self) -> Weights:
-        reshard(self._model)
-        return tensors_of(self._model)
+        with between_steps(self._model):
+            return tensors_of(self._model)
 
     def _known_digests(self) -> Digests:
         return self._rounding.digests if self._rounding else {}
@@ -370,25 +369,6 @@ class OtherModel(ReferenceModel):
         return copy.deepcopy(skeleton, filled)
 
 
-def multiplied_weights(model: nn.Module, *, with_experts: bool) -> list[nn.Parameter]:
-    """The matrices that a pass rounds to bf16 in any case. Stacked experts are rounded only under FSDP2."""
-    places = ((name, model.get_submodule(name.rpartition(".")[0])) for name in cast_by_autocast(model))
-    names = {
-        name for name, owner in places if with_experts or not are_stacked_experts(owner, model.get_parameter(name))
-    }
-    return frozen_weights(model, among=names)
-
-
 def _without_weights(model: nn.Module) -> nn.Module:
     empty = {id(it): nn.Parameter(torch.empty_like(it, device="meta"), it.requires_grad) for it in model.parameters()}
     return copy.deepcopy(model, empty)
-
-
-def _exchange(weight: Tensor, other: Tensor) -> Tensor:
-    """Gives `weight` the other's values, and returns those that it had. Its type stays, which DDP relies on."""
-    if is_sharded(weight):  # FSDP keeps a view of the shard
-        kept = weight.detach().clone()
-        local(weight).data.copy_(local(other).data)
-    else:
-        kept, weight.data = weight.data, other.data.to(weight.dtype)
-    return kept
