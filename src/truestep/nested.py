@@ -1,4 +1,4 @@
-"""Tensors inside containers."""
+"""Maps over the tensors inside containers, including dataclasses and any mapping."""
 
 import copy
 import dataclasses
@@ -15,8 +15,8 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     return value if parts is None else rebuilt(value, {key: map_tensors(change, it) for key, it in parts.items()})
 
 
-def parts_of(value: Any) -> dict[Any, Any] | None:
-    """None for what is no container."""
+def parts_of(value: object) -> dict[Any, Any] | None:
+    """Return a container's parts by key, index or field, or None for what is no container."""
     if isinstance(value, Mapping):
         return dict(value.items())
     if isinstance(value, list | tuple):
@@ -27,7 +27,7 @@ def parts_of(value: Any) -> dict[Any, Any] | None:
 
 
 def rebuilt(container: Any, parts: dict[Any, Any]) -> Any:
-    """A container of the same type with other parts."""
+    """Build a container of the same type with other parts."""
     if isinstance(container, list | tuple):
         return getattr(container, "_make", type(container))(parts.values())
     if isinstance(container, Mapping) and not isinstance(container, MutableMapping):

@@ -1,4 +1,4 @@
-"""Random numbers for a side job, which leave those of training as they were."""
+"""Random numbers for a side job, drawn so that those of training stay as they were."""
 
 import random
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import torch
 
 
 class Draws:
-    """Python's, NumPy's and torch's generators on the CPU, which are those that data is prepared with."""
+    """A private stream of Python's, NumPy's and torch's CPU generators, which are those that data is prepared with."""
 
     def __init__(self, *seeds: int) -> None:
         self._seeds = seeds
@@ -18,52 +18,45 @@ class Draws:
 
     @contextmanager
     def resumed(self) -> Iterator[None]:
-        """Goes on from where the last use stopped."""
-        outer = random_state()
-        if self._states:
-            set_random_state(self._states)
-        else:
-            _seed(self._seeds)
-        try:
-            yield
-        finally:
-            self._states = random_state()
-            set_random_state(outer)
+        """Draw from the stream, from where its last use stopped."""
+        with seeded(*self._seeds):
+            if self._states:
+                set_random_state(self._states)
+            try:
+                yield
+            finally:
+                self._states = random_state()
 
 
 @contextmanager
 def seeded(*seeds: int) -> Iterator[None]:
     """Draw on the CPU from these seeds, and then go on as before."""
     outer = random_state()
-    _seed(seeds)
+    np.random.seed(seeds)
+    random.seed(int(np.random.randint(2**31)))
+    torch.default_generator.manual_seed(int(np.random.randint(2**31)))
     try:
         yield
     finally:
         set_random_state(outer)
 
 
-def _seed(seeds: tuple[int, ...]) -> None:
-    np.random.seed(seeds)
-    random.seed(int(np.random.randint(2**31)))
-    torch.default_generator.manual_seed(int(np.random.randint(2**31)))
-
-
 @contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
-    """As `seeded(0)`, and the accelerator's generator is put back too."""
+    """Draw as under `seeded(0)`, and restore the accelerator's generator too."""
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type), seeded(0):
         yield
 
 
 def draw_apart(device: torch.device, seed: int, rank: int) -> None:
-    """So that the processes' dropout differs. Rank 0 draws as a single process would."""
+    """Seed each rank's generator apart, so that their dropout differs. Rank 0 draws as a single process would."""
     if rank:
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         generator.manual_seed(int(np.random.SeedSequence((seed, rank)).generate_state(1)[0]))
 
 
 def random_state(device: torch.device | None = None) -> dict[str, Any]:
-    """Of tensors and plain values alone, so that it can be stored."""
+    """Return the generators' states, in tensors and plain values alone, so that they can be stored."""
     kind, keys, *more = cast(tuple[Any, ...], np.random.get_state())
     state = {"python": random.getstate(), "numpy": (kind, keys.tolist(), *more), "cpu": torch.get_rng_state()}
     if device and device.type != "cpu":

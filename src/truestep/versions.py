@@ -5,17 +5,17 @@ from typing import Any
 
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.parallel import DistributedDataParallel
+from transformers import PreTrainedModel
 
 
-def checkpointing_method(model: Any, action: str) -> Any:
-    """The model's method to `enable` or `disable` activation checkpointing, which transformers has renamed."""
-    return getattr(model, f"activation_checkpointing_{action}", None) or getattr(
-        model, f"gradient_checkpointing_{action}"
-    )
+def checkpointing_method(model: PreTrainedModel, action: str) -> Any:
+    """Return the model's method to `enable` or `disable` activation checkpointing, which transformers has renamed."""
+    newer = getattr(model, f"activation_checkpointing_{action}", None)
+    return newer or getattr(model, f"gradient_checkpointing_{action}")
 
 
-def is_checkpointing(model: Any) -> bool:
-    """Whether activation checkpointing is on."""
+def is_checkpointing(model: PreTrainedModel) -> bool:
+    """Tell whether activation checkpointing is on."""
     if not getattr(model, "supports_gradient_checkpointing", False):
         return False
     is_newer = hasattr(model, "is_activation_checkpointing")
@@ -35,7 +35,7 @@ VARLEN_WITH_GROUPED_QUERIES: dict[str, Any] = (
 
 
 def fsdp_groups(unit: Any) -> list[Any]:
-    """The groups of parameters that FSDP2 gathers for a module, without those of the units inside it."""
+    """Return the groups of parameters that FSDP2 gathers for a module, without those of the units inside it."""
     state = unit._get_fsdp_state()
     if hasattr(state, "_fsdp_param_groups"):
         return list(state._fsdp_param_groups)

@@ -198,7 +198,7 @@ def test_a_process_that_leaves_between_calls(leave, message):
 
 def test_a_process_that_never_starts():
     first, _ = outcomes(2, lambda rank: rank or trainer("sft", None, ddp_timeout=1))
-    assert "The 2 processes did not meet" in str(first.error)
+    assert "The rendezvous of 2 ranks failed" in str(first.error)
 
 
 def test_a_fault_early_in_a_long_evaluation_still_leaves_a_checkpoint():

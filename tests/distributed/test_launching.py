@@ -117,7 +117,7 @@ def test_under_sruns_variables(model_folder):
 @pytest.mark.parametrize(
     ("hosts", "first"), [("gpu[07-09,12],login1", "gpu07"), ("a1,b[1-2]", "a1"), ("rack[2,3]-n[01-04]", "rack2-n01")]
 )
-def test_slurms_first_host_is_where_the_processes_meet(hosts, first, monkeypatch):
+def test_slurms_first_host_holds_the_rendezvous(hosts, first, monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NODELIST", hosts)
     assert rendezvous_variables(Launch(1, 2, 1))["MASTER_ADDR"] == first
 

@@ -1,7 +1,6 @@
 """Under FSDP2, a rank reads only its rows of a model that is given by name, and hashes only its share."""
 
 import copy
-import hashlib
 import json
 import math
 import sys
@@ -28,10 +27,9 @@ from support.text import token_rows
 from truestep.checkpoint.weights import read_weights
 from truestep.distributed.base import Processes
 from truestep.distributed.launch import Launch
-from truestep.models.deferred import deferred_file, is_deferred, read
+from truestep.models.deferred import blocks_of, deferred_file, is_deferred, read
 from truestep.models.loading import ModelSource
 from truestep.parallel.placing import place
-from truestep.scoring.reference import hashing
 from truestep.tasks.sequences.causal_lm import CausalLM
 
 
@@ -207,16 +205,11 @@ def test_each_byte_is_hashed_once_in_the_job_and_the_identity_is_that_of_one_pro
     (model := tiny_model("qwen3", vocab_size=401)).save_pretrained("base")
     counts = []
 
-    class Counting:
-        def __init__(self):
-            self.hasher = hashlib.sha256()
-            self.digest = self.hasher.digest
+    def counted_blocks(tensor):
+        counts.append(tensor.nbytes)
+        return blocks_of(tensor)
 
-        def update(self, data):
-            counts.append(len(data))
-            self.hasher.update(data)
-
-    monkeypatch.setattr(hashing, "hashlib", type("hashlib", (), {"sha256": Counting}))
+    monkeypatch.setattr("truestep.scoring.reference.identity.blocks_of", counted_blocks)
 
     def identity(_, **more):
         run = trainer("dpo", token_rows("dpo", 2), "base", **copy.deepcopy(options), global_batch_size=3, **more)

@@ -1,1 +1,1 @@
-"""Writing models to disk without losing what is there."""
+"""Writes models and checkpoints to disk without losing what is there, and reads them back."""

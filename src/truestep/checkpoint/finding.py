@@ -1,4 +1,4 @@
-"""Which checkpoint a run resumes from."""
+"""Finds the checkpoint that a run resumes from."""
 
 import logging
 import math
@@ -15,7 +15,7 @@ from truestep.tracking.records import read_record
 log = logging.getLogger(__name__)
 
 REPLACED = ".replaced-"
-"""Before the name of a checkpoint, for the moment in which another of the same step takes its place."""
+"""Prefixes a checkpoint's name while another of the same step takes its place."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Checkpoint:
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    """By step."""
+    """List a folder's checkpoints by step."""
     found = (path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name))
     return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
 
@@ -37,14 +37,14 @@ def run_of(checkpoint: Path) -> str | None:
 
 
 def serial_of(checkpoint: Path) -> int:
-    """The order of writing, which is not that of the steps once a run has gone back or been overwritten."""
+    """Return a checkpoint's place in the order of writing, which is not that of steps once a run has gone back."""
     with suppress(Damaged):
         return read_manifest(checkpoint)["serial"]
     return 0
 
 
 def tracker_ids(folder: Path, wanted: bool | str | None) -> dict[str, str]:
-    """Of the run that would be resumed, without verifying anything."""
+    """Return the trackers' ids for the run that would be resumed, without verifying anything."""
     for path in [Path(wanted).expanduser()] if isinstance(wanted, str) else _newest_first(folder) if wanted else []:
         with suppress(Damaged):
             return read_manifest(path)["trackers"]
@@ -52,7 +52,7 @@ def tracker_ids(folder: Path, wanted: bool | str | None) -> dict[str, str]:
 
 
 def find(folder: Path, wanted: bool | str) -> Checkpoint | None:
-    """`True` wants the newest that verifies, and gets None only where there is no checkpoint at all."""
+    """Find the checkpoint at a path, or for `True` the newest that verifies. Return None only if there is none."""
     if isinstance(wanted, str):
         if not (path := Path(wanted).expanduser()).is_dir():
             raise InputError(f"resume_from_checkpoint: there is no folder {path}.")

@@ -14,7 +14,7 @@ _NAME = "manifest.json"
 
 
 class Damaged(Exception):
-    """Says what is wrong with a checkpoint."""
+    """Raised for a checkpoint that cannot be trusted. Its message says what is wrong."""
 
 
 def write_manifest(folder: Path, facts: dict[str, Any]) -> None:
@@ -45,7 +45,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def verified(folder: Path) -> dict[str, Any]:
-    """The manifest, if every file is as it says."""
+    """Return the manifest, after checking that every file is as it says."""
     manifest = read_manifest(folder)
 
     def fault(name: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Writing a run's models. Files are staged and then moved into place, and another run's are replaced only if asked."""
+"""Writes a run's models. Files are staged and then moved into place, and another run's are replaced only if asked."""
 
 import filecmp
 import json
@@ -30,7 +30,7 @@ Writer = Callable[[Path], object]
 
 
 class Saver:
-    """Remembers what this run wrote, which it may replace and prune."""
+    """Saves into a run's folder, and remembers what this run wrote, which it may replace and prune."""
 
     def __init__(self, folder: Path, *, may_overwrite: bool) -> None:
         self.folder = folder
@@ -60,18 +60,14 @@ class Saver:
     def adopt(self, run_id: str) -> None:
         """Take over what a run wrote before it was stopped, including checkpoints that are damaged."""
         self._own_folders.add(self.folder.resolve())
-        self._own_checkpoints = sorted(
-            (it for it in checkpoints_in(self.folder) if run_of(it) == run_id), key=serial_of
-        )
-        self._replaceable = [path for path in checkpoints_in(self.folder) if run_of(path) is None]
+        runs = {path: run_of(path) for path in checkpoints_in(self.folder)}
+        self._own_checkpoints = sorted((path for path in runs if runs[path] == run_id), key=serial_of)
+        self._replaceable = [path for path in runs if runs[path] is None]
 
     def clear_leftovers(self) -> None:
-        """Of saves that were killed. Only for the job that has locked the folder."""
-        for path in (
-            *self.folder.glob(f"{STAGING}*"),
-            *self.folder.glob(f"reference/*/{STAGING}*"),
-            *self.folder.glob(f"{REPLACED}*"),
-        ):
+        """Delete what killed saves have left. Only the job that has locked the folder may call it."""
+        patterns = f"{STAGING}*", f"reference/*/{STAGING}*", f"{REPLACED}*"
+        for path in [path for pattern in patterns for path in self.folder.glob(pattern)]:
             is_last_copy = path.name.startswith(REPLACED) and not path.with_name(path.name[len(REPLACED) :]).exists()
             if not is_last_copy:
                 shutil.rmtree(path, ignore_errors=True)
@@ -103,7 +99,7 @@ class Saver:
         return 1 + max(map(serial_of, checkpoints_in(self.folder)), default=0)
 
     def copy_in(self, checkpoint: Path) -> Path:
-        """One of this run's, from the folder that it was resumed from."""
+        """Copy in one of this run's checkpoints, from the folder that the run was resumed from."""
         if (own := self.folder / checkpoint.name).resolve() != checkpoint.resolve() and not own.exists():
             with _staged(self.folder, lambda staged: shutil.copytree(checkpoint, staged, dirs_exist_ok=True)) as staged:
                 staged.rename(own)
@@ -114,7 +110,7 @@ class Saver:
         return _staging(self.folder)
 
     def commit_checkpoint(self, staged: Path, step: int, total_limit: int | None, best: str | None) -> None:
-        """Then prunes the oldest, but never this one or the best."""
+        """Move a staged checkpoint into place, and prune the oldest, but never this one or the best."""
         checkpoint = self.checkpoint_at(step)
         replaced = checkpoint.with_name(REPLACED + checkpoint.name)
         sync(*staged.rglob("*"), staged)
@@ -136,9 +132,8 @@ class Saver:
         return self.folder / f"checkpoint-{step}"
 
     def earlier_checkpoints(self) -> list[str]:
-        return [
-            path.name for path in checkpoints_in(self.folder) if path not in self._own_checkpoints + self._replaceable
-        ]
+        known = self._own_checkpoints + self._replaceable
+        return [path.name for path in checkpoints_in(self.folder) if path not in known]
 
     def _foreign_model_files(self, folder: Path) -> list[Path]:
         return [] if folder.resolve() in self._own_folders else _entries(folder, _MODEL_FILE)
@@ -151,7 +146,7 @@ def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
 
 
 def _superseded(folder: Path, staged: Path) -> list[Path]:
-    """Files of an earlier model that the staged ones do not replace by name."""
+    """List the files of an earlier model that the staged ones do not replace by name."""
     earlier = _entries(folder, _MODEL_FILE)
     if (adapter := staged / "adapter_config.json").exists():
         base = json.loads(adapter.read_text(encoding="utf-8")).get("base_model_name_or_path")
@@ -181,7 +176,7 @@ def explaining_failure(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def _staging(folder: Path) -> Iterator[Path]:
-    """An empty folder on the same file system as `folder`, so that moving out of it is atomic."""
+    """Make an empty folder on the same file system as `folder`, so that moving out of it is atomic."""
     (staged := folder / f"{STAGING}{secrets.token_hex(6)}").mkdir(parents=True)
     try:
         yield staged

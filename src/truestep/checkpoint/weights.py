@@ -1,18 +1,17 @@
-"""A model's weights to a folder and back: a transformers model, an adapter, or any other module."""
+"""Writes a model's weights to a folder and reads them back: a transformers model, an adapter, or any module."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-import torch
-from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from transformers import GenerationConfig
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from truestep.errors import one_line
+from truestep.models.adapters import peft
 from truestep.models.deferred import deferred_file, deferring
+from truestep.models.modes import overriding
 from truestep.models.parts import uncompiled
 
 log = logging.getLogger(__name__)
@@ -21,37 +20,30 @@ _PLAIN_FILE = "model.safetensors"
 _BESIDE_THE_ADAPTER = "beside_adapter.safetensors"
 
 
-def model_writer(model: Any, tokenizer: Any, state: dict[str, Any] | None = None) -> Callable[[Path], None]:
+def model_writer(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, state: dict[str, Tensor] | None = None
+) -> Callable[[Path], None]:
+    """Return a function that saves the model and its tokenizer to a folder. `state` replaces its `state_dict`."""
+    model = uncompiled(model)
+
     def write(folder: Path) -> None:
-        write_weights(model, folder, state)
+        if hasattr(model, "save_pretrained"):
+            _save_pretrained(model, folder, state)
+        else:
+            _save_copies(state or model.state_dict(), folder / _PLAIN_FILE)
+        if hasattr(model, "peft_config"):
+            tensors = state or model.state_dict()
+            buffers = [name for name, _ in model.named_buffers() if name in tensors]
+            if beside := trained_beside_the_adapter(model) + buffers:
+                _save_copies({name: tensors[name] for name in beside}, folder / _BESIDE_THE_ADAPTER)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
 
     return write
 
 
-def write_weights(model: Any, folder: Path, state: dict[str, Any] | None = None) -> None:
-    """`state` stands in for the `state_dict` of a model that is in shards."""
-    model = uncompiled(model)
-    if hasattr(model, "save_pretrained"):
-        with _whatever_its_generation_config(model, folder):
-            model.save_pretrained(folder, **({"state_dict": state} if state else {}))
-        if hasattr(model, "peft_config") and isinstance(
-            config := getattr(model, "generation_config", None), GenerationConfig
-        ):
-            config.to_json_file(folder / "generation_config.json")  # PEFT leaves it out, and with it where to stop
-        if beside := _beside_the_adapter(model, state or model.state_dict()):
-            save_file(beside, folder / _BESIDE_THE_ADAPTER)
-    else:  # copies, since safetensors refuses tied weights and views
-        copies = {
-            name: it.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            for name, it in (state or model.state_dict()).items()
-        }
-        save_file(copies, folder / _PLAIN_FILE)
-
-
-def trained_beside_the_adapter(model: Any) -> list[str]:
-    """PEFT does not save these."""
+def trained_beside_the_adapter(model: PreTrainedModel) -> list[str]:
+    """Name the trained weights that are not the adapter's, and which PEFT therefore does not save."""
     adapters = getattr(model, "peft_config", {})
     saves_biases = any(getattr(config, "bias", "none") != "none" for config in adapters.values())
     return [
@@ -62,64 +54,54 @@ def trained_beside_the_adapter(model: Any) -> list[str]:
     ]
 
 
-def _beside_the_adapter(model: Any, state: dict[str, Any]) -> dict[str, Any]:
-    buffers = [name for name, _ in model.named_buffers() if name in state] if hasattr(model, "peft_config") else []
-    return {name: state[name].to("cpu", copy=True).contiguous() for name in trained_beside_the_adapter(model) + buffers}
+def _save_copies(tensors: dict[str, Tensor], path: Path) -> None:
+    """Save copies of the tensors, since safetensors refuses tied weights and views."""
+    save_file({name: it.to("cpu", copy=True).contiguous() for name, it in tensors.items()}, path)
 
 
-@contextmanager
-def _whatever_its_generation_config(model: Any, folder: Path) -> Iterator[None]:
-    """`save_pretrained` writes no weights if, say, a temperature is set without `do_sample`."""
-    config, fault = vars(model).get("generation_config"), None
+def _save_pretrained(model: PreTrainedModel, folder: Path, state: dict[str, Tensor] | None) -> None:
+    """Save a model with its generation config, which PEFT leaves out, and for which transformers may refuse it all."""
+    config, changes = getattr(model, "generation_config", None), []
     try:
-        if isinstance(config, GenerationConfig):
+        if isinstance(config, GenerationConfig) and "generation_config" in vars(model):
             config.validate(strict=True)
-    except ValueError as error:
-        fault = error
-    if config is None or fault is None:
-        yield
-        return
-    log.warning(f"The generation config is saved as it is, although transformers objects: {one_line(fault)}")
-    model.generation_config = GenerationConfig()
-    try:
-        yield
-    finally:
-        model.generation_config = config
-    config.to_json_file(folder / "generation_config.json")
+    except ValueError as fault:  # say, a temperature without `do_sample`
+        log.warning(f"The generation config is saved as it is, although transformers objects: {one_line(fault)}")
+        changes = [(model, "generation_config", GenerationConfig())]
+    with overriding(changes):
+        model.save_pretrained(folder, **({"state_dict": state} if state else {}))
+    if isinstance(config, GenerationConfig) and (changes or hasattr(model, "peft_config")):
+        config.to_json_file(folder / "generation_config.json")
 
 
-def read_weights(model: Any, folder: Path) -> None:
-    """Into the model that wrote them, in place."""
+def read_weights(model: PreTrainedModel, folder: Path) -> None:
+    """Read weights back into the model that wrote them, in place."""
     model = uncompiled(model)
     if not hasattr(model, "save_pretrained"):
         model.load_state_dict(load_file(folder / _PLAIN_FILE))
     elif hasattr(model, "peft_config"):
-        from peft import load_peft_weights, set_peft_model_state_dict
-
-        for name in model.peft_config:  # PEFT puts each adapter but `default` in a folder of its name
-            if (
-                ((place := folder / name) / "adapter_config.json").exists()
-                or name == "default"
-                or len(model.peft_config) == 1
-            ):
-                stored = load_peft_weights(str(place if place.is_dir() else folder), device="cpu")
-                set_peft_model_state_dict(model, stored, adapter_name=name)
-        if (folder / _BESIDE_THE_ADAPTER).exists():
-            model.load_state_dict(load_file(folder / _BESIDE_THE_ADAPTER), strict=False)
-    elif _holds_just(shards := sorted(folder.glob("model*.safetensors")), model):
-        for shard in shards:  # what the files lack is tied to what they hold
-            model.load_state_dict(deferred_file(shard), strict=False)
-    else:  # the family stores its weights in another form than it holds them
-        with deferring():
-            stored = type(model).from_pretrained(folder, dtype=model.dtype)
-        model.load_state_dict(stored.state_dict())
+        _read_adapters(model, folder)
+    else:
+        stored = {name: it for path in folder.glob("model*.safetensors") for name, it in deferred_file(path).items()}
+        if _are_its_weights(set(stored), model):  # what the files lack is tied to what they hold
+            model.load_state_dict(stored, strict=False)
+        else:  # the family stores its weights in another form than it holds them
+            with deferring():
+                converted = type(model).from_pretrained(folder, dtype=model.dtype)
+            model.load_state_dict(converted.state_dict())
 
 
-def _holds_just(shards: list[Path], model: Any) -> bool:
-    """Whether the files have the model's weights under its own names, and no others."""
-    names: set[str] = set()
-    for shard in shards:
-        with safe_open(shard, framework="pt") as file:
-            names.update(file.keys())
+def _read_adapters(model: PreTrainedModel, folder: Path) -> None:
+    for name in model.peft_config:
+        place = folder / name  # PEFT puts each adapter but `default` in a folder of its name
+        if (place / "adapter_config.json").exists() or name == "default" or len(model.peft_config) == 1:
+            stored = peft().load_peft_weights(str(place if place.is_dir() else folder), device="cpu")
+            peft().set_peft_model_state_dict(model, stored, adapter_name=name)
+    if (folder / _BESIDE_THE_ADAPTER).exists():
+        model.load_state_dict(load_file(folder / _BESIDE_THE_ADAPTER), strict=False)
+
+
+def _are_its_weights(names: set[str], model: PreTrainedModel) -> bool:
+    """Tell whether the names are the model's own for all of its weights, and no others."""
     state = model.state_dict(keep_vars=True)
     return names <= state.keys() and {id(state[name]) for name in names} >= set(map(id, model.parameters()))

@@ -1,1 +1,1 @@
-"""The processes of a job: who they are, how they talk, and how they fail together."""
+"""The ranks of a job: how they are launched, how they communicate, and how they fail together."""

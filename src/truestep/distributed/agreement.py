@@ -1,11 +1,10 @@
-"""Finding out before step 1 that the processes were given the same things."""
+"""Checks before step 1 that all ranks were given the same settings, models, data and folder."""
 
 import hashlib
 import secrets
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +15,8 @@ from truestep.errors import InputError, first_few
 _SECONDS_FOR_A_FILE_TO_SHOW = 5  # on a network file system
 
 
-def require_same(processes: Processes, subject: str, facts: Mapping[str, Any]) -> None:
-    """`subject` is what the facts describe, in the plural."""
+def require_same(processes: Processes, subject: str, facts: Mapping[str, object]) -> None:
+    """Raise unless all ranks have the same facts. `subject` is what those describe, in the plural."""
     first, *others = processes.gather(f"a comparison of {subject}", dict(facts))
     for rank, theirs in enumerate(others, 1):
         if differences := [
@@ -32,12 +31,12 @@ def require_shared_folder(processes: Processes, folder: Path) -> None:
     if processes.size == 1:
         return
 
-    def leave_a_mark() -> str:
+    def write_marker() -> str:
         folder.mkdir(parents=True, exist_ok=True)
-        (mark := folder / f".shared-{secrets.token_hex(8)}").touch()
-        return mark.name
+        (marker := folder / f".shared-{secrets.token_hex(8)}").touch()
+        return marker.name
 
-    name = processes.from_main("a check of output_dir", leave_a_mark)
+    name = processes.from_main("a check of output_dir", write_marker)
     try:
         sightings = processes.gather("a check of output_dir", _appears(folder / name))
     finally:
@@ -50,11 +49,11 @@ def require_shared_folder(processes: Processes, folder: Path) -> None:
         )
 
 
-def digest(value: Any) -> str:
-    """Of the content of rows: text, numbers, arrays, images and containers of them. Other objects count by type."""
+def digest(value: object) -> str:
+    """Hash the content of rows: text, numbers, arrays, images and containers of them. Other objects count by type."""
     hasher = hashlib.blake2b(digest_size=8)
 
-    def add(part: Any) -> None:
+    def add(part: object) -> None:
         if isinstance(part, torch.Tensor):
             part = part.detach().cpu().to_dense()
             part = (part.float() if part.dtype == torch.bfloat16 else part).numpy()

@@ -1,4 +1,4 @@
-"""What the rest of truestep asks of a job's processes, as a job of one process answers it."""
+"""The interface to a job's ranks, and its implementation for a job of one process."""
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -11,14 +11,14 @@ from truestep.distributed.launch import Launch
 T = TypeVar("T")
 
 
-class Errand(Protocol):
-    """Something that all processes must do at once when any asks for it."""
+class OnDemandCollective(Protocol):
+    """A collective that all ranks must join as soon as any one asks for it."""
 
     def run(self, requests: list[Any], own: Any, *, is_alone: bool) -> None:
-        """Serve the distinct `requests`. `own` is this process's, or None. `is_alone`: no other errand is run."""
+        """Serve the distinct `requests`, among them this rank's `own`. `is_alone` says that no other one is run."""
 
     def before_exchange(self) -> None:
-        """Finish any collectives that the other processes are waiting in, since this one is about to wait for them."""
+        """Finish any collectives that the other ranks are waiting in, since this one is about to wait for them."""
 
 
 class Processes:
@@ -26,45 +26,45 @@ class Processes:
         self.rank, self.size, self.local_rank = launch.rank, launch.size, launch.local_rank
         self.is_main = self.rank == 0
         self.has_failed_together = False
-        """Whether the last error reached all processes, so that any one of them can report it."""
-        self.errands: WeakValueDictionary[int, Errand] = WeakValueDictionary()
-        self._errand_numbers = count()
+        """Whether the last error reached all ranks, so that any one of them can report it."""
+        self.on_demand: WeakValueDictionary[int, OnDemandCollective] = WeakValueDictionary()
+        self._numbers = count()
 
-    def gather(self, topic: str, value: Any = None) -> list[Any]:
-        """Every process's value. `topic` is a phrase for error messages, and must be the same on all."""
+    def gather(self, topic: str, value: object = None) -> list[Any]:
+        """Return every rank's value. `topic` is a phrase for error messages, and must be the same on all."""
         return [value]
 
     def from_main(self, topic: str, make: Callable[[], T]) -> T:
-        """What rank 0 makes, while the others wait."""
+        """Call `make` on rank 0 while the others wait, and return its result on all."""
         return self.gather(topic, make() if self.is_main else None)[0]
 
-    def offer(self, errand: Errand) -> int:
-        """The errand's number. All processes must offer errands in the same order."""
-        self.errands[number := next(self._errand_numbers)] = errand
+    def register(self, collective: OnDemandCollective) -> int:
+        """Register a collective and return its number. All ranks must register theirs in the same order."""
+        self.on_demand[number := next(self._numbers)] = collective
         return number
 
-    def ask(self, errand: int, request: Hashable) -> None:
-        """Have all processes run an errand: those that wait at a meeting, and those that ask for another."""
-        self.errands[errand].run([request], request, is_alone=True)
+    def ask(self, number: int, request: Hashable) -> None:
+        """Have all ranks run a registered collective: those that wait in `gather`, and those that ask for another."""
+        self.on_demand[number].run([request], request, is_alone=True)
 
-    def pickled(self, subject: str, value: Any) -> bytes:
-        """Raises if the value could not be gathered."""
+    def pickled(self, subject: str, value: object) -> bytes:
+        """Serialise a value as `gather` would, and raise if that fails."""
         return b""
 
     def check(self) -> None:
-        """Raises if another process is known to have failed."""
+        """Raise if another rank is known to have failed."""
 
     def set_timeout(self, seconds: float) -> None:
-        """How long to wait for a process that is alive but does not come."""
+        """Set how long to wait for a rank that is alive but does not join a collective."""
 
     @property
     def is_whole(self) -> bool:
-        """Whether the processes can still meet."""
+        """Whether the ranks can still run collectives."""
         return True
 
     @contextmanager
     def calling(self, name: str) -> Iterator[None]:
-        """Around a call that all processes make. They leave it together, or it raises on all."""
+        """Wrap a call that all ranks make. They leave it together, or it raises on all."""
         yield
 
 

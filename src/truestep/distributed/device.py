@@ -1,4 +1,4 @@
-"""The device that this process trains on."""
+"""Chooses the device that this rank trains on."""
 
 from typing import TYPE_CHECKING
 

@@ -1,7 +1,7 @@
-"""Several processes as one job. They meet to exchange Python objects, and a failure on one is raised on all.
+"""A job of several ranks, which exchange Python objects, and on all of which a failure of one is raised.
 
-A meeting opens with one all-gather of a small note from each process: why it has come, and its object if that fits.
-Since every exchange opens alike, processes that are out of step find out and say so, instead of waiting for ever.
+Every exchange opens with one all-gather of a small header from each rank: its topic, and its object if that fits.
+Since all open alike, ranks that are out of step find out and say so, instead of waiting for ever.
 """
 
 import atexit
@@ -23,18 +23,18 @@ from truestep.distributed.launch import Launch, rendezvous_variables
 from truestep.distributed.watchdog import Watchdog
 from truestep.errors import InputError, NonFiniteError, TruestepError, one_line
 
-_NOTE_BYTES, _INLINE_BYTES = 4096, 3584
-_SECONDS_TO_MEET_IN_FAILURE = 5  # after which the others are taken to be stuck
-_SECONDS_TO_STOP = 10  # for a process that has had bad news, before it is ended by force
+_HEADER_BYTES, _INLINE_BYTES = 4096, 3584
+_SECONDS_TO_REPORT = 5  # after which the others are taken to be stuck
+_SECONDS_TO_STOP = 10  # for a rank that has heard of a failure, before it is ended by force
 _RELAYED_AS_THEY_ARE = {kind.__name__: kind for kind in (InputError, NonFiniteError, TruestepError)}
 
 
-class _Note(NamedTuple):
+class _Header(NamedTuple):
     topic: str = ""
     size: int = 0
     payload: bytes | None = None
-    """None if it is too large for the note."""
-    errand: int | None = None
+    """None if it is too large for the header."""
+    on_demand: int | None = None
     request: Hashable = None
     failure: str | None = None
     """The name of the error, with its message as the payload."""
@@ -51,39 +51,39 @@ class Group(Processes):
             try:
                 distributed.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=self._timeout)
             except distributed.DistError as error:
-                raise TruestepError(f"The {self.size} processes did not meet: {one_line(error)}") from error
-        # A group of their own keeps meetings off the GPU, and out of the order of DDP's and FSDP's collectives.
-        self._meetings: Any = distributed.new_group(backend="gloo", timeout=self._timeout)
+                raise TruestepError(f"The rendezvous of {self.size} ranks failed: {one_line(error)}") from error
+        # A group of their own keeps exchanges off the GPU, and out of the order of DDP's and FSDP's collectives.
+        self._control_group: Any = distributed.new_group(backend="gloo", timeout=self._timeout)
         atexit.register(self._leave)
         self._is_in_a_call = False
         self._relayed: TruestepError | None = None
-        self._watchdog: Watchdog | None = None
-        self._watchdog = Watchdog(self.rank, lambda value: self.gather("start-up", value), self._stop_if_stuck)
-        atexit.register(self._say_goodbye)
+        self._watchdog = Watchdog()
+        self._watchdog.start(self.rank, lambda value: self.gather("start-up", value), self._stop_if_stuck)
+        atexit.register(self._report_exit)
 
     def set_timeout(self, seconds: float) -> None:
         self._timeout = timedelta(seconds=seconds)
-        for group in (self._meetings, distributed.group.WORLD):
+        for group in (self._control_group, distributed.group.WORLD):
             distributed.distributed_c10d._set_pg_timeout(self._timeout, group)
 
-    def gather(self, topic: str, value: Any = None) -> list[Any]:
+    def gather(self, topic: str, value: object = None) -> list[Any]:
         payload = self.pickled(topic, value)
-        note = _Note(topic[:200], len(payload), payload if len(payload) <= _INLINE_BYTES else None)
-        while self._run_errands(notes := self._exchange(note)):
+        header = _Header(topic[:200], len(payload), payload if len(payload) <= _INLINE_BYTES else None)
+        while self._run_on_demand(headers := self._exchange(header)):
             pass
-        if (other := next((rank for rank, it in enumerate(notes) if it.topic != notes[0].topic), None)) is not None:
+        if (other := next((rank for rank, it in enumerate(headers) if it.topic != headers[0].topic), None)) is not None:
             raise TruestepError(
-                f"The processes are out of step: rank 0 has come to {notes[0].topic}, but rank {other} to "
-                f"{notes[other].topic}. Every process must make the same calls to the trainer, and under fsdp train "
+                f"The processes are out of step: rank 0 has come to {headers[0].topic}, but rank {other} to "
+                f"{headers[other].topic}. Every process must make the same calls to the trainer, and under fsdp train "
                 "through the same layers."
             )
-        payloads = (it.payload or self._broadcast(payload, it.size, rank) for rank, it in enumerate(notes))
+        payloads = (it.payload or self._broadcast(payload, it.size, rank) for rank, it in enumerate(headers))
         return [value if rank == self.rank else pickle.loads(data) for rank, data in enumerate(payloads)]
 
-    def ask(self, errand: int, request: Hashable) -> None:
-        self._run_errands(self._exchange(_Note(errand=errand, request=request)))
+    def ask(self, number: int, request: Hashable) -> None:
+        self._run_on_demand(self._exchange(_Header(on_demand=number, request=request)))
 
-    def pickled(self, subject: str, value: Any) -> bytes:
+    def pickled(self, subject: str, value: object) -> bytes:
         try:
             return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         except Exception as error:  # objects fail to pickle in many ways
@@ -94,12 +94,12 @@ class Group(Processes):
     def check(self) -> None:
         if self._relayed:  # again, in case it was caught on its way out
             raise self._relayed
-        if self._watchdog and self._watchdog.news:
-            raise _error_of(self._watchdog.news)
+        if self._watchdog.failure:
+            raise _error_of(self._watchdog.failure)
 
     @property
     def is_whole(self) -> bool:
-        return not (self._watchdog and self._watchdog.news)
+        return not self._watchdog.failure
 
     @contextmanager
     def calling(self, name: str) -> Iterator[None]:
@@ -116,97 +116,92 @@ class Group(Processes):
         finally:
             self._is_in_a_call, self._relayed = was_in_a_call, None
 
-    def _exchange(self, note: _Note) -> list[_Note]:
+    def _exchange(self, header: _Header) -> list[_Header]:
         self.check()
-        for errand in list(self.errands.values()):
-            errand.before_exchange()
-        notes = self._all_gather(note)
-        for rank, it in enumerate(notes):
+        for collective in list(self.on_demand.values()):
+            collective.before_exchange()
+        headers = self._all_gather(header)
+        for rank, it in enumerate(headers):
             if it.failure:
-                self._relayed = _error_of(_account(rank, it.failure, (it.payload or b"").decode(errors="replace")))
+                self._relayed = _error_of(_report_of(rank, it.failure, (it.payload or b"").decode(errors="replace")))
                 raise self._relayed
-        return notes
+        return headers
 
-    def _all_gather(self, note: _Note) -> list[_Note]:
-        own = torch.frombuffer(bytearray(pickle.dumps(tuple(note)).ljust(_NOTE_BYTES)), dtype=torch.uint8)
-        notes = [torch.empty_like(own) for _ in range(self.size)]
-        distributed.all_gather(notes, own, group=self._meetings)
-        return [_Note(*pickle.loads(it.numpy().data)) for it in notes]
+    def _all_gather(self, header: _Header) -> list[_Header]:
+        own = torch.frombuffer(bytearray(pickle.dumps(tuple(header)).ljust(_HEADER_BYTES)), dtype=torch.uint8)
+        headers = [torch.empty_like(own) for _ in range(self.size)]
+        distributed.all_gather(headers, own, group=self._control_group)
+        return [_Header(*pickle.loads(it.numpy().data)) for it in headers]
 
     def _broadcast(self, payload: bytes, size: int, sender: int) -> bytearray:
         data = bytearray(payload if sender == self.rank else size)
-        distributed.broadcast(torch.frombuffer(data, dtype=torch.uint8), sender, group=self._meetings)
+        distributed.broadcast(torch.frombuffer(data, dtype=torch.uint8), sender, group=self._control_group)
         return data
 
-    def _run_errands(self, notes: list[_Note]) -> bool:
-        errands = sorted({note.errand for note in notes if note.errand is not None})
-        for errand in errands:
-            requests = list(dict.fromkeys(note.request for note in notes if note.errand == errand))
-            own = notes[self.rank].request if notes[self.rank].errand == errand else None
-            self.errands[errand].run(requests, own, is_alone=len(errands) == 1)
-        return bool(errands)
+    def _run_on_demand(self, headers: list[_Header]) -> bool:
+        numbers = sorted({it.on_demand for it in headers if it.on_demand is not None})
+        for number in numbers:
+            requests = {rank: it.request for rank, it in enumerate(headers) if it.on_demand == number}
+            distinct = list(dict.fromkeys(requests.values()))
+            self.on_demand[number].run(distinct, requests.get(self.rank), is_alone=len(numbers) == 1)
+        return bool(numbers)
 
     def _spread(self, error: BaseException) -> None:
-        """Tell the others at their next meeting, which leaves the group usable; or else over the watchdog."""
-        assert self._watchdog
+        """Report an error in the next exchange, which leaves the group usable, or else through the watchdog."""
         is_a_lost_connection = isinstance(error, distributed.DistError) or "gloo/transport" in str(error)
-        if is_a_lost_connection and (news := self._watchdog.wait(2)):
-            raise _error_of(news) from None
+        if is_a_lost_connection and (failure := self._watchdog.wait(2)):
+            raise _error_of(failure) from None
         if is_a_lost_connection and "Timed out" in str(error):
             seconds = self._timeout.total_seconds()
-            self._watchdog.tell(news := f"Rank {self.rank} waited for the others for ddp_timeout={seconds:g} s.")
-            raise TruestepError(news) from error
-        note = f"This is rank {self.rank} of {self.size}."
-        if not isinstance(error, TruestepError) and note not in getattr(error, "__notes__", ()):
-            error.add_note(note)
+            self._watchdog.report(failure := f"Rank {self.rank} waited for the others for ddp_timeout={seconds:g} s.")
+            raise TruestepError(failure) from error
+        remark = f"This is rank {self.rank} of {self.size}."
+        if not isinstance(error, TruestepError) and remark not in getattr(error, "__notes__", ()):
+            error.add_note(remark)
         kind, message = type(error).__name__, str(error).encode(errors="replace")[:_INLINE_BYTES]
-        self.has_failed_together = self.is_whole and self._meets(_Note(payload=message, failure=kind))
+        self.has_failed_together = self.is_whole and self._reaches_all(_Header(payload=message, failure=kind))
         if not self.has_failed_together:
-            self._watchdog.tell(_account(self.rank, kind, message.decode(errors="replace")))
+            self._watchdog.report(_report_of(self.rank, kind, message.decode(errors="replace")))
 
-    def _meets(self, note: _Note) -> bool:
-        self._meetings.set_timeout(timedelta(seconds=_SECONDS_TO_MEET_IN_FAILURE))
+    def _reaches_all(self, header: _Header) -> bool:
+        self._control_group.set_timeout(timedelta(seconds=_SECONDS_TO_REPORT))
         try:
-            return bool(self._all_gather(note))
+            return bool(self._all_gather(header))
         except RuntimeError:
             return False
         finally:
-            self._meetings.set_timeout(self._timeout)
+            self._control_group.set_timeout(self._timeout)
 
-    def _stop_if_stuck(self, news: str) -> None:
-        """Nothing interrupts a collective on a GPU, or the user's own long computation."""
+    def _stop_if_stuck(self, failure: str) -> None:
+        """End the process if it is still in a call. Nothing else interrupts a GPU's collective, or the user's code."""
         time.sleep(_SECONDS_TO_STOP)
         if self._is_in_a_call:
-            print(
-                f"truestep: error: rank {self.rank} stops. {ascii(str(_error_of(news)))[1:-1]}",
-                file=sys.stderr,
-                flush=True,
-            )
+            cause = ascii(str(_error_of(failure)))[1:-1]
+            print(f"truestep: error: rank {self.rank} stops. {cause}", file=sys.stderr, flush=True)
             os._exit(1)
 
-    def _say_goodbye(self) -> None:
-        assert self._watchdog
+    def _report_exit(self) -> None:
         if error := getattr(sys, "last_value", None):
-            self._watchdog.tell(_account(self.rank, type(error).__name__, str(error)[:_INLINE_BYTES]))
-        self._watchdog.tell(f"Rank {self.rank} has ended, but every process must make this call to the trainer.")
+            self._watchdog.report(_report_of(self.rank, type(error).__name__, str(error)[:_INLINE_BYTES]))
+        self._watchdog.report(f"Rank {self.rank} has ended, but every process must make this call to the trainer.")
 
     def _leave(self) -> None:
-        """gloo's threads end only when the last reference to their group goes. One that is still letting go of the
-        last meeting's tensors when Python shuts down aborts the process, and torchrun then waits for it."""
-        meetings, self._meetings = self._meetings, None
+        """Destroy the groups, since gloo's threads end only with the last reference to theirs. A thread that is still
+        freeing the last exchange's tensors when Python shuts down aborts the process, and torchrun waits for it."""
+        group, self._control_group = self._control_group, None
         if distributed.is_initialized():
             with suppress(ValueError):  # the script may have made its groups anew
-                distributed.destroy_process_group(None if self._made_torchs_group else meetings)
+                distributed.destroy_process_group(None if self._made_torchs_group else group)
 
 
-def _account(rank: int, kind: str, message: str) -> str:
-    """The kind of an error, a NUL, and what to say of it."""
-    if not re.match(r"Process \d", message):  # or else it is being passed on
+def _report_of(rank: int, kind: str, message: str) -> str:
+    """Describe a failure for the other ranks: the error's class, a NUL, and the message."""
+    if not re.match(r"Rank \d", message):  # or else it is being passed on
         cause = message if kind in _RELAYED_AS_THEY_ARE else f"{kind}: {message}".removesuffix(": ")
         message = f"Rank {rank} failed: {cause}"
     return f"{kind}\0{message}"
 
 
-def _error_of(news: str) -> TruestepError:
-    kind, _, message = news.partition("\0")
-    return _RELAYED_AS_THEY_ARE.get(kind, TruestepError)(message or news)
+def _error_of(failure: str) -> TruestepError:
+    kind, _, message = failure.partition("\0")
+    return _RELAYED_AS_THEY_ARE.get(kind, TruestepError)(message or failure)

@@ -1,4 +1,4 @@
-"""The job that this process belongs to, joined on first use."""
+"""Joins the job that this process belongs to, on first use."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -23,7 +23,7 @@ def join(timeout: float = 1800) -> Processes:
 
 
 def on_all_processes(method: Callable[Arguments, T]) -> Callable[Arguments, T]:
-    """Marks a method that every process must call, and in which a failure on one is raised on all."""
+    """Mark a method that every rank must call, and in which a failure on one is raised on all."""
 
     @wraps(method)
     def called(*positional: Arguments.args, **named: Arguments.kwargs) -> T:

@@ -1,4 +1,4 @@
-"""What a launcher says about this process. It imports no torch, so that settings can ask."""
+"""Reads the launcher's variables. It imports no torch, so that settings can use it."""
 
 import os
 import re
@@ -30,12 +30,12 @@ def current_launch() -> Launch:
     if "SLURM_STEP_NUM_TASKS" in os.environ:
         return Launch(_number("SLURM_PROCID"), _number("SLURM_STEP_NUM_TASKS"), _number("SLURM_LOCALID"))
     if _number("OMPI_COMM_WORLD_SIZE", 1) > 1:
-        raise InputError("mpirun does not say where the processes meet. Use torchrun or srun, or set their variables.")
+        raise InputError("mpirun gives no address for the rendezvous. Use torchrun or srun, or set their variables.")
     return Launch()
 
 
 def rendezvous_variables(launch: Launch) -> dict[str, str]:
-    """The variables that torchrun would have set."""
+    """Return the variables that torchrun would have set."""
     variables = {"RANK": str(launch.rank), "WORLD_SIZE": str(launch.size), "LOCAL_RANK": str(launch.local_rank)}
     if hosts := os.environ.get("SLURM_STEP_NODELIST"):
         port = 15_000 + (_number("SLURM_JOB_ID") * 16 + _number("SLURM_STEP_ID")) % 15_000
@@ -50,7 +50,7 @@ def is_asked_by_accelerate(variable: str) -> bool:
 
 
 def launch_refusals() -> Iterator[str]:
-    """What `accelerate launch` asks for that would otherwise run as something else."""
+    """Yield a message for each option of `accelerate launch` that would otherwise run as something else."""
     for name, variable in {
         "DeepSpeed": "ACCELERATE_USE_DEEPSPEED",
         "Megatron-LM": "ACCELERATE_USE_MEGATRON_LM",
@@ -63,7 +63,7 @@ def launch_refusals() -> Iterator[str]:
 
 
 def _first_host(hosts: str) -> str:
-    """Of a SLURM list such as `gpu[07-09,12],login1`."""
+    """Return the first host of a SLURM list such as `gpu[07-09,12],login1`."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", hosts).split(",")[0]
 
 

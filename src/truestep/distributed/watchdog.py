@@ -1,6 +1,6 @@
-"""News of a process that has failed or is gone, for the others wherever they are stuck.
+"""Reports a rank that has failed or is gone to the others, wherever they are stuck.
 
-Each process keeps a socket to rank 0, which passes news on. The kernel closes the socket of a killed process and
+Each rank keeps a socket to rank 0, which relays failures. The kernel closes the socket of a killed process and
 probes that of a silent host, so unlike a heartbeat this never mistakes a busy process for a dead one.
 """
 
@@ -20,45 +20,47 @@ _GREETING = struct.Struct("16sI")  # the job's secret, and a rank
 
 
 class Watchdog:
-    def __init__(self, rank: int, gather: Callable[[Any], list[Any]], on_news: Callable[[str], None]) -> None:
-        """`on_news` is called once, on a thread of its own."""
-        self.news: str | None = None
-        self._has_news = threading.Event()
+    def __init__(self) -> None:
+        self.failure: str | None = None
+        self._has_failed = threading.Event()
+
+    def start(self, rank: int, gather: Callable[[object], list[Any]], on_failure: Callable[[str], None]) -> None:
+        """Connect the ranks and watch them. `on_failure` is called once, on a thread of its own."""
         self._peers = _connect(rank, gather)
         os.register_at_fork(after_in_child=self._close)  # or a loader worker would keep a dead process's socket open
-        threading.Thread(target=self._watch, args=(on_news,), name="truestep watchdog", daemon=True).start()
+        threading.Thread(target=self._watch, args=(on_failure,), name="truestep watchdog", daemon=True).start()
 
-    def tell(self, news: str) -> None:
-        """Only the first news counts: all that follows is its consequence."""
-        if self.news is None:
-            self.news = news
+    def report(self, failure: str) -> None:
+        """Send a failure to the peers. Only the first counts: all that follows is its consequence."""
+        if self.failure is None:
+            self.failure = failure
             for peer in self._peers:
                 with suppress(OSError):
-                    peer.sendall(news.encode(errors="replace"))
-            self._has_news.set()
+                    peer.sendall(failure.encode(errors="replace"))
+            self._has_failed.set()
 
     def wait(self, seconds: float) -> str | None:
-        self._has_news.wait(seconds)
-        return self.news
+        self._has_failed.wait(seconds)
+        return self.failure
 
-    def _watch(self, on_news: Callable[[str], None]) -> None:
+    def _watch(self, on_failure: Callable[[str], None]) -> None:
         with selectors.DefaultSelector() as selector:
             for peer, rank in self._peers.items():
                 selector.register(peer, selectors.EVENT_READ, (peer, rank))
             peer, rank = selector.select()[0][0].data
         try:
-            news = peer.recv(65_536).decode(errors="replace") or f"Rank {rank} was killed, or crashed."
+            failure = peer.recv(65_536).decode(errors="replace") or f"Rank {rank} was killed, or crashed."
         except OSError as error:
-            news = f"Rank {rank} was killed, or its host is lost ({error.strerror})."
-        self.tell(news)
-        on_news(news)
+            failure = f"Rank {rank} was killed, or its host is lost ({error.strerror})."
+        self.report(failure)
+        on_failure(failure)
 
     def _close(self) -> None:
         for peer in self._peers:
             peer.close()
 
 
-def _connect(rank: int, gather: Callable[[Any], list[Any]]) -> dict[socket.socket, int]:
+def _connect(rank: int, gather: Callable[[object], list[Any]]) -> dict[socket.socket, int]:
     if rank:
         host, port, secret = gather(None)[0]
         hub = socket.create_connection((os.environ.get("MASTER_ADDR", host), port), _SECONDS_TO_CONNECT)

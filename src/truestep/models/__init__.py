@@ -1,1 +1,1 @@
-"""Loading a model, its precision and its adapters, and states that it is put in for a while."""
+"""Loading a model, its precision and its adapters, and temporary changes to its state."""

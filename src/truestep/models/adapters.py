@@ -5,19 +5,24 @@ import json
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
-from truestep.errors import InputError, TruestepError, one_line
+from truestep.errors import InputError, TruestepError, explaining, one_line
+
+if TYPE_CHECKING:
+    from peft import PeftConfig, PeftModel
 
 _NOT_ABOUT_THE_ADAPTER = ("base_model_name_or_path", "inference_mode", "init_lora_weights", "peft_version", "task_type")
 
 
-def peft() -> Any:
+def peft() -> ModuleType:
     try:
         return import_module("peft")
     except ImportError:
@@ -25,19 +30,17 @@ def peft() -> Any:
 
 
 def stored_adapter(name: str, hub_options: dict[str, Any]) -> dict[str, Any] | None:
-    """The config of the adapter in a folder or a hub repository, if that is what it holds."""
+    """Return the config of the adapter in a folder or a hub repository, or None if it holds no adapter."""
     try:
         path = find_adapter_config_file(name, **hub_options)
     except (OSError, ValueError):
         return None
-    try:
+    with explaining(f"{path} cannot be read"):
         return json.loads(Path(path).read_text(encoding="utf-8")) if path else None
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path} cannot be read: {one_line(error)}") from error
 
 
 def vocabulary_of(stored: dict[str, Any], folder: Path) -> int:
-    """How many tokens a stored adapter has rows for, which may be more than its base has. 0 if it has none."""
+    """Count the tokens that a stored adapter has rows for, which may be more than its base has. 0 if it has none."""
     rows = stored.get("trainable_token_indices") or []
     sizes = [row + 1 for it in (rows.values() if isinstance(rows, dict) else [rows]) for row in it]
     with suppress(OSError, SafetensorError), safe_open(folder / "adapter_model.safetensors", "pt") as weights:
@@ -46,8 +49,8 @@ def vocabulary_of(stored: dict[str, Any], folder: Path) -> int:
     return max(sizes, default=0)
 
 
-def with_adapter(model: Any, peft_config: Any) -> Any:
-    """The model with a new adapter, if one is asked for."""
+def with_adapter(model: PreTrainedModel, peft_config: "PeftConfig | None") -> PreTrainedModel:
+    """Add a new adapter to the model, if one is asked for."""
     if peft_config is None:
         return model
     if hasattr(model, "peft_config"):
@@ -60,8 +63,8 @@ def with_adapter(model: Any, peft_config: Any) -> Any:
         raise InputError(f"peft_config does not suit {type(model).__name__}: {one_line(error)}") from error
 
 
-def check_continues(stored: dict[str, Any], peft_config: Any, name: str) -> None:
-    """A stored adapter is trained further, so a `peft_config` may describe it but not change it."""
+def check_continues(stored: dict[str, Any], peft_config: "PeftConfig", name: str) -> None:
+    """Refuse a `peft_config` that differs from the stored adapter, since that one is trained further."""
     defaults, differences = type(peft_config)(), []
     for field in dataclasses.fields(peft_config):
         wanted, found = getattr(peft_config, field.name), stored.get(field.name)
@@ -76,8 +79,8 @@ def check_continues(stored: dict[str, Any], peft_config: Any, name: str) -> None
         )
 
 
-def merged(model: Any) -> Any:
-    """A plain model that computes what the adapted one does, which is checked."""
+def merged(model: "PeftModel") -> PreTrainedModel:
+    """Merge the adapter into a plain model, and check that this computes what the adapted one does."""
     ids = torch.arange(1, 9, device=model.device)[None]
     with torch.no_grad():
         expected = model.eval()(input_ids=ids).logits
@@ -89,8 +92,8 @@ def merged(model: Any) -> Any:
     return plain
 
 
-def _untie_if_adapted(model: Any) -> None:
-    """Merging into a weight that the head and the embeddings share would change both."""
+def _untie_if_adapted(model: PreTrainedModel) -> None:
+    """Untie an adapted head from the embeddings, since merging into their shared weight would change both."""
     ends = [model.get_input_embeddings(), model.get_output_embeddings()]
     if model.config.get_text_config().tie_word_embeddings and any(list(end.children()) for end in ends):
         for layer in (module for module in ends[1].modules() if isinstance(module, nn.Linear)):

@@ -1,4 +1,4 @@
-"""Weights in the type that autocast computes in, cast once for all of a step's passes."""
+"""Casts weights to autocast's dtype once for all of a step's passes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,19 +11,19 @@ _scopes: list[dict[Tensor, tuple[tuple[object, ...], Tensor]] | None] = []
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    """The type that autocast computes in on the device, or None where it is off."""
+    """Return the dtype that autocast computes in on the device, or None where it is off."""
     is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if is_on else None
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
-    """The type in which a matrix product would take the tensor. Autocast leaves fp64 alone."""
+    """Return the dtype in which a matrix product would take the tensor. Autocast leaves fp64 alone."""
     return tensor.dtype if tensor.dtype == torch.float64 else autocast_dtype(tensor.device) or tensor.dtype
 
 
 @contextmanager
 def keeping_casts(*, unless: bool = False) -> Iterator[None]:
-    """Keeps the copies that `cast` makes of fp32 weights, which takes half as much memory again as those do.
+    """Cache the copies that `cast` makes of fp32 weights, which takes half as much memory again as those do.
 
     It must not span an update, which fused optimizers make without a trace.
     """
@@ -35,7 +35,7 @@ def keeping_casts(*, unless: bool = False) -> Iterator[None]:
 
 
 def cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """The weight's values in `dtype`, for use where autograd does not look."""
+    """Return the weight's values in `dtype`, outside autograd."""
     if weight.dtype == dtype:
         return weight
     if not _scopes or (copies := _scopes[-1]) is None or weight.dtype != torch.float32:

@@ -2,7 +2,7 @@
 
 transformers builds a model on the meta device, and then renames, converts and casts what the files hold. Given deferred
 tensors, it and PEFT do all of that as usual, but read nothing. A weight is read once its type and place are settled,
-and when FSDP2 takes a rank's rows of it, only those rows are.
+and when a rank takes only some rows of it, only those rows are.
 """
 
 import math
@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -18,10 +19,11 @@ from unittest.mock import patch
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import modeling_utils
 
-OPENING_BYTES = 4096
+LEADING_BYTES = 4096
 
 _aten = torch.ops.aten
 _ELEMENTS_AT_ONCE = 2**22
@@ -34,13 +36,13 @@ _ALL = slice(None)
 @dataclass
 class _Values:
     read: Callable[[slice], Tensor]
-    """Gives those rows, as the files have them."""
+    """Reads the given rows, as the files have them."""
     is_by_row: bool = True
     """Whether reading some rows spares the others."""
     viewed: "tuple[_Values, Callable[[Tensor], Tensor]] | None" = None
-    """Those of which these are a view, and how."""
+    """The values of which these are a view, and the function that makes the view."""
     held: Tensor | None = None
-    """Once they have been written to, they are in memory."""
+    """The values in memory, once they have been written to."""
 
     @property
     def root(self) -> "_Values":
@@ -55,22 +57,22 @@ class _Values:
 
 
 class Deferred(Tensor):
-    """Views, casts and joins of it are deferred too. Any other operation reads it for that once; a write, for good."""
+    """A tensor that is read on use. Views, casts and joins of it are deferred too, and a write reads it for good."""
 
     _source: _Values
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: Any, values: _Values, like: Tensor, device: torch.device) -> "Deferred":
+    def __new__(cls, values: _Values, like: Tensor, device: torch.device) -> "Deferred":
         tensor = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=device)
         tensor._source = values
         return tensor
 
     def __init__(self, values: _Values, like: Tensor, device: torch.device) -> None:
-        """`like` gives the shape, strides and dtype."""
+        """Take the shape, strides and dtype from `like`, as `__new__` has done."""
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if func._schema.is_mutable:
             return _written(func, args, kwargs)
@@ -99,23 +101,23 @@ class Deferred(Tensor):
         self._source = new._source
 
     def data_ptr(self) -> int:
-        """Libraries tell tied weights by it."""
+        """Identify the values without reading them, since libraries tell tied weights by this."""
         return id(self._source.root)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return memo.setdefault(id(self), _in_the_role_of(self, self.detach().clone()))
+        return memo.setdefault(id(self), _in_place_of(self, self.detach().clone()))
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Deferred({list(self.shape)}, {self.dtype}, {self.device})"
 
 
 def is_deferred(tensor: Tensor) -> bool:
-    """Whether its values are still only in their files."""
+    """Tell whether a tensor's values are still only in their files."""
     return isinstance(tensor, Deferred) and tensor._source.root.held is None
 
 
 def read(tensor: Tensor) -> Tensor:
-    """The values as an ordinary tensor."""
+    """Return the values as an ordinary tensor."""
     if not is_deferred(tensor):
         return tensor._source.hold() if isinstance(tensor, Deferred) else tensor
     result, start = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device), 0
@@ -125,7 +127,7 @@ def read(tensor: Tensor) -> Tensor:
 
 
 def blocks_of(tensor: Tensor) -> Iterator[Tensor]:
-    """The values of any tensor, a few rows at a time, so that a cast on the way makes no whole copy."""
+    """Yield the values of any tensor, a few rows at a time, so that a cast on the way makes no whole copy."""
     if not tensor.numel():
         return
     values = tensor._source if isinstance(tensor, Deferred) and is_deferred(tensor) else None
@@ -137,23 +139,18 @@ def blocks_of(tensor: Tensor) -> Iterator[Tensor]:
         yield values.read(slice(start, min(start + step, len(tensor))))
 
 
-def opening(tensor: Tensor) -> Tensor:
-    """A copy of the first `OPENING_BYTES` of any tensor that is not sharded, flat and on the CPU."""
-    count, values = OPENING_BYTES // tensor.element_size(), torch.atleast_1d(tensor.data)
+def leading_values(tensor: Tensor) -> Tensor:
+    """Copy the first `LEADING_BYTES` of any tensor that is not sharded, flat and to the CPU."""
+    count, values = LEADING_BYTES // tensor.element_size(), torch.atleast_1d(tensor.data)
     return read(values[: _rows_in(count, values)]).flatten()[:count].to("cpu", copy=True)
 
 
 def read_in(model: nn.Module, is_wanted: Callable[[Tensor], bool] = lambda _: True) -> None:
     """Put ordinary tensors in the place of a model's deferred ones. Tied weights stay tied."""
-    done: dict[Tensor, Tensor] = {}
+    read_once = cache(lambda tensor: _in_place_of(tensor, read(tensor)))
     for module in model.modules():
-        tables: list[dict[str, Any]] = [module._parameters, module._buffers]
-        for table in tables:
-            for name, tensor in table.items():
-                if isinstance(tensor, Deferred) and is_wanted(tensor):
-                    if tensor not in done:
-                        done[tensor] = _in_the_role_of(tensor, read(tensor))
-                    table[name] = done[tensor]
+        for table in (module._parameters, module._buffers):
+            table |= {name: read_once(it) for name, it in table.items() if isinstance(it, Deferred) and is_wanted(it)}
 
 
 def move_unread(model: nn.Module, device: torch.device) -> None:
@@ -163,14 +160,14 @@ def move_unread(model: nn.Module, device: torch.device) -> None:
 
 
 def deferred_file(path: Path) -> dict[str, Tensor]:
-    """The tensors of a safetensors file."""
+    """Return the tensors of a safetensors file, deferred."""
     with safe_open(path, "pt") as file:
         return {name: _stored(path, name, file.get_slice(name)) for name in list(file.keys())}
 
 
 @contextmanager
 def deferring() -> Iterator[None]:
-    """Within it, `from_pretrained` on this thread defers what it finds in safetensors files."""
+    """Have `from_pretrained`, on this thread, defer what it finds in safetensors files."""
     thread = threading.get_ident()
 
     def opened(path: str, *args: Any, **options: Any) -> Any:
@@ -228,7 +225,7 @@ def _rows(tensor: Tensor, rows: slice) -> Tensor:
     return tensor if rows == _ALL else tensor[rows]
 
 
-def _in_the_role_of(old: Tensor, new: Tensor) -> Tensor:
+def _in_place_of(old: Tensor, new: Tensor) -> Tensor:
     return nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
 
 
@@ -236,7 +233,7 @@ def _on_meta(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _written(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     if torch.Tag.inplace_view in func.tags:
         raise NotImplementedError(f"{func} changes the shape of a deferred tensor")
     given = dict(zip((it.name for it in func._schema.arguments), args, strict=False)) | kwargs
@@ -249,7 +246,7 @@ def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return targets[0] if isinstance(result, Tensor) else result
 
 
-def _viewed(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _viewed(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     tensor, source = args[0], args[0]._source
     if func in _ALIASES:
         return Deferred(source, tensor, tensor.device)
@@ -273,13 +270,13 @@ def _viewed(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return [deferred(like, lambda whole, at=at: apply(whole)[at]) for at, like in enumerate(views)]  # type: ignore[misc]
 
 
-def _copied(func: Any, tensor: Deferred, options: dict[str, Any]) -> Tensor:
+def _copied(func: OpOverload, tensor: Deferred, options: dict[str, Any]) -> Tensor:
     source, device = tensor._source, torch.device(options.get("device") or tensor.device)
     like = func(_on_meta(tensor), **{name: it for name, it in options.items() if name != "device"})
     return Deferred(_Values(lambda rows: func(source.read(rows), **options), source.is_by_row), like, device)
 
 
-def _joined(func: Any, parts: list[Deferred], dim: int) -> Tensor:
+def _joined(func: OpOverload, parts: list[Deferred], dim: int) -> Tensor:
     like, sources = func(list(map(_on_meta, parts)), dim), [part._source for part in parts]
     is_along_rows, is_a_stack = dim % like.ndim == 0, func is _aten.stack.default
 

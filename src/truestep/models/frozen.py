@@ -1,4 +1,4 @@
-"""Holding in bf16 the weights that are not trained, and so need no fp32 masters."""
+"""Holds in bf16 the weights that are not trained, and so need no fp32 masters."""
 
 import re
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from truestep.errors import InputError
-from truestep.models.deferred import Deferred, opening
+from truestep.models.deferred import Deferred, leading_values
+from truestep.models.parts import base_model_of
 
-_OPENINGS = "_truestep_openings"
+_LEADING_VALUES = "_truestep_leading_values"
 # On a CPU these refuse an fp32 input with bf16 weights, but take the reverse.
 _STAY_IN_FP32 = (nn.LayerNorm, nn.GroupNorm)
 _PLAIN = (Tensor, nn.Parameter, Deferred)
@@ -38,18 +40,18 @@ def frozen_weights(
     return [weight for weight, qualifies in verdicts.items() if qualifies]
 
 
-def hold_in_bf16(model: Any, weights: Iterable[nn.Parameter]) -> None:
+def hold_in_bf16(model: PreTrainedModel, weights: Iterable[nn.Parameter]) -> None:
     """Round those weights, and have the model turn autocast on by itself, since its weights are now of two types.
 
     PEFT's methods that merge an adapter widen them first.
     """
-    openings = {weight: opening(weight) for weight in weights}
+    leading = {weight: leading_values(weight) for weight in weights}
     for module in model.modules():
-        if own := {name: openings[it] for name, it in module.named_parameters(recurse=False) if it in openings}:
-            vars(module)[_OPENINGS] = own
-    for weight in openings:
+        if own := {name: leading[it] for name, it in module.named_parameters(recurse=False) if it in leading}:
+            vars(module)[_LEADING_VALUES] = own
+    for weight in leading:
         weight.requires_grad_(False).data = weight.data.bfloat16()
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base = base_model_of(model)
     base.forward = update_wrapper(partial(_under_autocast, base, base.forward), base.forward)
     for name in _MERGES if base is not model else ():
         if merge := getattr(model.base_model, name, None):
@@ -68,17 +70,17 @@ def widen(weights: Iterable[Tensor]) -> None:
 
 
 def rounded_weights(model: nn.Module) -> dict[Tensor, Tensor]:
-    """Those that `hold_in_bf16` has rounded, each with its first values from before that."""
+    """Map the weights that `hold_in_bf16` has rounded to their first values from before that."""
     return {
         weight: first
         for module in model.modules()
-        for name, first in vars(module).get(_OPENINGS, {}).items()
+        for name, first in vars(module).get(_LEADING_VALUES, {}).items()
         if (weight := module._parameters.get(name)) is not None and weight.dtype == torch.bfloat16
     }
 
 
 def _is_quantised(module: nn.Module, wrappers: Sequence[type]) -> bool:
-    """Whether its own fp32 weights are packed bits or scales, which cannot be rounded."""
+    """Tell whether a module's own fp32 weights are packed bits or scales, which cannot be rounded."""
     own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
     is_packed = any(it.element_size() == 1 and it.dtype != torch.bool and it.ndim == 2 for it in own)
     return is_packed or any(type(it) not in (*_PLAIN, *wrappers) for it in own)
@@ -89,7 +91,7 @@ def _in_fp32(model: nn.Module, merge: Callable[..., Any], /, *args: Any, **kwarg
     return merge(*args, **kwargs)
 
 
-def _under_autocast(model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _under_autocast(model: PreTrainedModel, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     device = model.device.type
     if torch.is_autocast_enabled(device) or not any(it.dtype == torch.bfloat16 for it in model.parameters()):
         return forward(*args, **kwargs)

@@ -1,20 +1,31 @@
-"""States that a model is put in for a while, and taken out of again."""
+"""Context managers that change a model's state for a while, and then restore it."""
 
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from truestep.errors import InputError
+from truestep.models.parts import stored_buffers
 from truestep.randomness import isolated
 from truestep.versions import checkpointing_method, is_checkpointing
 
 _NOISE_RATE = re.compile(r"dropout|pdrop|layerdrop|drop_prob|jitter")
 _DROPOUT_MODULES = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
+
+
+@contextmanager
+def overriding(changes: Iterable[tuple[object, str, object]]) -> Iterator[None]:
+    """Set attributes, each given as its owner, name and value, and restore them afterwards."""
+    with ExitStack() as restore:
+        for owner, name, value in changes:
+            restore.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
 
 
 @contextmanager
@@ -28,14 +39,14 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
             module.training = was_training
 
 
-def configs_of(model: nn.Module) -> list[Any]:
+def configs_of(model: nn.Module) -> list[PreTrainedConfig]:
     configs = (getattr(module, "config", None) for module in model.modules())
     return list({id(config): config for config in configs if isinstance(config, PreTrainedConfig)}.values())
 
 
 @contextmanager
 def attending_by(model: nn.Module, choose: Callable[[str], str]) -> Iterator[None]:
-    """`choose` is given each part's `attn_implementation`, and returns the one to use."""
+    """Switch each part's `attn_implementation` to what `choose` returns for its current one."""
     before = [(config, config._attn_implementation) for config in configs_of(model)]
     try:
         for config, implementation in before:  # the key "" means this config, and not those nested in it
@@ -50,53 +61,32 @@ def is_flash(implementation: str | None) -> bool:
     return "flash" in (implementation or "")
 
 
-@contextmanager
-def without_cache(configs: list[Any]) -> Iterator[None]:
-    """With a cache, transformers lets the sequences of a packed row see each other."""
-    caching = [config for config in configs if getattr(config, "use_cache", False)]
-    try:
-        for config in caching:
-            config.use_cache = False
-        yield
-    finally:
-        for config in caching:
-            config.use_cache = True
+def without_cache(configs: list[PreTrainedConfig]) -> AbstractContextManager[None]:
+    """Turn `use_cache` off. With a cache, transformers lets the sequences of a packed row see each other."""
+    return overriding((config, "use_cache", False) for config in configs if getattr(config, "use_cache", False))
 
 
-@contextmanager
-def as_if_alone() -> Iterator[None]:
-    """Where accelerate has been set up, transformers' detection losses reduce across processes in every pass."""
-    state: Any = getattr(sys.modules.get("accelerate.state"), "PartialState", None)
-    if state is None or (shared := state._shared_state).get("num_processes", 1) == 1:
-        yield
-        return
-    state._shared_state = {}
-    try:
-        yield
-    finally:
-        state._shared_state = shared
+def as_if_alone() -> AbstractContextManager[None]:
+    """Hide accelerate's state, with which transformers' detection losses would reduce across ranks in every pass."""
+    state = getattr(sys.modules.get("accelerate.state"), "PartialState", None)
+    is_distributed = state and state._shared_state.get("num_processes", 1) != 1
+    return overriding([(state, "_shared_state", {})] if is_distributed else [])
 
 
 @contextmanager
 def keeping_buffers(model: nn.Module) -> Iterator[None]:
     """Put the model's stored buffers back afterwards."""
-    state = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
-    buffers = [
-        (module, name, buffer, buffer.clone())
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if id(buffer) in state
-    ]
+    buffers = [(*path.rpartition(".")[::2], buffer, buffer.clone()) for path, buffer in stored_buffers(model).items()]
     try:
         yield
     finally:
-        for module, name, buffer, before in buffers:
-            setattr(module, name, buffer.copy_(before))
+        for owner, name, buffer, before in buffers:
+            setattr(model.get_submodule(owner), name, buffer.copy_(before))
 
 
 @contextmanager
 def on_trial(model: nn.Module, *, training: bool = False) -> Iterator[None]:
-    """For passes that must leave no trace in buffers or random state. Dropout is off; BatchNorm is as in training."""
+    """Let passes leave no trace in buffers or random state. Dropout is off, and BatchNorm is as in training."""
     with (
         keeping_buffers(model),
         in_mode(model, training=True),
@@ -115,7 +105,7 @@ class DropoutSwitch:
 
     def __init__(self, model: nn.Module) -> None:
         # Attention's dropout is a bare number, on the module or on the config.
-        self._rates: list[tuple[Any, str, float]] = [
+        self._rates: list[tuple[object, str, float]] = [
             (owner, name, rate)
             for owner in [*model.modules(), *configs_of(model)]
             for name, rate in vars(owner).items()
@@ -124,26 +114,19 @@ class DropoutSwitch:
         ]
 
     def of_attention(self) -> list[str]:
-        """The config's settings that turn dropout of attention weights on."""
+        """List the config's settings that turn dropout of attention weights on."""
         return [
             f"{name}={rate}"
             for owner, name, rate in self._rates
             if isinstance(owner, PreTrainedConfig) and name.startswith(("attention", "attn"))
         ]
 
-    @contextmanager
-    def off(self) -> Iterator[None]:
-        try:
-            for owner, name, _ in self._rates:
-                setattr(owner, name, 0.0)
-            yield
-        finally:
-            for owner, name, rate in self._rates:
-                setattr(owner, name, rate)
+    def off(self) -> AbstractContextManager[None]:
+        return overriding((owner, name, 0.0) for owner, name, _ in self._rates)
 
 
 @contextmanager
-def checkpointing_activations(model: Any, options: dict[str, Any] | None) -> Iterator[None]:
+def checkpointing_activations(model: PreTrainedModel, options: dict[str, Any] | None) -> Iterator[None]:
     if not getattr(model, "supports_gradient_checkpointing", False):
         raise InputError(f"gradient_checkpointing is set, but {type(model).__name__} does not support it.")
     was_on = is_checkpointing(model)

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from truestep.errors import InputError
 
 
-def embeddings_of(model: Any) -> nn.Module:
+def embeddings_of(model: PreTrainedModel) -> nn.Module:
     try:
         return model.get_input_embeddings()
     except (AttributeError, NotImplementedError):
@@ -18,15 +19,15 @@ def embeddings_of(model: Any) -> nn.Module:
 
 
 @contextmanager
-def noisy_embeddings(model: Any, alpha: float) -> Iterator[None]:
-    """In training mode only. The length is each sequence's own, so the size of the noise does not follow the split."""
+def noisy_embeddings(model: PreTrainedModel, alpha: float) -> Iterator[None]:
+    """Add the noise in training mode. It goes by each sequence's own length, so it does not follow the split."""
     inputs: dict[str, Any] = {}
 
-    def note_inputs(_: nn.Module, positional: Any, named: dict[str, Any]) -> None:
+    def note_inputs(_: nn.Module, positional: object, named: dict[str, Any]) -> None:
         inputs.clear()
         inputs.update({name: named.get(name) for name in ("attention_mask", "position_ids", "input_ids")})
 
-    def add_noise(module: nn.Module, positional: Any, embedded: Tensor) -> Tensor:
+    def add_noise(module: nn.Module, positional: tuple[Tensor, ...], embedded: Tensor) -> Tensor:
         if not module.training:
             return embedded
         # The mask and the positions are not about a decoder's tokens, which may pass through the same embeddings.
@@ -44,12 +45,12 @@ def noisy_embeddings(model: Any, alpha: float) -> Iterator[None]:
 
 
 def _are_same(ids: Tensor, others: Tensor) -> bool:
-    """Comparing the values waits for the device, which comparing addresses mostly spares."""
+    """Compare two tensors of ids, by address first, since comparing the values waits for the device."""
     return ids.shape == others.shape and (ids.data_ptr() == others.data_ptr() or ids.equal(others))
 
 
-def _lengths(embedded: Tensor, attention_mask: Any = None, position_ids: Any = None, **_: Any) -> Tensor:
-    """Of the sequence that each token is in."""
+def _lengths(embedded: Tensor, attention_mask: object = None, position_ids: object = None, **_: object) -> Tensor:
+    """Return the length of the sequence that each token is in."""
     shape = embedded.shape[:-1]
     if isinstance(attention_mask, Tensor) and attention_mask.shape == shape:
         return attention_mask.bool().sum(-1, keepdim=True).clamp(min=1)

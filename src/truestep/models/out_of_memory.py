@@ -1,4 +1,4 @@
-"""Telling when a device has run out of memory, and saying so."""
+"""Detects that a device has run out of memory, and words the error."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -19,7 +19,7 @@ _SIGNS = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC
 
 
 class if_out_of_memory(AbstractContextManager[None]):
-    """Raises another error in its place. As a generator, it would keep the failed pass's tensors in a cycle."""
+    """Raises another error if memory runs out. As a generator, it would keep the failed pass's tensors in a cycle."""
 
     def __init__(self, instead: Callable[[], TruestepError]) -> None:
         self._instead = instead
@@ -35,7 +35,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def unless_out_of_memory(compute: Callable[[], T]) -> T | None:
-    """The result, or None if memory ran out. By then the failed pass's tensors are free."""
+    """Return the result, or None if memory ran out. By then the failed pass's tensors are free."""
     try:
         return compute()
     except (RuntimeError, MemoryError) as error:

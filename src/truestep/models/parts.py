@@ -1,29 +1,46 @@
-"""Looking through a model's wrappers, and at what its `forward` takes."""
+"""Looks through a model's wrappers, and at what its `forward` takes."""
 
 import inspect
 from functools import cached_property
-from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 
-def uncompiled(model: Any) -> Any:
+def uncompiled(model: nn.Module) -> PreTrainedModel:
     return getattr(model, "_orig_mod", model)
 
 
-def tokenizer_of(processing_class: Any) -> Any:
-    """A processor's, or the tokenizer itself."""
+def base_model_of(model: PreTrainedModel) -> PreTrainedModel:
+    """Return the model under a PEFT adapter, or else the model itself."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Return the buffers that are saved, such as BatchNorm's statistics. The others are caches, which may differ."""
+    return {
+        name: buffer
+        for path, module in model.named_modules()
+        for name, buffer in module.named_buffers(path, recurse=False)
+        if name.rpartition(".")[2] not in module._non_persistent_buffers_set
+    }
+
+
+def tokenizer_of(processing_class: PreTrainedTokenizerBase | ProcessorMixin | None) -> PreTrainedTokenizerBase:
+    """Return a processor's tokenizer, or else what was given."""
     return getattr(processing_class, "tokenizer", processing_class)
 
 
-def weights_of(optimizer: Any) -> list[Any]:
+def weights_of(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 class Signature:
-    """Of the model itself, under any adapter or `torch.compile`."""
+    """Describes the `forward` of the model itself, under any adapter or `torch.compile`."""
 
-    def __init__(self, model: Any) -> None:
-        model = uncompiled(model)
-        self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    def __init__(self, model: nn.Module) -> None:
+        self.model = base_model_of(uncompiled(model))
 
     @cached_property
     def arguments(self) -> list[str]:
@@ -40,7 +57,7 @@ class Signature:
 
     @property
     def takes_item_count(self) -> bool:
-        """A bare `**kwargs` is not consent: it may be handed on to a part that takes none."""
+        """Whether it takes `num_items_in_batch`. A bare `**kwargs` may be handed on to a part that takes none."""
         return "num_items_in_batch" in self.arguments or getattr(self.model, "accepts_loss_kwargs", None) is True
 
     @property

@@ -1,9 +1,7 @@
-"""Where a model runs, and in which precision."""
+"""Chooses the device and the precision that a model runs in."""
 
 import logging
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -11,7 +9,7 @@ from torch import nn
 from truestep.config.training import RunArguments
 from truestep.distributed.device import choose_device
 from truestep.errors import InputError
-from truestep.models.deferred import is_deferred, opening
+from truestep.models.deferred import is_deferred, leading_values
 from truestep.models.frozen import rounded_weights
 
 log = logging.getLogger(__name__)
@@ -25,7 +23,7 @@ class Precision:
     device: torch.device
     autocast_dtype: torch.dtype | None = None
 
-    def autocast(self) -> AbstractContextManager[Any]:
+    def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None)
 
 
@@ -44,7 +42,7 @@ def choose_precision(args: RunArguments) -> Precision:
 
 
 def _set_tf32(device: torch.device, *, is_on: bool) -> None:
-    """For the whole process, as PyTorch has no narrower switch."""
+    """Switch TF32 for the whole process, as PyTorch has no narrower switch."""
     if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0):
         # By the older switches, which keep the newer ones in step. The other way round, reading them raises.
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = is_on
@@ -60,7 +58,7 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 def is_coarse(model: nn.Module, precision: Precision | None = None) -> bool:
-    """Whether the model rounds far more than fp32 does. Without `precision`, even without autocast."""
+    """Tell whether the model rounds far more than fp32 does. Without `precision`, autocast is taken to be off."""
     is_half = any(weight.is_floating_point() and weight.element_size() < 4 for weight in model.parameters())
     # cuDNN uses TF32 by default.
     uses_cudnn = any(isinstance(m, _CUDNN_LAYERS) and next(m.parameters()).is_cuda for m in model.modules())
@@ -69,12 +67,12 @@ def is_coarse(model: nn.Module, precision: Precision | None = None) -> bool:
 
 
 def split_tolerance(model: nn.Module, precision: Precision | None = None) -> float:
-    """The relative gap up to which two computations count as the same."""
+    """Return the relative gap up to which two computations count as the same."""
     return 5e-2 if is_coarse(model, precision) else 1e-4
 
 
 def prepare_trained_weights(model: nn.Module, precision: Precision, learning_rate: float) -> None:
-    """Half-precision weights stay as the user loaded them where they can be trained so at all."""
+    """Check and report the trained weights' dtypes. fp16 becomes fp32, and bf16 stays as the user loaded it."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     if not trained:  # it may be there only to be evaluated
         return
@@ -102,6 +100,6 @@ def _share_too_coarse(weights: list[nn.Parameter], update: float) -> float:
     for weight in weights:
         if weight.dtype == torch.bfloat16 and weight.numel():
             step = weight.numel() // 4096 + 1
-            sample = opening(weight) if is_deferred(weight) else weight.detach().flatten()[::step]
+            sample = leading_values(weight) if is_deferred(weight) else weight.detach().flatten()[::step]
             stuck += weight.numel() * ((sample.float() + update).to(sample.dtype) == sample).float().mean().item()
     return stuck / sum(map(torch.numel, weights))

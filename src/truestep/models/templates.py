@@ -1,24 +1,27 @@
-"""`chat_template_path`: giving a tokenizer another's chat template, and the model rows for its tokens."""
+"""`chat_template_path`: gives a tokenizer another's chat template, and the model rows for its tokens."""
 
 import copy
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
-from transformers import AddedToken, AutoTokenizer
+from transformers import AddedToken, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from truestep.data.encoding.chat import ChatTemplate
-from truestep.errors import InputError, one_line
+from truestep.errors import InputError, explaining
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
 
 _FILE_ENDINGS = (".jinja", ".jinja2", ".j2")
 _MARKER = re.compile(r"<[|\uff5c][^\s<>{}'\"]+[|\uff5c]>|<(?:start|end)_of_\w+>")
 
 
-def adopt_template(tokenizer: Any, name: str, embedded: int, trust_remote_code: bool) -> list[int]:
-    """Changes the tokenizer, and returns the ids of the template's special tokens, which the model has to learn.
+def adopt_template(tokenizer: PreTrainedTokenizerBase, name: str, embedded: int, trust_remote_code: bool) -> list[int]:
+    """Give the tokenizer a template, and return the ids of its special tokens, which the model has to learn.
 
     `embedded` is the number of tokens that the model has rows for.
     """
@@ -37,24 +40,18 @@ def adopt_template(tokenizer: Any, name: str, embedded: int, trust_remote_code: 
     return sorted(tokenizer.convert_tokens_to_ids(new))
 
 
-def _read(name: str, trust_remote_code: bool) -> tuple[Any, list[Any]]:
+def _read(name: str, trust_remote_code: bool) -> tuple[str, list[AddedToken]]:
     if os.path.isfile(name) or name.endswith(_FILE_ENDINGS):
-        try:
+        with explaining(f"chat_template_path: {name} cannot be read"):
             template = Path(name).read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise InputError(f"chat_template_path: {name} cannot be read: {one_line(error)}") from None
         if "messages" not in template:
             raise InputError(f"chat_template_path: {name} is no chat template, as it never reads `messages`.")
         markers = dict.fromkeys(_MARKER.findall(template))
         return template, [AddedToken(marker, special=True, normalized=False) for marker in markers]
     if not os.path.isdir(name) and (os.path.isabs(name) or name.startswith(".")):
         raise InputError(f"chat_template_path: there is no file or folder {name}.")
-    try:
+    with explaining(f"chat_template_path: the tokenizer of {name!r} cannot be loaded"):
         donor = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-    except Exception as error:  # the hub client and the file formats each have errors of their own
-        raise InputError(
-            f"chat_template_path: the tokenizer of {name!r} cannot be loaded: {one_line(error)}"
-        ) from error
     if not donor.chat_template:
         raise InputError(f"chat_template_path: the tokenizer of {name!r} has no chat template either.")
     markup = ChatTemplate(donor).markup  # which also shows tokens that the template pieces together
@@ -63,8 +60,8 @@ def _read(name: str, trust_remote_code: bool) -> tuple[Any, list[Any]]:
     return donor.chat_template, [token for token in added if token.content.strip() and token.content in used]
 
 
-def grow_embeddings(model: Any, size: int) -> None:
-    """New rows start near the mean of the old, alike on every process and in every copy of the model."""
+def grow_embeddings(model: PreTrainedModel, size: int) -> None:
+    """Add rows for new tokens. They start near the mean of the old, alike on every rank and in every copy."""
     old_size = model.get_input_embeddings().weight.shape[0]
     if size <= old_size:
         return
@@ -82,8 +79,8 @@ def grow_embeddings(model: Any, size: int) -> None:
             head.bias[old_size:] = head.bias[:old_size].mean()
 
 
-def training_rows(peft_config: Any, model: Any, token_ids: Sequence[int]) -> Any:
-    """A copy of the config, under which those tokens' rows of the embeddings and of the head are trained too."""
+def training_rows(peft_config: "PeftConfig", model: PreTrainedModel, token_ids: Sequence[int]) -> "PeftConfig":
+    """Copy the config, so that those tokens' rows of the embeddings and of the head are trained too."""
     names = {module: name for name, module in model.named_modules()}
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     ends = [embeddings] if head.weight is embeddings.weight else [embeddings, head]

@@ -1,1 +1,1 @@
-"""One model on several processes: whole on each (DDP), or in shards (FSDP2)."""
+"""One model on several ranks: replicated (DDP) or sharded (FSDP2). No other package knows of shards."""

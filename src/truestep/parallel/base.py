@@ -1,8 +1,8 @@
-"""How a step's gradient is made, as one process makes it."""
+"""The interface for making a step's gradient, and its implementation for one process."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -17,15 +17,17 @@ Backward = Callable[[Tensor], object]
 class Turn(NamedTuple):
     batch: MicroBatch
     is_filler: bool = False
-    """It only keeps this process in step with the others, and counts for nothing."""
+    """Filler only keeps this rank in step with the others, and counts for nothing."""
 
 
 @dataclass
 class Parallel:
     processes: Processes = ALONE
+    can_give_up: bool = True
+    """Whether, after a pass has failed, `finish` still ends the step in time with the other ranks."""
 
     def turns(self, batches: list[MicroBatch], objective: Objective, *, pauses: bool) -> list[Turn]:
-        """Called once before each step's passes. `pauses` says that a user's code will run between them."""
+        """Order a step's passes, once before them. `pauses` says that a user's code will run between them."""
         return [Turn(batch) for batch in batches]
 
     def differentiate(self, forward: Forward, backward: Backward, *, is_last: bool) -> None:
@@ -33,29 +35,24 @@ class Parallel:
             backward(loss)
 
     def finish(self, backward: Backward) -> None:
-        """Afterwards the gradients are the sum over all processes' passes."""
-
-    @property
-    def can_give_up(self) -> bool:
-        """Whether, after a pass has failed, `finish` still ends the step in time with the other processes."""
-        return True
+        """End the step's passes. Afterwards the gradients are the sum over all ranks' passes."""
 
     def leave_room_to_give_up(self) -> None:
-        """Called once memory has proved to be short."""
+        """Keep `can_give_up` true for as long as possible, since a step has run out of memory."""
 
     def norm(self, gradients: Sequence[Tensor]) -> Tensor:
         return nn.utils.get_total_norm([it.coalesce().values() if it.is_sparse else it for it in gradients])
 
     def after_update(self) -> None:
-        """Called once the weights have changed."""
+        """Bring the ranks into agreement once the weights have changed."""
 
 
 class Root(nn.Module):
-    """What DDP and FSDP wrap. All of an objective runs in its `forward`, so that may use the model in any way."""
+    """The module that DDP and FSDP wrap. A whole objective runs in its `forward`, and may use the model in any way."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, run: Callable[[], Any]) -> Any:
+    def forward(self, run: Forward) -> Tensor | None:
         return run()

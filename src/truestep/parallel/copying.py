@@ -1,4 +1,4 @@
-"""Giving every process the tensors that rank 0 has."""
+"""Broadcasts rank 0's tensors to the other ranks."""
 
 from collections.abc import Iterable
 
@@ -7,37 +7,27 @@ from torch import Tensor, distributed, nn
 
 from truestep.distributed.agreement import digest, require_same
 from truestep.distributed.base import Processes
-from truestep.models.deferred import is_deferred, opening
+from truestep.models.deferred import is_deferred, leading_values
 
 _ELEMENTS_AT_ONCE = 2**24
 
 
-def start_alike(model: nn.Module, processes: Processes, device: torch.device) -> None:
-    """Processes that made new weights without a seed have different ones.
+def sync_from_main(model: nn.Module, processes: Processes, device: torch.device) -> None:
+    """Give every rank the weights of rank 0, since ranks that made new weights without a seed have different ones.
 
-    Each reads a deferred weight from its own files, so those are compared by how each weight starts.
+    Each rank reads deferred weights from its own files, so those are only compared, by their first values.
     """
     if processes.size > 1:
         tensors = dict([*model.named_parameters(), *model.named_buffers()])
         forms = {name: f"{it.dtype} {list(it.shape)}{' trained' * it.requires_grad}" for name, it in tensors.items()}
-        starts = {f"the start of {name}": digest(opening(it)) for name, it in tensors.items() if is_deferred(it)}
+        starts = {f"the start of {name}": digest(leading_values(it)) for name, it in tensors.items() if is_deferred(it)}
         require_same(processes, "models", forms | starts)
-        copy_from_main([it for it in tensors.values() if not is_deferred(it)], device)
-
-
-def stored_buffers(model: nn.Module) -> list[Tensor]:
-    """Those that are saved, such as BatchNorm's statistics. The others are caches, which may differ."""
-    return [
-        buffer
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set
-    ]
+        broadcast_from_main([it for it in tensors.values() if not is_deferred(it)], device)
 
 
 @torch.no_grad()
-def copy_from_main(tensors: Iterable[Tensor], device: torch.device) -> None:
-    """Small tensors travel together, by way of `device`."""
+def broadcast_from_main(tensors: Iterable[Tensor], device: torch.device) -> None:
+    """Overwrite the tensors with rank 0's. Small ones travel together, by way of `device`."""
     bundles: dict[torch.dtype, list[list[Tensor]]] = {}
     for tensor in tensors:
         of_its_type = bundles.setdefault(tensor.dtype, [[]])

@@ -1,4 +1,4 @@
-"""Gathering layers for passes without gradients, which the ranks need not make together.
+"""Gathers layers for passes without gradients, which the ranks need not make together.
 
 A rank asks for the layer that it needs, and the others lend their shards, whether they are at another layer or done.
 So generation, evaluation and scoring need no equal shapes or lengths. Where all who ask want the same block, that one
@@ -22,17 +22,17 @@ class _Request(NamedTuple):
 
 class Lender:
     def __init__(self, processes: Processes, root: Unit, blocks: Sequence[Unit], on_exchange: Callable[[], None]):
-        """`on_exchange` is called before each host collective."""
+        """Register with the ranks. `on_exchange` is called before each host collective."""
         self._processes, self._root, self._on_exchange = processes, root, on_exchange
         self._units = {unit.name: unit for unit in (root, *blocks)}
         self._owed: Unit | None = None
         """The next of the blocks that all ranks have agreed to gather."""
         self._owed_dtype: torch.dtype | None = None
         self._is_served = False
-        self._number = processes.offer(self)
+        self._number = processes.register(self)
 
     def gather(self, unit: Unit, dtype: torch.dtype | None = None, *, with_following: bool = False) -> None:
-        """A caller that allows `with_following` must call `settle` when its pass ends, however it ends."""
+        """Gather a unit. A caller that allows `with_following` must call `settle` however its pass ends."""
         if unit is self._owed and dtype == self._owed_dtype:
             self._owed = unit.next
             unit.gather(dtype)

@@ -1,4 +1,4 @@
-"""Putting a model where it is trained, and using it there. Callers need not know whether it is whole or sharded."""
+"""Puts a model where it is trained, and uses it there. Callers need not know whether it is whole or sharded."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from truestep.models.deferred import is_deferred, move_unread, read_in
 from truestep.models.frozen import frozen_weights
 from truestep.models.parts import uncompiled, weights_of
 from truestep.parallel.base import Parallel
-from truestep.parallel.copying import start_alike
+from truestep.parallel.copying import sync_from_main
 from truestep.parallel.replicated import Replicated
 from truestep.parallel.sharded import Sharded
 from truestep.parallel.shards import Shards, reshard, shards_of
@@ -23,7 +23,7 @@ from truestep.parallel.units import are_stacked_experts, cast_by_autocast
 
 
 def place(model: nn.Module, processes: Processes, device: torch.device, *, in_shards: bool) -> None:
-    """Every process ends with rank 0's weights. A model in shards is never whole on the device.
+    """Move or shard a model, with rank 0's weights on every rank. A sharded model is never whole on the device.
 
     Deferred weights are read here, straight to the device; under FSDP2, only each rank's rows of them.
     """
@@ -51,7 +51,7 @@ def place(model: nn.Module, processes: Processes, device: torch.device, *, in_sh
     read_in(model, lambda tensor: not (in_shards and is_deferred(tensor) and tensor.ndim))
     if not in_shards and not (is_quantised and model.device == device):
         model.to(device)
-    start_alike(model, processes, device)
+    sync_from_main(model, processes, device)
     if in_shards:
         Shards(uncompiled(model), processes, device)
 
@@ -67,7 +67,7 @@ def parallel_for(model: nn.Module, optimizer: Optimizer, processes: Processes, d
 
 
 def for_trials(model: nn.Module) -> Parallel:
-    """For passes that every process makes on the same data, as if it were alone."""
+    """Return a `Parallel` for passes that every rank makes on the same data, as if it were alone."""
     shards = shards_of(model)
     return Sharded(ALONE, shards) if shards else Parallel()
 
@@ -102,7 +102,7 @@ def open_for_inference(model: nn.Module) -> None:
 
 
 def needs_all_ranks(model: nn.Module) -> bool:
-    """Whether running or saving the model is a collective. Then a pass that fails cannot be taken again."""
+    """Tell whether running or saving the model is a collective. Then a pass that fails cannot be taken again."""
     return shards_of(model) is not None
 
 

@@ -1,4 +1,4 @@
-"""The whole model on every process, under PyTorch's `DistributedDataParallel`."""
+"""The whole model on every rank, under PyTorch's `DistributedDataParallel`."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -8,17 +8,18 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from truestep.distributed.base import Processes
+from truestep.models.parts import stored_buffers
 from truestep.objective import MicroBatch, Objective
 from truestep.parallel.base import Backward, Forward, Parallel, Root, Turn
-from truestep.parallel.copying import copy_from_main, stored_buffers
+from truestep.parallel.copying import broadcast_from_main
 from truestep.versions import DDP_WITHOUT_BUFFER_SYNC
 
 
 class Replicated(Parallel):
-    """Processes make any number of passes, and sync in one backward pass each."""
+    """Lets ranks make any number of passes, and syncs their gradients in one backward pass each."""
 
     def __init__(self, processes: Processes, model: nn.Module, outside: Sequence[Tensor], device: torch.device) -> None:
-        """`outside` are trained weights that the model does not hold."""
+        """Start from rank 0's weights. `outside` are trained weights that the model does not hold."""
         super().__init__(processes)
         embeddings = (it for it in model.modules() if isinstance(it, nn.Embedding | nn.EmbeddingBag))
         self._sparse = [it.weight for it in embeddings if it.sparse]
@@ -29,11 +30,10 @@ class Replicated(Parallel):
         self._root.outside = nn.ParameterList(outside)
         self._root.anchor = self._anchor = nn.Parameter(torch.zeros(1, device=device))
         self._trained: list[bool] = []
-        self._has_synced = False
         self._sizes: list[int] = []
         self._largest_so_far: int | None = None
         """Of the passes that have fitted in memory beside the optimizer's state, which the first update makes."""
-        copy_from_main([*self._root.parameters(), *stored_buffers(model)], device)
+        broadcast_from_main([*self._root.parameters(), *stored_buffers(model).values()], device)
 
     def turns(self, batches: list[MicroBatch], objective: Objective, *, pauses: bool) -> list[Turn]:
         # DDP syncs only the weights that were trained when it was built, and a callback may unfreeze others.
@@ -46,7 +46,7 @@ class Replicated(Parallel):
                 gradient_as_bucket_view=True,
                 **DDP_WITHOUT_BUFFER_SYNC,
             )
-        self._has_synced = False
+        self.can_give_up = True  # until a pass has synced
         self._sizes = [batch.tokens or batch.size for batch in batches]
         return super().turns(batches, objective, pauses=pauses)
 
@@ -60,19 +60,15 @@ class Replicated(Parallel):
         for weight in self._sparse:  # DDP cannot do without these
             if weight.requires_grad and weight.grad is None:
                 weight.grad = torch.zeros_like(weight).to_sparse(1)
-        if not self._has_synced:
+        if self.can_give_up:
             self._pass(lambda: None, backward, syncs=True)
-
-    @property
-    def can_give_up(self) -> bool:
-        return not self._has_synced
 
     def leave_room_to_give_up(self) -> None:
         self._overlaps = False
 
     def after_update(self) -> None:
         self._largest_so_far = 0 if self._largest_so_far is None else max([self._largest_so_far, *self._sizes])
-        copy_from_main(stored_buffers(self._root), self._device)
+        broadcast_from_main(stored_buffers(self._root).values(), self._device)
 
     def _pass(self, forward: Forward, backward: Backward, *, syncs: bool) -> None:
         def loss() -> Tensor:
@@ -84,12 +80,12 @@ class Replicated(Parallel):
 
         with nullcontext() if syncs else self._ddp.no_sync():
             scaled = self._ddp(loss)
-            self._has_synced = syncs
+            self.can_give_up = not syncs
             backward(scaled)
 
 
 def _is_reentrant(loss: Tensor) -> bool:
-    """Then backward passes run inside the backward pass, and DDP would take their weights for unused."""
+    """Tell whether backward passes run inside the backward pass. DDP would take their weights for unused."""
     waiting, seen = [loss.grad_fn], set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:

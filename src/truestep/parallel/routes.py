@@ -1,4 +1,4 @@
-"""Checking that all ranks train through the same layers, without a host collective once their route is known.
+"""Checks that all ranks train through the same layers, without a host collective once their route is known.
 
 The ranks compare each layer of a first pass before they gather it. In later passes a rank only compares its own layers
 with that route. One that leaves the route lends its shards for the rest of it, and so comes to the all-reduce of one
@@ -39,7 +39,7 @@ class Routes:
         return self._expected.get(kind)
 
     def add(self, kind: Hashable, route: Route | None) -> None:
-        """Leaving a route costs gathers, so one that has changed is expected only once it has been repeated."""
+        """Record a route. Leaving one costs gathers, so one that has changed is expected only once it is repeated."""
         self._expected[kind] = route if self._last.get(kind, route) == route else None
         self._last[kind] = route
 
@@ -58,7 +58,7 @@ class TrainingPass:
             self._compare(stop.topic)
 
     def end(self, *, has_loss: bool) -> Route | None:
-        """Its route, unless that cannot be followed without host collectives."""
+        """End the pass and return its route, or None if that cannot be followed without host collectives."""
         self._follow(stop := Stop(f"the end of a training pass {'with' if has_loss else 'without'} a loss"))
         if self._expected is not None:
             self._count_leavers(has_left=False)
@@ -66,7 +66,7 @@ class TrainingPass:
         return None if any(self._compare(stop.topic)) else self._route
 
     def interrupt(self) -> None:
-        """Called before a host collective, such as the request for a layer that runs without gradients."""
+        """Leave the route before a host collective, such as the request for a layer that runs without gradients."""
         if not self._is_comparing:
             self._was_interrupted = True
             self._leave("a pass without gradients or a call to the trainer, inside the loss")
@@ -96,7 +96,7 @@ class TrainingPass:
         return count
 
     def _compare(self, topic: str) -> list[bool]:
-        """Raises unless all ranks have come to `topic`. Gives for each whether its pass was interrupted."""
+        """Raise unless all ranks have come to `topic`. Return for each whether its pass was interrupted."""
         self._is_comparing = True
         try:
             return self._processes.gather(topic, self._was_interrupted)

@@ -1,15 +1,15 @@
-"""A step on a model in shards. Every pass is a collective, so a process with less work makes up for it with filler."""
+"""A step on a sharded model. Every pass is a collective, so a rank with less work makes up for it with filler."""
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, distributed, nn
 
 from truestep.distributed.base import Processes
+from truestep.models.parts import stored_buffers
 from truestep.objective import MicroBatch, Objective
 from truestep.parallel.base import Backward, Forward, Parallel, Turn
-from truestep.parallel.copying import copy_from_main, stored_buffers
+from truestep.parallel.copying import broadcast_from_main
 from truestep.parallel.routes import Routes
 from truestep.parallel.shards import Shards
 from truestep.parallel.tensors import is_sharded, local
@@ -17,18 +17,18 @@ from truestep.parallel.turns import in_lockstep, kind_of
 
 
 class Sharded(Parallel):
-    """Gradients are reduced to shards after each pass, so no process ever holds them whole."""
+    """Reduces gradients to shards after each pass, so that no rank ever holds them whole."""
 
     def __init__(self, processes: Processes, shards: Shards, outside: Sequence[Tensor] = ()) -> None:
-        """`outside` are trained weights that the model does not hold."""
-        super().__init__(processes)
+        """Start from rank 0's weights. `outside` are trained weights that the model does not hold."""
+        super().__init__(processes, can_give_up=False)
         self._shards = shards
         self._weights = shards.weights | {f"#{number}": weight for number, weight in enumerate(outside)}
         self._routes = Routes()
         self._coming: Iterator[Turn] = iter(())
         self._pauses = False
         self._used: set[str] = set()
-        copy_from_main(outside, shards.device)
+        broadcast_from_main(outside, shards.device)
 
     def turns(self, batches: list[MicroBatch], objective: Objective, *, pauses: bool) -> list[Turn]:
         turns, self._pauses = in_lockstep(batches, objective, self.processes, pauses=pauses)
@@ -48,30 +48,26 @@ class Sharded(Parallel):
             scaled, route = shards.run(loss, expected)
             self._routes.add(kind_of(turn.batch), route)
             if scaled is not None:
-                with shards.in_backward():
-                    backward(scaled)
+                shards.is_in_backward = True
+                backward(scaled)
             if not turn.is_filler:
                 self._used |= shards.used
         finally:
+            shards.is_in_backward = False
             shards.reshard()
 
     def finish(self, backward: Backward) -> None:
         whole = {name: weight for name, weight in self._weights.items() if not is_sharded(weight)}
         used = self._used | {name for name, weight in whole.items() if weight.grad is not None}
         # Between the hosts, so that nothing waits for the device.
-        flags = np.packbits([name in used for name in self._weights]).tobytes()
-        theirs = self._shards.processes.gather("the end of a step's passes", flags)
-        anywhere = np.unpackbits(np.bitwise_or.reduce([np.frombuffer(it, np.uint8) for it in theirs]))
-        for (name, weight), is_used in zip(self._weights.items(), anywhere, strict=False):
-            if not is_used:
+        bits = {name: 1 << number for number, name in enumerate(self._weights)}
+        masks = self._shards.processes.gather("the end of a step's passes", sum(bits[name] for name in used))
+        for name, weight in self._weights.items():
+            if not any(mask & bits[name] for mask in masks):
                 weight.grad = None  # not FSDP's zeros, with which the optimizer would still move it
             elif name in whole:
                 weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
                 distributed.all_reduce(weight.grad.div_(self._shards.processes.size))
-
-    @property
-    def can_give_up(self) -> bool:
-        return False
 
     def norm(self, gradients: Sequence[Tensor]) -> Tensor:
         counted_here = [local(it) for it in gradients if is_sharded(it) or self._shards.processes.is_main]
@@ -81,4 +77,4 @@ class Sharded(Parallel):
 
     def after_update(self) -> None:
         self._shards.reshard()  # a callback may have gathered weights that are now stale
-        copy_from_main(stored_buffers(self._shards.root), self._shards.device)
+        broadcast_from_main(stored_buffers(self._shards.root).values(), self._shards.device)

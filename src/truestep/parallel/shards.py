@@ -1,12 +1,10 @@
-"""A model whose weights lie in shards across the processes, under FSDP2.
+"""A model whose weights are sharded across the ranks, under FSDP2.
 
 To run a layer, all ranks must gather its weights at once. With gradients they must all come to the same layer, which
 `routes.py` checks. Without, `lending.py` has the others lend their shards to a rank that needs them.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -19,8 +17,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from truestep.distributed.base import Processes
 from truestep.errors import InputError
+from truestep.models.casts import autocast_dtype
 from truestep.models.parts import uncompiled
-from truestep.parallel.base import Root
+from truestep.parallel.base import Forward, Root
 from truestep.parallel.lending import Lender
 from truestep.parallel.routes import Route, Stop, TrainingPass
 from truestep.parallel.tensors import is_sharded, placed_like, whole
@@ -29,14 +28,15 @@ from truestep.versions import reset_fsdp
 
 
 class Shards:
-    """Each block is gathered while it runs. All other weights belong to the root, and are gathered together."""
+    """Shards a model. Each block is gathered while it runs, and all other weights together, as the root's."""
 
     def __init__(self, model: nn.Module, processes: Processes, device: torch.device) -> None:
         self.processes, self.device = processes, device
         self.root: Any = Root(model)
         self.used: set[str] = set()
         """The weights that the last backward pass on this rank reached."""
-        self._in_backward = False
+        self.is_in_backward = False
+        """Where activation checkpointing runs a block again in the backward pass, FSDP has gathered it already."""
         self._pass: TrainingPass | None = None
         self._trained_blocks: set[Unit] = set()
         """Those that this pass has run with gradients."""
@@ -56,7 +56,7 @@ class Shards:
         for before_it, unit in zip([units[0], *units], units, strict=False):
             # By default FSDP goes by this process's own passes, and those without gradients may differ.
             unit.set_modules_to_backward_prefetch([before_it])
-        self.weights: dict[str, Any] = dict(model.named_parameters())
+        self.weights: dict[str, Tensor] = dict(model.named_parameters())
         self.replacements = WeakIdKeyDictionary({weight: self.weights[name] for name, weight in before.items()})
         self._in_root = [name for name in before if not name.startswith(tuple(f"{it}." for it in blocks))]
         self.root(lambda: None)  # the first module to run becomes FSDP's root
@@ -78,8 +78,8 @@ class Shards:
         if not self._root_unit.is_gathered:
             self._lender.gather(self._root_unit)
 
-    def run(self, forward: Callable[[], Tensor | None], expected: Route | None) -> tuple[Tensor | None, Route | None]:
-        """A forward pass that all ranks make, and its route. Given the route to expect, it makes no host collective."""
+    def run(self, forward: Forward, expected: Route | None) -> tuple[Tensor | None, Route | None]:
+        """Make a forward pass on all ranks. Return its loss and route. An `expected` one spares host collectives."""
 
         def watched() -> Tensor | None:
             self._root_unit.watch()
@@ -95,17 +95,8 @@ class Shards:
         finally:
             self._pass = None
 
-    @contextmanager
-    def in_backward(self) -> Iterator[None]:
-        """Where activation checkpointing runs a block again, FSDP has gathered it already."""
-        self._in_backward = True
-        try:
-            yield
-        finally:
-            self._in_backward = False
-
     def whole_state(self) -> dict[str, Tensor]:
-        """The model's `state_dict` on rank 0's CPU, and nothing on the others. Tied weights stay tied."""
+        """Gather the `state_dict` on rank 0's CPU, and return an empty one on the others. Tied weights stay tied."""
         self.reshard()
         state, wholes = self.root.model.state_dict(keep_vars=True), {}
         for name, tensor in state.items():
@@ -139,19 +130,18 @@ class Shards:
                     vars(module)["_is_fsdp_managed_module"] = False
         model.register_load_state_dict_pre_hook(self._take_own_shards)
 
-    def _before_model(self, *_: Any) -> None:
+    def _before_model(self, *_: object) -> None:
         self._depth += 1
         self.open()
 
-    def _after_model(self, *_: Any) -> None:
+    def _after_model(self, *_: object) -> None:
         self._depth = max(self._depth - 1, 0)
         self._lender.settle()
 
-    def _before_block(self, block: Unit, *_: Any) -> None:
-        if self._in_backward:
+    def _before_block(self, block: Unit, *_: object) -> None:
+        if self.is_in_backward:
             return
-        kind = self.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        dtype = autocast_dtype(self.device)
         if self._pass and (torch.is_grad_enabled() or _is_in_an_autograd_function()):
             self._lender.settle()
             self._train_through(block, dtype, self._pass)
@@ -173,16 +163,16 @@ class Shards:
         block.training_dtype = dtype
         block.set_dtype(dtype)
 
-    def _after_block(self, block: Unit, *_: Any) -> None:
-        if not self._in_backward:
+    def _after_block(self, block: Unit, *_: object) -> None:
+        if not self.is_in_backward:
             block.set_dtype(block.training_dtype)
 
     def _interrupt(self) -> None:
         if self._pass:
             self._pass.interrupt()
 
-    def _take_own_shards(self, model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-        """Lets `load_state_dict` take whole tensors."""
+    def _take_own_shards(self, model: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+        """Let `load_state_dict` take whole tensors."""
         self.reshard()
         for name, weight in model.named_parameters(prefix=prefix.removesuffix("."), remove_duplicate=False):
             if name in state and is_sharded(weight) and not is_sharded(state[name]):
@@ -194,23 +184,23 @@ def shards_of(model: nn.Module) -> Shards | None:
 
 
 def reshard(model: nn.Module) -> None:
-    """So that `parameters()` gives what an optimizer works on, and not gathered copies."""
+    """Drop gathered copies, so that `parameters()` gives what an optimizer works on."""
     if shards := shards_of(model):
         shards.reshard()
 
 
-def _watch(block: Unit, *_: Any) -> None:
+def _watch(block: Unit, *_: object) -> None:
     if torch.is_grad_enabled():
         block.watch()
 
 
 def _is_in_an_autograd_function() -> bool:
-    """Where reentrant checkpointing runs a block that is being trained, with gradients off."""
+    """Detect reentrant checkpointing, which runs a block that is being trained with gradients off."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def _blocks(model: nn.Module) -> dict[str, nn.Module]:
-    """The outermost of the repeated layers that the model says not to split, less those that share a weight."""
+    """Find the outermost repeated layers that the model says not to split, less those that share a weight."""
     classes = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
     listed = {item for module in model.modules() if isinstance(module, nn.ModuleList) for item in module}
     uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))

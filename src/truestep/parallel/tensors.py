@@ -10,7 +10,7 @@ from torch import Tensor, distributed
 from torch.distributed.tensor import DTensor
 
 from truestep.distributed.base import Processes
-from truestep.models.deferred import OPENING_BYTES, opening, read
+from truestep.models.deferred import LEADING_BYTES, leading_values, read
 
 T = TypeVar("T")
 
@@ -69,12 +69,12 @@ def map_once(function: Callable[[str, Tensor], T], tensors: Mapping[str, Tensor]
     return results
 
 
-def openings(tensors: Sequence[Tensor], processes: Processes) -> list[bytes]:
-    """Return the first `OPENING_BYTES` of each tensor. For a sharded one, the ranks exchange only those bytes."""
+def leading_bytes(tensors: Sequence[Tensor], processes: Processes) -> list[bytes]:
+    """Return the first `LEADING_BYTES` of each tensor. For a sharded one, the ranks exchange only those bytes."""
 
     def own_part(tensor: Tensor) -> bytes:
         earlier = processes.rank * _bytes_in_a_shard(tensor, processes) if is_sharded(tensor) else 0
-        return bytes_of(opening(local(tensor))).numpy().tobytes()[: max(0, OPENING_BYTES - earlier)]
+        return bytes_of(leading_values(local(tensor))).numpy().tobytes()[: max(0, LEADING_BYTES - earlier)]
 
     own = list(map(own_part, tensors))
     if not any(map(is_sharded, tensors)):

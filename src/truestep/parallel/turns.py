@@ -1,4 +1,4 @@
-"""The order of a step's micro-batches under FSDP2, where each is a collective and lasts as long as its slowest rank."""
+"""Orders a step's micro-batches under FSDP2, where each is a collective and lasts as long as its slowest rank."""
 
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class _Load(NamedTuple):
 def in_lockstep(
     batches: list[MicroBatch], objective: Objective, processes: Processes, *, pauses: bool
 ) -> tuple[list[Turn], bool]:
-    """As many turns of each kind on every rank, and whether any rank `pauses` between them.
+    """Plan as many turns of each kind on every rank. Also return whether any rank `pauses` between them.
 
     The largest micro-batches go together, which makes the sum of the turns' longest passes least. A rank with too
     few adds filler. It borrows the smallest filler of any rank if it has none, or if its own would hold a turn up.
@@ -56,7 +56,7 @@ def in_lockstep(
 
 
 def kind_of(batch: MicroBatch) -> Hashable:
-    """Micro-batches of one kind run the same layers, and have the same loss terms."""
+    """Return what micro-batches have in common if they run the same layers and have the same loss terms."""
     return batch.route, frozenset(unit for unit, count in batch.counts.items() if count)
 
 

@@ -20,10 +20,10 @@ _ROUTERS = {"gate", "router"}  # which many families run outside autocast
 
 
 class Unit:
-    """All ranks must make the same calls to `gather` and `set_dtype`."""
+    """Gathers and reshards one unit. All ranks must make the same calls to `gather` and `set_dtype`."""
 
     def __init__(self, name: str, module: nn.Module, names: Mapping[Tensor, str], cast: set[str], used: set[str]):
-        """`names` are those of the model's weights, and `cast` those to cast. A backward pass adds to `used`."""
+        """Wrap a sharded module. `cast` are those of the weights' `names` to cast. A backward pass adds to `used`."""
         self.name, self.module = name, module
         self.dtype: torch.dtype | None = None
         """What its matrices are gathered in. None is their own dtype."""
@@ -66,7 +66,7 @@ class Unit:
             group.reshard()
 
     def set_dtype(self, dtype: torch.dtype | None) -> None:
-        """FSDP2 makes one gathered parameter, and frees only its storage. This keeps one for each dtype."""
+        """Set the dtype to gather in. FSDP2 reuses one gathered parameter, so this keeps one for each dtype."""
         if dtype == self.dtype:
             return
         self.reshard()
@@ -87,7 +87,7 @@ class Unit:
 
 
 def cast_by_autocast(model: nn.Module, *, with_experts: bool = True) -> set[str]:
-    """The names of the fp32 weights of matrix products, less those that the model wants kept in fp32."""
+    """Name the fp32 weights of matrix products, less those that the model wants kept in fp32."""
     kept = _ROUTERS.union(*(getattr(it, "_keep_in_fp32_modules_strict", None) or () for it in model.modules()))
     return {
         name
@@ -101,12 +101,12 @@ def cast_by_autocast(model: nn.Module, *, with_experts: bool = True) -> set[str]
 
 
 def are_stacked_experts(module: nn.Module, weight: Tensor) -> bool:
-    """Autocast does not know their grouped product, which runs in whatever dtype the weight has."""
+    """Tell whether a weight holds all experts. Autocast does not know their grouped product, so it casts nothing."""
     return weight.ndim == 3 and "Expert" in type(module).__name__
 
 
-def _reduce(group: Any, *_: Any) -> None:
-    """FSDP2's `post_backward`, given what it needs: on every rank the same gradients, all in one dtype."""
+def _reduce(group: Any, *_: object) -> None:
+    """Run FSDP2's `post_backward` with what it needs: on every rank the same gradients, all in one dtype."""
     trained = [it for it in group.fsdp_params if hasattr(it, "_unsharded_param") and it._unsharded_param.requires_grad]
     if trained:
         dtype = min((it._unsharded_param.dtype for it in trained), key=lambda dtype: dtype.itemsize)

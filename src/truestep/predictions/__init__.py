@@ -1,1 +1,1 @@
-"""From a batch's outputs to what `compute_metrics` and `predict` get: keeping, gathering, arrays, metrics."""
+"""Turns a model's outputs into what `compute_metrics` and `predict` get."""

@@ -1,4 +1,4 @@
-"""The results of batches as what `compute_metrics` and `predict` give: arrays, or an object for each example.
+"""Joins the results of batches for `compute_metrics` and `predict`: into arrays, or an object for each example.
 
 Each function sees one part of the results across all batches. A list or a first axis counts as one entry an example
 only if it has that length in every batch, so two boxes in a batch of two images are not taken for one box each.
@@ -19,13 +19,13 @@ Counts = Sequence[int]
 
 
 class NotArrays(Exception):
-    """Says what the results hold instead."""
+    """Raised where results cannot be joined into arrays. Its message says what they hold instead."""
 
 
 def as_arrays(
     results: Sequence[BatchResult], padding: Mapping[str, int], witnesses_for: Callable[[Any], list[BatchResult]]
 ) -> dict[str, Any]:
-    """Padded and concatenated; containers of arrays are joined part by part."""
+    """Pad and concatenate the results. Containers of arrays are joined part by part."""
 
     def joined(judged: Sequence[BatchResult]) -> dict[str, Any]:
         counts = [result.rows for result in judged]
@@ -50,7 +50,7 @@ def as_batches(results: Sequence[BatchResult]) -> dict[str, Any]:
 def as_objects(
     results: Sequence[BatchResult], witnesses: Sequence[BatchResult], on_undivided: Callable[[str], None]
 ) -> dict[str, Any]:
-    """`on_undivided` is told of an array that has no entry for each example, and is given whole to all of a batch."""
+    """Split the results by example. `on_undivided` is told of an array that cannot be, which each gets whole."""
     total, results = sum(result.rows for result in results), [*results, *witnesses]
     counts, objects = [result.rows for result in results], {}
     for name, batches in _by_field(results).items():
@@ -59,9 +59,7 @@ def as_objects(
             for result, batch in zip(results, batches, strict=True)
         ]
         is_absent = all(batch is None for batch in batches)
-        objects[name] = (
-            None if is_absent else _entries(named, counts, lambda path, at=name: on_undivided(at + path))[:total]
-        )
+        objects[name] = None if is_absent else _entries(named, counts, name, on_undivided)[:total]
     return objects
 
 
@@ -70,7 +68,7 @@ def _by_field(results: Sequence[BatchResult]) -> dict[str, list[Any]]:
 
 
 def _joined(batches: Sequence[Any], counts: Counts, kept: int, padding: int, are_outputs: bool = False) -> Any:
-    """The batches after the first `kept` are witnesses."""
+    """Join one part of the results across the batches. Those after the first `kept` are witnesses."""
     if all(batch is None for batch in batches):
         return None
     if all(map(_is_numeric, batches)):
@@ -87,29 +85,26 @@ def _joined(batches: Sequence[Any], counts: Counts, kept: int, padding: int, are
     return joined if isinstance(batches[0], Mapping) else rebuilt(batches[0], joined)
 
 
-def _entries(batches: Sequence[Any], counts: Counts, on_undivided: Any) -> list[Any]:
+def _entries(batches: Sequence[Any], counts: Counts, path: str, on_undivided: Callable[[str], None]) -> list[Any]:
     if all(map(_is_array, batches)):
         arrays = _unsqueezed(batches, counts)
         if all(array.shape[:1] == (count,) for array, count in zip(arrays, counts, strict=True)):
             return [row for array in arrays for row in array]
         if max(counts) > 1 and any(array.ndim for array in arrays):
-            on_undivided("")
+            on_undivided(path)
     elif _are_lists_of_examples(batches, counts):
         return [entry for batch in batches for entry in batch]
     elif columns := _columns(batches):
-        split = {
-            key: _entries(column, counts, lambda path, at=key: on_undivided(f"[{at!r}]{path}"))
-            for key, column in columns.items()
-        }
+        split = {key: _entries(column, counts, f"{path}[{key!r}]", on_undivided) for key, column in columns.items()}
         return [rebuilt(batches[0], dict(zip(split, row, strict=True))) for row in zip(*split.values(), strict=True)]
     elif len(batches) > 1 and not all(isinstance(batch, list | tuple) for batch in batches):  # as if one has no labels
         pairs = zip(batches, counts, strict=True)
-        return [entry for batch, count in pairs for entry in _entries([batch], [count], on_undivided)]
+        return [entry for batch, count in pairs for entry in _entries([batch], [count], path, on_undivided)]
     return [batch for batch, count in zip(batches, counts, strict=True) for _ in range(count)]
 
 
 def _columns(batches: Sequence[Any]) -> dict[Any, list[Any]] | None:
-    """Each part across the batches, if they are containers of one form."""
+    """List each part across the batches, or return None unless they are containers of one form."""
     first, *others = every = [parts_of(batch) for batch in batches]
     if first is None or any(other is None or other.keys() != first.keys() for other in others):
         return None
@@ -117,7 +112,7 @@ def _columns(batches: Sequence[Any]) -> dict[Any, list[Any]] | None:
 
 
 def _are_lists_of_examples(batches: Sequence[Any], counts: Counts) -> bool:
-    """A tuple is rather several outputs, unless its parts cannot be those of a whole batch."""
+    """Tell whether each batch lists its examples. A tuple is rather several outputs, if its parts suit a batch."""
     pairs = list(zip(batches, counts, strict=True))
     if not all(isinstance(batch, list | tuple) and len(batch) == count for batch, count in pairs):
         return False
@@ -135,18 +130,16 @@ def _is_of_a_batch(value: Any, count: int) -> bool:
 
 
 def _unsqueezed(arrays: Sequence[Any], counts: Counts) -> list[Any]:
-    """A model that squeezes its output does so to a batch of one too."""
+    """Restore the first axis of a batch of one, which a model that squeezes its output has dropped."""
     most = max(array.ndim for array in arrays)
-    return [
-        array[None] if array.ndim < most and count == 1 else array for array, count in zip(arrays, counts, strict=True)
-    ]
+    return [it[None] if it.ndim < most and count == 1 else it for it, count in zip(arrays, counts, strict=True)]
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     return isinstance(value, Tensor | np.ndarray)
 
 
-def _is_numeric(value: Any) -> bool:
+def _is_numeric(value: object) -> bool:
     is_a_list_of_numbers = isinstance(value, list) and all(isinstance(item, Number) for item in value)
     return _is_array(value) or isinstance(value, Number) or is_a_list_of_numbers
 
@@ -160,7 +153,7 @@ def _to_numpy(value: Any) -> Any:
     return converted if isinstance(value, Mapping) else rebuilt(value, converted)
 
 
-def _padded(array: Any, shape: Any, padding: int) -> Any:
+def _padded(array: np.ndarray, shape: np.ndarray, padding: int) -> np.ndarray:
     widths = [(0, 0), *((0, wanted - size) for wanted, size in zip(shape[1:], array.shape[1:], strict=True))]
     if not np.any(widths):
         return array

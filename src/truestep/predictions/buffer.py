@@ -1,19 +1,18 @@
-"""What is kept of a batch for `compute_metrics` and `predict`: the model's outputs, or what it generates."""
+"""Keeps what `compute_metrics` and `predict` need of a batch: the model's outputs, or what it generates."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, is_dataclass
-from dataclasses import fields as dataclass_fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import Cache
+from transformers import Cache, PreTrainedModel
 
 from truestep.data.examples import IGNORED_LABEL
 from truestep.errors import InputError
 from truestep.models.parts import Signature
-from truestep.nested import map_tensors
+from truestep.nested import map_tensors, parts_of
 
 
 @dataclass(frozen=True)
@@ -28,12 +27,12 @@ class BatchResult:
 
 @dataclass(frozen=True)
 class Generation:
-    model: Any
+    model: PreTrainedModel
     options: dict[str, Any]
     pad_token_id: int
 
     def __call__(self, inputs: Mapping[str, Any], label_names: Collection[str]) -> tuple[Tensor, Tensor | None]:
-        """The generated tokens, and the labels to judge them by."""
+        """Generate for a batch. Return the new tokens, and the labels to judge them by."""
         labels = inputs.get("labels")
         inputs = {name: value for name, value in inputs.items() if name not in label_names}
         if not Signature(self.model).is_encoder_decoder:
@@ -46,13 +45,11 @@ class Generation:
         return self.model.generate(**inputs, **options), labels
 
     def _continuations(self, inputs: dict[str, Any], labels: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """A decoder's rows hold their answers. Each is cut before its last run of labels, and padded on the left."""
+        """Continue a decoder's rows, which hold their answers: cut each before its last run of labels, and pad left."""
         ids = inputs.pop("input_ids")
         is_token = inputs.pop("attention_mask", torch.ones_like(ids)).bool()
-        if (
-            "position_ids" in inputs
-            and (inputs.pop("position_ids")[:, 1:][is_token[:, 1:] & is_token[:, :-1]] == 0).any()
-        ):
+        positions = inputs.pop("position_ids", None)
+        if positions is not None and (positions[:, 1:][is_token[:, 1:] & is_token[:, :-1]] == 0).any():
             raise InputError("predict_with_generate needs one example a row, but the data_collator packs them.")
         prompts, answers = [row[kept] for row, kept in zip(ids, is_token, strict=True)], None
         if labels is not None:
@@ -66,7 +63,7 @@ class Generation:
         length = options.pop("max_length", None) or defaults.max_new_tokens or defaults.max_length
         options |= {"max_new_tokens": options.get("max_new_tokens", length), "max_length": None} if length else {}
         if getattr(self.model.config, "output_router_logits", False):
-            options["output_router_logits"] = False  # the model's balancing loss fails on a cached pass
+            options["output_router_logits"] = False  # the model's router loss fails on a cached pass
         inputs = {name: value for name, value in inputs.items() if name != "token_type_ids"} | {
             "input_ids": _padded(prompts, self.pad_token_id, "left"),
             "attention_mask": _padded([torch.ones_like(prompt) for prompt in prompts], 0, "left"),
@@ -104,29 +101,20 @@ class Prediction:
         if "loss" in self.included and loss is not None:
             fields["losses"] = loss.reshape(1).repeat(rows)
         several = {field: parts for field, parts in names.items() if len(parts) > 1}
-        return BatchResult(rows, map_tensors(_off_the_device, fields), several, loss is not None)
+        # Copies, since a slice of the logits would keep all of them.
+        fields = map_tensors(lambda it: it.detach().to("cpu", copy=True), fields)
+        return BatchResult(rows, fields, several, loss is not None)
 
     def _besides_the_loss(self, outputs: Any) -> dict[str, Any]:
-        if is_dataclass(outputs) and not isinstance(outputs, Mapping):
-            outputs = {field.name: getattr(outputs, field.name) for field in dataclass_fields(outputs)}
-        if isinstance(outputs, Mapping):
-            named = {name: it for name, it in outputs.items() if name != "loss" and name not in self.ignored_outputs}
-        elif isinstance(outputs, tuple | list) and outputs and _is_a_scalar(outputs[0]):
-            named = {str(place): value for place, value in enumerate(outputs[1:])}
-        elif isinstance(outputs, tuple):
-            named = {str(place): value for place, value in enumerate(outputs)}
+        if isinstance(outputs, tuple | list):
+            has_loss = bool(outputs) and isinstance(outputs[0], Tensor) and outputs[0].ndim == 0
+            parts = outputs[has_loss:] if has_loss or isinstance(outputs, tuple) else [outputs]
+            named = {str(place): value for place, value in enumerate(parts)}
+        elif (fields := parts_of(outputs)) is not None:
+            named = {name: it for name, it in fields.items() if name != "loss" and name not in self.ignored_outputs}
         else:
             named = {"": outputs}
         return {name: value for name, value in named.items() if value is not None and not isinstance(value, Cache)}
-
-
-def _is_a_scalar(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.ndim == 0
-
-
-def _off_the_device(tensor: Tensor) -> Tensor:
-    """A copy, since a slice of the logits would keep all of them."""
-    return tensor.detach().to("cpu", copy=True)
 
 
 def _start_of_last_answer(labels: Tensor) -> int:

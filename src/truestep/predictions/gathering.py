@@ -1,4 +1,4 @@
-"""Bringing the results of an evaluation together from all processes, in the order of the dataset."""
+"""Gathers the results of an evaluation from all ranks, in the order of the dataset."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ class Collection:
     processes: Processes
     batch_size: int
     stream_to: Callable[[BatchResult, bool], None] | None = None
-    """Is given each batch's result as soon as it can be had, and whether it is the last."""
+    """Called with each batch's result as soon as it has been gathered, and whether it is the last."""
     keeps: bool = True
 
     _own: dict[tuple[int, int], BatchResult] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""The form in which results reach `compute_metrics`, as the settings choose it."""
+"""Hands results to `compute_metrics` in the form that the settings choose."""
 
 import logging
 from collections import defaultdict
@@ -21,19 +21,19 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Judge:
-    compute_metrics: Any
+    compute_metrics: Callable[..., dict[str, Any]] | None
     args: TrainingArguments
     device: torch.device
     generation: Generation | None
     result_of: Callable[[int], BatchResult]
-    """Of a further batch with so many rows."""
+    """Computes the result of a further batch with so many rows."""
     said: set[str]
-    """Kept by the trainer, so that later evaluations do not repeat a remark."""
+    """The remarks made so far. The trainer keeps them, so that later evaluations repeat none."""
     streamed: dict[str, Any] = field(default_factory=dict)
     _witnesses: list[BatchResult] | None = None
 
     def arranged(self, results: Sequence[BatchResult]) -> dict[str, Any]:
-        """The arguments of an `EvalPrediction`."""
+        """Arrange the results as the arguments of an `EvalPrediction`."""
         if not self.args.eval_use_gather_object:
             if not self.args.eval_do_concat_batches:
                 return as_batches(results)
@@ -49,7 +49,7 @@ class Judge:
         return as_objects(results, self._witnesses_for(results), self._name_undivided)
 
     def stream(self, result: BatchResult, is_last: bool) -> None:
-        if result.fields["label_ids"] is None and not result.has_loss:
+        if self.compute_metrics is None or (result.fields["label_ids"] is None and not result.has_loss):
             return
         if self.args.eval_use_gather_object:
             fields = as_objects([result], self._witnesses_for([result]), self._name_undivided)
@@ -59,7 +59,7 @@ class Judge:
         self.streamed = metrics if is_last else {}
 
     def _witnesses_for(self, results: Sequence[BatchResult]) -> list[BatchResult]:
-        """Where all batches are of one size, one of another shows which lengths follow the size."""
+        """Where all batches are of one size, run one of another, which shows the lengths that follow the size."""
         if len({result.rows for result in results}) > 1:
             return []
         if self._witnesses is None:

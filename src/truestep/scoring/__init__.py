@@ -1,1 +1,1 @@
-"""From sequences to the log-probs of their trained tokens, with every shared prefix computed once."""
+"""Turns sequences into scores of their trained tokens, with every shared prefix computed once."""

@@ -1,8 +1,7 @@
 """Causal attention over a token tree, as one of transformers' attention implementations."""
 
 from contextlib import AbstractContextManager
-from functools import cached_property
-from typing import Any
+from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
@@ -21,13 +20,17 @@ _IMPLEMENTATION = "truestep_tree"
 
 
 class TreePattern:
-    """Which nodes of a tree see which, in the form that a kernel takes. It is built once, and used by every layer."""
+    """Holds which nodes of a tree see which, in the form that a kernel takes. All layers share one."""
 
     def __init__(self, tree: TokenTree, device: torch.device, kernel: str = "sdpa") -> None:
-        """`kernel` is the one to prefer, as `kernel_for_trees` names it."""
-        self._tree, self._device, self._kernel = tree, device, kernel
+        """Prepare to attend over a tree. `kernel` is the one to prefer, as `kernel_for_trees` names it."""
+        self._tree, self._kernel = tree, kernel
         self.windows_used: set[int | None] = set()
         self.kernels_used: set[str] = set()
+        # Each is built when a layer first needs it.
+        self._keys_a_node = cache(partial(keys_a_node, tree))
+        self._tiles = cache(partial(Tiles, tree, device, is_fused=kernel != "eager"))
+        self._blocks, self._branches = cache(partial(Blocks, tree, device)), cache(partial(Branches, tree, device))
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         dtype = compute_dtype(value)
@@ -36,43 +39,27 @@ class TreePattern:
         self.windows_used.add(scoring.window)
         self.kernels_used.add(kernel)
         if is_flash(kernel):
-            return self._branches.attend_by(kernel, layer, query, key, value, scoring)
+            return self._branches().attend_by(kernel, layer, query, key, value, scoring)
         layout = self._branches if kernel == VARLEN else self._blocks if kernel == FLEX else self._tiles
-        return layout.attend(query, key, value, scoring)
+        return layout().attend(query, key, value, scoring)
 
     def _kernel_for(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> str:
-        """The fastest kernel that suits the layer and the tree, and that has passed its check."""
+        """Choose the fastest kernel that suits the layer and the tree, and that has passed its check."""
         is_half = query.element_size() == 2
         if self._kernel == "eager" or (is_flash(self._kernel) and is_half):
             return self._kernel
         if self._kernel not in (VARLEN, FLEX) or scoring.dropout:
             return "sdpa"
         is_usual = is_half and scoring.softcap is None and scoring.sinks is None and query.shape[3] == value.shape[3]
-        is_wide = self._keys_a_node > most_keys_a_node(query.shape[1] // key.shape[1])
+        is_wide = self._keys_a_node() > most_keys_a_node(query.shape[1] // key.shape[1])
         suits_varlen = self._kernel == VARLEN and is_usual and not is_wide
         if suits_varlen and passes(VARLEN, Variant.of(query, key, value, scoring)):
             return VARLEN
         return FLEX if passes(FLEX, Variant.of(query, key, value, scoring, bucket_of(self._tree))) else "sdpa"
 
-    @cached_property
-    def _keys_a_node(self) -> float:
-        return keys_a_node(self._tree)
-
-    @cached_property
-    def _tiles(self) -> Tiles:
-        return Tiles(self._tree, self._device, is_fused=self._kernel != "eager")
-
-    @cached_property
-    def _blocks(self) -> Blocks:
-        return Blocks(self._tree, self._device)
-
-    @cached_property
-    def _branches(self) -> Branches:
-        return Branches(self._tree, self._device)
-
 
 def kernel_for_trees(implementation: str, device: torch.device) -> str:
-    """The kernel to prefer for a model with this `attn_implementation`."""
+    """Name the kernel to prefer for a model with this `attn_implementation`."""
     if implementation == "eager" or is_flash(implementation):
         return implementation
     if not is_a_gpu(device):  # elsewhere `varlen_attn` does not run, and FlexAttention has no backward pass
@@ -94,9 +81,9 @@ def tree_attention(
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **_: Any,
+    **_: object,
 ) -> tuple[Tensor, None]:
-    """Takes [1, heads, nodes, width] and gives [1, nodes, heads, width], as transformers expects."""
+    """Attend over a tree, from [1, heads, nodes, width] to [1, nodes, heads, width], as transformers expects."""
     if (pattern := tree_pattern or packed_pattern) is None:
         raise NotImplementedError("its layers do not hand extra arguments on to attention")
     if attention_mask is not None:
@@ -106,7 +93,7 @@ def tree_attention(
 
 
 def attending_over_trees(model: nn.Module) -> AbstractContextManager[None]:
-    """Only for a while, so that between micro-batches the model can still `generate`."""
+    """Switch the model to tree attention, only for a while, so that between micro-batches it can still `generate`."""
     return attending_by(model, lambda _: _IMPLEMENTATION)
 
 

@@ -25,12 +25,12 @@ _LIBRARY = torch.library.Library("truestep", "FRAGMENT")
 
 
 def compiles_on(device: torch.device) -> bool:
-    """Whether compiling pays. On a CPU it would need a C++ compiler, and take longer than many a run."""
+    """Tell whether compiling pays. On a CPU it would need a C++ compiler, and take longer than many a run."""
     return device.type == "cuda"
 
 
 def fused(*, by_rows: bool) -> Callable[[Function], Function]:
-    """Makes a function the operator `torch.ops.truestep.<name>`, which has no derivative and changes no input.
+    """Make a function the operator `torch.ops.truestep.<name>`, which has no derivative and changes no input.
 
     The first dimension of its first argument counts tokens. `by_rows` says that it does so in every input and output,
     and that the rows are independent, so that comparing some of them is enough.
@@ -46,7 +46,7 @@ def fused(*, by_rows: bool) -> Callable[[Function], Function]:
 
 
 def relative_gap(found: Tensor, expected: Tensor) -> float:
-    """The norm of the difference over that of `expected`, where that is finite."""
+    """Return the norm of the difference over that of `expected`, counting only where that is finite."""
     is_known = expected.isfinite()
     error, size = (it.where(is_known, 0).norm() for it in (found.float() - expected, expected.float()))
     return (error / (size + 1e-30)).nan_to_num(torch.inf).item()
@@ -91,7 +91,7 @@ class Kernel:
         return torch.compile(self._function, fullgraph=True, backend=self._compile)
 
     def _compile(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Any:
-        """Called for every new variant, so that each one is checked."""
+        """Compile a new variant with Inductor, and mark it as still to be checked."""
         from torch import _inductor
 
         self._is_checked = False

@@ -23,17 +23,17 @@ from truestep.versions import VARLEN_WITH_GROUPED_QUERIES
 
 
 def keys_a_node(tree: TokenTree) -> float:
-    """How many keys there are for each node, once each leaf has its own copy of its ancestors'."""
+    """Count the keys for each node, once each leaf has its own copy of its ancestors'."""
     return float((tree.depths[np.array(_run_bounds(tree)[1:]) - 1] + 1).sum() / len(tree))
 
 
 def most_keys_a_node(group: int) -> int:
-    """Beyond this a tree is too wide for those copies. Keys are smaller where `group` query heads share each."""
+    """Return the most `keys_a_node` that is worth the copies. Keys are smaller where `group` query heads share each."""
     return 8 if group > 1 else 4
 
 
 def sequence_bounds(queries: Sequence[int], keys: Sequence[int], device: torch.device) -> dict[str, Any]:
-    """For sequences of these lengths, end to end: what FlashAttention needs, under transformers' names."""
+    """Build FlashAttention's arguments, under transformers' names, for sequences of these lengths end to end."""
     return {
         "cu_seq_lens_q": sent_to(device, np.cumsum([0, *queries]), torch.int32),
         "cu_seq_lens_k": sent_to(device, np.cumsum([0, *keys]), torch.int32),
@@ -65,7 +65,7 @@ class Branches:
     def attend_by(
         self, kernel: str, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:
-        """Through transformers' wrapper of the FlashAttention that `kernel` names."""
+        """Attend through transformers' wrapper of the FlashAttention that `kernel` names."""
         with attending_by(layer, lambda _: kernel):  # transformers picks the version by the layer's config
             return ALL_ATTENTION_FUNCTIONS[kernel](
                 layer,
@@ -100,7 +100,7 @@ class _Copies(Function):
 
 
 def _by_token(states: Tensor) -> Tensor:
-    """From [1, heads, nodes, width] to [nodes, heads, width]."""
+    """Reshape [1, heads, nodes, width] to [nodes, heads, width]."""
     return states.squeeze(0).transpose(0, 1)
 
 

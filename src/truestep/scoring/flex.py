@@ -22,12 +22,12 @@ _NO_WINDOW = 2**30
 
 
 def bucket_of(tree: TokenTree) -> int:
-    """The size that a tree is padded to: a power of two, so that few sizes are compiled."""
+    """Return the size that a tree is padded to: a power of two, so that few sizes are compiled."""
     return max(_SMALLEST_BUCKET, 1 << (len(tree) - 1).bit_length())
 
 
 class Blocks:
-    """No block of padding is computed."""
+    """Attends over a padded tree under a block mask. No block of padding is computed."""
 
     def __init__(self, tree: TokenTree, device: torch.device, size: int | None = None) -> None:
         self.size = size or bucket_of(tree)
@@ -74,7 +74,7 @@ class Blocks:
         return BlockMask.from_kv_blocks(*self._listed(some & ~whole), *self._listed(whole), BLOCK, sees)
 
     def _pairs_of_blocks(self, window: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-        """As [query block, key block]: where some query may see some key, and where all see all."""
+        """Mark, as [query block, key block], where some query may see some key, and where all see all."""
         ends, depths = self._ends.reshape(-1, BLOCK), self._depths.reshape(-1, BLOCK)
         starts = np.arange(0, self.size, BLOCK)
         first = starts[:, None]
@@ -83,7 +83,7 @@ class Blocks:
         return some, whole
 
     def _listed(self, pairs: NDArray[np.bool_]) -> tuple[Tensor, Tensor]:
-        """For each query block, how many key blocks it has, and those first."""
+        """Count each query block's key blocks, and order them with those first."""
         counts, order = pairs.sum(axis=1)[None, None], np.argsort(~pairs, axis=1, kind="stable")[None, None]
         return sent_to(self._device, counts, torch.int32), sent_to(self._device, order, torch.int32)
 

@@ -1,4 +1,4 @@
-"""The commonest layers with backward passes by hand, which go over memory less often and keep less of it.
+"""Fused layers: the commonest layers with backward passes by hand, which go over memory less and keep less of it.
 
 Inputs are [tokens, width], in the type to compute in. A layer that may add to its weight's gradient in place keeps the
 weight as an attribute, since under activation checkpointing a saved tensor comes back as another object.
@@ -25,17 +25,15 @@ class Matrix(NamedTuple):
     """Whether it is [inputs, outputs], as in GPT-2."""
 
     def forward(self, rows: Tensor, bias: Tensor | None = None) -> Tensor:
-        weight = cast(self.weight, rows.dtype)
-        return linear(
-            rows, weight.T if self.is_transposed else weight, None if bias is None else cast(bias, rows.dtype)
-        )
+        weight, bias = cast(self.weight, rows.dtype), None if bias is None else cast(bias, rows.dtype)
+        return linear(rows, weight.T if self.is_transposed else weight, bias)
 
     def backward(self, grad: Tensor) -> Tensor:
         weight = cast(self.weight, grad.dtype)
         return linear(grad, weight if self.is_transposed else weight.T)
 
     def gradient(self, grad: Tensor, rows: Tensor) -> Tensor | None:
-        """The weight's gradient, or None once that has been added to `weight.grad`."""
+        """Return the weight's gradient, or add it to `weight.grad` and return None."""
         left, right = (rows.T, grad) if self.is_transposed else (grad.T, rows)
         if not can_add_in_place(self.weight):
             return left @ right
@@ -159,7 +157,7 @@ class Gate(Function):
 
 
 class Rotary(Function):
-    """Queries and keys are [tokens, heads, width]."""
+    """Rotary positions on queries and keys, which are [tokens, heads, width]."""
 
     @staticmethod
     def forward(

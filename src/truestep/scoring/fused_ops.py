@@ -1,4 +1,4 @@
-"""What lies between a model's matrix products, forward and backward, each as one fused operator.
+"""Fused operators for what lies between a model's matrix products, forward and backward.
 
 Inputs have tokens first. Temporaries are changed in place, which spares the uncompiled functions passes over memory.
 """
@@ -15,7 +15,7 @@ ACTIVATIONS = ("silu", "tanh", "none")
 
 @fused(by_rows=False)
 def rms_norm(rows: Tensor, weight: Tensor, offset: int, epsilon: float, dtype: torch.dtype) -> list[Tensor]:
-    """The normalised rows times `offset + weight`, and each row's scale (Zhang and Sennrich 2019)."""
+    """Return the normalised rows times `offset + weight`, and each row's scale (Zhang and Sennrich 2019)."""
     rows = rows.float()
     scale = torch.linalg.vector_norm(rows, dim=1, keepdim=True).square_().div_(rows.shape[1]).add_(epsilon).rsqrt_()
     return [(rows * scale).mul_(weight.float() + offset).to(dtype), scale]
@@ -25,7 +25,7 @@ def rms_norm(rows: Tensor, weight: Tensor, offset: int, epsilon: float, dtype: t
 def rms_norm_backward(
     grad: Tensor, rows: Tensor, scale: Tensor, weight: Tensor, offset: int, wants_weight: bool
 ) -> list[Tensor]:
-    """The gradient of the rows, and that of the weight if it is wanted."""
+    """Return the gradient of the rows, and that of the weight if it is wanted."""
     grad, unit = grad.float(), rows * scale
     aligned, gain = grad * unit, weight.float() + offset
     grad_weight = [aligned.sum(dim=0).to(weight.dtype)] if wants_weight else []
@@ -35,13 +35,13 @@ def rms_norm_backward(
 
 @fused(by_rows=True)
 def gate(gates: Tensor, values: Tensor, activation: str) -> list[Tensor]:
-    """`activation(gates) * values` (Shazeer 2020, "GLU Variants Improve Transformer")."""
+    """Return `activation(gates) * values` (Shazeer 2020, "GLU Variants Improve Transformer")."""
     return [_activated(gates, activation).mul_(values)]
 
 
 @fused(by_rows=True)
 def gate_backward(grad: Tensor, gates: Tensor, values: Tensor, activation: str, wants_output: bool) -> list[Tensor]:
-    """The gradients of the gates and of the values, and the output once more if it is wanted."""
+    """Return the gradients of the gates and of the values, and the output once more if it is wanted."""
     opened = _activated(gates, activation)
     output = [opened * values] if wants_output else []
     if activation == "silu":
@@ -53,7 +53,7 @@ def gate_backward(grad: Tensor, gates: Tensor, values: Tensor, activation: str, 
 
 @fused(by_rows=True)
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype, backward: bool) -> list[Tensor]:
-    """Rotary positions on [tokens, heads, width], with each half of a head paired with the other (Su et al. 2021).
+    """Apply rotary positions to [tokens, heads, width], pairing the two halves of each head (Su et al. 2021).
 
     With `backward` it applies the transposed rotation, which takes the outputs' gradients to the inputs'.
     """

@@ -1,6 +1,6 @@
-"""Putting fused layers in the place of a model's modules, while a micro-batch runs.
+"""Puts fused layers in the place of a model's modules, while a micro-batch runs.
 
-A stand-in is set on the instance, and leaves to the module itself any call that it does not expect. Rotary positions
+A fused layer is set on the instance, and leaves to the module any call that it does not expect. Rotary positions
 are a function in the family's file, and not a module, so there the file's name for it is rebound.
 """
 
@@ -17,21 +17,21 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from truestep.models.casts import autocast_dtype, compute_dtype
-from truestep.models.modes import in_mode
+from truestep.models.modes import in_mode, overriding
 from truestep.randomness import isolated
 from truestep.scoring import fused_layers, recognising
 from truestep.scoring.in_place import FusedForward, can_add_in_place, is_plain, is_unaltered
 
-StandIn = Callable[[Any, Tensor], Tensor | None]
-"""Gives a module's output for an input, or None where it cannot."""
+FusedLayer = Callable[[Any, Tensor], Tensor | None]
+"""Computes a module's output for an input, or None where it cannot."""
 
 _ROTARY = "apply_rotary_pos_emb"
 
 
 class Measured(NamedTuple):
-    stand_in: StandIn
-    make_up: list[Any] | None = None
-    """Of the module when it was measured. None if the stand-in looks at the module anew in each call."""
+    fused_layer: FusedLayer
+    structure: list[Any] | None = None
+    """The module's `_structure` when it was measured, or None if the layer looks at it anew in each call."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class FusedLayers:
 
 
 def find_fused_layers(model: nn.Module, before_products: Collection[nn.Module] = ()) -> FusedLayers:
-    """The norms that are `before_products` may give their output in autocast's type, as it would be cast anyway."""
+    """Find the modules to fuse. Norms `before_products` may output autocast's dtype, as it would be cast anyway."""
     files = {sys.modules.get(type(module).__module__) for module in model.modules()}
     rotaries = {file: vars(file)[_ROTARY] for file in files if file and _ROTARY in vars(file)}
     with torch.no_grad(), in_mode(model, training=True), isolated(torch.device("cpu")):
@@ -54,27 +54,24 @@ def find_fused_layers(model: nn.Module, before_products: Collection[nn.Module] =
 
 
 def fused_matrix_layers(model: nn.Module) -> FusedLayers:
-    """Those for embeddings and linear layers alone, with or without LoRA. They suit a model of any kind."""
+    """Fuse only embeddings and linear layers, with or without LoRA. Those suit a model of any kind."""
     with torch.no_grad(), isolated(torch.device("cpu")):
-        return FusedLayers({it: Measured(stand_in) for it in model.modules() if (stand_in := _by_type(it))})
+        return FusedLayers({it: Measured(layer) for it in model.modules() if (layer := _by_type(it))})
 
 
 @contextmanager
 def using_fused_layers(fused: FusedLayers) -> Iterator[None]:
-    """A module that has been changed since, or has a hook on a part that a stand-in would pass by, stays as it is."""
-    with ExitStack() as stack:
-        for module, (stand_in, make_up) in fused.modules.items():
-            if "forward" not in vars(module) and (make_up is None or make_up == _make_up(module)):
-                vars(module)["forward"] = FusedForward(_forward, module, stand_in)
+    """Swap the fused layers in, except where a module has changed since or a bypassed part has a hook."""
+    unpatched = [(file, own) for file, own in fused.rotaries.items() if vars(file)[_ROTARY] is own]
+    with ExitStack() as stack, overriding((file, _ROTARY, partial(_rotary, own)) for file, own in unpatched):
+        for module, (fused_layer, structure) in fused.modules.items():
+            if "forward" not in vars(module) and (structure is None or structure == _structure(module)):
+                vars(module)["forward"] = FusedForward(_forward, module, fused_layer)
                 stack.callback(vars(module).pop, "forward")
-        for file, own in fused.rotaries.items():
-            if vars(file)[_ROTARY] is own:
-                setattr(file, _ROTARY, partial(_rotary, own))
-                stack.callback(setattr, file, _ROTARY, own)
         yield
 
 
-def _by_type(module: nn.Module) -> StandIn | None:
+def _by_type(module: nn.Module) -> FusedLayer | None:
     if type(module) is nn.Embedding:
         return _embedding
     if type(module) in (nn.Linear, Conv1D):
@@ -83,19 +80,19 @@ def _by_type(module: nn.Module) -> StandIn | None:
 
 
 def _measured(module: nn.Module, is_before_a_product: bool) -> Measured | None:
-    if stand_in := _by_type(module):
-        return Measured(stand_in)
+    if fused_layer := _by_type(module):
+        return Measured(fused_layer)
     if not all(map(is_unaltered, module.children())):
         return None
     if (offset := recognising.rms_norm_offset(module)) is not None:
-        return Measured(partial(_rms_norm, offset, is_before_a_product), _make_up(module))
+        return Measured(partial(_rms_norm, offset, is_before_a_product), _structure(module))
     if activation := recognising.gate_activation(module):
-        return Measured(partial(_gated_block, activation), _make_up(module))
+        return Measured(partial(_gated_block, activation), _structure(module))
     return None
 
 
-def _make_up(module: nn.Module) -> list[Any]:
-    """The code, the plain settings and the hooks of a module and of the parts that its stand-in passes by."""
+def _structure(module: nn.Module) -> list[Any]:
+    """Describe the code, plain settings and hooks of a module and of the parts that its fused layer bypasses."""
 
     def settings(part: nn.Module) -> dict[str, Any]:
         plain = {name: it for name, it in vars(part).items() if isinstance(it, int | float | str) or callable(it)}
@@ -105,9 +102,9 @@ def _make_up(module: nn.Module) -> list[Any]:
     return [list(map(is_unaltered, parts)), *((type(part).forward, settings(part)) for part in [module, *parts])]
 
 
-def _forward(module: nn.Module, stand_in: StandIn, *inputs: Any, **named: Any) -> Any:
+def _forward(module: nn.Module, fused_layer: FusedLayer, *inputs: Any, **named: Any) -> Any:
     is_usual = len(inputs) == 1 and not named and type(inputs[0]) is Tensor and inputs[0].numel()
-    output = stand_in(module, inputs[0]) if is_usual else None
+    output = fused_layer(module, inputs[0]) if is_usual else None
     return type(module).forward(module, *inputs, **named) if output is None else output
 
 
@@ -160,14 +157,13 @@ def _gated_block(activation: str, block: Any, states: Tensor) -> Tensor | None:
 
 
 def _rotary(own: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
-    """Queries and keys are [batch, heads, tokens, width], and the cosines and sines [batch or 1, tokens, width]."""
+    """Fuse rotary positions on [batch, heads, tokens, width], with cosines and sines of [batch or 1, tokens, width]."""
     if named or [getattr(it, "ndim", 0) for it in inputs] != [4, 4, 3, 3]:
         return own(*inputs, **named)
     query, key, cos, sin = inputs
     batch, _, length, width = query.shape
-    if cos.shape[1:] != (length, width) or key.shape[2:] != (length, width) or cos.requires_grad:
-        return own(*inputs)
-    if not query.dtype == key.dtype != torch.float64:
+    is_whole_width = cos.shape[1:] == key.shape[2:] == (length, width)
+    if not (is_whole_width and query.dtype == key.dtype != torch.float64) or cos.requires_grad:
         return own(*inputs)
     by_token = [it.transpose(1, 2) for it in (query, key)] + [it.expand(batch, -1, -1) for it in (cos, sin)]
     rotated = fused_layers.Rotary.apply(*(it.flatten(0, 1) for it in by_token), compute_dtype(query))

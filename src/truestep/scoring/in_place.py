@@ -1,11 +1,10 @@
-"""Adding gradients straight into a weight's `grad`.
+"""Adds gradients straight into a weight's `grad`.
 
 Autograd gives each use of a weight a gradient of the weight's full size, and adds those up afterwards. That is the
 whole model allocated and gone over once more in every micro-batch, and a tied embedding twice.
 """
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,22 +12,22 @@ from torch import Tensor, nn
 from truestep.scoring.products import add_product, product
 
 
-class FusedForward(partial[Any]):
+class FusedForward(partial[object]):
     """A `forward` that is set on a module for a while, and computes what the module's class does."""
 
 
 def is_unaltered(module: nn.Module) -> bool:
-    """Whether calling the module does just what its class does."""
+    """Tell whether calling the module does just what its class does."""
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
     return not any(hooks) and isinstance(vars(module).get("forward"), FusedForward | None)
 
 
-def is_plain(module: Any, kind: type[nn.Module]) -> bool:
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     return type(module) is kind and type(module.weight) is nn.Parameter and is_unaltered(module)
 
 
-def can_add_in_place(weight: Any) -> bool:
-    """Not where a hook waits for the gradient, or where many small sums would lose digits."""
+def can_add_in_place(weight: Tensor) -> bool:
+    """Tell whether `grad` may be added to: not where a hook waits for it, or where many small sums lose digits."""
     is_watched = weight._backward_hooks or weight._post_accumulate_grad_hooks
     return type(weight) is nn.Parameter and weight.requires_grad and weight.dtype == torch.float32 and not is_watched
 

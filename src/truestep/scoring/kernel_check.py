@@ -1,4 +1,4 @@
-"""Checking an attention kernel on the device in hand, forward and backward, before any result of it is used."""
+"""Checks an attention kernel on the device in hand, forward and backward, before any result of it is used."""
 
 import logging
 from collections.abc import Callable
@@ -49,7 +49,7 @@ _verdicts: dict[tuple[str, Variant], bool] = {}
 
 
 def passes(kernel: str, variant: Variant) -> bool:
-    """Whether the kernel gives what attention written out in fp32 does. It is tried once."""
+    """Tell whether the kernel gives what attention written out in fp32 does. Each variant is tried once."""
     if (kernel, variant) not in _verdicts:
         failure = _failure(kernel, variant)
         if failure and all(has_passed for (other, _), has_passed in _verdicts.items() if other == kernel):
@@ -79,7 +79,7 @@ def _failure(kernel: str, variant: Variant) -> str | None:
 
 
 def _gap_of(kernel: str, variant: Variant) -> float:
-    """The largest relative error of the output and of the gradients, on a tree with forks that spans several blocks."""
+    """Measure the largest relative error of the output and gradients, on a forked tree that spans several blocks."""
     prompt, device = [1] * 200, variant.device
     sequences = [[0] * 5, [*prompt, *[2] * 90], [*prompt, 3], [*prompt[:7], *[4] * 140]]
     tree, draws = build_tree([np.array(it, dtype=np.int32) for it in sequences]), torch.Generator().manual_seed(0)
@@ -99,9 +99,8 @@ def _gap_of(kernel: str, variant: Variant) -> float:
 
     fast = Branches(tree, device) if kernel == VARLEN else Blocks(tree, device, variant.size)
     plain = Tiles(tree, device, is_fused=False)
-    return max(
-        max(
-            map(relative_gap, results(fast.attend, variant.dtype, window), results(plain.attend, torch.float32, window))
-        )
-        for window in (_WINDOWS if variant.has_window else [None])
-    )
+    gaps: list[float] = []
+    for window in _WINDOWS if variant.has_window else [None]:
+        found, expected = results(fast.attend, variant.dtype, window), results(plain.attend, torch.float32, window)
+        gaps += map(relative_gap, found, expected)
+    return max(gaps)

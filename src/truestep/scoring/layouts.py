@@ -30,7 +30,7 @@ class LaidOut:
 
 
 def has_pattern(layout: Layout, packing: Packing) -> bool:
-    """Whether the tree's attention takes the place of the model's own."""
+    """Tell whether the tree's attention takes the place of the model's own."""
     return layout == "tree" or (layout == "packed" and packing == "pattern")
 
 
@@ -47,11 +47,9 @@ def lay_out(
     inputs: dict[str, Any]
     if has_pattern(layout, packing):
         tree = build_tree(sequences, shares=layout == "tree")
-        inputs, pattern = (
-            {"input_ids": rows(tree.tokens), "position_ids": rows(tree.depths)},
-            TreePattern(tree, device, kernel),
-        )
-        return LaidOut(inputs | {f"{layout}_pattern": pattern}, tree.paths, pattern)
+        pattern = TreePattern(tree, device, kernel)
+        inputs = {"input_ids": rows(tree.tokens), "position_ids": rows(tree.depths), f"{layout}_pattern": pattern}
+        return LaidOut(inputs, tree.paths, pattern)
 
     positions = [np.arange(len(sequence)) for sequence in sequences]
     lengths = np.array([len(sequence) for sequence in sequences])

@@ -1,13 +1,14 @@
-"""What depends on length in a model. A short probe cannot see it, so it is read from the config."""
+"""Reads from a model's config what depends on length, which a short probe cannot see."""
 
 from collections.abc import Collection
-from typing import Any
+
+from transformers import PreTrainedConfig
 
 from truestep.scoring.layouts import Layout
 
 
-def row_limit(config: Any, layout: Layout, windows_handled: Collection[int | None]) -> int | None:
-    """How many tokens may share one row of a tree or a packed batch before the model would compute something else.
+def row_limit(config: PreTrainedConfig, layout: Layout, windows_handled: Collection[int | None]) -> int | None:
+    """Return how many tokens may share a row of a tree or a packed batch before the model computes something else.
 
     `windows_handled` are those that the layers gave the tree's attention, and none where the model's own runs.
     """
@@ -21,8 +22,8 @@ def row_limit(config: Any, layout: Layout, windows_handled: Collection[int | Non
     return min(filter(None, limits), default=None) if layout in ("tree", "packed") else None
 
 
-def rope_limit(config: Any) -> int | None:
-    """The length from which rotary frequencies follow the longest sequence in the batch."""
+def rope_limit(config: PreTrainedConfig) -> int | None:
+    """Return the length from which rotary frequencies follow the longest sequence in the batch."""
     parameters = getattr(config, "rope_parameters", None) or {}
     limits = []
     for rope in [parameters, *(value for value in parameters.values() if isinstance(value, dict))]:
@@ -33,7 +34,7 @@ def rope_limit(config: Any) -> int | None:
     return min(limits, default=None)
 
 
-def _sliding_window(config: Any) -> int | None:
+def _sliding_window(config: PreTrainedConfig) -> int | None:
     layer_types = getattr(config, "layer_types", None)
     if layer_types and not any("sliding" in kind for kind in layer_types):
         return None

@@ -22,21 +22,21 @@ def prefers_onednn() -> bool:
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`rows @ weight.T + bias`, for use where autograd does not look."""
+    """Return `rows @ weight.T + bias`, outside autograd."""
     if _suits_onednn(weight, weight.numel()):
         return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     return functional.linear(rows, weight, bias)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`, where the result has a weight's size."""
+    """Return `left @ right`, where the result has a weight's size."""
     if _suits_onednn(left, len(left) * right.shape[1]):
         return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
     return left @ right
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total += left @ right`. Under autocast the total has more digits than the product."""
+    """Add `left @ right` to `total`, which under autocast has more digits than the product."""
     if total.dtype == left.dtype and not _suits_onednn(left, total.numel()):
         total.addmm_(left, right)
     else:
@@ -52,7 +52,7 @@ def _suits_onednn(operand: Tensor, weights: int) -> bool:
 
 @cache
 def _bound_the_caches() -> None:
-    """Each micro-batch has new shapes, and by default the kernels for 1,024 are kept, which takes over a gigabyte.
+    """Limit oneDNN's caches. Each micro-batch has new shapes, and the default 1,024 kernels take over a gigabyte.
 
     oneDNN and PyTorch's wrapper of it read these variables at their first use, and have no other switch.
     """

@@ -53,13 +53,12 @@ class Tiles:
         self._tiles = _cut(tree, tile_size or (_CPU_TILE if device.type == "cpu" else _ACCELERATOR_TILE))
         kept = [np.arange(0) if tile.is_deep else _keys_of(tile, tree) for tile in self._tiles]
         self.key_counts = list(map(len, kept))
-        self._keys, self._depths, self._ends = (
-            sent_to(device, it) for it in (np.concatenate(kept), tree.depths, tree.ends)
-        )
+        self._keys = sent_to(device, np.concatenate(kept))
+        self._depths, self._ends = sent_to(device, tree.depths), sent_to(device, tree.ends)
         self._masks: dict[tuple[int | None, torch.dtype, int], list[Tensor]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        """Takes [1, heads, nodes, width] and gives [1, nodes, heads, width]."""
+        """Attend tile by tile, from [1, heads, nodes, width] to [1, nodes, heads, width]."""
         # In half precision, the CPU's fused kernel takes about four times as long as the products written out.
         is_slow = query.is_cpu and query.element_size() < 4
         is_fused = self._is_fused and not is_slow and scoring.softcap is None and scoring.sinks is None
@@ -90,7 +89,7 @@ class Tiles:
         return self._masks[form]
 
     def _mask(self, tile: _Tile, keys: Tensor, window: int | None, dtype: torch.dtype, group: int) -> Tensor:
-        """What is added to a tile's [queries, keys] scores, with each query's row `group` times."""
+        """Build the mask that is added to a tile's [queries, keys] scores, with each query's row `group` times."""
         queries = torch.arange(tile.start, tile.stop, device=self._device).repeat_interleave(group)[:, None]
         is_hidden = (queries < keys).logical_or_(self._ends[keys] <= queries)
         if window:
@@ -110,7 +109,7 @@ def _cut(tree: TokenTree, size: int) -> list[_Tile]:
 
 
 def _keys_of(tile: _Tile, tree: TokenTree) -> NDArray[np.int64]:
-    """All that a tile sees, padded with the node after it, which it does not see.
+    """List the nodes that a tile sees, padded with the node after it, which it does not see.
 
     A CPU builds a kernel for each shape of product, so tiles should have few shapes.
     """
@@ -120,7 +119,7 @@ def _keys_of(tile: _Tile, tree: TokenTree) -> NDArray[np.int64]:
 
 
 def _fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
-    """Takes and gives [nodes, heads, width]."""
+    """Attend with SDPA's fused kernel. The inputs and the output are [nodes, heads, width]."""
     group = queries.shape[1] // keys.shape[1]
     if group > 1 and not queries.is_cpu:  # only the CPU's kernel takes both a mask and fewer key heads
         keys, values = (it.repeat_interleave(group, dim=1) for it in (keys, values))
@@ -132,7 +131,7 @@ def _fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scoring:
 
 
 def _written_out(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
-    """Takes [nodes, heads, width], and gives [nodes, key heads, group, width].
+    """Attend with plain matrix products, from [nodes, heads, width] to [nodes, key heads, group, width].
 
     The query heads of a group become rows of one product, so that their keys are not repeated.
     """

@@ -11,7 +11,7 @@ from truestep.data.examples import shared_length
 
 @dataclass(frozen=True)
 class TokenTree:
-    """Node `i` descends from node `j`, and so may attend to it, exactly when `j <= i < ends[j]`."""
+    """A trie of tokens. Node `i` descends from node `j`, and so may attend to it, exactly when `j <= i < ends[j]`."""
 
     tokens: NDArray[np.int64]
     depths: NDArray[np.int64]
@@ -24,17 +24,17 @@ class TokenTree:
         return len(self.tokens)
 
     def seen_from(self, start: int, stop: int) -> NDArray[np.int64]:
-        """All that the nodes from `start` up to `stop` can see: the ancestors of the first, and themselves."""
+        """List all that the nodes from `start` up to `stop` can see: the ancestors of the first, and themselves."""
         return np.flatnonzero(self.ends[:stop] > start)
 
 
 def sort_key(tokens: NDArray[np.int32]) -> bytes:
-    """Sorting by this puts each sequence next to the one with which it shares the longest prefix."""
+    """Return a key that sorts each sequence next to the one with which it shares the longest prefix."""
     return tokens.tobytes()
 
 
 def build_tree(sequences: Sequence[NDArray[np.int32]], *, shares: bool = True) -> TokenTree:
-    """Merges the sequences' common prefixes. Without `shares`, they only lie end to end, in the order given."""
+    """Merge the sequences' common prefixes. Without `shares`, they only lie end to end, in the order given."""
     capacity = sum(map(len, sequences))
     tokens, depths, ends = np.empty((3, capacity), dtype=np.int64)
     paths = {}

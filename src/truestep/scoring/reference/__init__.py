@@ -1,1 +1,1 @@
-"""DPO's reference: which model it is, and its scores, computed once."""
+"""The frozen reference: which model it is, and its scores, computed once."""

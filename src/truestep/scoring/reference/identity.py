@@ -1,4 +1,4 @@
-"""Telling a model by its content."""
+"""Identifies a model by its content."""
 
 import hashlib
 import json
@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from truestep.distributed.base import Processes
+from truestep.models.deferred import blocks_of
 from truestep.models.frozen import rounded_weights
 from truestep.models.precision import Precision
-from truestep.parallel.tensors import bytes_of, local, openings
-from truestep.scoring.reference.hashing import hash_tensors
+from truestep.parallel.tensors import bytes_of, leading_bytes, local, map_once
 
 # What a config records that cannot change a score.
 _INCIDENTAL = {
@@ -25,8 +26,8 @@ _TENSORS_IN_A_GROUP = 8  # part of the fingerprint's definition
 Digests = dict[str, bytes]
 
 
-def fingerprint(model: Any, precision: Precision, processes: Processes, known: Digests) -> str:
-    """Of all that decides a model's scores, whatever its name, device or sharding. All processes call it.
+def fingerprint(model: PreTrainedModel, precision: Precision, processes: Processes, known: Digests) -> str:
+    """Hash all that decides a model's scores, whatever its name, device or placement. All ranks call it.
 
     A weight that truestep has rounded to bf16 counts as fp32: by its digest from before, if that is `known`.
     """
@@ -39,7 +40,7 @@ def fingerprint(model: Any, precision: Precision, processes: Processes, known: D
     hasher = hashlib.sha256(json.dumps(_essential(facts), sort_keys=True, default=str).encode())
     tensors, rounded = _deciding_tensors(model), rounded_weights(model)
     dtypes = {name: torch.float32 if it in rounded else it.dtype for name, it in tensors.items()}
-    digests = known | hash_tensors({name: it for name, it in tensors.items() if name not in known}, processes, dtypes)
+    digests = known | _hash_tensors({name: it for name, it in tensors.items() if name not in known}, processes, dtypes)
     names = list(tensors)
     for start in range(0, len(names), _TENSORS_IN_A_GROUP):
         group = names[start : start + _TENSORS_IN_A_GROUP]
@@ -48,21 +49,21 @@ def fingerprint(model: Any, precision: Precision, processes: Processes, known: D
     return processes.from_main("the reference", hasher.hexdigest)[:32]
 
 
-def digests_of(model: Any, weights: Iterable[Tensor], processes: Processes) -> Digests:
-    """Those weights' part in the fingerprint. All processes call it."""
+def digests_of(model: PreTrainedModel, weights: Iterable[Tensor], processes: Processes) -> Digests:
+    """Hash those weights as the fingerprint does. All ranks call it."""
     wanted = set(weights)
-    return hash_tensors({name: it for name, it in _deciding_tensors(model).items() if it in wanted}, processes)
+    return _hash_tensors({name: it for name, it in _deciding_tensors(model).items() if it in wanted}, processes, {})
 
 
-def under_the_adapter(model: Any, processes: Processes) -> dict[str, Any]:
-    """What an adapter's checkpoint depends on but does not hold. The start of each weight tells bases apart."""
+def under_the_adapter(model: PreTrainedModel, processes: Processes) -> dict[str, Any]:
+    """Identify what an adapter's checkpoint depends on but does not hold. Each weight's start tells bases apart."""
     weights = [
         weight
         for name, weight in model.named_parameters()
         if not weight.requires_grad and model.peft_config.keys().isdisjoint(name.split("."))
     ]
     hasher, rounded = hashlib.sha256(), rounded_weights(model)
-    for weight, start in zip(weights, openings(weights, processes), strict=True):
+    for weight, start in zip(weights, leading_bytes(weights, processes), strict=True):
         if (before := rounded.get(weight)) is not None:  # so that it is the same base with bf16 on or off
             now = torch.frombuffer(bytearray(start), dtype=torch.bfloat16)[: len(before)]
             start = bytes_of(before if torch.equal(before.bfloat16(), now) else now.float()).numpy().tobytes()
@@ -72,15 +73,28 @@ def under_the_adapter(model: Any, processes: Processes) -> dict[str, Any]:
 
 
 def checksums(tensors: Iterable[Tensor]) -> list[int]:
-    """Of this process's parts. Far quicker than a fingerprint, and enough to tell whether they have been changed."""
+    """Sum the bytes of this rank's part of each tensor: far quicker than a fingerprint, and enough to show a change."""
     contents = (bytes_of(local(tensor).data) for tensor in tensors)
     return [int((it if len(it) % 8 or it.storage_offset() % 8 else it.view(torch.int64)).sum()) for it in contents]
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """Its weights, each once, and the buffers that are saved."""
+    """Return a model's weights, each once, and the buffers that are saved."""
     saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
     return {name: it for name, it in (*model.named_parameters(), *model.named_buffers()) if id(it) in saved}
+
+
+def _hash_tensors(tensors: dict[str, Tensor], processes: Processes, dtypes: dict[str, torch.dtype]) -> Digests:
+    """Return the SHA-256 of each tensor's bytes, after a cast if `dtypes` names one. The ranks share the work."""
+
+    def digest(name: str, tensor: Tensor) -> bytes:
+        hasher = hashlib.sha256()
+        for block in blocks_of(tensor):
+            hasher.update(bytes_of(block.cpu().to(dtypes.get(name, tensor.dtype))).numpy().data)
+        return hasher.digest()
+
+    digests = processes.gather("the weights' digests", map_once(digest, tensors, processes))
+    return {name: it for theirs in digests for name, it in theirs.items()}
 
 
 def _deciding_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -92,13 +106,13 @@ def _deciding_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict({id(it): (name, it) for name, it in saved.items() if name not in buffers}.values()) | buffers
 
 
-def _adapter_settings(model: Any) -> dict[str, Any]:
+def _adapter_settings(model: PreTrainedModel) -> dict[str, Any]:
     adapters = getattr(model, "peft_config", {})
     return {name: [type(config).__name__, _unusual(config, vars)] for name, config in adapters.items()}
 
 
-def _unusual(config: Any, as_dict: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-    """Without the defaults, so that a field which a library adds changes nothing."""
+def _unusual(config: object, as_dict: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+    """Return a config's fields without the defaults, so that a field which a library adds changes nothing."""
     try:
         usual = as_dict(type(config)())
     except Exception:  # some configs need arguments

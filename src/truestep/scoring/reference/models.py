@@ -1,4 +1,4 @@
-"""The model that is the reference. It can be let go once it has scored, and had again when new pairs come."""
+"""The reference model. Its weights can be freed once it has scored, and loaded again when new examples come."""
 
 import copy
 import gc
@@ -6,15 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from truestep.checkpoint.saving import write_tensors
 from truestep.distributed.base import Processes
-from truestep.errors import InputError, one_line
+from truestep.errors import InputError, explaining
 from truestep.models.deferred import deferred_file, is_deferred, read
 from truestep.models.frozen import rounded_weights
 from truestep.models.precision import Precision
@@ -24,6 +24,7 @@ from truestep.scoring.reference.identity import Digests, checksums, fingerprint,
 from truestep.scoring.scorer import Scorer
 
 Weights = dict[str, Tensor]
+Load = Callable[[], PreTrainedModel]
 _IN_BF16 = "-in-bf16"  # ends the name of scores from bf16 activations, which round otherwise
 _CHANGED = (
     "The reference's weights are no longer those that this trainer began with, so it cannot score new pairs. "
@@ -32,29 +33,31 @@ _CHANGED = (
 
 
 class Rounding(NamedTuple):
-    """Of a `ref_model` that is held in bf16."""
+    """What is kept of a `ref_model` that is held in bf16."""
 
     digests: Digests
-    """Of the weights before it."""
-    load_unrounded: Callable[[], Any]
+    """The hashes of its weights before they were rounded."""
+    load_unrounded: Load
 
 
 class ReferenceModel(ABC):
-    """Every method is for all processes to call."""
+    """Holds, stores and frees the reference's weights. All ranks must call every method."""
 
-    def __init__(self, processes: Processes, precision: Precision, load_again: Callable[[], Any] | None) -> None:
+    def __init__(self, processes: Processes, precision: Precision, load_again: Load | None) -> None:
         self._processes, self._precision, self._load_again = processes, precision, load_again
         self._file: Path | None = None
         self._fingerprint: str | None = None
         self._checksums: list[int] | None = None
+        self.is_rounded = False
+        """Whether it computes in bf16 even where the policy is made to compute in fp32."""
 
     @abstractmethod
     def present(self) -> AbstractContextManager[nn.Module]:
-        """The model with the reference's weights."""
+        """Give the model with the reference's weights, for the length of a `with` block."""
 
     @abstractmethod
     def scorer(self) -> Scorer:
-        """For use while the model is `present`."""
+        """Return the scorer, for use while the model is `present`."""
 
     @abstractmethod
     def hold(self) -> None:
@@ -62,27 +65,23 @@ class ReferenceModel(ABC):
 
     @abstractmethod
     def release(self) -> None:
-        """Free the weights, if they can be had again."""
+        """Free the weights, if they can be loaded again."""
 
     @abstractmethod
     def _held_weights(self) -> Weights:
-        """Those that set the reference apart."""
+        """Return the weights that set the reference apart from the policy."""
 
     @abstractmethod
     def _known_digests(self) -> Digests:
-        """Of weights that have been rounded since."""
-
-    @property
-    def is_rounded(self) -> bool:
-        """Whether it computes in bf16 even where the policy is made to compute in fp32."""
-        return False
+        """Return the hashes of the weights that have been rounded since they were hashed."""
 
     def hold_for_scoring(self) -> None:
         """Keep in memory what scoring needs, once `store` has made sure that the weights can be had again."""
         self.hold()
 
-    def check(self) -> None:  # noqa: B027
-        """Raises if the user has changed the weights, whose scores would then be cached under the wrong name."""
+    @abstractmethod
+    def check(self) -> None:
+        """Raise if the user has changed the weights, whose scores would then be cached under the wrong name."""
 
     @property
     def fingerprint(self) -> str:
@@ -92,8 +91,9 @@ class ReferenceModel(ABC):
         return self._fingerprint
 
     @property
+    @abstractmethod
     def name_in_cache(self) -> str:
-        return self.fingerprint
+        """The fingerprint, and how scores are rounded: rounded unlike the policy's, they would give it rewards."""
 
     def store(self, path: Path, *, even_if_loadable: bool = False) -> None:
         """Write the weights, unless they can be loaded again or are there already."""
@@ -110,9 +110,9 @@ class ReferenceModel(ABC):
         self._processes.from_main("the reference's file", lambda: write_tensors(weights, path))
 
     def take_weights(self, path: Path) -> None:
-        """Become the reference that a run has stored."""
+        """Load the weights of the reference that a run has stored."""
         self.hold()
-        stored, own = self._read(path), self._held_weights()
+        stored, own = _read(path), self._held_weights()
         if {name: it.shape for name, it in stored.items()} != {name: it.shape for name, it in own.items()}:
             raise InputError(f"The run's reference, in {path}, has other weights than the reference given now.")
         for name, weight in own.items():
@@ -142,20 +142,12 @@ class ReferenceModel(ABC):
         if not self._is_as_it_was(weights):
             raise InputError(_CHANGED)
 
-    def _read(self, path: Path) -> Weights:
-        try:
-            return deferred_file(path)
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"The reference cannot be read back from {path}: {one_line(error)}") from error
-
 
 class EarlierPolicy(ReferenceModel):
     """The policy itself, with its first weights put back for a while. Under an adapter, only the adapter's are kept."""
 
-    def __init__(
-        self, policy: Scorer, processes: Processes, load_again: Callable[[], Any] | None, digests: Digests
-    ) -> None:
-        """`digests` are of the policy's frozen weights before they were rounded."""
+    def __init__(self, policy: Scorer, processes: Processes, load_again: Load | None, digests: Digests) -> None:
+        """Take the policy as it is now. `digests` are the hashes of its frozen weights before they were rounded."""
         self._has_adapter = hasattr(policy.model, "peft_config")
         super().__init__(processes, policy.precision, None if self._has_adapter else load_again)
         self._policy, self._digests = policy, digests
@@ -164,7 +156,7 @@ class EarlierPolicy(ReferenceModel):
         self._names = [name for name, tensor in tensors.items() if id(tensor) not in is_fixed]
         self._weights: Weights | None = None
         self._in_bf16: list[str] = []
-        """Those of the held weights that are only good for scoring."""
+        """The names of the held weights that have been rounded, and so are only good for scoring."""
         self._checksums_of_base = checksums(self._base_weights())
         self._is_as_it_was(self._policys_weights())
         if not self._load_again:
@@ -185,7 +177,7 @@ class EarlierPolicy(ReferenceModel):
             for name, weight in current.items():
                 first[name] = swap_values(weight, first[name])
                 exchanged.append(name)
-            self._processes.gather("the reference's turn")  # a shard is lent only when all have changed theirs
+            self._processes.gather("the reference's turn")  # no rank may run the model until all have swapped
             yield model
         finally:
             current = self._policys_weights()
@@ -198,7 +190,6 @@ class EarlierPolicy(ReferenceModel):
 
     @property
     def name_in_cache(self) -> str:
-        """Scores that were rounded otherwise than the policy's would give an untrained policy rewards."""
         if rounded_weights(self._policy.model):
             return self.fingerprint + _IN_BF16
         is_apart = self._precision.autocast_dtype is not None and casts_experts(self._policy.model)
@@ -220,10 +211,10 @@ class EarlierPolicy(ReferenceModel):
     def hold(self) -> None:
         if self._weights is None or self._in_bf16:
             self._weights, self._in_bf16, current = None, [], self._policys_weights()
-            is_untrained = self._is_as_it_was(current)
-            self._weights = (
-                {name: it.detach().clone() for name, it in current.items()} if is_untrained else self._fetched()
-            )
+            if self._is_as_it_was(current):  # it is still untrained
+                self._weights = {name: it.detach().clone() for name, it in current.items()}
+            else:
+                self._weights = self._fetched()
 
     def release(self) -> None:
         if (self._load_again or self._file) and not self._has_adapter:
@@ -261,7 +252,7 @@ class EarlierPolicy(ReferenceModel):
 
     def _fetched(self) -> Weights:
         assert self._load_again or self._file
-        stored = self._read(self._file) if self._file else tensors_of(self._load_again())  # type: ignore[misc]
+        stored = _read(self._file) if self._file else tensors_of(self._load_again())  # type: ignore[misc]
         weights = {
             name: placed_like(stored[name].detach(), like)
             for name, like in self._policys_weights().items()
@@ -276,27 +267,23 @@ class OtherModel(ReferenceModel):
 
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         processes: Processes,
         precision: Precision,
-        load_again: Callable[[], Any] | None,
-        place: Callable[[Any], None],
-        probe: Callable[[Any], Scorer],
+        load_again: Load | None,
+        place: Callable[[PreTrainedModel], None],
+        probe: Callable[[PreTrainedModel], Scorer],
         rounding: Rounding | None = None,
     ) -> None:
         super().__init__(processes, precision, load_again)
         self._model, self._place, self._probe, self._rounding = model, place, probe, rounding
-        self._home, self._is_placed = model.device, False
+        self._home, self._is_placed, self.is_rounded = model.device, False, rounding is not None
         self._embeds_in_bf16 = next(model.get_input_embeddings().parameters()).dtype == torch.bfloat16
         self._scorer: Scorer | None = None
         can_be_rebuilt = not (getattr(model, "is_quantized", False) or needs_all_ranks(model))
         self._skeleton = _without_weights(model) if can_be_rebuilt else None
         if any(map(is_deferred, model.parameters())):  # while its files are sure to be there
             self.hold()
-
-    @property
-    def is_rounded(self) -> bool:
-        return self._rounding is not None
 
     @property
     def name_in_cache(self) -> str:
@@ -308,6 +295,7 @@ class OtherModel(ReferenceModel):
                 raise InputError("sync_ref_model needs the ref_model in fp32, but it is in bf16. Build a new trainer.")
             self.release()
             self._load_again, self._rounding, self._checksums = self._rounding.load_unrounded, None, None
+            self.is_rounded = False
         super().move_towards(policy, share)
 
     @contextmanager
@@ -354,11 +342,11 @@ class OtherModel(ReferenceModel):
     def _known_digests(self) -> Digests:
         return self._rounding.digests if self._rounding else {}
 
-    def _rebuilt(self) -> Any:
+    def _rebuilt(self) -> PreTrainedModel:
         if self._load_again:
             return self._load_again()
         assert self._file
-        stored, skeleton = self._read(self._file), self._skeleton
+        stored, skeleton = _read(self._file), self._skeleton
         assert skeleton is not None
         filled = {
             id(tensor): nn.Parameter(stored[name].to(tensor.dtype), tensor.requires_grad)
@@ -367,6 +355,11 @@ class OtherModel(ReferenceModel):
             for name, tensor in tensors_of(skeleton).items()
         }
         return copy.deepcopy(skeleton, filled)
+
+
+def _read(path: Path) -> Weights:
+    with explaining(f"The reference cannot be read back from {path}"):
+        return deferred_file(path)
 
 
 def _without_weights(model: nn.Module) -> nn.Module:

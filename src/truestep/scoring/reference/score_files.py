@@ -34,7 +34,7 @@ class ScoreFolder:
         self._own_file: Path | None = folder / f"{secrets.token_hex(8)}.scores"
 
     def read(self, wanted: Container[bytes] | None = None) -> Scores:
-        """What is damaged is left out, and so computed again."""
+        """Read the wanted scores, or all. What is damaged is left out, and so computed again."""
         found: Scores = {}
         for path in sorted(self._folder.glob("*.scores")):
             with suppress(OSError):
