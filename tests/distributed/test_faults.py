@@ -16,6 +16,7 @@ from support.runs import trainer
 from support.tasks import pad, task
 from support.text import rows, token_rows
 from truestep import InputError, NonFiniteError, Trainer, TruestepError
+from truestep.distributed.joining import join
 
 ddp_and_fsdp = pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp"])
 
@@ -63,6 +64,14 @@ def test_an_exception_while_the_others_wait_for_gradients(fsdp):
     first, second = outcomes(2, lambda rank: run_with(rank, 1, fail_in_backward, fsdp=fsdp).train())
     assert str(first.error) == "Rank 1 failed: ValueError: the disk is on fire"
     assert isinstance(second.error, ValueError)
+
+
+def test_a_failure_that_names_its_rank_is_passed_on_as_it_is():
+    def send(rank):
+        with join().calling("a call"):
+            join().gather("a value", (lambda: None) if rank else None)
+
+    assert all(str(it.error).startswith("Rank 1 cannot pickle a value") for it in outcomes(2, send))
 
 
 @pytest.mark.parametrize(("faulty", "fsdp"), [(0, False), (1, False), (2, True)])

@@ -82,9 +82,10 @@ def read_weights(model: PreTrainedModel, folder: Path) -> None:
     elif hasattr(model, "peft_config"):
         _read_adapters(model, folder)
     else:
-        stored = {name: it for path in folder.glob("model*.safetensors") for name, it in deferred_file(path).items()}
-        if _are_its_weights(set(stored), model):  # what the files lack is tied to what they hold
-            model.load_state_dict(stored, strict=False)
+        files = [deferred_file(path) for path in sorted(folder.glob("model*.safetensors"))]
+        if _are_its_weights({name for tensors in files for name in tensors}, model):
+            for tensors in files:  # what the files lack is tied to what they hold
+                model.load_state_dict(tensors, strict=False)
         else:  # the family stores its weights in another form than it holds them
             with deferring():
                 converted = type(model).from_pretrained(folder, dtype=model.dtype)

@@ -1,4 +1,4 @@
-"""Detects that a device has run out of memory, and words the error."""
+"""Detects that a device has run out of memory, and builds the error for it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager

@@ -59,7 +59,7 @@ class Judge:
         self.streamed = metrics if is_last else {}
 
     def _witnesses_for(self, results: Sequence[BatchResult]) -> list[BatchResult]:
-        """Where all batches are of one size, run one of another, which shows the lengths that follow the size."""
+        """Run a batch of another size if all are of one, since that shows which lengths follow the size."""
         if len({result.rows for result in results}) > 1:
             return []
         if self._witnesses is None:
