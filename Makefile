@@ -7,7 +7,7 @@ GPU_CHECK_JSON ?= runs/gpu-check.json
 GPU_CHECK_FLAGS ?=
 WHEELS ?= .wheels
 
-.PHONY: setup demo test test-real test-lowest test-installs lint docs bench bench-quick gpu-check gpu-wheels results soak constraints
+.PHONY: setup demo test test-real test-lowest test-installs lint docs bench bench-quick bench-own-loss gpu-check gpu-wheels results soak constraints
 
 setup: $(INSTALLED)
 
@@ -48,17 +48,20 @@ bench: setup
 bench-quick: setup
 	$(BIN)/python benchmarks/against_trl.py $(DATA) --workloads short-pairs --repeats 1 $(BENCH_FLAGS)
 
+bench-own-loss: setup
+	$(BIN)/python benchmarks/own_loss.py $(DATA) $(BENCH_FLAGS)
+
 # It uses the machine's own Python and libraries, and installs nothing.
 gpu-check:
 	PYTHONPATH=src:tests:benchmarks$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m gpu_check \
 		--json '$(GPU_CHECK_JSON)' --wheels '$(WHEELS)' $(GPU_CHECK_FLAGS)
 
-# TRL, and what it needs beyond a machine with transformers, accelerate, pandas, pyarrow and xxhash. All are pure Python.
+# filelock, TRL, and what TRL needs beyond a machine with transformers, accelerate, pandas, pyarrow and xxhash. All are pure Python.
 gpu-wheels:
 	mkdir -p '$(WHEELS)'
 	rm -f '$(WHEELS)'/*.whl
 	$(PYTHON) -m pip download --no-deps --only-binary=:all: --python-version 3.12 --platform any \
-		--constraint constraints.txt --dest '$(WHEELS)' trl datasets dill multiprocess
+		--constraint constraints.txt --dest '$(WHEELS)' filelock trl datasets dill multiprocess
 
 results: setup
 	$(BIN)/python benchmarks/gradient_error.py

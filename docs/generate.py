@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import truestep
-from truestep.cli.job import Job
-from truestep.cli.model_flags import ModelFlags
+from truestep.cli.job import Job, ModelFlags
 from truestep.compat.overrides import NEVER_CALLED
 from truestep.config.base import declared_fields
 from truestep.config.training import RunArguments, by_topic

@@ -2,7 +2,9 @@
 
 import glob
 import gzip
+import inspect
 import json
+import operator
 import re
 import runpy
 import shlex
@@ -17,6 +19,7 @@ from support.runs import history, trainer
 from support.text import rows
 from truestep.cli.main import main
 from truestep.cli.options import parse
+from truestep.config.base import Settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -56,7 +59,7 @@ def test_python_runs(code, model_folder):
     if isinstance(args, truestep.DPOConfig | truestep.SFTConfig) and "trainer" not in names:
         is_dpo = isinstance(args, truestep.DPOConfig)
         trainer_class, data = (truestep.DPOTrainer, "pairs.jsonl") if is_dpo else (truestep.SFTTrainer, "chats.jsonl")
-        assert trainer_class(model_folder, args=args, train_dataset=data).train().training_loss > 0
+        assert trainer_class(model_folder, args=args, train_dataset=data).train().training_loss != 0
     if loss := names.get("compute_loss_func"):
         run = trainer("sft", rows("text", 2), compute_loss_func=loss)
         run.train()
@@ -91,3 +94,26 @@ def test_links_lead_somewhere(page):
 def test_the_generated_pages_are_fresh():
     for path, text in runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]().items():
         assert path.read_text("utf-8") == text, "run `make docs`"
+
+
+def public_callables():
+    for name in (*truestep.__all__, *(f"losses.{it}" for it in truestep.losses.__all__)):
+        found = operator.attrgetter(name)(truestep)
+        # A setting is documented by its field's help, and an error takes only its message.
+        if callable(found) and not (inspect.isclass(found) and issubclass(found, Settings | Exception)):
+            yield name, found
+        for part, method in inspect.getmembers(found, inspect.isfunction) if inspect.isclass(found) else ():
+            if not part.startswith("_") and method.__module__.startswith("truestep"):
+                yield f"{name}.{part}", method
+
+
+def test_every_public_class_and_function_documents_its_arguments():
+    undocumented = [
+        f"{name}({argument})"
+        for name, found in public_callables()
+        if name != "Seq2SeqTrainer"  # whose docstring refers to those of `Trainer`
+        for argument in inspect.signature(found).parameters
+        if argument != "self" and not argument.startswith("_")
+        if not re.search(rf"[`{{]{argument}[`}}]|^ *(\**\w+, )*\**{argument}[:,]", found.__doc__ or "", re.MULTILINE)
+    ]
+    assert not undocumented

@@ -156,11 +156,11 @@ def _is_about_the_path(message):
 
 
 def use_wheels(folder, scratch):
-    """Unpacks them, after what is installed in the order of imports."""
+    """Unpacks them, after what is installed in the order of imports. Torch's filelock may be too old, so ours leads."""
     for wheel in folder.glob("*.whl"):
         with zipfile.ZipFile(wheel) as archive:
-            archive.extractall(scratch / "wheels")
-    sys.path.append(str(scratch / "wheels"))
+            archive.extractall(scratch / ("leading" if wheel.name.startswith("filelock-") else "wheels"))
+    sys.path[:] = [str(scratch / "leading"), *sys.path, str(scratch / "wheels")]
 
 
 def main():

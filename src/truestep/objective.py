@@ -74,6 +74,9 @@ class Splitter(Protocol):
     def halves(self, batch: MicroBatch) -> list[MicroBatch]:
         """Cut a micro-batch in two. The list is empty if that would change the step."""
 
+    def filler(self, batch: MicroBatch) -> MicroBatch:
+        """Make a small micro-batch with the route and the units of this one, for a pass that counts for nothing."""
+
     def shard(self, step: Step, batch_size: int) -> StepShard:
         """Make this rank's part of a step. The ranks' parts together hold each example once."""
 
@@ -86,9 +89,6 @@ class Objective(Protocol):
 
     def prepare(self, batches: list[MicroBatch], processes: Processes) -> list[MicroBatch]:
         """Fetch what `forward` needs from outside a micro-batch. Each rank calls it on its shard of a step."""
-
-    def filler(self, batch: MicroBatch) -> MicroBatch:
-        """Make a small micro-batch with the route and the units of this one, for a pass that counts for nothing."""
 
     def forward(self, batch: MicroBatch) -> AbstractContextManager[Sums]:
         """Run the model. It is a context, so that the backward pass finds the model in the same state."""

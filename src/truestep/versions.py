@@ -22,16 +22,12 @@ def is_checkpointing(model: PreTrainedModel) -> bool:
     return model.is_activation_checkpointing if is_newer else model.is_gradient_checkpointing
 
 
-DDP_WITHOUT_BUFFER_SYNC: dict[str, Any] = (
-    {"forward_sync_buffers": False}
-    if "forward_sync_buffers" in signature(DistributedDataParallel).parameters
-    else {"broadcast_buffers": False}
-)
+_HAS_NEWER_DDP = "forward_sync_buffers" in signature(DistributedDataParallel).parameters
+DDP_WITHOUT_BUFFER_SYNC: dict[str, Any] = {"forward_sync_buffers" if _HAS_NEWER_DDP else "broadcast_buffers": False}
 
 # torch 2.11 takes fewer key heads than query heads unasked, and rejects the argument.
-VARLEN_WITH_GROUPED_QUERIES: dict[str, Any] = (
-    {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
-)
+_TAKES_GQA = "enable_gqa" in signature(varlen_attn).parameters
+VARLEN_WITH_GROUPED_QUERIES: dict[str, Any] = {"enable_gqa": True} if _TAKES_GQA else {}
 
 
 def fsdp_groups(unit: Any) -> list[Any]:

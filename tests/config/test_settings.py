@@ -49,7 +49,7 @@ def test_every_field_of_the_peers_is_known_and_has_its_default(peer, name):
 @pytest.mark.parametrize(("peer", "name"), [(trl, "SFTTrainer"), (trl, "DPOTrainer"), (transformers, "Trainer")])
 def test_the_constructors_take_the_peers_arguments_in_their_order(peer, name):
     ours, theirs = (list(inspect.signature(getattr(library, name)).parameters) for library in (truestep, peer))
-    assert ours == theirs + ["peft_config"] * (name == "Trainer")
+    assert ours == theirs + {"Trainer": ["peft_config"], "SFTTrainer": ["ref_model"]}.get(name, [])
 
 
 @pytest.mark.parametrize(

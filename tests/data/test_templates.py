@@ -105,7 +105,7 @@ def test_a_run_and_its_resumes_see_one_date(monkeypatch):
     tok = tokenizer("{% if strftime_now is defined %}{{ strftime_now('%d %b %Y, %%d') }}{% endif %}" + CHATML)
     run = trainer("sft", rows("messages", 2), processing_class=tok, save_strategy="epoch")
     run.train()
-    later = run._examples([{"q": "a", "a": "b", "chat_template_kwargs": {"x": 1}}], "rows", "eval")
+    later = run._task.examples([{"q": "a", "a": "b", "chat_template_kwargs": {"x": 1}}], "rows", "eval")
     assert first_line(run._task.train_set) == first_line(later) == "04 Mar 2031, %d"
     assert json.loads(Path("out/run.json").read_text())["template_date"] == "2031-03-04"
     assert first_line(prepared(rows("messages", 2), tok)) == "04 Mar 2031, %d"

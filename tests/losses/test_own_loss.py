@@ -220,7 +220,7 @@ def test_a_run_resumes_unless_a_column_that_it_reads_has_changed(setting):
     trainer(
         "sft", ROWS, callbacks=[StopAt(1)], save_strategy="steps", save_steps=1, overwrite_output_dir=True, **options
     ).train()
-    with pytest.raises(InputError, match="The data has changed .* 'trust'"):
+    with pytest.raises(InputError, match=r"The data has changed .* 'trust'"):
         trainer("sft", [*ROWS[:-1], ROWS[-1] | {"trust": 7}], **options).train(resume_from_checkpoint=True)
     (resumed := trainer("sft", [row | {"weight": 0} for row in ROWS], **options)).train(resume_from_checkpoint=True)
     assert torch.equal(flat_weights(resumed.model), flat_weights(whole.model))
@@ -257,27 +257,43 @@ def changed(place, **fields):
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
-        (ROWS, {"loss_type": lambda it, _: it.log_prob.mean()}, r"one loss a token, of shape \(\d+,\) here, not one of shape \(\)"),
+        (
+            ROWS,
+            {"loss_type": lambda it, _: it.log_prob.mean()},
+            r"one loss a token, of shape \(\d+,\) here, not one of shape \(\)",
+        ),
         (ROWS, {"loss_type": lambda it, _: it.log_prob[:, None]}, r"not one of shape \(\d+, 1\)"),
         (ROWS, {"loss_type": lambda it, _: 1.0}, "not a float"),
         (ROWS, {"loss_type": lambda it, _: it.log_prob.detach()}, "has no gradient"),
         (ROWS, {"loss_type": of_everything}, "given no ref_model"),
-        (ROWS, {"loss_type": lambda it, _: it.log_prob * it.column("thrust")}, "column 'thrust', .* Did you mean 'trust'"),
+        (
+            ROWS,
+            {"loss_type": lambda it, _: it.log_prob * it.column("thrust")},
+            "column 'thrust', .* Did you mean 'trust'",
+        ),
         (changed(7, trust="high"), {"loss_type": focal}, "row 8.*field 'trust' must be a number, not 'high'"),
         (changed(0, trust=None), {"loss_type": focal}, "row 1.*field 'trust' must be a number, not None"),
         (changed(8, trust=float("nan")), {"loss_type": focal}, "row 9.*must be a number, not nan"),
         ([*ROWS, *token_rows("sft", 1)], {"loss_type": focal}, "row 10.*field 'trust' is missing"),
-        (ROWS, {"loss_type": focal, "eval_dataset": token_rows("sft", 2, seed=1)}, "'trust', which the first row of eval_dataset lacks"),
+        (
+            ROWS,
+            {"loss_type": focal, "eval_dataset": token_rows("sft", 2, seed=1)},
+            "'trust', which the first row of eval_dataset lacks",
+        ),
         (ROWS, {"loss_type": focal, "packing": True, "packing_strategy": "wrapped"}, "'wrapped' joins the rows"),
         (changed(4, weight="x"), {"weight_column": "weight"}, "row 5.*field 'weight' must be a number"),
         (changed(4, weight=-1), {"weight_column": "weight"}, "row 5.*at least 0, not -1"),
         (ROWS, {"weight_column": "mass"}, "field 'mass' is missing"),
         (ROWS, {"loss_type": focal, "data_collator": pad}, "loss_type cannot be used with data_collator"),
-        (ROWS, {"weight_column": "weight", "label_smoothing_factor": 0.1}, "weight_column cannot be used with label_smoothing"),
+        (
+            ROWS,
+            {"weight_column": "weight", "label_smoothing_factor": 0.1},
+            "weight_column cannot be used with label_smoothing",
+        ),
         (ROWS, {"ref_model": "anything"}, "ref_model has no effect"),
         (ROWS, {"loss_type": focal, "loss_averages_over": "examples"}, "mean_over_examples"),
     ],
-)  # fmt: skip
+)
 def test_a_mistake_is_a_clear_error_before_step_1(data, options, message):
     with pytest.raises(InputError, match=message):
         trainer("sft", data, global_batch_size=1, **options).train()

@@ -15,7 +15,7 @@ from support.text import rows
 from support.wandb import mock_server, offline_runs
 from truestep import InputError, SFTConfig
 from truestep.cli.main import main
-from truestep.tracking.trackers.choice import chosen
+from truestep.tracking.session import chosen
 
 TEXTS = rows("text", 8)
 

@@ -86,7 +86,7 @@ def test_a_collator_gets_the_other_columns_on_request():
     [
         ({"layout": "tree", "label_smoothing_factor": 0.1}, "layout='tree' cannot be used with label_smoothing_factor"),
         ({"max_tokens_per_micro_batch": 9, "data_collator": collator}, "Unset max_tokens_per_micro_batch"),
-        ({"loss_averages_over": "examples"}, "describes a loss of your own"),
+        ({"loss_averages_over": "examples"}, "describes a compute_loss or a compute_loss_func of your own"),
     ],
 )
 def test_settings_that_would_be_ignored_are_refused(options, message):

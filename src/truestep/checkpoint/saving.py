@@ -7,7 +7,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
@@ -106,9 +106,6 @@ class Saver:
             self._own_checkpoints.insert(0, own)
         return own
 
-    def staging(self) -> AbstractContextManager[Path]:
-        return _staging(self.folder)
-
     def commit_checkpoint(self, staged: Path, step: int, total_limit: int | None, best: str | None) -> None:
         """Move a staged checkpoint into place, and prune the oldest, but never this one or the best."""
         checkpoint = self.checkpoint_at(step)
@@ -125,7 +122,7 @@ class Saver:
         pruned = [path for path in self._own_checkpoints[:-1] if path.resolve() != Path(best or "").resolve()][:surplus]
         self._own_checkpoints = [path for path in self._own_checkpoints if path not in pruned]
         for path in filter(Path.exists, [replaced, *pruned]):
-            with _staging(self.folder) as bin:  # so that a kill leaves no half of a checkpoint under its name
+            with staging(self.folder) as bin:  # so that a kill leaves no half of a checkpoint under its name
                 path.rename(bin / path.name)
 
     def checkpoint_at(self, step: int) -> Path:
@@ -175,7 +172,7 @@ def explaining_failure(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _staging(folder: Path) -> Iterator[Path]:
+def staging(folder: Path) -> Iterator[Path]:
     """Make an empty folder on the same file system as `folder`, so that moving out of it is atomic."""
     (staged := folder / f"{STAGING}{secrets.token_hex(6)}").mkdir(parents=True)
     try:
@@ -186,7 +183,7 @@ def _staging(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def _staged(folder: Path, write: Writer) -> Iterator[Path]:
-    with explaining_failure(folder), _staging(folder) as staged:
+    with explaining_failure(folder), staging(folder) as staged:
         write(staged)
         sync(*staged.rglob("*"))
         yield staged

@@ -12,7 +12,7 @@ from truestep.errors import one_line
 from truestep.models.adapters import peft
 from truestep.models.deferred import deferred_file, deferring
 from truestep.models.modes import overriding
-from truestep.models.parts import uncompiled
+from truestep.models.parts import base_weights, uncompiled
 
 log = logging.getLogger(__name__)
 
@@ -46,12 +46,8 @@ def trained_beside_the_adapter(model: PreTrainedModel) -> list[str]:
     """Name the trained weights that are not the adapter's, and which PEFT therefore does not save."""
     adapters = getattr(model, "peft_config", {})
     saves_biases = any(getattr(config, "bias", "none") != "none" for config in adapters.values())
-    return [
-        name
-        for name, weight in (model.named_parameters() if adapters else ())
-        if weight.requires_grad and adapters.keys().isdisjoint(name.split("."))
-        if not (saves_biases and name.endswith(".bias"))
-    ]
+    trained = [name for name, weight in base_weights(model).items() if weight.requires_grad] if adapters else []
+    return [name for name in trained if not (saves_biases and name.endswith(".bias"))]
 
 
 def _save_copies(tensors: dict[str, Tensor], path: Path) -> None:

@@ -1,24 +1,21 @@
 """The datasets that a command names."""
 
-from typing import TYPE_CHECKING
+from itertools import islice
 
 from truestep.cli.job import Job
 from truestep.compat.datasets import get_dataset
+from truestep.config.roles import ALIASES, normal
+from truestep.data.formats.columns import ROWS_EXAMINED, head_of
+from truestep.data.holdout import hold_out
+from truestep.data.reading.tables import Part, Reading, Table, has_splits, read_table
 
-if TYPE_CHECKING:
-    from truestep.data.reading.tables import Table
 
-
-def read_inputs(job: Job) -> tuple["Table", "Table | None"]:
+def read_inputs(job: Job) -> tuple[Table, Table | None]:
     """Return the rows to train on, and any to evaluate on. Files are found here, and read when they are tokenised."""
-    # Imported late, so that help and mistakes in flags do not wait for NumPy.
-    from truestep.data.holdout import hold_out
-    from truestep.data.reading.tables import Reading, has_splits, read_table
-
     settings = job.settings
     expected = (*settings._columns.values(), getattr(settings, "dataset_text_field", "text"))
 
-    def table(source: str | list[str], flag: str, split: str | None, *defaults: str, is_data: bool) -> "Table":
+    def table(source: str | list[str], flag: str, split: str | None, *defaults: str, is_data: bool) -> Table:
         hub = (job.dataset_config, job.dataset_streaming) if is_data else (None, False)
         return read_table(source, flag, Reading(settings.encoding, expected, split, defaults, *hub))
 
@@ -42,3 +39,16 @@ def read_inputs(job: Job) -> tuple["Table", "Table | None"]:
     source = job.eval_data or job.data
     eval_rows = table(source, "--eval_data", test_split, "test", "validation", is_data=source == job.data)
     return train_rows, eval_rows
+
+
+def holds_pairs(table: Table, chosen: dict[str, str]) -> bool:
+    if chosen.keys() & {"chosen", "rejected", "completion", "text"}:
+        return bool(chosen.keys() & {"chosen", "rejected"})
+    columns = {normal(name) for record in head_of(table.parts[0].records()) for name in record.fields}
+    sides = [bool(columns & {*ALIASES[side], f"{side}_ids"}) for side in ("chosen", "rejected")]
+    return all(sides) or (any(sides) and not columns & {*ALIASES["completion"], *ALIASES["messages"], "text"})
+
+
+def first_rows(stream: Table) -> Table:
+    rows = list(islice(stream.parts[0].source, ROWS_EXAMINED))
+    return Table(f"{stream.name} (the first {len(rows):,} rows)", [Part(stream.name, rows)])

@@ -1,14 +1,25 @@
-"""What `truestep inspect` shows a person."""
+"""Tokenises the data of `truestep inspect`, and prints it."""
 
-from collections.abc import Iterator, Mapping
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
+import torch
 from rich.console import Console
 from rich.text import Text
+from transformers import PreTrainedTokenizerBase
 
+from truestep.cli.job import Job
 from truestep.data.examples import TokenSequence
+from truestep.data.reading.tables import Table
 from truestep.data.sets import ExampleSet
+from truestep.models.precision import Precision
+from truestep.tasks.dpo import tokenised_pairs
+from truestep.tasks.sequences.causal_lm import CausalLM
+from truestep.tasks.sft import tokenised_texts
 from truestep.tracking.console import printable
 
 _BAR_WIDTH, _SHOWN_CHARACTERS = 40, 1200
@@ -26,8 +37,32 @@ _COUNTS = {
 }
 
 
-def show(sets: Mapping[str, ExampleSet], method: str, tokenizer: Any, example_count: int) -> None:
-    """The figures of each set, and examples from all over the first."""
+def inspect(job: Job, train_rows: Table, eval_rows: Table | None, example_count: int, *, as_json: bool) -> None:
+    model = CausalLM(job.model, None, job.settings, Precision(torch.device("cpu")))
+    tokenised: Callable[..., ExampleSet] = tokenised_pairs if job.command == "dpo" else tokenised_texts
+    sets = {train_rows.name: tokenised(model.tokenising, job.settings, train_rows, "--data", "train")}
+    if eval_rows is not None:
+        sets[f"{eval_rows.name} (eval)"] = tokenised(model.tokenising, job.settings, eval_rows, "--eval_data", "eval")
+    try:
+        _print_json(sets[train_rows.name]) if as_json else _show(sets, job.command, model.tokenizer, example_count)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `head`, which has what it wanted
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _print_json(examples: ExampleSet) -> None:
+    for index in range(examples.count or 0):
+        [example] = examples.fetch([index])
+        # A sequence's first token is never trained, since nothing comes before it.
+        sequences = [
+            {"input_ids": it.ids.tolist(), "trained": [0, *it.trained[1:].astype(int).tolist()]}
+            for it in example.sequences
+        ]
+        print(json.dumps({"row": example.row or None, "sequences": sequences}))
+
+
+def _show(sets: Mapping[str, ExampleSet], method: str, tokenizer: PreTrainedTokenizerBase, example_count: int) -> None:
+    """Print the figures of each set, and examples from all over the first."""
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
     is_unicode = console.encoding.startswith("utf")
     opening, closing, block = "⟦⟧█" if is_unicode else ("[[", "]]", "#")
@@ -76,8 +111,8 @@ def _histogram(lengths: dict[str, Any], block: str) -> Iterator[str]:
         yield f"{span:>13} {count:>10,} {block * -(-count * _BAR_WIDTH // max(counts))}".rstrip()
 
 
-def _stretches(sequence: TokenSequence, tokenizer: Any) -> Iterator[tuple[str, bool]]:
-    """Each is what it adds to the text so far, since a piece decoded alone may lose its leading space."""
+def _stretches(sequence: TokenSequence, tokenizer: PreTrainedTokenizerBase) -> Iterator[tuple[str, bool]]:
+    """Decode the trained and untrained stretches, each in context: alone, one may lose its leading space."""
     ids, end, before = sequence.ids.tolist(), 0, ""
     for is_trained, run in groupby([False, *sequence.trained[1:].tolist()]):
         end += len(list(run))

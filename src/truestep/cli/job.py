@@ -1,11 +1,41 @@
-"""What `truestep sft` and `truestep dpo` are asked to do."""
+"""What `truestep sft` and `truestep dpo` are asked to do, and with which model."""
 
 import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from truestep.cli.model_flags import ModelFlags
-from truestep.compat.datasets import DatasetMixtureConfig
+from truestep.compat.datasets import OF_BUFFERS, DatasetMixtureConfig
+from truestep.compat.model_config import ModelSettings
 from truestep.config.language_model import LanguageModelArguments
 from truestep.config.values import setting
+from truestep.errors import InputError
+
+
+@dataclass(kw_only=True)
+class ModelFlags(ModelSettings):
+    _upstream_settings = {**ModelSettings._upstream_settings, **OF_BUFFERS}  # noqa: RUF012
+
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] | None = setting(
+        None,
+        "To load the weights in. Unset: float32, but under bf16 the frozen ones in bfloat16. "
+        "`ModelConfig` defaults to float32.",
+    )
+    device_map: dict[str, Any] | str | None = setting(None, "Load straight onto one device; `auto` is this process's.")
+
+    def added_to(self, model_init_kwargs: dict[str, Any] | None) -> dict[str, Any] | None:
+        """Return `model_init_kwargs` with the flags that `from_pretrained` takes."""
+        flags = {name: getattr(self, name) for name in ("dtype", "attn_implementation", "device_map")}
+        own = {key: it for key, it in ({"revision": self.model_revision} | flags).items() if it is not None}
+        given = model_init_kwargs or {}
+        if twice := [key for key, value in own.items() if given.get(key, value) != value]:
+            raise InputError(f"model_init_kwargs has another {' and '.join(twice)} than the setting for it. Give one.")
+        return given | own if own else model_init_kwargs
+
+    def _conflicts(self) -> Iterator[str]:
+        yield from super()._conflicts()
+        yield from self._idle_without("use_peft")
+        yield from self._idle_without("load_in_4bit")
 
 
 @dataclasses.dataclass
@@ -24,3 +54,8 @@ class Job:
     dataset_test_split: str | None = setting(None, "The split to evaluate on, of `eval_data` or else of `data`.")
     dataset_streaming: bool = setting(False, "Read a hub dataset as the steps reach it. Needs `max_steps`.")
     ref_model: str | None = setting(None, "Hub name or folder of the reference. Unset: the model as it starts.")
+
+    def run(self) -> int:
+        from truestep.cli.train import train  # late, as in every command, so that `--help` does not wait for torch
+
+        return train(self)

@@ -4,9 +4,8 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from truestep.cli.inspect import Inspect, method_of
-from truestep.cli.job import Job
+from truestep.cli.job import Job, ModelFlags
 from truestep.cli.merge import Merge
-from truestep.cli.model_flags import ModelFlags
 from truestep.cli.parser import ALIASES, METHODS, build_parser, flags_of
 from truestep.cli.report import Report
 from truestep.compat.datasets import DatasetMixtureConfig

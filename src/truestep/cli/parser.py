@@ -11,9 +11,8 @@ from typing import Any, NoReturn, get_args, get_origin
 
 import truestep
 from truestep.cli.inspect import Inspect
-from truestep.cli.job import Job
+from truestep.cli.job import Job, ModelFlags
 from truestep.cli.merge import Merge
-from truestep.cli.model_flags import ModelFlags
 from truestep.cli.report import Report
 from truestep.compat.datasets import DatasetMixtureConfig
 from truestep.config.base import declared_fields

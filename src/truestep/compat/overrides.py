@@ -8,7 +8,7 @@ _BY_REMEDY = {
     "override evaluate": ["evaluation_loop", "prediction_loop"],
     "override train, or use a callback": ["_inner_training_loop", "_maybe_log_save_evaluate"],
     "pass rows that are tokenised already": ["_prepare_dataset", "tokenize_row"],
-    "override compute_loss, or for DPO give a function as loss_type": [
+    "give a function as loss_type, or outside DPO override compute_loss": [
         *("_compute_loss", "dpo_loss", "concatenated_forward", "get_batch_loss_metrics"),
     ],
     "pass a ref_model": ["compute_ref_log_probs"],

@@ -9,9 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
+from transformers import TrainerCallback, TrainerControl
+
 from truestep.compat.accelerator import Accelerator
 from truestep.config.training import RunArguments
 from truestep.distributed.base import Processes
+from truestep.engine.callbacks import Callback, Callbacks
 from truestep.errors import TruestepError
 from truestep.publishing.card import CARD, Names
 from truestep.publishing.publisher import Publisher
@@ -32,7 +36,7 @@ class AsInTransformers:
         close: Callable[..., None]
         _processes: Processes
         _publisher: Publisher
-        _callbacks: Any
+        _callbacks: Callbacks
         _save_to: Callable[[Path], None]
         _upload: Callable[..., Any]
 
@@ -59,16 +63,16 @@ class AsInTransformers:
         self._publisher.repository_name = self.args.hub_model_id = name
 
     @property
-    def control(self) -> Any:
+    def control(self) -> TrainerControl:
         return self._callbacks.control
 
     @property
-    def model_wrapped(self) -> Any:
+    def model_wrapped(self) -> nn.Module:
         """truestep never wraps a model."""
         return self.model
 
     @model_wrapped.setter
-    def model_wrapped(self, model: Any) -> None:
+    def model_wrapped(self, model: nn.Module) -> None:
         self.model = model
 
     def get_num_trainable_parameters(self) -> int:
@@ -84,26 +88,27 @@ class AsInTransformers:
     def is_local_process_zero(self) -> bool:
         return self._processes.local_rank == 0
 
-    def add_callback(self, callback: Any) -> None:
-        """A `TrainerCallback`, or its class."""
+    def add_callback(self, callback: Callback) -> None:
+        """Add `callback`, which is a `TrainerCallback` or its class."""
         self._callbacks.add(callback)
 
-    def pop_callback(self, callback: Any) -> Any:
-        """Take out and return that callback, or the first of that class. None if there is none."""
+    def pop_callback(self, callback: Callback) -> TrainerCallback | None:
+        """Remove and return `callback`, or the first of that class. Return None if there is none."""
         return self._callbacks.pop(callback)
 
-    def remove_callback(self, callback: Any) -> None:
+    def remove_callback(self, callback: Callback) -> None:
+        """Remove `callback`, or the first of that class."""
         self._callbacks.pop(callback)
 
     def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
-        """Print them to standard output, on rank 0."""
+        """Print `metrics` to standard output on rank 0, under the heading `split`."""
         if self._processes.is_main:
             rows = {str(name): f"{it:.6g}" if isinstance(it, float) else it for name, it in plain(metrics).items()}
             width = max(map(len, rows), default=0)
             print(printable("\n".join([f"{split} metrics", *(f"  {n:<{width}}  {rows[n]}" for n in sorted(rows))])))
 
     def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
-        """Write `SPLIT_results.json` in `output_dir`, and with `combined` add them to `all_results.json`."""
+        """Write `metrics` to `{split}_results.json` in `output_dir`, and with `combined` to `all_results.json` too."""
         self._write_json(f"{split}_results.json", metrics)
         if combined:
             earlier = {}
@@ -121,8 +126,11 @@ class AsInTransformers:
     ) -> None:
         """Write `README.md` in `output_dir`, with the settings and the results so far. Later cards keep the details.
 
-        Further ones are `finetuned_from`, `dataset`, `dataset_tags`, `dataset_args`, `tasks`, `language` and
-        `license`. A `README.md` that truestep did not write is never replaced.
+        A `README.md` that truestep did not write is never replaced.
+
+        Args:
+            model_name, dataset_name, tags: The card's title, the names of its datasets, and tags for the Hub.
+            details: `finetuned_from`, `dataset`, `dataset_tags`, `dataset_args`, `tasks`, `language` or `license`.
         """
         self._publisher.note(details | {"model_name": model_name, "dataset_name": dataset_name, "tags": tags})
         if not self._publisher.write_card(self.args._folder):
@@ -139,7 +147,11 @@ class AsInTransformers:
     ) -> Any:
         """Save the model in `output_dir`, and upload it with its tokenizer and card, but nothing else from there.
 
-        Rank 0 gets the commit, or without `blocking` a future of it. `details` go to `create_model_card`.
+        Args:
+            commit_message: The commit's title.
+            blocking: Wait for the upload. Rank 0 gets the commit, or without this a future of it.
+            token, revision, private: In place of `hub_token`, `hub_revision` and `hub_private_repo`.
+            details: As for `create_model_card`.
         """
         self._save_to(self.args._folder)
         self.create_model_card(**details)
@@ -147,7 +159,7 @@ class AsInTransformers:
         return self._upload(self.args._folder, commit_message or "End of training", blocking=blocking, **where)
 
     def end(self) -> None:
-        """transformers' name of `close`."""
+        """Call `close`, by transformers' name for it."""
         self.close()
 
     def _write_json(self, name: str, content: Mapping[str, Any]) -> None:

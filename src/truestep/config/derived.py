@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from truestep.config.base import Settings, without_token
 from truestep.config.values import in_steps
-from truestep.distributed.device import choose_device
 from truestep.distributed.joining import join
-from truestep.distributed.launch import current_launch
+from truestep.distributed.launch import choose_device, current_launch
 
 if TYPE_CHECKING:
     import torch

@@ -55,11 +55,6 @@ class DPOConfig(LanguageModelArguments):
         names = {loss if isinstance(loss, str) else "" for loss in self.loss_type}
         return not (names & REFERENCE_FREE and names <= {*REFERENCE_FREE, "sft"})
 
-    def validate(self) -> None:
-        if not isinstance(cast(Any, self.loss_type), list | tuple):
-            self.loss_type = [cast(Any, self.loss_type)]
-        super().validate()
-
     def _conflicts(self) -> Iterator[str]:
         yield from super()._conflicts()
         yield from self._loss_conflicts()

@@ -8,17 +8,8 @@ from typing import Any, Literal
 from truestep.config.base import Settings, changed_names
 from truestep.config.values import setting
 
-_IN_PEFT = {
-    "lora_r": "r",
-    "lora_alpha": "lora_alpha",
-    "lora_dropout": "lora_dropout",
-    "lora_target_modules": "target_modules",
-    "lora_target_parameters": "target_parameters",
-    "lora_modules_to_save": "modules_to_save",
-    "lora_task_type": "task_type",
-    "use_rslora": "use_rslora",
-    "use_dora": "use_dora",
-}
+_IN_PEFT = {f"lora_{it}": it for it in ("r", "target_modules", "target_parameters", "modules_to_save", "task_type")}
+_IN_PEFT |= {it: it for it in ("lora_alpha", "lora_dropout", "use_rslora", "use_dora")}
 _OF_4_BITS = ("bnb_4bit_quant_type", "use_bnb_nested_quant", "bnb_4bit_quant_storage")
 
 

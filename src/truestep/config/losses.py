@@ -3,26 +3,9 @@
 from typing import Literal
 
 LossName = Literal[
-    "sigmoid",
-    "sigmoid_norm",
-    "hinge",
-    "ipo",
-    "exo_pair",
-    "robust",
-    "udpo",
-    "discopop",
-    "nca_pair",
-    "bco_pair",
-    "sppo_hard",
-    "apo_zero",
-    "apo_down",
-    "aot",
-    "aot_unpaired",
-    "sft",
-    "simpo",
-    "orpo",
-    "cpo",
-]
+    "sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "robust", "udpo", "discopop",
+    "nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down", "aot", "aot_unpaired", "sft", "simpo", "orpo", "cpo",
+]  # fmt: skip
 
 SORTING = frozenset({"aot", "aot_unpaired"})
 REFERENCE_FREE = frozenset({"simpo", "orpo", "cpo"})

@@ -13,29 +13,13 @@ from truestep.distributed.launch import current_launch, is_asked_by_accelerate
 
 Interval = Literal["no", "steps", "epoch"]
 Schedule = Literal[
-    "linear",
-    "cosine",
-    "cosine_with_restarts",
-    "polynomial",
-    "constant",
-    "constant_with_warmup",
-    "inverse_sqrt",
-    "reduce_lr_on_plateau",
-    "cosine_with_min_lr",
-    "cosine_warmup_with_min_lr",
-    "warmup_stable_decay",
-    "greedy",
-]
+    "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt",
+    "reduce_lr_on_plateau", "cosine_with_min_lr", "cosine_warmup_with_min_lr", "warmup_stable_decay", "greedy",
+]  # fmt: skip
 OptimizerName = Literal[
-    "adamw_torch_fused",
-    "adamw_torch",
-    "sgd",
-    "adafactor",
-    "adamw_8bit",
-    "adamw_bnb_8bit",
-    "paged_adamw_8bit",
-    "paged_adamw_32bit",
-]
+    "adamw_torch_fused", "adamw_torch", "sgd", "adafactor",
+    "adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit",
+]  # fmt: skip
 LogLevel = Literal["passive", "detail", "debug", "info", "warning", "error", "critical"]
 OPTIMIZERS_OF_SHARDS = ("adamw_torch_fused", "adamw_torch", "sgd")
 _TOPIC_FROM = {
@@ -104,9 +88,7 @@ class RunArguments(DerivedProperties):
         None, "The newer name of `gradient_checkpointing_kwargs`."
     )
 
-    fsdp: bool | str | None = setting(
-        None, "Shard weights, gradients and optimizer state across the processes, with FSDP2."
-    )
+    fsdp: bool | str | None = setting(None, "Shard weights, gradients and optimizer state across ranks, with FSDP2.")
     ddp_timeout: float = setting(1800, "Seconds to wait for a process that is alive but does not come.", above=0)
 
     logging_strategy: Interval = setting("steps", "When to log training metrics.")
@@ -121,17 +103,13 @@ class RunArguments(DerivedProperties):
     use_wandb: bool | None = setting(None, "Turn W&B on or off, whatever `report_to` and WANDB_DISABLED say.")
     run_name: str | None = setting(None, "The run's name in trackers and in the report.")
     wandb_init_kwargs: dict[str, Any] | None = setting(None, "Passed to `wandb.init`.")
-    sample_prompts: list[str] | None = setting(
-        None, "Prompts that the model answers at each evaluation, for the report."
-    )
+    sample_prompts: list[str] | None = setting(None, "Prompts to answer at each evaluation, for the report.")
     sample_max_new_tokens: int = setting(64, "Limits each of those answers.", least=1)
     eval_strategy: Interval = setting("no", "When to evaluate during training.")
     eval_steps: float | None = setting(None, "Steps between evaluations. Unset: `logging_steps`.", above=0)
     eval_delay: float = setting(0.0, "Steps or epochs, by `eval_strategy`, before the first evaluation.", least=0)
     eval_on_start: bool = setting(False, "Evaluate before step 1.")
-    per_device_eval_batch_size: int = setting(
-        8, "Examples evaluated at a time. Bounds memory in the same way.", least=1
-    )
+    per_device_eval_batch_size: int = setting(8, "Examples evaluated at a time. Bounds memory likewise.", least=1)
     save_strategy: Literal["no", "steps", "epoch", "best"] = setting("steps", "When to write a `checkpoint-N/`.")
     save_steps: float = setting(500, "Steps between checkpoints; below 1, a share of all; 0, only the last.", least=0)
     save_total_limit: int | None = setting(None, "Keep only this many of the run's newest checkpoints.", least=1)
@@ -290,9 +268,7 @@ class TrainingArguments(RunArguments):
     torch_compile_mode: str | None = setting(None, "Its mode; implies `torch_compile`.")
 
     prediction_loss_only: bool = setting(False, "Evaluate the loss alone, even with a `compute_metrics`.")
-    eval_do_concat_batches: bool = setting(
-        True, "Pad and join the batches' predictions; otherwise keep a list of them."
-    )
+    eval_do_concat_batches: bool = setting(True, "Pad and join the batches' predictions, or else keep a list.")
     eval_use_gather_object: bool = setting(False, "Predictions and labels are lists, with an object for each example.")
     batch_eval_metrics: bool = setting(False, "Call `compute_metrics` on each batch, with `compute_result`.")
     include_for_metrics: list[Literal["inputs", "loss"]] | None = setting(None, "Give `compute_metrics` these too.")

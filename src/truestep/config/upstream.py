@@ -60,9 +60,7 @@ def _as_a_share(ratio: Any) -> float:
 RUN = {
     **without_effect(
         "steps are prepared in order, in ordinary memory, by workers that last an epoch",
-        "dataloader_in_order",
-        "dataloader_persistent_workers",
-        "dataloader_pin_memory",
+        *("dataloader_in_order", "dataloader_persistent_workers", "dataloader_pin_memory"),
     ),
     **without_effect(
         "length does not decide which examples share a step; within a step, like lengths go together anyway",
@@ -75,11 +73,8 @@ RUN = {
     ),
     **without_effect(
         "DDP runs on NCCL or gloo, as the device needs, and always copes with unused weights",
-        "ddp_backend",
-        "ddp_broadcast_buffers",
-        "ddp_bucket_cap_mb",
-        "ddp_find_unused_parameters",
-        "ddp_static_graph",
+        *("ddp_backend", "ddp_broadcast_buffers", "ddp_bucket_cap_mb"),
+        *("ddp_find_unused_parameters", "ddp_static_graph"),
     ),
     **without_effect("the launcher's variables say which process this is", local_rank=-1),
     **without_effect("only rank 0 prints", "log_on_each_node"),
@@ -133,19 +128,13 @@ RUN = {
 DPO = {
     **without_effect(
         "tokenised pairs are memory-mapped, and need no collator",
-        "dataloader_multiprocessing_context",
-        "dataloader_num_workers",
-        "dataloader_prefetch_factor",
-        "label_names",
-        "remove_unused_columns",
+        *("dataloader_multiprocessing_context", "dataloader_num_workers", "dataloader_prefetch_factor"),
+        *("label_names", "remove_unused_columns"),
     ),
     **without_effect(
         "evaluation keeps sums, not predictions",
-        "batch_eval_metrics",
-        "eval_do_concat_batches",
-        "eval_use_gather_object",
-        "include_for_metrics",
-        "prediction_loss_only",
+        *("batch_eval_metrics", "eval_do_concat_batches", "eval_use_gather_object"),
+        *("include_for_metrics", "prediction_loss_only"),
     ),
     **only("set it on the model, which is saved with it", generation_config=()),
     **only(

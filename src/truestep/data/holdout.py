@@ -31,7 +31,7 @@ class Side:
         return (read for read in rows if held[read.number - 1] == self.is_held)
 
     def _choose(self, table: Table, recogniser: Recogniser) -> NDArray[np.bool_]:
-        """Returns the mask of held-out rows. Bad rows stay on the training side, where they are reported."""
+        """Return the mask of held-out rows. Bad rows stay on the training side, where they are reported."""
         keys, is_good = array("q"), bytearray()
         for read in recogniser.rows(table):
             is_good.append(read.content is not None)
@@ -59,11 +59,9 @@ class Side:
 
 
 def hold_out(table: Table, fraction: float, seed: int) -> tuple[Table, Table]:
-    """Splits a table into train and eval rows, by the seed. Rows with equal prompts stay on one side."""
+    """Split a table into train and eval rows, by the seed. Rows with equal prompts stay on one side."""
     if table.is_stream:
         raise InputError("eval_fraction cannot split a stream. Give --eval_data.")
     kept = Side(fraction, seed, is_held=False)
-    return (
-        replace(table, name=f"{table.name} (train)", side=kept),
-        replace(table, name=f"{table.name} (held out)", side=replace(kept, is_held=True)),
-    )
+    held = replace(table, name=f"{table.name} (held out)", side=replace(kept, is_held=True))
+    return replace(table, name=f"{table.name} (train)", side=kept), held

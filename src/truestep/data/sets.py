@@ -64,7 +64,7 @@ class Streamed:
         self.is_fixed = False
         self.summary: dict[str, Any] | None = None
         self.statistics: DataStatistics | None = None
-        self._sampled: tuple[list[Row], Callable[[int], list[Row]]] | None = None
+        self._sampled: tuple[list[Row | Example], Callable[[int], list[Row | Example]]] | None = None
 
     def selections(self, order: StepOrder, epoch: int) -> Iterator[list[Any]]:
         """Yield the rows of each step of the epoch."""
@@ -89,15 +89,18 @@ class Streamed:
             raise InputError(f"{self._name} is empty: it has no rows.")
         return head[:size]
 
-    def _reader(self, epoch: int) -> Callable[[int], list[Row]]:
+    def _items(self) -> Iterator[Row | Example]:
+        return (_row(self._name, *pair) for pair in enumerate(self._dataset))
+
+    def _reader(self, epoch: int) -> Callable[[int], list[Row | Example]]:
         """Start a pass with random numbers of its own, so that a stream shuffles itself alike on all ranks."""
         if hasattr(self._dataset, "set_epoch"):
             self._dataset.set_epoch(epoch)
         draws = Draws(self._seed, epoch)
         with draws.resumed():
-            rows = (_row(self._name, *pair) for pair in enumerate(self._dataset))
+            rows = self._items()
 
-        def read(size: int) -> list[Row]:
+        def read(size: int) -> list[Row | Example]:
             with draws.resumed():
                 return list(islice(rows, max(0, size)))
 

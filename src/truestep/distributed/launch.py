@@ -1,12 +1,16 @@
-"""Reads the launcher's variables. It imports no torch, so that settings can use it."""
+"""Reads the launcher's variables, and chooses this rank's device. Settings use it, so it imports torch late."""
 
 import os
 import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from truestep.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
 
 _USE_FSDP = "Launch without it, and set fsdp=True to shard the model"
 
@@ -72,3 +76,14 @@ def _number(variable: str, default: int = 0) -> int:
         return int(os.environ.get(variable, default))
     except ValueError:
         raise InputError(f"The variable {variable} must be a whole number, not {os.environ[variable]!r}.") from None
+
+
+def choose_device(*, use_cpu: bool) -> "torch.device":
+    import torch  # late, so that settings can be imported without it
+
+    launch, use_cpu = current_launch(), use_cpu or is_asked_by_accelerate("ACCELERATE_USE_CPU")
+    if not use_cpu and torch.cuda.is_available():
+        if launch.size > 1:  # a scheduler may show each process only its own GPU
+            torch.cuda.set_device(launch.local_rank % torch.cuda.device_count())
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("mps" if not use_cpu and launch.size == 1 and torch.backends.mps.is_available() else "cpu")

@@ -1,6 +1,6 @@
 """Calling transformers' `TrainerCallback` objects."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState
@@ -10,21 +10,15 @@ from truestep.config.training import RunArguments
 from truestep.distributed.base import Processes
 
 Callback: TypeAlias = TrainerCallback | type[TrainerCallback]
+_SEEN, _ABSENT = ("model", "processing_class", "optimizer", "lr_scheduler"), ("train_dataloader", "eval_dataloader")
 
 
 class Callbacks:
     """Holds the state that callbacks see and the control flags that they may set."""
 
-    def __init__(
-        self, callbacks: Iterable[Callback], args: RunArguments, context: Callable[[], dict[str, Any]]
-    ) -> None:
-        self._callbacks: list[TrainerCallback] = []
-        for callback in callbacks:
-            self.add(callback)
-        self._args = args
-        self._context = context
-        self.state = TrainerState()
-        self.control = TrainerControl()
+    def __init__(self, callbacks: Iterable[Callback], args: RunArguments, trainer: object) -> None:
+        self._args, self._trainer, self.state, self.control = args, trainer, TrainerState(), TrainerControl()
+        self._callbacks: list[TrainerCallback] = [it() if isinstance(it, type) else it for it in callbacks]
 
     def add(self, callback: Callback) -> None:
         self._callbacks.append(callback() if isinstance(callback, type) else callback)
@@ -65,11 +59,11 @@ class Callbacks:
         return [callback for callback in self._callbacks if isinstance(callback, ExportableState)]
 
     def listen_for(self, event: str) -> bool:
-        """Whether any callback has code of its own for the event."""
+        """Tell whether any callback has code of its own for the event."""
         methods = (getattr(callback, event, None) for callback in self._callbacks)
         return any(getattr(it, "__func__", it) is not getattr(TrainerCallback, event) for it in methods)
 
     def emit(self, event: str, **details: object) -> None:
-        details |= self._context() | {"train_dataloader": None, "eval_dataloader": None}
+        details |= {name: getattr(self._trainer, name) for name in _SEEN} | dict.fromkeys(_ABSENT)
         for callback in self._callbacks:
             self.control = getattr(callback, event)(self._args, self.state, self.control, **details) or self.control

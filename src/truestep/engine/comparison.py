@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,7 @@ from truestep.parallel.placing import for_trials
 from truestep.parallel.tensors import whole
 
 
-@dataclass(frozen=True)
-class Way:
+class Way(NamedTuple):
     """One way to compute a step."""
 
     name: str
@@ -24,8 +23,7 @@ class Way:
     batches: list[MicroBatch]
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     """What a way gave, with its gaps relative to the first way."""
 
     name: str

@@ -64,22 +64,16 @@ def evaluate(
 def predictions_for(model: nn.Module, objective: Objective, examples: Sequence[Any]) -> Any:
     """Predict one batch, outside any evaluation."""
     seen: list[Sums] = []
+    batches = objective.split(examples, len(examples))
     with between_steps(model):
-        _stays_finite(
-            Totals(), model, objective, objective.split(examples, len(examples)), lambda _, it: seen.append(it)
-        )
+        _stays_finite(Totals(), model, objective, batches, lambda _, it: seen.append(it))
     return seen[0].predictions
 
 
 def search(model: nn.Module, objective: Objective, examples: Sequence[Any]) -> Search:
     """Try each example alone, since in a micro-batch one NaN spreads to its neighbours."""
-    culprits = [
-        example.origin
-        for example in examples
-        if not _stays_finite(
-            Totals(), model, objective, objective.prepare(objective.split([example], 1), ALONE), lambda *_: None
-        )
-    ]
+    alone = ((it.origin, objective.prepare(objective.split([it], 1), ALONE)) for it in examples)
+    culprits = [origin for origin, batches in alone if not _stays_finite(Totals(), model, objective, batches)]
     return Search([example.origin for example in examples], culprits)
 
 
@@ -98,7 +92,7 @@ def _stays_finite(
     model: nn.Module,
     objective: Objective,
     batches: list[MicroBatch],
-    on_batch: Callable[[MicroBatch, Sums], None],
+    on_batch: Callable[[MicroBatch, Sums], None] = lambda *_: None,
     memory: Memory | None = None,
 ) -> bool:
     """Add the batches to `totals`, and say whether the loss is finite. With `memory`, one too large is halved."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -16,6 +16,9 @@ from truestep.distributed.base import Processes
 from truestep.engine.stopping import outlast_signals
 from truestep.objective import MicroBatch, Splitter, StepShard
 from truestep.randomness import seeded
+
+_Request = tuple[tuple[int, ...], list[Any], int]
+"""A step's seeds, what it has drawn, and which part of it this rank takes."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ class Loader:
         is_fixed = isinstance(self.examples, Prepared) and self.examples.is_fixed
         return is_fixed and not (self.collect or self.split.runs_users_code)
 
-    def _requests(self, epoch: int, start: int) -> Iterator["_Request"]:
+    def _requests(self, epoch: int, start: int) -> Iterator[_Request]:
         """Decide what is in each step. Workers only prepare it, so their number changes nothing."""
         dealt = 0
         for position, selection in enumerate(self._selections(epoch, start), start):
@@ -77,7 +80,7 @@ class Loader:
             if self.collect:
                 with seeded(*seeds):
                     selection = self.collect(self.examples.fetch(selection))
-            yield _Request(seeds, selection, (self.processes.rank - dealt) % self.processes.size)
+            yield seeds, selection, (self.processes.rank - dealt) % self.processes.size
             dealt += -(-len(selection) // self.batch_size) if self.rotates else 0
 
     def _selections(self, epoch: int, start: int) -> Iterator[list[Any]]:
@@ -109,30 +112,20 @@ class Ahead:
         return work
 
 
-class _Request(NamedTuple):
-    seeds: tuple[int, ...]
-    selection: list[Any]
-    part: int
-
-
 @dataclass
 class _Preparation(Dataset[Any]):
+    """Turns a step's request into this rank's micro-batches. It is what a worker is given."""
+
     fetch: Callable[[list[Any]], list[Any]]
     split: Splitter
     batch_size: int
     parts: int
     is_fixed: bool
 
-    def __getitem__(self, request: Any) -> tuple[list[Any], StepShard]:
+    def __getitem__(self, request: _Request) -> tuple[list[Any], StepShard]:
         seeds, selection, part = request
-        step = Step(
-            len(selection),
-            part,
-            self.parts,
-            self.is_fixed,
-            partial(_fetch, self.fetch, selection),
-            partial(seeded, *seeds),
-        )
+        fetch = partial(_fetch, self.fetch, selection)
+        step = Step(len(selection), part, self.parts, self.is_fixed, fetch, partial(seeded, *seeds))
         # Random transforms and collators draw the same numbers in a worker as here, and others for each part.
         with seeded(*seeds, *[part] * (part > 0)):
             return selection, self.split.shard(step, self.batch_size)

@@ -11,17 +11,45 @@ from typing import cast
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from transformers.optimization import GreedyLR
 
-from truestep.engine import best
 from truestep.engine.callbacks import Callbacks
 from truestep.engine.loader import Ahead, Loader, Work
-from truestep.engine.position import Position
-from truestep.engine.schedule import Schedule
+from truestep.engine.schedule import Schedule, note_if_best, watched_value
 from truestep.engine.step import Stepper, StepResult
 from truestep.engine.stopping import StopRequest
-from truestep.engine.totals import Means
+from truestep.engine.totals import Means, add_to, averages
 from truestep.tracking.progress import TrainingProgress
 
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class Position:
+    """A run's place in its data, and its running totals. The fields' names are part of the checkpoint format."""
+
+    epoch: int = 0
+    steps_in_epoch: int = 0
+    is_in_epoch: bool = False
+    """Whether the end of the epoch, with what is due then, is still to come."""
+    owed: list[str] = field(default_factory=list)
+    """Control flags that were set but not yet acted on."""
+    has_changed: bool = False
+    """Whether the run was ever resumed with other data or another batch."""
+    examples_seen: int = 0
+    skipped_steps: int = 0
+    seconds: float = 0.0
+    latest: dict[str, float] = field(default_factory=dict)
+    since_log: Means = field(default_factory=dict)
+    whole_run: Means = field(default_factory=dict)
+
+    def count(self, result: StepResult, examples: int) -> None:
+        self.steps_in_epoch += 1
+        self.examples_seen += examples
+        self.skipped_steps += result.is_skipped
+        self.latest = {"grad_norm": result.grad_norm, "learning_rate": result.learning_rate}
+        if (loss := result.totals.loss) is not None:
+            add_to(self.since_log, {"loss": [loss, 1]})
+            add_to(self.whole_run, {"loss": [loss, 1]})
+        add_to(self.since_log, result.totals.metrics)
 
 
 @dataclass
@@ -56,14 +84,14 @@ class Loop:
                 self._do_what_is_due()
 
         seconds = time.perf_counter() - self._started
-        if unlabelled := state.global_step - int(position.whole_run.weights["loss"]) - position.skipped_steps:
+        if unlabelled := state.global_step - int(position.whole_run.get("loss", [0, 0])[1]) - position.skipped_steps:
             log.warning(f"{unlabelled:,} of {state.global_step:,} steps had no labels, and changed nothing.")
         return {
             "train_runtime": seconds,
             "train_samples_per_second": position.examples_seen / seconds,
             "train_steps_per_second": state.global_step / seconds,
             "train_tokens_per_second": state.num_input_tokens_seen / seconds,
-            "train_loss": position.whole_run.values().get("loss", 0.0),
+            "train_loss": averages(position.whole_run).get("loss", 0.0),
         } | self._skips
 
     def _steps(self) -> Generator[tuple[Work, Ahead]]:
@@ -92,10 +120,8 @@ class Loop:
                 if (work := ahead.take()) is None:
                     break
                 yield work, ahead
-        is_cut_short = (
-            callbacks.control.should_training_stop and position.steps_in_epoch != self.loader.sampler.steps_per_epoch
-        )
-        if not is_cut_short:  # or else a longer run goes on from here
+        is_at_its_end = position.steps_in_epoch == self.loader.sampler.steps_per_epoch
+        if is_at_its_end or not callbacks.control.should_training_stop:  # or else a longer run goes on from here
             position.epoch, position.steps_in_epoch = position.epoch + 1, 0
         position.is_in_epoch = False
         self.schedule.after_epoch(state, callbacks.control)
@@ -128,8 +154,8 @@ class Loop:
     def _do_what_is_due(self) -> None:
         args, state, position = self.schedule.args, self.callbacks.state, self.position
         self._agree()
-        if self._take_flag("should_log") and (means := position.since_log.values()):
-            position.since_log = Means()
+        if self._take_flag("should_log") and (means := averages(position.since_log)):
+            position.since_log = {}
             self.log(means | position.latest | {"num_tokens": state.num_input_tokens_seen} | self._skips)
             self._agree()
         if self.callbacks.control.should_evaluate:
@@ -166,10 +192,8 @@ class Loop:
     def _evaluate_and_judge(self) -> None:
         args, metrics = self.schedule.args, self.evaluate()
         if self._schedule_follows_a_metric:
-            cast(ReduceLROnPlateau, self.lr_scheduler).step(best.watched_value(args, metrics))
-        if args.metric_for_best_model and best.note_if_best(
-            args, self.callbacks.state, best.watched_value(args, metrics)
-        ):
+            cast(ReduceLROnPlateau, self.lr_scheduler).step(watched_value(args, metrics))
+        if args.metric_for_best_model and note_if_best(args, self.callbacks.state, metrics):
             self.callbacks.control.should_save |= args.load_best_model_at_end or args.save_strategy == "best"
 
     def _take_flag(self, name: str) -> bool:

@@ -15,6 +15,7 @@ from truestep.config.base import changed_names
 from truestep.config.training import OF_ADAM, SCHEDULES_ON_A_METRIC, RunArguments
 from truestep.config.values import in_steps
 from truestep.errors import InputError, one_line
+from truestep.models.parts import weights_by_module
 
 _NORM_CLASS = re.compile(r"Norm(?![a-z])")
 
@@ -22,12 +23,8 @@ _NORM_CLASS = re.compile(r"Norm(?![a-z])")
 def build_optimizer(
     model: nn.Module, args: RunArguments, class_and_options: tuple[type[Optimizer], dict[str, Any]] | None = None
 ) -> Optimizer:
-    spared = {
-        weight
-        for module in model.modules()
-        for name, weight in module.named_parameters(recurse=False)
-        if "bias" in name or _NORM_CLASS.search(type(module).__name__)
-    }
+    owned = ((type(module).__name__, name.rpartition(".")[2], it) for module, name, it in weights_by_module(model))
+    spared = {weight for kind, name, weight in owned if "bias" in name or _NORM_CLASS.search(kind)}
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer_class, options = class_and_options or _named_optimizer(args, model)
     decay = options.get("weight_decay", args.weight_decay)

@@ -18,9 +18,8 @@ from truestep.checkpoint.optimizer import check_optimizer, outside_weights, read
 from truestep.checkpoint.weights import read_weights
 from truestep.config.training import RunArguments
 from truestep.distributed.base import Processes
-from truestep.engine.loop import Loop
+from truestep.engine.loop import Loop, Position
 from truestep.engine.memory import MemoryPlan
-from truestep.engine.position import Position
 from truestep.errors import InputError, TruestepError, one_line
 from truestep.randomness import random_state, set_random_state
 from truestep.tracking.run_files import as_json
@@ -40,15 +39,13 @@ def write_trainer_state(loop: Loop, folder: Path) -> None:
 
 
 def write_training_state(loop: Loop, folder: Path, processes: Processes, task_state: dict[str, Any]) -> None:
-    stepper = loop.stepper
+    stepper, optimizer, model = loop.stepper, loop.stepper.optimizer, loop.stepper.model
     content = {
-        "optimizer": write_optimizer(stepper.optimizer, stepper.model, folder, processes),
-        "outside_weights": {
-            name: it.detach() for name, it in outside_weights(stepper.optimizer, stepper.model).items()
-        },
+        "optimizer": write_optimizer(optimizer, model, folder, processes),
+        "outside_weights": {name: it.detach() for name, it in outside_weights(optimizer, model).items()},
         "schedule": {"class": type(loop.lr_scheduler).__name__, "state": loop.lr_scheduler.state_dict()},
         "loss_scaler": stepper.loss_scaler.state_dict(),
-        "place": loop.position.as_plain(),
+        "place": vars(loop.position),
         "random": processes.gather("the random states", random_state(stepper.device)),
         "memory": {
             "layout": _layout_of_loop(loop),
@@ -85,7 +82,7 @@ class Snapshot:
             self._content = torch.load(self.folder / "training.pt", "cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             raise InputError(f"{self.folder / 'training.pt'} holds more than tensors and plain values.") from error
-        self.position = Position.of(self._content["place"])
+        self.position = Position(**self._content["place"])
         self.task_state: dict[str, Any] = self._content.get("task", {})  # which the first checkpoints lack
 
     def restore_state(self, state: TrainerState) -> None:
@@ -108,19 +105,15 @@ class Snapshot:
         for name, weight in outside_weights(optimizer, model).items():
             weight.copy_(self._content["outside_weights"][name])
 
-    def restore_loop(self, loop: Loop, *, is_built_from_settings: bool) -> None:
+    def restore_loop(self, loop: Loop, *, is_from_settings: bool) -> None:
         """Restore the loop. An optimizer and a schedule that were built from the settings follow them as now set."""
-        stepper, content = loop.stepper, self._content
-        read_optimizer(
-            stepper.optimizer, stepper.model, self.folder, content["optimizer"], keeps_settings=is_built_from_settings
-        )
-        if is_built_from_settings and isinstance(schedule := loop.lr_scheduler, LambdaLR):
+        stepper, optimizer, content = loop.stepper, loop.stepper.optimizer, self._content
+        read_optimizer(optimizer, stepper.model, self.folder, content["optimizer"], keeps_settings=is_from_settings)
+        if is_from_settings and isinstance(schedule := loop.lr_scheduler, LambdaLR):
             step = schedule.last_epoch = content["schedule"]["state"]["last_epoch"]
-            schedule._last_lr = [
-                rate * factor(step) for rate, factor in zip(schedule.base_lrs, schedule.lr_lambdas, strict=True)
-            ]
-            for group, rate in zip(stepper.optimizer.param_groups, schedule._last_lr, strict=True):
-                group["lr"] = rate
+            for group, rate, factor in zip(optimizer.param_groups, schedule.base_lrs, schedule.lr_lambdas, strict=True):
+                group["lr"] = rate * factor(step)
+            schedule._last_lr = [group["lr"] for group in optimizer.param_groups]
         else:
             loop.lr_scheduler.load_state_dict(content["schedule"]["state"])
             log.info("The learning rate and its schedule go on as the checkpoint has them, whatever is set now.")
@@ -148,9 +141,5 @@ def _layout_of_loop(loop: Loop) -> dict[str, Any]:
 
 def _layout_of(args: RunArguments, processes: Processes, unit: str) -> dict[str, Any]:
     """Describe how steps are cut. What was chosen or learnt about memory holds only while this is the same."""
-    return {
-        "processes": processes.size,
-        "batch_size": args.per_device_train_batch_size,
-        "token_budget": getattr(args, "max_tokens_per_micro_batch", None),
-        "unit": unit,
-    }
+    batch_size, budget = args.per_device_train_batch_size, getattr(args, "max_tokens_per_micro_batch", None)
+    return {"processes": processes.size, "batch_size": batch_size, "token_budget": budget, "unit": unit}

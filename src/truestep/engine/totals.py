@@ -1,7 +1,6 @@
 """Averages that travel as a sum and a weight, so that they do not depend on how the work was split."""
 
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
 from typing import Any, TypeVar
 
 import torch
@@ -11,51 +10,36 @@ from truestep.objective import MicroBatch, Sums
 Number = TypeVar("Number", float, torch.Tensor)
 
 
-@dataclass
-class Means:
-    """Named averages, each as a sum and a weight."""
+Means = dict[str, list[float]]
+"""Named averages, each as its sum and its weight."""
 
-    sums: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    weights: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
-    def add(self, name: str, total: float, weight: float) -> None:
-        self.sums[name] += total
-        self.weights[name] += weight
+def add_to(means: Means, more: Means) -> None:
+    for name, (total, weight) in more.items():
+        before = means.get(name, [0.0, 0.0])
+        means[name] = [before[0] + total, before[1] + weight]
 
-    def merge(self, other: "Means") -> None:
-        for name, total in other.sums.items():
-            self.add(name, total, other.weights[name])
 
-    def as_plain(self) -> dict[str, list[float]]:
-        return {name: [total, self.weights[name]] for name, total in self.sums.items()}
-
-    @staticmethod
-    def of(plain: dict[str, list[float]]) -> "Means":
-        means = Means()
-        for name, (total, weight) in plain.items():
-            means.add(name, total, weight)
-        return means
-
-    def values(self) -> dict[str, float]:
-        return {name: total / self.weights[name] for name, total in self.sums.items() if self.weights[name]}
+def averages(means: Means) -> dict[str, float]:
+    return {name: total / weight for name, (total, weight) in means.items() if weight}
 
 
 class Totals:
     """The loss terms and metrics of a step or of an evaluation. They stay on the device until they are read."""
 
     def __init__(self, sums_per: str | None = None) -> None:
-        """`sums_per` is a unit by which to divide even the terms that are sums."""
+        """Start at zero. `sums_per` is a unit by which to divide even the terms that are sums."""
         self._sums_per = sums_per
         self.tokens = 0
-        self._counts: defaultdict[str | None, float] = defaultdict(float)
-        self._loss_by_unit: dict[str | None, float] = {}
-        self._metrics = Means()
-        self._unread: list[tuple[Any, Any, torch.Tensor]] = []
+        self._counts: Counter[str | None] = Counter()
+        self._loss_by_unit: defaultdict[str | None, float] = defaultdict(float)
+        self._metrics: Means = {}
+        self._unread: list[tuple[Any, object, torch.Tensor]] = []
+        """Each tensor, after the container and the key to which its value is to be added."""
 
     def count(self, batch: MicroBatch) -> None:
         self.tokens += batch.tokens
-        for unit, count in batch.counts.items():
-            self._counts[unit] += count
+        self._counts.update(batch.counts)
 
     def __getstate__(self) -> dict[str, Any]:
         """Read the tensors first, so that all cross to other ranks as numbers in one collective."""
@@ -67,11 +51,10 @@ class Totals:
         total = Totals(by_rank[0]._sums_per)
         for part in by_rank:
             total.tokens += part.tokens
-            total._metrics.merge(part.metrics)
-            for unit, count in part._counts.items():
-                total._counts[unit] += count
+            add_to(total._metrics, part.metrics)
+            total._counts.update(part._counts)
             for unit, loss in part._loss_by_unit.items():
-                total._loss_by_unit[unit] = total._loss_by_unit.get(unit, 0.0) + loss
+                total._loss_by_unit[unit] += loss
         return total
 
     def divided(self, total: Number, unit: str | None) -> Number:
@@ -81,11 +64,10 @@ class Totals:
 
     def add(self, sums: Sums) -> None:
         for total, unit in sums.losses.values():
-            self._loss_by_unit.setdefault(unit, 0.0)
             self._unread.append((self._loss_by_unit, unit, total.detach()))
         for name, (total, weight) in sums.metrics.items():
-            self._metrics.add(name, 0.0, weight)
-            self._unread.append((self._metrics.sums, name, total.detach()))
+            self._metrics.setdefault(name, [0.0, 0.0])[1] += weight
+            self._unread.append((self._metrics[name], 0, total.detach()))
 
     @property
     def loss(self) -> float | None:

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import get_args
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, softplus
 
 from truestep.config.dpo import DPOConfig
+from truestep.config.losses import SORTING, LossName
 from truestep.losses.tokens import no_columns
 
 
@@ -148,13 +150,7 @@ def implied_reward(log_ratio: Tensor, args: DPOConfig) -> Tensor:
     return log_ratio if abs(power) < 1e-6 else (power * log_ratio).clamp(max=80).expm1() / power
 
 
-OF_A_PAIR: dict[str, PairLoss] = {
-    loss.__name__: loss
-    for loss in (
-        *(sigmoid, sigmoid_norm, hinge, ipo, exo_pair, robust, udpo, discopop),
-        *(nca_pair, bco_pair, sppo_hard, apo_zero, apo_down, simpo, orpo, cpo),
-    )
-}
+OF_A_PAIR: dict[str, PairLoss] = {it: globals()[it] for it in get_args(LossName) if it not in (*SORTING, "sft")}
 for _loss in OF_A_PAIR.values():
     _loss.__doc__ = f"""{_loss.__doc__}
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from truestep.errors import InputError
 from truestep.models.deferred import Deferred, leading_values
-from truestep.models.parts import base_model_of
+from truestep.models.parts import base_model_of, weights_by_module
 
 _LEADING_VALUES = "_truestep_leading_values"
 # On a CPU these refuse an fp32 input with bf16 weights, but take the reverse.
@@ -31,12 +31,11 @@ def frozen_weights(
     kept = {name for module in model.modules() for name in getattr(module, "_keep_in_fp32_modules_strict", None) or ()}
     has_adapter = hasattr(model, "peft_config")
     verdicts: dict[nn.Parameter, bool] = {}
-    for path, module in model.named_modules():
-        for name, weight in module.named_parameters(path, recurse=False):
-            is_kept = isinstance(module, _STAY_IN_FP32) or any(re.search(it.replace("*", ".*"), name) for it in kept)
-            is_kept |= (has_adapter and weight.requires_grad) or (among is not None and name not in among)
-            is_kept |= _is_quantised(module, wrappers)
-            verdicts[weight] = verdicts.get(weight, True) and weight.dtype == torch.float32 and not is_kept
+    for module, name, weight in weights_by_module(model):
+        is_kept = isinstance(module, _STAY_IN_FP32) or any(re.search(it.replace("*", ".*"), name) for it in kept)
+        is_kept |= (has_adapter and weight.requires_grad) or (among is not None and name not in among)
+        is_kept |= _is_quantised(module, wrappers)
+        verdicts[weight] = verdicts.get(weight, True) and weight.dtype == torch.float32 and not is_kept
     return [weight for weight, qualifies in verdicts.items() if qualifies]
 
 

@@ -16,6 +16,7 @@ from truestep.data.examples import Example
 from truestep.errors import InputError, explaining, one_line
 from truestep.models.adapters import peft, stored_adapter, vocabulary_of
 from truestep.models.deferred import deferring, is_deferred, read_in
+from truestep.models.parts import base_weights
 from truestep.models.templates import grow_embeddings
 
 log = logging.getLogger(__name__)
@@ -125,11 +126,8 @@ class ModelSource:
         else:
             read_in(model, lambda it: not (is_deferred(it) and isinstance(it, torch.nn.Parameter) and it.ndim))
             if not _is_mostly_deferred(model):
-                self._say_why_whole(
-                    "its adapter rewrites or replaces most weights"
-                    if was_deferred
-                    else "most weights do not come from safetensors files as they are"
-                )
+                unread = "most weights do not come from safetensors files as they are"
+                self._say_why_whole("its adapter rewrites or replaces most weights" if was_deferred else unread)
             return model
         torch.set_rng_state(random_state)
         model = self.load(adapt)
@@ -199,8 +197,7 @@ class ModelSource:
 def _is_mostly_deferred(model: PreTrainedModel) -> bool:
     """Tell whether most weights are deferred, besides an adapter's and the embeddings and head, which may be grown."""
     ends = {it for end in (model.get_input_embeddings(), model.get_output_embeddings()) for it in end.parameters()}
-    adapters = getattr(model, "peft_config", {}).keys()
-    weights = [it for name, it in model.named_parameters() if it not in ends and adapters.isdisjoint(name.split("."))]
+    weights = [it for it in base_weights(model).values() if it not in ends]
     return 2 * sum(it.numel() for it in weights if is_deferred(it)) >= sum(map(torch.numel, weights))
 
 

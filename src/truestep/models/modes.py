@@ -115,11 +115,8 @@ class DropoutSwitch:
 
     def of_attention(self) -> list[str]:
         """List the config's settings that turn dropout of attention weights on."""
-        return [
-            f"{name}={rate}"
-            for owner, name, rate in self._rates
-            if isinstance(owner, PreTrainedConfig) and name.startswith(("attention", "attn"))
-        ]
+        of_configs = ((name, rate) for owner, name, rate in self._rates if isinstance(owner, PreTrainedConfig))
+        return [f"{name}={rate}" for name, rate in of_configs if name.startswith(("attention", "attn"))]
 
     def off(self) -> AbstractContextManager[None]:
         return overriding((owner, name, 0.0) for owner, name, _ in self._rates)

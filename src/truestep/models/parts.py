@@ -1,6 +1,7 @@
 """Looks through a model's wrappers, and at what its `forward` takes."""
 
 import inspect
+from collections.abc import Iterator
 from functools import cached_property
 
 from torch import Tensor, nn
@@ -15,6 +16,18 @@ def uncompiled(model: nn.Module) -> PreTrainedModel:
 def base_model_of(model: PreTrainedModel) -> PreTrainedModel:
     """Return the model under a PEFT adapter, or else the model itself."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def weights_by_module(model: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
+    """Yield each weight with the module that holds it and its full name. A tied one comes under each name."""
+    for path, module in model.named_modules():
+        yield from ((module, *named) for named in module.named_parameters(path, recurse=False))
+
+
+def base_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the weights that belong to no adapter."""
+    adapters = getattr(model, "peft_config", {}).keys()
+    return {name: it for name, it in model.named_parameters() if adapters.isdisjoint(name.split("."))}
 
 
 def stored_buffers(model: nn.Module) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from truestep.config.training import RunArguments
-from truestep.distributed.device import choose_device
+from truestep.distributed.launch import choose_device
 from truestep.errors import InputError
 from truestep.models.deferred import is_deferred, leading_values
 from truestep.models.frozen import rounded_weights

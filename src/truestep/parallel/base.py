@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from truestep.distributed.base import ALONE, Processes
-from truestep.objective import MicroBatch, Objective
+from truestep.objective import MicroBatch, Splitter
 
 Forward = Callable[[], Tensor | None]
 """Runs the model, and gives a loss if there is one."""
@@ -26,7 +26,7 @@ class Parallel:
     can_give_up: bool = True
     """Whether, after a pass has failed, `finish` still ends the step in time with the other ranks."""
 
-    def turns(self, batches: list[MicroBatch], objective: Objective, *, pauses: bool) -> list[Turn]:
+    def turns(self, batches: list[MicroBatch], split: Splitter, *, pauses: bool) -> list[Turn]:
         """Order a step's passes, once before them. `pauses` says that a user's code will run between them."""
         return [Turn(batch) for batch in batches]
 

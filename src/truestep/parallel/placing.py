@@ -14,11 +14,10 @@ from truestep.models.deferred import is_deferred, move_unread, read_in
 from truestep.models.frozen import frozen_weights
 from truestep.models.parts import uncompiled, weights_of
 from truestep.parallel.base import Parallel
-from truestep.parallel.copying import sync_from_main
 from truestep.parallel.replicated import Replicated
 from truestep.parallel.sharded import Sharded
 from truestep.parallel.shards import Shards, reshard, shards_of
-from truestep.parallel.tensors import is_sharded, local
+from truestep.parallel.tensors import is_sharded, local, sync_from_main
 from truestep.parallel.units import are_stacked_experts, cast_by_autocast
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from truestep.distributed.base import Processes
 from truestep.models.parts import stored_buffers
-from truestep.objective import MicroBatch, Objective
+from truestep.objective import MicroBatch, Splitter
 from truestep.parallel.base import Backward, Forward, Parallel, Root, Turn
-from truestep.parallel.copying import broadcast_from_main
+from truestep.parallel.tensors import broadcast_from_main
 from truestep.versions import DDP_WITHOUT_BUFFER_SYNC
 
 
@@ -35,20 +36,15 @@ class Replicated(Parallel):
         """Of the passes that have fitted in memory beside the optimizer's state, which the first update makes."""
         broadcast_from_main([*self._root.parameters(), *stored_buffers(model).values()], device)
 
-    def turns(self, batches: list[MicroBatch], objective: Objective, *, pauses: bool) -> list[Turn]:
+    def turns(self, batches: list[MicroBatch], split: Splitter, *, pauses: bool) -> list[Turn]:
         # DDP syncs only the weights that were trained when it was built, and a callback may unfreeze others.
         if (trained := [weight.requires_grad for weight in self._root.parameters()]) != self._trained:
             self._trained = trained
-            self._ddp = DistributedDataParallel(
-                self._root,
-                init_sync=False,
-                find_unused_parameters=True,
-                gradient_as_bucket_view=True,
-                **DDP_WITHOUT_BUFFER_SYNC,
-            )
+            options: dict[str, Any] = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
+            self._ddp = DistributedDataParallel(self._root, init_sync=False, **options, **DDP_WITHOUT_BUFFER_SYNC)
         self.can_give_up = True  # until a pass has synced
         self._sizes = [batch.tokens or batch.size for batch in batches]
-        return super().turns(batches, objective, pauses=pauses)
+        return super().turns(batches, split, pauses=pauses)
 
     def differentiate(self, forward: Forward, backward: Backward, *, is_last: bool) -> None:
         # A backward pass that syncs cannot be taken again, so it does so only at a size that is known to fit.

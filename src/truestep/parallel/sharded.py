@@ -1,19 +1,18 @@
 """A step on a sharded model. Every pass is a collective, so a rank with less work makes up for it with filler."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, distributed, nn
 
 from truestep.distributed.base import Processes
 from truestep.models.parts import stored_buffers
-from truestep.objective import MicroBatch, Objective
+from truestep.objective import MicroBatch, Splitter
 from truestep.parallel.base import Backward, Forward, Parallel, Turn
-from truestep.parallel.copying import broadcast_from_main
 from truestep.parallel.routes import Routes
 from truestep.parallel.shards import Shards
-from truestep.parallel.tensors import is_sharded, local
-from truestep.parallel.turns import in_lockstep, kind_of
+from truestep.parallel.tensors import broadcast_from_main, is_sharded, local
 
 
 class Sharded(Parallel):
@@ -30,8 +29,8 @@ class Sharded(Parallel):
         self._used: set[str] = set()
         broadcast_from_main(outside, shards.device)
 
-    def turns(self, batches: list[MicroBatch], objective: Objective, *, pauses: bool) -> list[Turn]:
-        turns, self._pauses = in_lockstep(batches, objective, self.processes, pauses=pauses)
+    def turns(self, batches: list[MicroBatch], split: Splitter, *, pauses: bool) -> list[Turn]:
+        turns, self._pauses = in_lockstep(batches, split, self.processes, pauses=pauses)
         self._coming, self._used = iter(turns), set()
         return turns
 
@@ -78,3 +77,58 @@ class Sharded(Parallel):
     def after_update(self) -> None:
         self._shards.reshard()  # a callback may have gathered weights that are now stale
         broadcast_from_main(stored_buffers(self._shards.root).values(), self._shards.device)
+
+
+class _Load(NamedTuple):
+    """What one rank has of one kind of micro-batch."""
+
+    batches: int
+    last_cost: int
+    filler_cost: int
+
+
+def in_lockstep(
+    batches: list[MicroBatch], split: Splitter, processes: Processes, *, pauses: bool
+) -> tuple[list[Turn], bool]:
+    """Plan as many turns of each kind on every rank. Also return whether any rank `pauses` between them.
+
+    The largest micro-batches go together, which makes the sum of the turns' longest passes least. A rank with too
+    few adds filler. It borrows the smallest filler of any rank if it has none, or if its own would hold a turn up.
+    """
+    own: dict[Hashable, list[MicroBatch]] = {}
+    for batch in batches:
+        own.setdefault(kind_of(batch), []).append(batch)
+    if processes.size > 1 and split.is_separable:
+        own = {kind: sorted(alike, key=_cost, reverse=True) for kind, alike in own.items()}
+    fillers = {kind: split.filler(min(alike, key=_cost)) for kind, alike in own.items()}
+    loads = {kind: _Load(len(alike), _cost(alike[-1]), _cost(fillers[kind])) for kind, alike in own.items()}
+    plans, all_pauses = zip(*processes.gather("the plan of a step", (loads, pauses)), strict=True)
+
+    counts, lenders = {}, {}
+    for kind in dict.fromkeys(kind for plan in plans for kind in plan):
+        having = {rank: plan[kind] for rank, plan in enumerate(plans) if kind in plan}
+        counts[kind] = max(it.batches for it in having.values())
+        last_turn = max(it.last_cost for it in having.values() if it.batches == counts[kind])
+        least, lender = min((it.filler_cost, rank) for rank, it in having.items())
+        is_slow = any(it.batches < counts[kind] and it.filler_cost > max(last_turn, least) for it in having.values())
+        if is_slow or len(having) < len(plans):
+            lenders[kind] = lender
+    if lenders:
+        lent = {kind: fillers[kind] for kind, rank in lenders.items() if rank == processes.rank}
+        for theirs in processes.gather("the filler of a step", lent):
+            fillers |= theirs
+
+    turns = []
+    for kind, count in counts.items():
+        real = own.get(kind, [])
+        turns += [*map(Turn, real), *[Turn(fillers[kind], is_filler=True)] * (count - len(real))]
+    return turns, any(all_pauses)
+
+
+def kind_of(batch: MicroBatch) -> Hashable:
+    """Return what micro-batches have in common if they run the same layers and have the same loss terms."""
+    return batch.route, frozenset(unit for unit, count in batch.counts.items() if count)
+
+
+def _cost(batch: MicroBatch) -> int:
+    return batch.tokens or batch.size

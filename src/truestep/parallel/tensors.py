@@ -1,18 +1,20 @@
-"""Operations that work in the same way on whole and on sharded tensors."""
+"""Operations on tensors across ranks, which work in the same way on whole and on sharded ones."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeGuard, TypeVar
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 from torch.distributed.tensor import DTensor
 
+from truestep.distributed.agreement import digest, require_same
 from truestep.distributed.base import Processes
-from truestep.models.deferred import LEADING_BYTES, leading_values, read
+from truestep.models.deferred import LEADING_BYTES, is_deferred, leading_values, read
 
 T = TypeVar("T")
+_ELEMENTS_AT_ONCE = 2**24
 
 
 def is_sharded(tensor: Tensor) -> TypeGuard[DTensor]:
@@ -96,3 +98,32 @@ def _gathered(tensor: Tensor, receiver: int, processes: Processes) -> Tensor:
     received = sent.new_empty(processes.size if processes.rank == receiver else 0, size)
     distributed.gather(sent, list(received) or None, receiver)
     return received.flatten()[: tensor.numel() * tensor.element_size()].view(tensor.dtype)
+
+
+def sync_from_main(model: nn.Module, processes: Processes, device: torch.device) -> None:
+    """Give every rank the weights of rank 0, since ranks that made new weights without a seed have different ones.
+
+    Each rank reads deferred weights from its own files, so those are only compared, by their first values.
+    """
+    if processes.size > 1:
+        tensors = dict([*model.named_parameters(), *model.named_buffers()])
+        forms = {name: f"{it.dtype} {list(it.shape)}{' trained' * it.requires_grad}" for name, it in tensors.items()}
+        starts = {f"the start of {name}": digest(leading_values(it)) for name, it in tensors.items() if is_deferred(it)}
+        require_same(processes, "models", forms | starts)
+        broadcast_from_main([it for it in tensors.values() if not is_deferred(it)], device)
+
+
+@torch.no_grad()
+def broadcast_from_main(tensors: Iterable[Tensor], device: torch.device) -> None:
+    """Overwrite the tensors with rank 0's. Small ones travel together, by way of `device`."""
+    bundles: dict[torch.dtype, list[list[Tensor]]] = {}
+    for tensor in tensors:
+        of_its_type = bundles.setdefault(tensor.dtype, [[]])
+        if sum(map(torch.numel, of_its_type[-1])) > _ELEMENTS_AT_ONCE:
+            of_its_type.append([])
+        of_its_type[-1].append(tensor.data)
+    for bundle in (bundle for of_a_type in bundles.values() for bundle in of_a_type):
+        flat = torch.cat([tensor.flatten().to(device) for tensor in bundle])
+        distributed.broadcast(flat.view(torch.uint8), 0)  # as bytes, since gloo lacks some types
+        for tensor, values in zip(bundle, flat.split([tensor.numel() for tensor in bundle]), strict=True):
+            tensor.copy_(values.view_as(tensor))

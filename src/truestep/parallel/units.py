@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from truestep.models.parts import weights_by_module
 from truestep.versions import fsdp_groups
 
-_AUTOCAST_LAYERS = (nn.Linear, nn.Conv2d, nn.Conv3d, Conv1D)
+_PRODUCTS = (nn.Linear, nn.Conv2d, nn.Conv3d, Conv1D)
 _ROUTERS = {"gate", "router"}  # which many families run outside autocast
 
 
@@ -91,12 +92,9 @@ def cast_by_autocast(model: nn.Module, *, with_experts: bool = True) -> set[str]
     kept = _ROUTERS.union(*(getattr(it, "_keep_in_fp32_modules_strict", None) or () for it in model.modules()))
     return {
         name
-        for path, module in model.named_modules()
-        if kept.isdisjoint(path.split("."))
-        for name, weight in module.named_parameters(path, recurse=False)
-        if weight.dtype == torch.float32
-        if (weight.ndim > 1 and isinstance(module, _AUTOCAST_LAYERS)) or are_stacked_experts(module, weight)
-        if with_experts or not are_stacked_experts(module, weight)
+        for module, name, weight in weights_by_module(model)
+        if kept.isdisjoint(name.split(".")[:-1]) and weight.dtype == torch.float32
+        if (with_experts if are_stacked_experts(module, weight) else weight.ndim > 1 and isinstance(module, _PRODUCTS))
     }
 
 

@@ -41,10 +41,7 @@ def as_arrays(
 
 
 def as_batches(results: Sequence[BatchResult]) -> dict[str, Any]:
-    return {
-        name: None if batches[0] is None else [_to_numpy(batch) for batch in batches]
-        for name, batches in _by_field(results).items()
-    }
+    return {name: None if it[0] is None else list(map(_to_numpy, it)) for name, it in _by_field(results).items()}
 
 
 def as_objects(

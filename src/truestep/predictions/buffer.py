@@ -92,10 +92,8 @@ class Prediction:
             names["label_ids"] = list(labelled)
             if not self.preprocess and not isinstance(outputs, tuple | list):
                 names["predictions"] = list(kept)
-        fields = {
-            "predictions": self.preprocess(predictions, labels) if self.preprocess else predictions,
-            "label_ids": labels,
-        }
+        predictions = self.preprocess(predictions, labels) if self.preprocess else predictions
+        fields = {"predictions": predictions, "label_ids": labels}
         if "inputs" in self.included:
             fields["inputs"] = inputs.get(self.main_input, next(iter(inputs.values())))
         if "loss" in self.included and loss is not None:

@@ -41,11 +41,8 @@ class Judge:
             try:
                 return as_arrays(results, defaultdict(lambda: IGNORED_LABEL, padding), self._witnesses_for)
             except NotArrays as found:
-                self._say(
-                    logging.INFO,
-                    f"The results hold {found}, so they come as lists with an object for each example, as with "
-                    "eval_use_gather_object=True.",
-                )
+                form = "lists with an object for each example, as with eval_use_gather_object=True"
+                self._say(logging.INFO, f"The results hold {found}, so they come as {form}.")
         return as_objects(results, self._witnesses_for(results), self._name_undivided)
 
     def stream(self, result: BatchResult, is_last: bool) -> None:

@@ -66,20 +66,11 @@ class Branches:
         self, kernel: str, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:
         """Attend through transformers' wrapper of the FlashAttention that `kernel` names."""
+        key, value = (self._along_paths(it).transpose(0, 1)[None] for it in (key, value))
+        options = dict(zip(("scaling", "dropout", "sliding_window", "softcap", "s_aux"), scoring, strict=True))
         with attending_by(layer, lambda _: kernel):  # transformers picks the version by the layer's config
-            return ALL_ATTENTION_FUNCTIONS[kernel](
-                layer,
-                query,
-                *(self._along_paths(it).transpose(0, 1)[None] for it in (key, value)),
-                None,
-                scaling=scoring.scale,
-                dropout=scoring.dropout,
-                sliding_window=scoring.window,
-                softcap=scoring.softcap,
-                s_aux=scoring.sinks,
-                is_causal=True,
-                **self._bounds,
-            )[0]
+            attend = ALL_ATTENTION_FUNCTIONS[kernel]
+            return attend(layer, query, key, value, None, is_causal=True, **options, **self._bounds)[0]
 
     def _along_paths(self, states: Tensor) -> Tensor:
         return _by_token(states).contiguous() if self._keys is None else _Copies.apply(_by_token(states), self._keys)

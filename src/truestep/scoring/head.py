@@ -64,6 +64,11 @@ class VocabularyHead:
     detail: Detail = Detail.METRICS
     differentiates_entropy: bool = False
 
+    @staticmethod
+    def of_logits(vocabulary_size: int) -> "VocabularyHead":
+        """Make a head for states that are logits already."""
+        return VocabularyHead(nn.Identity(), LogitTransform(), vocabulary_size)
+
     def __call__(
         self, states: Tensor, sequences: Sequence[TokenSequence], places: Sequence[NDArray[np.int64]]
     ) -> TokenScores:
@@ -99,9 +104,8 @@ class VocabularyHead:
         """Call any other head as a module on chunks of rows, so that its adapter or its hooks apply."""
 
         def score(some: Tensor, targets: Targets) -> TokenScores:
-            return _scores_of(
-                self.transform(self.module(some[None])[0]), targets, self.detail, self.differentiates_entropy
-            )
+            logits = self.transform(self.module(some[None])[0])
+            return _scores_of(logits, targets, self.detail, self.differentiates_entropy)
 
         room = LOGITS_PER_CHUNK * (_TIMES_MORE_ON_A_GPU if is_a_gpu(states.device) else 1)
         size = max(1, room // self.vocabulary_size)

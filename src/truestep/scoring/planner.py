@@ -83,9 +83,7 @@ class Planner:
         batches = []
         for layout, members in by_layout.items():
             most = min(budget.most, self.row_limit or budget.most) if layout == self.layout else budget.most
-            batches += _fill(
-                members, replace(empty, layout=layout), Budget(0 if layout == "alone" else most, budget.ample)
-            )
+            batches += _fill(members, replace(empty, layout=layout), Budget(most * (layout != "alone"), budget.ample))
         return batches
 
     def divide(self, examples: Sequence[Example], parts: int) -> Partition:
@@ -165,7 +163,7 @@ def _fill(examples: list[Example], empty: SequenceBatch, budget: Budget) -> list
 
 
 def _is_full(size: int, added: int, alone: int, budget: Budget) -> bool:
-    """Whether a micro-batch of `size` ends before an example of `alone` tokens, of which `added` are new."""
+    """Tell whether a micro-batch of `size` ends before an example of `alone` tokens, of which `added` are new."""
     is_ample = bool(budget.ample and size + added > budget.ample and size >= _TIMES_THE_PREFIX * (alone - added))
     return size + added > budget.most or is_ample
 

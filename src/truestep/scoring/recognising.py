@@ -71,9 +71,7 @@ def is_lora(module: Any) -> bool:
         return False
     base, down, up = (nn.Linear(_WIDTH, _WIDTH, bias=False) for _ in range(3))
     parts = {"lora_A": down, "lora_B": up, "lora_dropout": nn.Identity()}
-    forward = _forward_with(
-        module, base_layer=base, **{key: nn.ModuleDict({name: part}) for key, part in parts.items()}
-    )
+    forward = _forward_with(module, base_layer=base, **{key: nn.ModuleDict({name: it}) for key, it in parts.items()})
     rows = _rows(_WIDTH)
     return _gives(forward, [rows], base(rows) + module.scaling[name] * up(down(rows)))
 

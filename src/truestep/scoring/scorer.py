@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,29 +31,20 @@ class Routing(NamedTuple):
     """For each sequence, where its tokens are."""
 
 
-class Scorer(nn.Module):
+@dataclass(frozen=True)
+class Scorer:
     """Runs a model on sequences, in the layout and with the fused layers that the probe found to suit it."""
 
-    def __init__(
-        self,
-        model: PreTrainedModel,
-        head: VocabularyHead,
-        planner: Planner,
-        precision: Precision,
-        fused: FusedLayers | None = None,
-    ) -> None:
-        super().__init__()
-        self.model = model
-        self.head = head
-        self.planner = planner
-        self.precision = precision
-        self.fused = fused or FusedLayers()
+    model: PreTrainedModel
+    head: VocabularyHead
+    planner: Planner
+    precision: Precision
+    fused: FusedLayers = field(default_factory=FusedLayers)
 
     def was_measured_on(self, model: PreTrainedModel) -> bool:
-        """Whether this is the model that was probed, with the same head. Resizing the embeddings may replace that."""
+        """Tell whether this model was probed, with the same head. Resizing the embeddings may replace that."""
         head = self.head.module
-        is_same = model is self.model
-        return is_same and (isinstance(head, nn.Identity) or head is model.get_output_embeddings())
+        return model is self.model and (isinstance(head, nn.Identity) or head is model.get_output_embeddings())
 
     @contextmanager
     def ready_for(self, batch: SequenceBatch) -> Iterator[None]:
@@ -60,7 +52,7 @@ class Scorer(nn.Module):
         with attention_for(self.model, batch.layout, self.planner.packing), using_fused_layers(self.fused):
             yield
 
-    def forward(self, batch: SequenceBatch, head: Head[Scores]) -> tuple[Scores, list[Routing]]:
+    def __call__(self, batch: SequenceBatch, head: Head[Scores]) -> tuple[Scores, list[Routing]]:
         """Run the model and `head`. Returns the scores of the sequences in their order, and each pass's routing."""
         device, layout, planner = self.precision.device, batch.layout, self.planner
         scores, routings = [], []
@@ -68,9 +60,8 @@ class Scorer(nn.Module):
             for sequences in batch.passes:
                 if layout == "alone" and planner.rope_limit:
                     self._reset_rope(sequences[0])
-                laid_out = lay_out(
-                    list(map(batch.tokens_read, sequences)), layout, device, planner.attention, planner.packing
-                )
+                tokens = list(map(batch.tokens_read, sequences))
+                laid_out = lay_out(tokens, layout, device, planner.attention, planner.packing)
                 inputs = laid_out.model_inputs | ({"output_router_logits": True} if batch.routed else {})
                 states, output = head_input(self.model, self.head.module, inputs)
                 scores.append(head(states, sequences, laid_out.places))

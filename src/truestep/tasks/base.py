@@ -24,6 +24,7 @@ from truestep.engine.comparison import Way
 from truestep.engine.loader import Loader, Work
 from truestep.engine.memory import MemoryPlan
 from truestep.engine.schedule import Schedule
+from truestep.engine.totals import averages
 from truestep.errors import InputError
 from truestep.models.precision import Precision
 from truestep.objective import Objective
@@ -35,6 +36,7 @@ from truestep.tracking.progress import Display
 log = logging.getLogger(__name__)
 
 Args = TypeVar("Args", bound=RunArguments)
+Options = dict[str, Any]
 Checkpointing = Callable[[], AbstractContextManager[None]]
 """Turns activation checkpointing on for a while."""
 
@@ -143,7 +145,7 @@ class Task(ABC, Generic[Args]):
         """Write files that are too large for `state_dict`."""
 
     @abstractmethod
-    def evaluate(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, **generation: Any) -> dict[str, Any]:
+    def evaluate(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, generation: Options) -> dict[str, Any]:
         """Compute the figures of one evaluation, as a rule with `measure`."""
 
     @abstractmethod
@@ -222,7 +224,7 @@ class Task(ABC, Generic[Args]):
             totals = evaluation.evaluate(self.model, objective, parts(advance), self.processes, on_batch, on_part)
         seconds = time.perf_counter() - started
         return ({} if totals.loss is None else {"loss": totals.loss}) | {
-            **totals.metrics.values(),
+            **averages(totals.metrics),
             "num_tokens": context.callbacks.state.num_input_tokens_seen,
             "runtime": seconds,
             "samples_per_second": seen / seconds,

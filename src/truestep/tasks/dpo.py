@@ -73,18 +73,14 @@ class DPOObjective(SequenceObjective[DPOConfig]):
         own = torch.cat([torch.empty(len(names), 2, 0), *(self._lists(it.inputs) for it in batches)], dim=2)
         by_rank = processes.gather("the sorting of a step", own)
         partners = torch.stack([ranking.partners_in(lists) for lists in torch.cat(by_rank, dim=2)])
-        of_pairs = iter(
-            partners.split([it.shape[2] for it in by_rank], dim=2)[processes.rank].permute(2, 0, 1).tolist()
-        )
+        of_this_rank = partners.split([it.shape[2] for it in by_rank], dim=2)[processes.rank]
+        of_pairs = (dict(zip(map(_partners, names), it, strict=True)) for it in of_this_rank.permute(2, 0, 1).tolist())
 
-        def matched(pair: Example) -> Example:
-            return replace(
-                pair, fields={**pair.fields, **dict(zip(map(_partners, names), next(of_pairs), strict=True))}
-            )
+        def matched(batch: SequenceBatch) -> SequenceBatch:
+            pairs = [replace(it, fields={**it.fields, **next(of_pairs)}) for it in batch.examples]
+            return replace(batch, examples=pairs)
 
-        return [
-            replace(it, inputs=replace(it.inputs, examples=list(map(matched, it.inputs.examples)))) for it in batches
-        ]
+        return [replace(it, inputs=matched(it.inputs)) for it in batches]
 
     def _answers(self, batch: Pairs) -> tuple[Answers, Answers]:
         tokens, tail_weight = batch.scores.log_probs, self.args.ld_alpha
@@ -121,7 +117,7 @@ class DPOObjective(SequenceObjective[DPOConfig]):
         """Compute what each sorting loss sorts, as [loss, upper or lower, pair], in halves if memory runs out."""
 
         def compute() -> Tensor:
-            with torch.no_grad(), in_mode(self.scorer, training=False), self.scorer.ready_for(batch):
+            with torch.no_grad(), in_mode(self.scorer.model, training=False), self.scorer.ready_for(batch):
                 answers = self._answers(self.score(batch, replace(self.head, detail=Detail.LOG_PROBS))[0])
             return torch.stack([ranking.lists_of(name, *answers) for name in self._sorting]).cpu()
 
@@ -134,9 +130,8 @@ class DPOObjective(SequenceObjective[DPOConfig]):
     @torch.no_grad()
     def _metrics(self, batch: Pairs, chosen: Answers, rejected: Answers) -> dict[str, tuple[Tensor, float]]:
         is_per_token = self.reference is None and not PER_TOKEN.isdisjoint(_terms(self.args))
-        wanted, unwanted = (
-            self.args.beta * it.log_ratio / (it.length if is_per_token else 1) for it in (chosen, rejected)
-        )
+        beta = self.args.beta
+        wanted, unwanted = (beta * it.log_ratio / (it.length if is_per_token else 1) for it in (chosen, rejected))
         logits, hits = _by_side(batch, batch.scores.mean_logits), _by_side(batch, batch.scores.is_top)
         chosen_tokens, rejected_tokens = sum(batch.lengths[::2]), sum(batch.lengths[1::2])
         return {

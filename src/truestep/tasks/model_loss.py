@@ -2,53 +2,38 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
-from transformers import default_data_collator, set_seed
+from transformers import set_seed
 
-from truestep.config.training import TrainingArguments
-from truestep.data.sets import ExampleSet, Use
-from truestep.engine.comparison import Way
 from truestep.errors import InputError
 from truestep.models.adapters import with_adapter
 from truestep.models.generation import adopt_generation_config
 from truestep.models.precision import prepare_trained_weights
 from truestep.objective import Objective
 from truestep.parallel.placing import needs_all_ranks
-from truestep.tasks.base import Context, Task
-from truestep.tasks.collated.collation import Collation, Columns
-from truestep.tasks.collated.foreign_loss import ForeignLoss, Predicted
+from truestep.tasks.base import Context
+from truestep.tasks.collated.task import CollatedTask
 
 log = logging.getLogger(__name__)
 
+Init = Callable[..., nn.Module] | None
 
-class ModelLossTask(Task[TrainingArguments]):
-    def __init__(
-        self,
-        context: Context,
-        model: nn.Module | None,
-        model_init: Callable[..., nn.Module] | None,
-        default_loss: object,
-        peft_config: object,
-    ) -> None:
-        super().__init__(context)
-        self.foreign = ForeignLoss(self, context, default_loss, self._collation)
-        self._given, self._model_init, self._peft_config = model, model_init, peft_config
 
-    def examples(self, dataset: object, name: str, use: Use) -> ExampleSet:
-        return self.foreign.rows_as_they_are(dataset, name, use)
+class ModelLossTask(CollatedTask):
+    def __init__(self, context: Context, default_loss: object, model: object, init: Init, peft_config: object) -> None:
+        super().__init__(context, default_loss)
+        self._given, self._model_init, self._peft_config = model, init, peft_config
 
     def set_up(self) -> None:
         self._take_model()
-        self.foreign.generation({})  # which refuses a model that cannot generate
-        examples, kept = (
-            self.context.train_set or next(iter(self.context.eval_sets.values()), None),
-            self.foreign.kept_columns,
-        )
+        self.generation({})  # which refuses a model that cannot generate
+        examples = self.context.train_set or next(iter(self.context.eval_sets.values()), None)
+        kept = self.kept_columns or frozenset()
         for row in examples.sample(1) if examples and kept else ():
-            if kept and isinstance(row.fields, Mapping) and (unused := [it for it in row.fields if it not in kept]):
+            if isinstance(row.fields, Mapping) and (unused := [it for it in row.fields if it not in kept]):
                 log.info(f"The model's `forward` does not name {unused}, so remove_unused_columns drops them.")
 
     def adopt(self, model: nn.Module) -> None:
@@ -60,16 +45,7 @@ class ModelLossTask(Task[TrainingArguments]):
         if self._model_init is not None:
             self._take_model()
         self._prepare_weights(self.model)
-        return self.foreign.begin_run()
-
-    def evaluate(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, **generation: Any) -> dict[str, Any]:
-        return self.foreign.evaluate(examples, ignore_keys, generation)
-
-    def predict(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, **generation: Any) -> Predicted:
-        return self.foreign.predict(examples, ignore_keys, generation)
-
-    def ways(self, examples: list[Any]) -> Iterator[Way]:
-        return self.foreign.ways(examples)
+        return super().begin_run()
 
     def _take_model(self) -> None:
         model, self._given = self._given, None  # so that one that a script replaces can be freed
@@ -86,9 +62,3 @@ class ModelLossTask(Task[TrainingArguments]):
     def _prepare_weights(self, model: nn.Module) -> None:
         if not needs_all_ranks(model):
             prepare_trained_weights(model, self.precision, self.args.learning_rate)
-
-    def _collation(self) -> Collation:
-        foreign = self.foreign
-        return Collation(
-            foreign.trainer.data_collator or default_data_collator, Columns(foreign.kept_columns), foreign.label_names
-        )

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from truestep.errors import InputError
 from truestep.models.devices import sent_to
@@ -37,7 +39,7 @@ class RouterLoss:
         sums.metrics["aux_loss"] = summed(imbalances)
 
     def imbalances(self, routing: Routing) -> Tensor:
-        """For each sequence, `experts * sum(share of choices * mean probability)`, both over its tokens and layers."""
+        """Compute `experts * sum(share of choices * mean probability)` over each sequence's tokens and layers."""
         probabilities = torch.stack([logits.flatten(0, -2).float() for logits in routing.logits]).softmax(dim=-1)
         top = probabilities.topk(self.experts_per_token, dim=-1).indices
         choices = torch.zeros_like(probabilities).scatter_(-1, top, 1.0)
@@ -46,7 +48,7 @@ class RouterLoss:
         means = torch.stack([it.mean(dim=0) for it in per_token[places].split(list(map(len, routing.places)))])
         return probabilities.shape[-1] * (means[:, 0] * means[:, 1]).sum(dim=-1)
 
-    def replace_own_term(self, sums: Sums, inputs: Mapping[str, Any], output: Any) -> None:
+    def replace_own_term(self, sums: Sums, inputs: Mapping[str, Any], output: ModelOutput) -> None:
         """Take the model's term out of its output, and put this one into `sums`."""
         if output.get("loss") is not None:
             output["loss"] = output["loss"] - self.own_coefficient * output["aux_loss"]
@@ -55,9 +57,9 @@ class RouterLoss:
 
 
 def router_loss_of(
-    model: Any, coefficient: float | None, device: torch.device, *, by_default: bool
+    model: PreTrainedModel, coefficient: float | None, device: torch.device, *, by_default: bool
 ) -> RouterLoss | None:
-    """None where there is no such term to add or to take out. `coefficient` replaces that of the config.
+    """Build the model's router loss, if there is one to add or to take out. `coefficient` replaces the config's.
 
     Without `by_default` it must be asked for, by a coefficient or by the config's `output_router_logits`.
     """
@@ -66,9 +68,8 @@ def router_loss_of(
     adds_its_own = own and getattr(config, "output_router_logits", False)
     if not (adds_its_own or coefficient or (by_default and own and coefficient is None)):
         return None
-    router_loss = RouterLoss(
-        own if coefficient is None else coefficient, own, getattr(config, "num_experts_per_tok", 0)
-    )
+    weight = own if coefficient is None else coefficient
+    router_loss = RouterLoss(weight, own, getattr(config, "num_experts_per_tok", 0))
     if hasattr(config, "output_router_logits") and _matches_on_one_sequence(router_loss, model, device):
         return router_loss
     if coefficient:
@@ -77,7 +78,7 @@ def router_loss_of(
     return None
 
 
-def _matches_on_one_sequence(router_loss: RouterLoss, model: Any, device: torch.device) -> bool:
+def _matches_on_one_sequence(router_loss: RouterLoss, model: PreTrainedModel, device: torch.device) -> bool:
     if model.config.is_encoder_decoder or not router_loss.experts_per_token:
         return False
     with torch.no_grad(), on_trial(model):
@@ -88,8 +89,8 @@ def _matches_on_one_sequence(router_loss: RouterLoss, model: Any, device: torch.
     return torch.allclose(found, output["aux_loss"].float(), rtol=0.02)
 
 
-def _places(inputs: Mapping[str, Any], output: Any) -> list[Any]:
-    """Where each sequence's tokens are in a flattened batch: a row less its padding, or a packed stretch of one."""
+def _places(inputs: Mapping[str, Any], output: ModelOutput) -> list[np.ndarray]:
+    """Find each sequence's tokens in a flattened batch: a row less its padding, or a packed stretch of one."""
     places = np.arange(output["router_logits"][0].shape[:-1].numel())
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
     if mask is not None and mask.ndim == 2:

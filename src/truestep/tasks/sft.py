@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from truestep.config.losses import name_of
 from truestep.config.sft import ABOUT_SPECIAL_TOKENS, SFTConfig
-from truestep.data.encoding.padding import labelled_rows, pad_rows
-from truestep.data.encoding.preparation import Truncation
+from truestep.data.encoding.recipe import Truncation
 from truestep.data.examples import IGNORED_LABEL, sequences_of
 from truestep.data.formats.catalog import sft_formats
 from truestep.data.sets import ExampleSet, Use
@@ -24,10 +23,11 @@ from truestep.losses.tokens import OF_A_TOKEN, TokenLoss, Tokens, no_columns
 from truestep.models.devices import sent_to
 from truestep.objective import Objective, Sums, Term, summed
 from truestep.scoring.head import VocabularyHead
-from truestep.scoring.scores import LogitTransform, TokenScores
-from truestep.tasks.base import Checkpointing, Context
-from truestep.tasks.collated.collation import Collation, Columns
-from truestep.tasks.collated.foreign_loss import ForeignLoss, Predicted
+from truestep.scoring.scores import TokenScores
+from truestep.tasks.base import Checkpointing, Context, Options
+from truestep.tasks.collated.collation import Collation, Columns, labelled_rows, pad_rows
+from truestep.tasks.collated.objective import DefaultLoss
+from truestep.tasks.collated.task import CollatedTask, Predicted
 from truestep.tasks.sequences.objective import Scored, SequenceObjective
 from truestep.tasks.sequences.splitter import SequenceSplitter
 from truestep.tasks.sequences.task import LanguageModelTask
@@ -70,19 +70,16 @@ class SFTObjective(SequenceObjective[SFTConfig]):
         positions = [it.targets for it in sequences]
         ids = np.concatenate([it.ids[at] for it, at in zip(sequences, positions, strict=True)])
         owners = np.repeat(np.arange(len(batch.examples)), _lengths(batch))
-        numbers = sent_to(scores.log_probs.device, np.stack([ids, np.concatenate(positions), owners]), torch.long)
+        numbers = np.stack([ids, np.concatenate(positions), owners])
+        id, position, example = sent_to(scores.log_probs.device, numbers, torch.long)
         is_joined = (args.packing or args.eval_packing) and args.packing_strategy == "wrapped"
         column = partial(no_columns, reason="packing_strategy='wrapped' joins the rows") if is_joined else batch.column
-        return Tokens(
-            scores.log_probs, scores.entropies, numbers[0], numbers[1], numbers[2], batch.ref_log_probs, column
-        )
+        return Tokens(scores.log_probs, scores.entropies, id, position, example, batch.ref_log_probs, column)
 
     def _losses(self, tokens: Tokens) -> Tensor:
         losses, subject = self._function(tokens, self.args), f"loss_type: {name_of(self._function)}"
         if not isinstance(losses, Tensor) or losses.shape != tokens.log_prob.shape:
-            found = (
-                f"one of shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
-            )
+            found = f"one of shape {tuple(losses.shape)}" if torch.is_tensor(losses) else f"a {type(losses).__name__}"
             raise InputError(
                 f"{subject} must return a tensor with one loss a token, of shape {tuple(tokens.log_prob.shape)} "
                 f"here, not {found}. The trainer takes the mean."
@@ -92,77 +89,97 @@ class SFTObjective(SequenceObjective[SFTConfig]):
         return losses
 
 
+class PaddedSFT(CollatedTask):
+    """SFT on padded rows with whole logits, to which `SFTTask` hands over where the user's code needs those."""
+
+    collates_raw_rows = False
+
+    def collation(self) -> Collation:
+        collator = self.trainer.data_collator or partial(pad_rows, pad_token_id=self.pad_token_id)
+        # A collator that tokenises needs the very columns that `forward` does not name.
+        rows_of = Columns(self.kept_columns, only_if="input_ids") if self.collates_raw_rows else labelled_rows
+        return Collation(collator, rows_of, self.args.label_names or ["labels"])
+
+
 class SFTTask(LanguageModelTask[SFTConfig]):
     name, objective_class = "sft", SFTObjective
 
     def __init__(
         self, context: Context, model: object, default_loss: object, format_row: FormatRow | None, **loading: Any
     ) -> None:
-        self.foreign = ForeignLoss(self, context, default_loss, self._collation, _metrics_of_padded_rows)
+        self.collated = PaddedSFT(context, default_loss, _metrics_of_padded_rows)
         args, self._format_row = context.trainer.args, format_row
-        self._collates_raw_rows = args._skips_preparation and self.foreign.trainer.data_collator is not None
+        self.collated.collates_raw_rows = args._skips_preparation and self.collated.trainer.data_collator is not None
         self._check_path(has_reference=loading.get("ref_model") is not None)
         self._check_preparation(args)
-        super().__init__(context, model, may_see=self._collates_raw_rows, **loading)
+        super().__init__(context, model, may_see=self.collated.collates_raw_rows, **loading)
 
     def examples(self, dataset: object, name: str, use: Use) -> ExampleSet:
-        if self._collates_raw_rows:
-            return self.foreign.rows_as_they_are(dataset, name, use)
-        keeps_columns = self.foreign.trainer.data_collator is not None and not self.args.remove_unused_columns
+        if self.collated.collates_raw_rows:
+            return self.collated.examples(dataset, name, use)
+        keeps_columns = self.collated.trainer.data_collator is not None and not self.args.remove_unused_columns
         return tokenised_texts(self.lm.tokenising, self.args, dataset, name, use, self._format_row, keeps_columns)
 
     def metric_names(self) -> Sequence[str] | None:
-        is_known = not (self._reasons_to_pad or self.foreign.wants_predictions)
+        is_known = not (self._reasons_to_pad or self.collated.wants_predictions)
         return ("loss", "aux_loss", "entropy", "mean_token_accuracy") if is_known else None
 
     def set_up(self) -> None:
         if reasons := self._reasons_to_pad:
             with self.context.display.tidy():  # only in fp32 can the probe tell whether a user's loss is separable
-                self.adopt(self.lm.load(may_round=not self.foreign.is_users_own))
+                self.adopt(self.lm.load(may_round=not self.collated.is_users_own))
             log.info(f"Layout of the model: padded rows with whole logits, for {reasons}.")
             return
         super().set_up()
-        if self.foreign.wants_predictions:
+        if self.collated.wants_predictions:
             log.info("Evaluation uses padded rows with whole logits, for compute_metrics.")
+
+    def adopt(self, model: nn.Module) -> None:
+        super().adopt(model)
+        self.collated.router_loss = self.router_loss
 
     def begin_run(self) -> tuple[Objective, dict[str, Any]]:
         self._check_path(has_reference=bool(self.reference))
         if not self._reasons_to_pad:
             return super().begin_run()
-        objective, findings = self.foreign.begin_run()
+        objective, findings = self.collated.begin_run()
         return objective, findings | self.lm.findings
 
     def plan_memory(self, stored: MemoryPlan | None, checkpointing: Checkpointing) -> MemoryPlan | None:
         return None if self._reasons_to_pad else super().plan_memory(stored, checkpointing)
 
-    def evaluate(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, **generation: Any) -> dict[str, Any]:
+    def evaluate(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, generation: Options) -> dict[str, Any]:
         self._check_path(has_reference=bool(self.reference))
-        if not (self._reasons_to_pad or self.foreign.wants_predictions or generation):
-            return super().evaluate(examples, None)
-        figures = self.foreign.evaluate(examples, ignore_keys, generation)
+        if not (self._reasons_to_pad or self.collated.wants_predictions or generation):
+            return super().evaluate(examples, None, {})
+        figures = self.collated.evaluate(examples, ignore_keys, generation)
         # Padded rows give the model's own loss, so another takes a second pass.
-        return figures | ({"loss": super().evaluate(examples, None)["loss"]} if self._changes_the_loss else {})
+        return figures | ({"loss": super().evaluate(examples, None, {})["loss"]} if self._changes_the_loss else {})
 
-    def predict(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, **generation: Any) -> Predicted:
-        figures, results = self.foreign.predict(examples, ignore_keys, generation)
+    def predict(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, generation: Options) -> Predicted:
+        figures, results = self.collated.predict(examples, ignore_keys, generation)
         if self._changes_the_loss and (statistics := examples.statistics):
             del figures["loss"]  # a test set need not have the columns that the loss reads
             if all(it in statistics.numbers and it not in statistics.not_numbers for it in self.columns_read(examples)):
-                figures["loss"] = super().evaluate(examples, None)["loss"]
+                figures["loss"] = super().evaluate(examples, None, {})["loss"]
         return figures, results
 
     def ways(self, examples: list[Any]) -> Iterator[Way]:
         self._check_path(has_reference=bool(self.reference))
-        return self.foreign.ways(examples) if self._reasons_to_pad else super().ways(examples)
+        return self.collated.ways(examples) if self._reasons_to_pad else super().ways(examples)
+
+    @property
+    def default_loss(self) -> DefaultLoss:
+        return self.collated.default_loss
 
     @property
     def _reasons_to_pad(self) -> str:
         """Name what needs a batch, or its logits, in the usual form."""
-        trainer = self.foreign.trainer
+        trainer = self.collated.trainer
         reasons = {
             "data_collator": trainer.data_collator is not None,
             "compute_loss_func": trainer.compute_loss_func is not None,
-            "compute_loss": self.foreign.overrides_compute_loss,
+            "compute_loss": self.collated.overrides_compute_loss,
             "label_smoothing_factor": trainer.args.label_smoothing_factor,
             "torch_compile": trainer.args._compiles,
         }
@@ -171,11 +188,11 @@ class SFTTask(LanguageModelTask[SFTConfig]):
     @property
     def _changes_the_loss(self) -> str | None:
         """Name the setting, if any, under which the loss is not the model's own."""
-        args = self.foreign.trainer.args
+        args = self.collated.trainer.args
         return "loss_type" if args._has_own_loss or args.loss_type == "dft" else args.weight_column and "weight_column"
 
     def _check_path(self, *, has_reference: bool) -> None:
-        args, reasons = self.foreign.trainer.args, self._reasons_to_pad
+        args, reasons = self.collated.trainer.args, self._reasons_to_pad
         if reasons and args.layout not in ("auto", "padded"):
             raise InputError(f"layout={args.layout!r} cannot be used with {reasons}, for which rows are padded.")
         if reasons and args.max_tokens_per_micro_batch:
@@ -200,16 +217,10 @@ class SFTTask(LanguageModelTask[SFTConfig]):
         if args._skips_preparation:
             refuse_unsupported("skip_prepare_dataset leaves rows as they are", formatting_func=self._format_row)
             log.info("With skip_prepare_dataset, no row is cut to max_length.")
-        if self._collates_raw_rows and args.completion_only_loss:
+        if self.collated.collates_raw_rows and args.completion_only_loss:
             raise InputError(
                 "completion_only_loss has no effect with skip_prepare_dataset: your collator makes the labels."
             )
-
-    def _collation(self) -> Collation:
-        collator = self.foreign.trainer.data_collator or partial(pad_rows, pad_token_id=self.foreign.pad_token_id)
-        # A collator that tokenises needs the very columns that `forward` does not name.
-        rows_of = Columns(self.foreign.kept_columns, only_if="input_ids") if self._collates_raw_rows else labelled_rows
-        return Collation(collator, rows_of, self.args.label_names or ["labels"])
 
 
 def tokenised_texts(
@@ -260,7 +271,7 @@ def _metrics_of_padded_rows(inputs: Mapping[str, Any], output: Any) -> dict[str,
     following = labels.roll(-1, dims=1).index_fill(1, labels.new_tensor([-1]), IGNORED_LABEL).flatten().cpu().numpy()
     if not len(places := np.flatnonzero(following != IGNORED_LABEL)):
         return {}
-    head = VocabularyHead(nn.Identity(), LogitTransform(), logits.shape[-1])
+    head = VocabularyHead.of_logits(logits.shape[-1])
     return _token_metrics(head.score(logits.flatten(0, 1), places, following[places]))
 
 

@@ -4,7 +4,7 @@ import logging
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -53,7 +53,12 @@ class Display:
                 self._bars.stop()
 
     @contextmanager
-    def counter(self, description: str, total: int) -> Iterator[Callable[[int], None]]:
+    def training(self, total_steps: int, done: int) -> Iterator["TrainingProgress"]:
+        with self.bar("training", total_steps) as advance_bar:
+            yield TrainingProgress(advance_bar, total_steps, done, in_lines=not self.has_bars)
+
+    @contextmanager
+    def counter(self, description: str, total: int | None) -> Iterator[Callable[[int], None]]:
         """Show a bar, or without a terminal log a line now and then."""
         done, last_line = 0, time.perf_counter()
 
@@ -62,7 +67,7 @@ class Display:
             advance_bar(amount)
             done += amount
             if not self.has_bars and time.perf_counter() - last_line >= _SECONDS_BETWEEN_LINES:
-                log.info(f"{description} {done}/{total}")
+                log.info(f"{description} {done}/{total or '?'}")
                 last_line = time.perf_counter()
 
         with self.bar(description, total) as advance_bar:
@@ -71,14 +76,11 @@ class Display:
     @contextmanager
     def tidy(self) -> Iterator[None]:
         """Hide transformers' own bars where they would garble a log file or our bar."""
-        hides = transformers_logging.is_progress_bar_enabled() and (not self.has_bars or self._bars.tasks)
-        if hides:
-            transformers_logging.disable_progress_bar()
-        try:
+        with ExitStack() as restore:
+            if transformers_logging.is_progress_bar_enabled() and (not self.has_bars or self._bars.tasks):
+                transformers_logging.disable_progress_bar()
+                restore.callback(transformers_logging.enable_progress_bar)
             yield
-        finally:
-            if hides:
-                transformers_logging.enable_progress_bar()
 
 
 class TrainingProgress:
@@ -97,9 +99,8 @@ class TrainingProgress:
         now, step = time.perf_counter(), self._done + self._steps
         elapsed = now - self._started
         left = timedelta(seconds=round(elapsed / self._steps * (self._total_steps - step)))
-        rate = (
-            f"{self._tokens / elapsed:,.0f} tokens/s" if self._tokens else f"{self._examples / elapsed:,.1f} examples/s"
-        )
+        speed = (self._tokens or self._examples) / elapsed
+        rate = f"{speed:,.0f} tokens/s" if self._tokens else f"{speed:,.1f} examples/s"
         status = f"{'no loss' if loss is None else f'loss {loss:.4f}'}  {rate}  {left} left"
         self._advance_bar(1, status)
         if self._in_lines and (self._steps == 1 or now - self._last_line >= _SECONDS_BETWEEN_LINES):
@@ -115,9 +116,5 @@ class TrainingProgress:
 
 def show_row(row: Mapping[str, object]) -> None:
     """Log the figures that people watch; `metrics.jsonl` has them all."""
-    figures = (
-        f"{name} {value:.4g}"
-        for name, value in row.items()
-        if isinstance(value, int | float) and not _LEFT_TO_THE_FILE.search(name)
-    )
-    log.info("  ".join([f"step {row['step']}", *figures]))
+    shown = {name: it for name, it in row.items() if isinstance(it, int | float) and not _LEFT_TO_THE_FILE.search(name)}
+    log.info("  ".join([f"step {row['step']}", *(f"{name} {value:.4g}" for name, value in shown.items())]))

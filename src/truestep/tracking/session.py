@@ -5,24 +5,62 @@ import dataclasses
 import logging
 import os
 import sys
+import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
 from typing import ClassVar
 
 from truestep.config.training import RunArguments
 from truestep.distributed.base import Processes
 from truestep.tracking import secrets
 from truestep.tracking.console import printable
-from truestep.tracking.log_file import LogFile
-from truestep.tracking.trackers.base import Tracker
-from truestep.tracking.trackers.choice import chosen
+from truestep.tracking.trackers.base import Tracker, UsersTracker
 from truestep.tracking.trackers.guard import Guard
-from truestep.tracking.trackers.wandb import WandB
+from truestep.tracking.trackers.mlflow import MLflow
+from truestep.tracking.trackers.tensorboard import TensorBoard
+from truestep.tracking.trackers.wandb import WandB, is_a_run, users_run
 
 log = logging.getLogger(__name__)
 
 _SECONDS_FOR_FILES = 3660
+
+
+class LogFile(logging.Handler):
+    """Writes `train.log`. It holds lines back until it has a folder, so that building a trainer writes nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._path: Path | None = None
+        self._waiting: deque[str] = deque(maxlen=10_000)
+        self._last_error: BaseException | None = None
+
+    def open_in(self, folder: Path) -> None:
+        self._path = folder.absolute() / "train.log"
+        self._flush()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.write(f"{'warning: ' * (record.levelno >= logging.WARNING)}{record.getMessage()}")
+
+    def write_error(self, error: BaseException) -> None:
+        if error is not self._last_error:
+            self._last_error = error
+            self.write("".join(traceback.format_exception(error)).rstrip())
+
+    def write(self, text: str) -> None:
+        self._waiting.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {printable(text)}\n")
+        self._flush()
+
+    def _flush(self) -> None:
+        if self._path:
+            with suppress(OSError):  # a log is not worth a run
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                    file.writelines(self._waiting)
+                self._waiting.clear()
 
 
 class Session:
@@ -123,3 +161,29 @@ class Session:
     def _close_at_exit(self) -> None:
         if os.getpid() == self._pid:
             self.close(failed=getattr(sys, "last_value", None) is not None)
+
+
+def chosen(args: RunArguments) -> list[Tracker]:
+    """Build the trackers that the settings ask for, or raise if one of them could not work."""
+    names = {it for it in args.report_to or () if isinstance(it, str)}
+    objects = [it for it in args.report_to or () if not isinstance(it, str)]
+    if "all" in names:
+        names |= {name for name in ("wandb", "tensorboard", "mlflow") if find_spec(name)}
+    given_run = next(filter(is_a_run, objects), None)
+
+    trackers: list[Tracker] = [UsersTracker(it) for it in objects if not is_a_run(it)]
+    if _uses_wandb(args, is_named="wandb" in names or given_run is not None):
+        trackers.append(WandB(args, given_run))
+    if "tensorboard" in names:
+        trackers.append(TensorBoard(args._folder))
+    if "mlflow" in names:
+        trackers.append(MLflow(args.run_name))
+    return trackers
+
+
+def _uses_wandb(args: RunArguments, *, is_named: bool) -> bool:
+    if args.use_wandb is not None:
+        return args.use_wandb
+    if os.environ.get("WANDB_DISABLED", "").lower() not in ("", "0", "false", "no", "off"):
+        return False
+    return is_named if args.report_to is not None else users_run() is not None

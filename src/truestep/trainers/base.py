@@ -21,18 +21,16 @@ from truestep.config.training import RunArguments
 from truestep.data.sets import ExampleSet
 from truestep.distributed.agreement import require_shared_folder
 from truestep.distributed.joining import join, on_all_processes
-from truestep.engine.best import settle_metric
 from truestep.engine.callbacks import Callback, Callbacks
 from truestep.engine.optimizers import check_optimizer_is_there, check_schedule
-from truestep.engine.schedule import Schedule
+from truestep.engine.schedule import Schedule, settle_metric
 from truestep.errors import InputError, first_few, one_line
 from truestep.models.generation import restore_cache
 from truestep.models.noise import embeddings_of
 from truestep.models.precision import choose_precision
 from truestep.parallel.placing import between_steps
 from truestep.publishing.card import card_text
-from truestep.publishing.hub import tokenizer_files
-from truestep.publishing.publisher import Publisher, Saved
+from truestep.publishing.publisher import Publisher, Saved, tokenizer_files
 from truestep.randomness import seeded
 from truestep.tasks.base import Context, Task
 from truestep.tracking.console import show_messages
@@ -88,7 +86,7 @@ class BaseTrainer(AsInTransformers):
         self._back_at: int | None = None
         """The best step, once the weights have been put back to it."""
         self._display = Display(lambda: bool(self.args.disable_tqdm) or not self._processes.is_main)
-        self._callbacks = Callbacks(callbacks or (), args, self._what_callbacks_see)
+        self._callbacks = Callbacks(callbacks or (), args, self)
         self._begin_state(TrainerState())
         self._context = Context(self, self._processes, choose_precision(args), self._display, self._callbacks)
         self._publisher = Publisher(
@@ -177,7 +175,7 @@ class BaseTrainer(AsInTransformers):
         self._answer_sample_prompts()
         everything: dict[str, Any] = {}
         for name, examples in eval_sets.items():
-            figures = self._task.evaluate(examples, ignore_keys, **self._used(generation))
+            figures = self._task.evaluate(examples, ignore_keys, self._used(generation))
             metrics = self._published(figures, f"{metric_key_prefix}_{name}" if name else metric_key_prefix)
             metrics["epoch"] = self.state.epoch
             self.log(metrics)
@@ -284,9 +282,6 @@ class BaseTrainer(AsInTransformers):
         state.is_world_process_zero = self._processes.is_main
         state.is_local_process_zero = self._processes.local_rank == 0
         self._callbacks.state, self._callbacks.control = state, TrainerControl()
-
-    def _what_callbacks_see(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("model", "processing_class", "optimizer", "lr_scheduler")}
 
     def _named_sets(self, dataset: object) -> dict[str, ExampleSet]:
         if not isinstance(dataset, Mapping):

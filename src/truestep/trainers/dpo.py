@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 from truestep.compat.arguments import takes_older_arguments
 from truestep.config.dpo import DPOConfig
@@ -53,8 +54,7 @@ class DPOTrainer(BaseTrainer):
             compute_metrics=compute_metrics,
             compute_loss=getattr(self, "compute_loss", None),
         )
-        task = partial(
-            DPOTask, model=model, ref_model=ref_model, peft_config=peft_config, quantization_config=quantization_config
-        )
+        loading: Any = {"ref_model": ref_model, "peft_config": peft_config, "quantization_config": quantization_config}
+        task = partial(DPOTask, model=model, **loading)
         args = checks.config_or_default(args, DPOConfig)
         super().__init__(task, args, train_dataset, eval_dataset, processing_class, callbacks, optimizers)

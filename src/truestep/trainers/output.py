@@ -10,7 +10,7 @@ from torch import nn
 from truestep.checkpoint.finding import Checkpoint, find
 from truestep.checkpoint.lock import locked
 from truestep.checkpoint.manifest import write_manifest
-from truestep.checkpoint.saving import Saver, Writer, explaining_failure
+from truestep.checkpoint.saving import Saver, Writer, explaining_failure, staging
 from truestep.checkpoint.weights import model_writer
 from truestep.config.training import RunArguments
 from truestep.distributed.base import ALONE, Processes
@@ -68,10 +68,8 @@ class Output:
         processes = self._processes if self._processes.is_whole or needs_all_ranks(model) else ALONE
         if processes is ALONE and not self._processes.is_main:
             return
-        with ExitStack() as staging, processes.calling("a checkpoint"), explaining_failure(self.folder):
-            name = processes.from_main(
-                "a checkpoint's folder", lambda: staging.enter_context(self.saver.staging()).name
-            )
+        with ExitStack() as stack, processes.calling("a checkpoint"), explaining_failure(self.folder):
+            name = processes.from_main("a checkpoint's folder", lambda: stack.enter_context(staging(self.folder)).name)
             write_model = self._writer(model, tokenizer)
             write_rest(staged := self.folder / name, processes)
             processes.gather("the end of a checkpoint's shards")

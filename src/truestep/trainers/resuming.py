@@ -9,7 +9,7 @@ from torch import nn
 from truestep.checkpoint.finding import Checkpoint
 from truestep.config.training import RunArguments
 from truestep.distributed.joining import join
-from truestep.engine.position import Position
+from truestep.engine.loop import Position
 from truestep.errors import InputError
 from truestep.scoring.reference.identity import under_the_adapter
 
@@ -28,13 +28,9 @@ def position_in(checkpoint: Checkpoint, position: Position, now: dict[str, Any],
     then, refusals = checkpoint.manifest["identity"], []
     for part in then | now:
         kind, before, after = "data" if part == "order" else part, then.get(part, {}), now.get(part, {})
-        changes = [
-            f"{name} was {before.get(name)} and is {after.get(name)}"
-            for name in before | after
-            if before.get(name) != after.get(name)
-        ]
-        if not changes:
+        if not (names := [name for name in before | after if before.get(name) != after.get(name)]):
             continue
+        changes = [f"{name} was {before.get(name)} and is {after.get(name)}" for name in names]
         sentence = f"The {part} has changed since {checkpoint.path}: {'; '.join(changes)}."
         if kind not in (args.allow_changed or ()):
             refusals.append(f"{sentence} To resume all the same, add {kind!r} to allow_changed.")

@@ -17,10 +17,9 @@ from truestep.checkpoint.manifest import Damaged, verified
 from truestep.checkpoint.saving import STAGING
 from truestep.checkpoint.weights import read_weights
 from truestep.distributed.base import Processes
-from truestep.engine.loop import Loop
+from truestep.engine.loop import Loop, Position
 from truestep.engine.memory import Memory, MemoryPlan
 from truestep.engine.optimizers import build_optimizer, build_schedule, notes_on_own_optimizer
-from truestep.engine.position import Position
 from truestep.engine.schedule import Schedule
 from truestep.engine.snapshot import Snapshot, write_trainer_state, write_training_state
 from truestep.engine.step import Stepper
@@ -30,7 +29,6 @@ from truestep.models.modes import checkpointing_activations, in_mode
 from truestep.models.noise import noisy_embeddings
 from truestep.parallel.placing import attach_optimizer, between_steps, parallel_for
 from truestep.randomness import draw_apart
-from truestep.tracking.progress import TrainingProgress
 from truestep.tracking.trackers.wandb import logged_models
 from truestep.trainers import checks, resuming
 from truestep.versions import is_checkpointing
@@ -55,7 +53,7 @@ class Run:
                 widen(weight for weight in rounded_weights(trainer.model) if weight.requires_grad)
                 self.objective, self.findings = self.task.begin_run()
             trainer.state.log_history.clear()  # of what a user's loss logged while it was measured
-            self.optimizer, self.lr_scheduler, self.is_built_from_settings = self._optimizers()
+            self.optimizer, self.lr_scheduler, self.is_from_settings = self._optimizers()
             self.identity = resuming.identity(self.args, trainer.model, self.task.identity(checkpoint))
             self.snapshot = self._snapshot(checkpoint) if checkpoint else None
         except InputError:
@@ -81,7 +79,7 @@ class Run:
         draw_apart(self.device, self.args.seed + trainer.state.global_step, rank)
         trainer._session.send(lambda tracker: tracker.watch(trainer.model, trainer.state.logging_steps))
         if snapshot:
-            snapshot.restore_loop(loop, is_built_from_settings=self.is_built_from_settings)
+            snapshot.restore_loop(loop, is_from_settings=self.is_from_settings)
         trainer._callbacks.emit("on_train_begin")
         if snapshot:
             snapshot.restore_random_state(rank, self.device)
@@ -111,11 +109,10 @@ class Run:
         if own_optimizer:
             attach_optimizer(own_optimizer, model)
         checks.something_is_trained(model, own_optimizer)
-        trainer.optimizer = optimizer = own_optimizer or build_optimizer(model, self.args, kind)
+        optimizer = own_optimizer or build_optimizer(model, self.args, kind)
         attach_optimizer(optimizer, model)
-        trainer.lr_scheduler = schedule = own_schedule or build_schedule(
-            optimizer, self.args, self.schedule.total_steps
-        )
+        schedule = own_schedule or build_schedule(optimizer, self.args, self.schedule.total_steps)
+        trainer.optimizer, trainer.lr_scheduler = optimizer, schedule
         trainer._built_here = [it for it in (optimizer, schedule) if it not in (own_optimizer, own_schedule)]
         return optimizer, schedule, own_optimizer is None and kind is None
 
@@ -149,22 +146,15 @@ class Run:
 
     def _plan_memory(self) -> MemoryPlan | None:
         stored = None
-        if (
-            self.snapshot and self.device.type == "cpu"
-        ):  # where a resumed run is equal bit for bit; a GPU may be another
+        # Only on a CPU is a resumed run equal bit for bit, and a GPU may be another one by now.
+        if self.snapshot and self.device.type == "cpu":
             stored = self.snapshot.memory_plan(self.args, self.processes, self.objective.split.size_unit)
         if plan := self.task.plan_memory(stored, self._checkpointing):
             self.trainer._output.files.add_to_record({"memory": plan._asdict()})
         return plan
 
     def _new_loop(self, plan: MemoryPlan | None, stack: ExitStack) -> Loop:
-        trainer, task, args, model, total = (
-            self.trainer,
-            self.task,
-            self.args,
-            self.trainer.model,
-            self.schedule.total_steps,
-        )
+        trainer, task, args, model = self.trainer, self.task, self.args, self.trainer.model
         stack.enter_context(in_mode(model, training=True))
         stack.enter_context(trainer._output.files.training())
         if args.neftune_noise_alpha:
@@ -189,10 +179,7 @@ class Run:
             max_grad_norm=args.max_grad_norm,
             skips_non_finite=args.skip_non_finite_steps,
         )
-        advance_bar = stack.enter_context(trainer._display.bar("training", total))
-        progress = TrainingProgress(
-            advance_bar, total, trainer.state.global_step, in_lines=not trainer._display.has_bars
-        )
+        progress = stack.enter_context(trainer._display.training(self.schedule.total_steps, trainer.state.global_step))
         loader = task.loader(task.train_set, self.schedule.sampler, self.objective, training=True)
         loop = Loop(
             *(loader, self.schedule, stepper, self.lr_scheduler, trainer._callbacks, progress),

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from truestep.config.training import RunArguments
+from truestep.data.formats.messages import turn
 from truestep.errors import InputError
 from truestep.models.modes import in_mode
 from truestep.models.parts import Signature, tokenizer_of
@@ -27,9 +28,7 @@ def answers(model: Any, processing_class: object, args: RunArguments, precision:
     with in_mode(model, training=False), isolated(precision.device), precision.autocast():
         for prompt in args.sample_prompts or ():
             if tokenizer.chat_template:
-                inputs = tokenizer.apply_chat_template(
-                    [{"role": "user", "content": prompt}], add_generation_prompt=True
-                )
+                inputs = tokenizer.apply_chat_template([turn("user", prompt)], add_generation_prompt=True)
             else:
                 inputs = tokenizer(prompt)
             ids = torch.tensor([inputs["input_ids"]], device=precision.device)

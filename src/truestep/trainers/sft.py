@@ -63,11 +63,8 @@ class SFTTrainer(BaseTrainer):
     ) -> None:
         self.data_collator, self.compute_loss_func = data_collator, compute_loss_func
         self.compute_metrics, self.preprocess_logits_for_metrics = compute_metrics, preprocess_logits_for_metrics
-        loading: dict[str, Any] = {"peft_config": peft_config, "quantization_config": quantization_config}
-        task = partial(
-            SFTTask, model=model, default_loss=DEFAULT_LOSS, format_row=formatting_func, ref_model=ref_model, **loading
-        )
+        loading: Any = {"ref_model": ref_model, "peft_config": peft_config, "quantization_config": quantization_config}
+        task = partial(SFTTask, model=model, default_loss=DEFAULT_LOSS, format_row=formatting_func, **loading)
         args = checks.config_or_default(args, SFTConfig)
-        super().__init__(
-            task, args, train_dataset, eval_dataset, processing_class, callbacks, optimizers, optimizer_cls_and_kwargs
-        )
+        data = train_dataset, eval_dataset, processing_class
+        super().__init__(task, args, *data, callbacks, optimizers, optimizer_cls_and_kwargs)

@@ -6,13 +6,8 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import (
-    DataCollatorWithPadding,
-    EvalPrediction,
-    PreTrainedTokenizerBase,
-    SequenceFeatureExtractor,
-    default_data_collator,
-)
+from transformers import DataCollatorWithPadding, EvalPrediction, PreTrainedTokenizerBase, SequenceFeatureExtractor
+from transformers.data import default_data_collator
 from transformers.trainer_utils import PredictionOutput
 
 from truestep.compat.arguments import takes_older_arguments
@@ -81,13 +76,10 @@ class Trainer(BaseTrainer):
         self.data_collator = default_data_collator if data_collator is None else data_collator
         self.compute_loss_func, self.compute_metrics = compute_loss_func, compute_metrics
         self.preprocess_logits_for_metrics = preprocess_logits_for_metrics
-        task = partial(
-            ModelLossTask, model=model, model_init=model_init, default_loss=DEFAULT_LOSS, peft_config=peft_config
-        )
+        task = partial(ModelLossTask, default_loss=DEFAULT_LOSS, model=model, init=model_init, peft_config=peft_config)
         args = checks.config_or_default(args, TrainingArguments)
-        super().__init__(
-            task, args, train_dataset, eval_dataset, processing_class, callbacks, optimizers, optimizer_cls_and_kwargs
-        )
+        data = train_dataset, eval_dataset, processing_class
+        super().__init__(task, args, *data, callbacks, optimizers, optimizer_cls_and_kwargs)
 
     def compute_loss(
         self,
@@ -104,7 +96,7 @@ class Trainer(BaseTrainer):
             return_outputs: Return `(loss, the model's outputs)`.
             num_items_in_batch: The label tokens of this micro-batch.
         """
-        loss, outputs = self._task.foreign.default(model, inputs, num_items_in_batch)
+        loss, outputs = self._task.default_loss(model, inputs, num_items_in_batch)
         return (loss, outputs) if return_outputs else loss
 
     @on_all_processes
@@ -125,7 +117,7 @@ class Trainer(BaseTrainer):
         """
         self._catch_up()
         examples = self._task.examples(test_dataset, "test_dataset", "predict")
-        figures, results = self._task.predict(examples, ignore_keys, **self._used(generation))
+        figures, results = self._task.predict(examples, ignore_keys, self._used(generation))
         metrics = self._published(figures, metric_key_prefix)
         self._callbacks.emit("on_predict", metrics=metrics)
         return PredictionOutput(results["predictions"], results["label_ids"], metrics)

@@ -20,11 +20,7 @@ def verified(model: nn.Module, ways: list[Way], *, prints: bool) -> list[dict[st
     outcomes, is_random = compare(model, ways, [weight for weight in model.parameters() if weight.requires_grad])
     if is_random:
         log.warning("The loss is random even in eval mode, so the gaps are mostly its noise.")
-    rows = [
-        {name: getattr(it, name) for name in ("name", "micro_batches", "loss", "loss_gap", "gradient_gap")}
-        | {"same": max(it.loss_gap, it.gradient_gap) <= tolerance}
-        for it in outcomes
-    ]
+    rows = [it._asdict() | {"same": max(it.loss_gap, it.gradient_gap) <= tolerance} for it in outcomes]
     if prints:
         _show(rows)
     return rows

@@ -72,7 +72,7 @@ class ChatTemplate:
         return start.startswith(self.markup.openings)
 
     def without_closing_tokens(self, messages: list[Message]) -> list[Message]:
-        """Strips the closing token from answers that spell it out, since the template adds it."""
+        """Strip the closing token from answers that spell it out, since the template adds it."""
         endings = self._endings
         for index, message in enumerate(messages):
             if message["role"] == "assistant" and (said := message["content"].rstrip()).endswith(endings):
@@ -86,7 +86,7 @@ class ChatTemplate:
         return (closing, self._eos or closing) if closing in self._added_tokens else ()
 
     def omissions(self, messages: list[Message], arguments: dict[str, Any], text: str) -> list[str]:
-        """Lists what the rendered `text` leaves out. Lost tool calls raise, since their turns would teach silence."""
+        """List what the rendered `text` leaves out. Lost tool calls raise, since their turns would teach silence."""
 
         def is_unchanged(changed: list[Message], **others: object) -> bool:
             try:
@@ -119,7 +119,7 @@ class ChatTemplate:
         return remarks
 
     def assistant_turns(self, messages: list[Message], arguments: dict[str, Any], first: int = 0) -> list[Rendering]:
-        """Renders texts that train each assistant turn from `first` on once, in the context it has at inference.
+        """Render texts that train each assistant turn from `first` on once, in the context it has at inference.
 
         That is one text, unless the template rewrites a turn when others follow it (by dropping its reasoning, say).
         """
@@ -138,7 +138,7 @@ class ChatTemplate:
         return renderings
 
     def _up_to_turn(self, messages: list[Message], arguments: dict[str, Any]) -> tuple[str, int]:
-        """Renders the dialogue, and returns the text with the offset at which its last message starts."""
+        """Render the dialogue, and return the text with the offset at which its last message starts."""
         history = messages[:-1]
         text = self.render(messages, arguments)
         prompt = self.render(history, arguments, awaiting_answer=True) if history else None
@@ -156,12 +156,12 @@ class ChatTemplate:
         return prompt + text[start:], len(prompt)
 
     def _through_closing_token(self, text: str) -> str:
-        """Strips whitespace that follows a closing token. Without such a token, the whitespace closes the turn."""
+        """Strip whitespace that follows a closing token. Without such a token, the whitespace closes the turn."""
         stripped = text.rstrip()
         return stripped if len(stripped) < len(text) and stripped.endswith(self._added_tokens) else text
 
     def _shared_end(self, through_turn: str, longer: str) -> int | None:
-        """Returns the offset at which the turn ends in `longer`, or None if it is changed there."""
+        """Return the offset at which the turn ends in `longer`, or None if it is changed there."""
         if longer.startswith(through_turn):
             return len(through_turn)
         # Some templates put an EOS after the dialogue's last closing token.

@@ -82,7 +82,7 @@ class Encoder:
         return Plan([text], True, lambda found: [_trained_from(0, self._plain_ids(found[0], text))])
 
     def _check_plain(self, text: str, remark: str) -> bool:
-        """Checks that the settings allow plain text, and returns whether it has the model's markup already."""
+        """Check that the settings allow plain text, and return whether it has the model's markup already."""
         if self.assistant_only:
             raise InputError("assistant_only_loss=True needs dialogues, but the rows are plain text.")
         is_marked_up = self._model_template is not None and self._model_template.opens_with_markup(text)
@@ -99,7 +99,7 @@ class Encoder:
         return Plan(texts, True, lambda found: self._after_prompt(list(map(self._plain_ids, found, texts))))
 
     def _marked_up(self, content: Dialogue | Completions) -> Plan | None:
-        """Plans a row whose question has the chat markup already, so that it is not wrapped twice. Otherwise None."""
+        """Plan a row whose question has the chat markup already, so that it is not wrapped twice. Otherwise None."""
         asked = content.messages[:-1] if isinstance(content, Dialogue) else content.prompt
         template = self._model_template
         if not template or not asked or not template.opens_with_markup(prompt := asked[-1]["content"]):
@@ -179,13 +179,13 @@ class Encoder:
         return TokenSequence(tokens.ids, trained)
 
     def _closed(self, text: str, is_marked_up: bool, ending: str = "") -> str:
-        """Appends `ending`, or else the EOS, unless the text ends with one already."""
+        """Append `ending`, or else the EOS, unless the text ends with one already."""
         eos = self._eos
         is_closed = (text.rstrip() if is_marked_up else text).endswith((eos, ending or eos))
         return text if is_closed else text + (ending or eos)
 
     def _plain_ids(self, found: Tokenised, text: str) -> list[int]:
-        """Returns the ids without an EOS that the tokenizer added, or a BOS that it doubled."""
+        """Return the ids without an EOS that the tokenizer added, or a BOS that it doubled."""
         ids, added, (bos_id, eos_id) = found.ids, found.special_tokens_mask, self._bos_and_eos_ids
         if ids[-1:] == [eos_id] and added[-1] and (len(ids) > 1 or eos_id != bos_id):
             ids = ids[:-1]

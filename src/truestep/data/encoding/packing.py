@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -32,11 +33,7 @@ def _size(example: Example) -> int:
 
 def _split(example: Example, block_length: int) -> Iterator[Example]:
     for start in range(0, _size(example), block_length):
-        yield Example(
-            tuple(sequence[start : start + block_length] for sequence in example.sequences),
-            example.origin,
-            example.fields,
-        )
+        yield replace(example, sequences=tuple(it[start : start + block_length] for it in example.sequences))
 
 
 def _best_fit(examples: Sequence[Example], block_length: int) -> list[Example]:

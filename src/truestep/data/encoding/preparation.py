@@ -3,13 +3,16 @@
 import hashlib
 from array import array
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import asdict
 
 import numpy as np
 
+from truestep.data.encoding import store
 from truestep.data.encoding.encoder import Encoder
+from truestep.data.encoding.packing import pack
+from truestep.data.encoding.recipe import TokenRecipe
 from truestep.data.encoding.statistics import DataStatistics, number_in
+from truestep.data.encoding.summary import Summariser
 from truestep.data.encoding.tokenizer_calls import Batcher, Plan
 from truestep.data.examples import Example, TokenSequence
 from truestep.data.formats.catalog import Completions, Content, Dialogue, Text, prompt_of
@@ -18,6 +21,7 @@ from truestep.data.formats.fields import as_text
 from truestep.data.formats.messages import has_null_argument
 from truestep.data.reading.tables import Record, Table
 from truestep.data.rows import RowError, row_count
+from truestep.data.sampling import permutation
 from truestep.errors import InputError
 
 _MAYBE_FILLED_IN = "a tool call has a null argument, which Arrow may have filled in (store arguments as JSON text)"
@@ -27,57 +31,43 @@ _ONLY_THE_ASSISTANT = (
 )
 
 
-@dataclass(frozen=True)
-class Truncation:
-    max_length: int | None
-    keep_end: bool = False
-    splits_text: bool = False
-    max_prompt_length: int | None = None
-
-    def surplus_of_prompt(self, sequences: list[TokenSequence]) -> int:
-        """Count the first tokens to cut. The prompt is what comes before any sequence's first trained token."""
-        if self.max_prompt_length is None:
-            return 0
-        length = min((int(it.targets[0]) for it in sequences if it.trained_count), default=0)
-        return max(0, length - self.max_prompt_length)
-
-    def __call__(self, sequence: TokenSequence) -> TokenSequence:
-        if self.max_length is None or len(sequence) <= self.max_length:
-            return sequence
-        return sequence[-self.max_length :] if self.keep_end else sequence[: self.max_length]
-
-
 def prompt_key(content: Content) -> int:
     text = repr(prompt_of(content)).encode(errors="surrogatepass")
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little", signed=True)
 
 
-@dataclass
 class Preparation:
     """One pass over a table. A row is dropped when nothing in it is trained."""
 
-    table: Table
-    recogniser: Recogniser
-    encoder: Encoder
-    truncate: Truncation
-    statistics: DataStatistics
-    needs_every_sequence: bool = False
-    """Whether a row is dropped too if just one of its sequences has nothing to train, as a pair is."""
-    weight_column: str | None = None
-    skips_bad_rows: bool = False
-    keeps_columns: bool = False
-    format_row: Callable[[dict[str, Any]], str] | None = None
-    advance: Callable[[int], None] = lambda _: None
-    prompt_keys: "array[int]" = field(default_factory=lambda: array("q"))
-    """A hash of each kept row's prompt, to find those that another dataset has too."""
+    def __init__(self, recipe: TokenRecipe, table: Table, advance: Callable[[int], None] | None = None) -> None:
+        """Set a pass up. `advance` counts its rows; without it the pass is lazy, for steps that draw as they go."""
+        self.recipe, self.table, self.truncate = recipe, table, recipe.truncation
+        self.advance, self._is_lazy = advance or (lambda _: None), advance is None
+        self.statistics = DataStatistics(recipe.truncation.max_length, recipe.is_for_own_loss)
+        self.recogniser, self._batcher = Recogniser(recipe.formats, recipe.columns), Batcher(recipe.tokenizer)
+        options = recipe.completion_only, recipe.assistant_only, recipe.as_chat, recipe.day
+        self.encoder, self._summariser = Encoder(recipe.tokenizer, *options), Summariser()
+        self._prompt_keys = array("q")
+        """A hash of each kept row's prompt, to find those that another dataset has too."""
 
-    def __post_init__(self) -> None:
-        self._batcher = Batcher(self.encoder.tokenizer)
+    def examples(self) -> Iterator[Example]:
+        """Yield the examples, shuffled and packed as the recipe says."""
+        examples, recipe = self._tokenised(), self.recipe
+        if recipe.shuffle_seed is not None:
+            held = list(examples) if recipe.keeps_columns else store.scratch(self.table.part_names, examples)
+            examples = (held[index] for index in permutation(len(held), recipe.shuffle_seed))
+        examples = pack(examples, *recipe.packing) if recipe.packing else examples
+        yield from examples if self._is_lazy else self._summariser.watching(examples)
 
-    def examples(self, *, stops_at_a_bad_row: bool = False) -> Iterator[Example]:
-        """Yield the examples. Bad rows raise once all are counted, or at the first; none is tokenised after that."""
+    def manifest(self) -> store.Manifest:
+        """Describe the examples, once they have all been taken."""
+        facts = {"summary": self._summariser.summary, "extremes": self._summariser.extremes}
+        return facts | {"statistics": asdict(self.statistics)}, np.array(self._prompt_keys, dtype=np.int64)
+
+    def _tokenised(self) -> Iterator[Example]:
+        """Yield each row's examples. Bad rows raise once all are counted, or at the first if the pass is lazy."""
         statistics, batch, size, is_empty = self.statistics, [], 0, True
-        is_from_arrow = not self.format_row and any(part.is_arrow for part in self.table.parts)
+        is_from_arrow = not self.recipe.format_row and any(part.is_arrow for part in self.table.parts)
         for read in self._rows():
             statistics.rows += 1
             if is_from_arrow and has_null_argument(read.record.fields):
@@ -85,7 +75,7 @@ class Preparation:
             if (plan := self._plan(read)) is not None:
                 batch.append((read, plan))
                 size += sum(map(len, plan.texts))
-            elif stops_at_a_bad_row and not self.skips_bad_rows:
+            elif self._is_lazy and not self.recipe.skips_bad_rows:
                 break
             if len(batch) >= _BATCH_ROWS or size >= _BATCH_CHARACTERS:
                 for example in self._finish(batch):
@@ -96,15 +86,14 @@ class Preparation:
         files = self.table.data_files
         statistics.cautions = [file.caution for file in files if file.caution]
         for file in files:
-            statistics.notes += [
-                f"in {file.path.name}, {note}" if len(files) > 1 else note for note in sorted(file.notes)
-            ]
+            where = f"in {file.path.name}, " if len(files) > 1 else ""
+            statistics.notes += [where + note for note in sorted(file.notes)]
         self._check_outcome(is_empty=is_empty and not last)
         yield from last
 
     def _rows(self) -> Iterator[Read]:
         statistics = self.statistics
-        if self.format_row:
+        if self.recipe.format_row:
             statistics.formats = ["formatting_func"]
             records = (record for part in self.table.parts for record in part.records())
             yield from (self._formatted(number, record) for number, record in enumerate(records, 1))
@@ -115,16 +104,16 @@ class Preparation:
     def _note_shape(self, name: str, unused: list[str]) -> None:
         statistics = self.statistics
         statistics.formats = list(dict.fromkeys([*statistics.formats, name]))
-        unused = [] if self.keeps_columns else [str(it) for it in unused if it != self.weight_column]
+        unused = [] if self.recipe.keeps_columns else [str(it) for it in unused if it != self.recipe.weight_column]
         statistics.unused = list(dict.fromkeys([*statistics.unused, *unused]))
 
     def _formatted(self, number: int, record: Record) -> Read:
-        if record.problem or not self.format_row:
+        if record.problem or not self.recipe.format_row:
             return Read(number, record, None, record.problem)
         try:
-            text = self.format_row(dict(record.fields))
+            text = self.recipe.format_row(dict(record.fields))
         except Exception as error:
-            if not self.skips_bad_rows:
+            if not self.recipe.skips_bad_rows:
                 raise InputError(f"{record.origin}: formatting_func raised {error!r:.200}.") from error
             return Read(number, record, None, f"formatting_func raised {error!r:.200}")
         if not isinstance(text, str):
@@ -139,8 +128,8 @@ class Preparation:
         try:
             if read.content is None:
                 raise RowError(read.problem)
-            if self.weight_column and (weight := number_in(read.record.fields, self.weight_column)) < 0:
-                raise RowError(f"field {self.weight_column!r} is a weight, so it must be at least 0, not {weight:g}")
+            if (column := self.recipe.weight_column) and (weight := number_in(read.record.fields, column)) < 0:
+                raise RowError(f"field {column!r} is a weight, so it must be at least 0, not {weight:g}")
             plan = encoder.plan(read.content)
         except RowError as problem:
             statistics.add("bad_rows", f"{origin}: {problem}")
@@ -158,7 +147,7 @@ class Preparation:
         return plan
 
     def _finish(self, batch: list[tuple[Read, Plan]]) -> Iterator[Example]:
-        if self.skips_bad_rows or not self.statistics.count("bad_rows"):
+        if self.recipe.skips_bad_rows or not self.statistics.count("bad_rows"):
             encoded = self._batcher.carry_out([plan for _, plan in batch])
             for (read, _), sequences in zip(batch, encoded, strict=True):
                 yield from self._fitted(read, sequences)
@@ -167,14 +156,13 @@ class Preparation:
     def _fitted(self, read: Read, whole: list[TokenSequence]) -> list[Example]:
         statistics, limit, origin = self.statistics, self.truncate.max_length, read.record.origin
         if surplus := self.truncate.surplus_of_prompt(whole):
-            statistics.add(
-                f"the prompt is cut to its last max_prompt_length={self.truncate.max_prompt_length} tokens", origin
-            )
+            kept = self.truncate.max_prompt_length
+            statistics.add(f"the prompt is cut to its last max_prompt_length={kept} tokens", origin)
             whole = [sequence[surplus:] for sequence in whole]
         is_long = limit is not None and max(map(len, whole), default=0) > limit
-        sequences = tuple(kept for kept in map(self.truncate, whole) if kept.trained_count)
-        groups = [sequences]
-        if not sequences or (self.needs_every_sequence and len(sequences) < len(whole)):
+        sequences = tuple(it for it in map(self.truncate, whole) if it.trained_count)
+        groups, needs_all = [sequences], self.recipe.needs_every_sequence
+        if not sequences or (needs_all and len(sequences) < len(whole)):
             statistics.add("dropped_rows", origin)
             return []
         if is_long and limit and self.truncate.splits_text and isinstance(read.content, Text):
@@ -183,12 +171,12 @@ class Preparation:
             groups = [(whole[0][start : start + limit],) for start in range(0, len(whole[0]) - 1, limit - 1)]
         elif is_long:
             statistics.add("cut_rows", origin)
-        if self.needs_every_sequence and len(sequences) == 2 and np.array_equal(sequences[0].ids, sequences[1].ids):
+        if needs_all and len(sequences) == 2 and np.array_equal(sequences[0].ids, sequences[1].ids):
             statistics.add("identical_rows", origin)
         if read.content is not None and not self.table.is_stream:
-            self.prompt_keys.append(prompt_key(read.content))
+            self._prompt_keys.append(prompt_key(read.content))
         fields = statistics.numbers_of(read.record.fields, origin)
-        source = read.record.fields if self.keeps_columns and not self.format_row else None
+        source = read.record.fields if self.recipe.keeps_columns and not self.recipe.format_row else None
         return [Example(group, origin, fields, read.number, source=source) for group in groups]
 
     def _check_outcome(self, *, is_empty: bool) -> None:
@@ -196,7 +184,7 @@ class Preparation:
         if not statistics.rows:
             raise InputError(f"{name} is empty: it has no rows.")
         bad = statistics.count("bad_rows")
-        if bad and (not self.skips_bad_rows or bad == statistics.rows):
+        if bad and (not self.recipe.skips_bad_rows or bad == statistics.rows):
             read_as = f" as {' or '.join(statistics.formats)}" if statistics.formats else ""
             heading = f"{row_count(bad)} cannot be read{read_as}:\n" if bad > 1 else ""
             places = statistics.places("bad_rows", "\n", shown=5)
@@ -216,7 +204,5 @@ def _has_an_empty_answer(content: Content) -> bool:
         return not all(map(str.strip, content.completions))
     else:
         turns = [turn for completion in content.completions for turn in completion]
-    return any(
-        it["role"] == "assistant" and not it["content"].strip() and "tool_calls" not in it and it.get("weight") != 0
-        for it in turns
-    )
+    answers = (it for it in turns if it["role"] == "assistant" and it.get("weight") != 0)
+    return any(not it["content"].strip() and "tool_calls" not in it for it in answers)

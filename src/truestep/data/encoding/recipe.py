@@ -1,24 +1,42 @@
-"""How settings turn one table into examples: the same for training, evaluation and `inspect`."""
+"""All the settings that decide a table's examples, and the key under which those are cached."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, fields
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
 from datetime import date
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from truestep.data.encoding import packing, store
-from truestep.data.encoding.cache_key import key_of, tokenizer_facts
-from truestep.data.encoding.encoder import Encoder
-from truestep.data.encoding.preparation import Preparation, Truncation
-from truestep.data.encoding.statistics import DataStatistics
-from truestep.data.encoding.summary import Summariser
-from truestep.data.examples import Example
+from truestep import __version__
+from truestep.config import roles
+from truestep.data.examples import TokenSequence
 from truestep.data.formats.catalog import Format
-from truestep.data.formats.columns import Recogniser
 from truestep.data.reading.tables import Table
-from truestep.data.sampling import permutation
+
+
+@dataclass(frozen=True)
+class Truncation:
+    max_length: int | None
+    keep_end: bool = False
+    splits_text: bool = False
+    max_prompt_length: int | None = None
+
+    def surplus_of_prompt(self, sequences: list[TokenSequence]) -> int:
+        """Count the first tokens to cut. The prompt is what comes before any sequence's first trained token."""
+        if self.max_prompt_length is None:
+            return 0
+        length = min((int(it.targets[0]) for it in sequences if it.trained_count), default=0)
+        return max(0, length - self.max_prompt_length)
+
+    def __call__(self, sequence: TokenSequence) -> TokenSequence:
+        if self.max_length is None or len(sequence) <= self.max_length:
+            return sequence
+        return sequence[-self.max_length :] if self.keep_end else sequence[: self.max_length]
 
 
 @dataclass(frozen=True)
@@ -29,6 +47,7 @@ class TokenRecipe:
     formats: Sequence[Format]
     truncation: Truncation
     needs_every_sequence: bool = False
+    """Whether a row is dropped too if just one of its sequences has nothing to train, as a pair is."""
     weight_column: str | None = None
     is_for_own_loss: bool = False
     encoding: str | None = None
@@ -56,43 +75,31 @@ class TokenRecipe:
         settings = {it.name: getattr(self, it.name) for it in fields(self)}
         return key_of(contents.digest, table.side, settings | {"tokenizer": tokenizer, "formats": formats})
 
-    def preparation(self, table: Table, advance: Callable[[int], None] = lambda _: None) -> Preparation:
-        return Preparation(
-            table,
-            Recogniser(self.formats, self.columns),
-            Encoder(self.tokenizer, self.completion_only, self.assistant_only, self.as_chat, self.day),
-            self.truncation,
-            DataStatistics(self.truncation.max_length, self.is_for_own_loss),
-            self.needs_every_sequence,
-            self.weight_column,
-            self.skips_bad_rows,
-            self.keeps_columns,
-            self.format_row,
-            advance,
-        )
 
-    def packed(self, examples: Iterable[Example]) -> Iterator[Example]:
-        return packing.pack(examples, *self.packing) if self.packing else iter(examples)
+def key_of(*facts: object) -> str:
+    return hashlib.sha256(json.dumps([_code(), *facts], default=repr).encode()).hexdigest()[:32]
 
-    def make(
-        self, table: Table, advance: Callable[[int], None]
-    ) -> tuple[Iterator[Example], Callable[[], store.Manifest]]:
-        """Return the examples, and a function that describes them once they have all been taken."""
-        preparation, summariser = self.preparation(table, advance), Summariser()
 
-        def manifest() -> store.Manifest:
-            facts = {
-                "summary": summariser.summary,
-                "extremes": summariser.extremes,
-                "statistics": asdict(preparation.statistics),
-            }
-            return facts, np.array(preparation.prompt_keys, dtype=np.int64)
+def tokenizer_facts(tokenizer: PreTrainedTokenizerBase | None) -> list[object] | None:
+    """Describe a tokenizer for the key. Returns None if it runs Python code of its own, which no key can describe."""
+    if tokenizer is None:
+        return []
+    kind, backend = type(tokenizer), getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None or not kind.__module__.startswith("transformers.") or "apply_chat_template" in vars(tokenizer):
+        return None
+    tokenizer("")  # the backend remembers the padding and truncation of the last call
+    try:
+        description = hashlib.sha256(backend.to_str().encode()).hexdigest()
+    except Exception:  # all that a backend with a part written in Python raises
+        return None
+    options = ("chat_template", "special_tokens_map", "split_special_tokens")
+    return [kind.__qualname__, description, *(getattr(tokenizer, name, None) for name in options)]
 
-        examples = preparation.examples()
-        if self.shuffle_seed is not None:
-            examples = self._shuffled(examples, self.shuffle_seed, table)
-        return summariser.watching(self.packed(examples)), manifest
 
-    def _shuffled(self, examples: Iterator[Example], seed: int, table: Table) -> Iterator[Example]:
-        held = list(examples) if self.keeps_columns else store.scratch(table.part_names, examples)
-        yield from (held[index] for index in permutation(len(held), seed))
+@cache
+def _code() -> list[str]:
+    """Hash the code that makes tokens, so that any change to it, released or not, misses the cache."""
+    hasher = hashlib.sha256()
+    for path in [*sorted(Path(__file__).parents[1].rglob("*.py")), Path(roles.__file__)]:
+        hasher.update(path.read_bytes())
+    return [hasher.hexdigest(), __version__, *map(version, ("transformers", "tokenizers", "jinja2"))]

@@ -64,7 +64,7 @@ class Renderer:
         return self._source or self._clock + self._tokenizer.get_chat_template(None, tools)
 
     def _compile(self) -> Callable[[list[Message], bool], str] | None:
-        """Compiles the template in transformers' sandbox, to run without copies that plain messages do not need."""
+        """Compile the template in transformers' sandbox, to run without copies that plain messages do not need."""
         method = getattr(self._tokenizer.apply_chat_template, "__func__", None)
         if method is not PreTrainedTokenizerBase.apply_chat_template:
             return None
@@ -83,7 +83,7 @@ class Renderer:
 
 
 def _clock_at(day: date) -> str:
-    """Writes a macro that shadows `strftime_now` with a fixed day, since no function can be passed to the sandbox."""
+    """Write a macro that shadows `strftime_now` with a fixed day, since no function can be passed to the sandbox."""
     directives = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcCdDeFgGhHIjmMpRSTuUVwWxXyYzZf"]
     steps = [("%%", "\ue000")]
     for directive in directives:

@@ -4,7 +4,8 @@ import logging
 import math
 import reprlib
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,6 +64,12 @@ class DataStatistics:
         if len(entry) <= _KEPT:
             entry.append(place)
 
+    def rename_places(self, renamed: Callable[[str], str]) -> None:
+        """Name the files as they are called now, since cached tokens may come from a copy."""
+        self.events = {event: [it[0], *map(renamed, it[1:])] for event, it in self.events.items()}
+        self.cautions = list(map(renamed, self.cautions))
+        self.not_numbers = {column: renamed(it) for column, it in self.not_numbers.items()}
+
     def count(self, event: str) -> int:
         return self.events.get(event, [0])[0]
 
@@ -110,9 +117,7 @@ def number_in(fields: Mapping[str, Any], name: str) -> float:
     """Read a finite number, or text that spells one, as a CSV cell does."""
     if name not in fields:
         raise RowError(f"field {name!r} is missing")
-    try:
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
         if math.isfinite(number := float(fields[name])):
             return number
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        pass
     raise RowError(f"field {name!r} must be a number, not {reprlib.repr(fields[name])}")

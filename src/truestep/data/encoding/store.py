@@ -1,6 +1,7 @@
 """Tokenised examples in a memory-mapped Arrow file, and the cache of such files."""
 
 import atexit
+import errno
 import json
 import logging
 import mmap
@@ -15,7 +16,7 @@ from contextlib import suppress
 from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 import pyarrow as pa  # type: ignore[import-untyped, unused-ignore]
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _FOLDER = "tokens-v1"
 _BATCH, _READS_BETWEEN_RELEASES = 256, 32
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _KEPT_SECONDS = 30 * 24 * 3600
 _SCHEMA = pa.schema(
     {
@@ -49,7 +51,7 @@ class Store(Sequence[Example]):
     """Examples in a file, each read when it is asked for. It pickles as its path."""
 
     def __init__(self, path: Path, names: Sequence[str]) -> None:
-        """`names` are those of the table's parts, which may have had others when they were tokenised."""
+        """Open the file. `names` are those of the table's parts, which may have had others when it was written."""
         self.path, self._names = path, names
         self.key = path.name.partition("-")[0]
         with open(path, "rb") as file:
@@ -67,13 +69,7 @@ class Store(Sequence[Example]):
     def __len__(self) -> int:
         return self._count
 
-    @overload
-    def __getitem__(self, index: int) -> Example: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Example]: ...
-    def __getitem__(self, index: int | slice) -> Example | list[Example]:
-        if isinstance(index, slice):
-            return [self[place] for place in range(self._count)[index]]
+    def __getitem__(self, index: int) -> Example:  # type: ignore[override]  # no slices
         self._reads += 1
         if self._reads % _READS_BETWEEN_RELEASES == 0 and hasattr(mmap, "MADV_DONTNEED"):
             self._map.madvise(mmap.MADV_DONTNEED)  # or the whole file would come to count as this process's memory
@@ -98,7 +94,8 @@ class Store(Sequence[Example]):
 
 def find(key: str, names: Sequence[str]) -> Store | None:
     """Open the cached store of this key. A file that does not match the checksum in its name is removed."""
-    for path in (it for folder in _folders_in_use() for it in folder.glob(f"{key}-*.arrow")):
+    folders = [cache_folder() / _FOLDER, *([_temporary_folder()] if _temporary_folder.cache_info().currsize else [])]
+    for path in (it for folder in folders for it in folder.glob(f"{key}-*.arrow")):
         with suppress(OSError, ValueError, KeyError, pa.ArrowException):
             if path.stem.endswith(_checksum(path)):
                 with suppress(OSError):
@@ -116,15 +113,21 @@ def write(
     folder = _writable_folder()
     unfinished, count, remaining = folder / f"{secrets.token_hex(8)}.part", 0, iter(examples)
     try:
-        with _Sink(unfinished) as sink:
+        with pa.OSFile(str(unfinished), "wb") as file, pa.ipc.new_file(file, _SCHEMA) as writer:
             while group := list(islice(remaining, _BATCH)):
-                sink.write(_batch(group))
+                writer.write_batch(_batch(group))
                 count += len(group)
             facts, prompt_keys = manifest()
             metadata = {"facts": json.dumps(facts), "names": json.dumps(names), "count": str(count)}
-            sink.write(pa.RecordBatch.from_pylist([], _SCHEMA), metadata | {"prompt_keys": prompt_keys.tobytes()})
+            last = pa.RecordBatch.from_pylist([], _SCHEMA)
+            writer.write_batch(last, metadata | {"prompt_keys": prompt_keys.tobytes()})
         path = folder / f"{key or facts['summary']['fingerprint']}-{_checksum(unfinished)}.arrow"
         os.replace(unfinished, path)
+    except OSError as error:
+        if error.errno not in _NO_ROOM:  # it may come from the user's dataset
+            raise
+        cause = f"Tokens cannot be written to {folder}: {one_line(error)}"
+        raise TruestepError(f"{cause}. Make room, or set XDG_CACHE_HOME.") from None
     finally:
         unfinished.unlink(missing_ok=True)
     _remove_unused(folder)
@@ -139,49 +142,19 @@ def scratch(names: Sequence[str], examples: Iterable[Example]) -> Store:
     return held
 
 
-class _Sink:
-    """Writes an Arrow file. It explains its own failures, and lets those of whatever makes the examples pass."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._file = self._explained(lambda: pa.OSFile(str(path), "wb"))
-        self._writer = self._explained(lambda: pa.ipc.new_file(self._file, _SCHEMA))
-
-    def __enter__(self) -> "_Sink":
-        return self
-
-    def __exit__(self, kind: object, *_: object) -> None:
-        with self._file:
-            if kind is None:
-                self._explained(self._writer.close)
-
-    def write(self, batch: pa.RecordBatch, metadata: dict[str, Any] | None = None) -> None:
-        self._explained(lambda: self._writer.write_batch(batch, metadata))
-
-    def _explained(self, act: Callable[[], Any]) -> Any:
-        try:
-            return act()
-        except OSError as error:
-            raise TruestepError(
-                f"Tokens cannot be written to {self._path.parent}: {one_line(error)}. Make room, or set XDG_CACHE_HOME."
-            ) from None
-
-
 def _batch(examples: list[Example]) -> pa.RecordBatch:
     sequences = sequences_of(examples)
     lengths = np.array([len(sequence.ids) for sequence in sequences], dtype=np.int32)
     firsts = np.cumsum([0, *(len(example.sequences) for example in examples)])
     starts = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])[firsts]
+    extras = [json.dumps([it.fields, it.members]) if it.fields or it.members else None for it in examples]
     columns = [
         pa.LargeListArray.from_arrays(starts, np.concatenate([it.ids for it in sequences])),
         pa.LargeListArray.from_arrays(starts, np.concatenate([it.trained for it in sequences]).view(np.uint8)),
         pa.LargeListArray.from_arrays(firsts, lengths),
         pa.array([example.origin.encode(errors="surrogatepass") for example in examples], pa.large_binary()),
         pa.array([example.row for example in examples], pa.int64()),
-        pa.array(
-            [json.dumps([it.fields, it.members]) if it.fields or it.members else None for it in examples],
-            pa.large_string(),
-        ),
+        pa.array(extras, pa.large_string()),
     ]
     return pa.RecordBatch.from_arrays(columns, schema=_SCHEMA)
 
@@ -194,16 +167,8 @@ def _checksum(path: Path) -> str:
     return f"{checksum:08x}"
 
 
-def _cache_folder() -> Path:
-    return cache_folder() / _FOLDER
-
-
-def _folders_in_use() -> list[Path]:
-    return [_cache_folder(), *([_temporary_folder()] if _temporary_folder.cache_info().currsize else [])]
-
-
 def _writable_folder() -> Path:
-    folder = _cache_folder()
+    folder = cache_folder() / _FOLDER
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # tokens are the user's text
         tempfile.TemporaryFile(dir=folder).close()

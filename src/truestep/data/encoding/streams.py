@@ -1,8 +1,7 @@
 """A stream of rows, tokenised as the steps reach them."""
 
 import logging
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 from truestep.data.encoding.statistics import DataStatistics
 from truestep.data.examples import Example
@@ -16,39 +15,21 @@ Pass = Callable[[], tuple[Iterator[Example], DataStatistics]]
 class StreamedExamples(Streamed):
     """A stream of tokenised examples. `begin` starts a pass over `source`."""
 
-    def __init__(self, source: object, begin: Pass, name: str, seed: int) -> None:
-        def begin_counting() -> tuple[Iterator[Example], DataStatistics]:
-            examples, self.statistics = begin()
-            return examples, self.statistics
+    def __init__(self, source: Iterable[object], begin: Pass, name: str, seed: int) -> None:
+        super().__init__(source, name, seed)
+        self._begin, self.count = begin, None  # rows may be dropped, split or packed
+        self._told: set[str] | None = None
+        self._has_ended = False
 
-        super().__init__(_Examples(source, begin_counting, name), name, seed)
-
-    def fetch(self, selection: list[Any]) -> list[Example]:
-        return [row.fields for row in selection]
-
-    def sample(self, size: int) -> list[Example]:
-        return self.fetch(super().sample(size))
-
-
-class _Examples:
-    """Tells of each kind of finding when it first occurs, and gives the totals at the end of the first pass."""
-
-    def __init__(self, source: object, begin: Pass, name: str) -> None:
-        self._source, self._begin, self._name = source, begin, name
-        self._told: set[str] = set()
-        self._has_begun = self._has_ended = False
-
-    def set_epoch(self, epoch: int) -> None:
-        if hasattr(self._source, "set_epoch"):
-            self._source.set_epoch(epoch)
-
-    def __iter__(self) -> Iterator[Example]:
+    def _items(self) -> Iterator[Example]:
+        """Make one pass. Each kind of finding is told when it first occurs, and the totals when the first pass ends."""
         examples, statistics = self._begin()
+        self.statistics = statistics
         for example in examples:
-            if not self._has_begun:
+            if self._told is None:
                 log.info(f"{self._name}: a stream of {statistics.description}. Counts are of the rows read so far.")
                 statistics.tell_findings(self._name)
-                self._has_begun, self._told = True, set(statistics.events)
+                self._told = set(statistics.events)
             elif not statistics.events.keys() <= self._told:
                 for event, sentence in statistics.warnings():
                     if event not in self._told:

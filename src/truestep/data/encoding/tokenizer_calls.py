@@ -39,7 +39,7 @@ class Batcher:
         return [plan.finish([next(plain if plan.are_plain else rendered) for _ in plan.texts]) for plan in plans]
 
     def _rendered(self, texts: list[str]) -> Iterator[Tokenised]:
-        """Tokenises rendered dialogues. Where it can, it sums token sizes, as offsets take a third of the time."""
+        """Tokenise rendered dialogues. Where it can, it sums token sizes, as offsets take a third of the time."""
         if (sizes := self._token_sizes) is None:
             yield from self._by_the_tokenizer(texts, are_plain=False)
             return
@@ -54,14 +54,8 @@ class Batcher:
                 yield from self._by_the_tokenizer([text], are_plain=False)
 
     def _by_the_tokenizer(self, texts: list[str], *, are_plain: bool) -> Iterator[Tokenised]:
-        batch = self._tokenizer(
-            texts,
-            add_special_tokens=are_plain,
-            return_special_tokens_mask=are_plain,
-            return_attention_mask=False,
-            return_token_type_ids=False,
-            verbose=False,
-        )
+        unwanted = {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
+        batch = self._tokenizer(texts, add_special_tokens=are_plain, return_special_tokens_mask=are_plain, **unwanted)
         for place, (text, ids) in enumerate(zip(texts, batch["input_ids"], strict=True)):
             if encodings := getattr(batch, "encodings", None):
                 covering = _by_offsets(encodings[place].token_to_chars, range(len(ids)))

@@ -76,7 +76,7 @@ def _exact_names(*roles: str) -> dict[str, str]:
 
 
 def sft_formats(text_field: str = "text", as_chat: bool | None = None) -> list[Format]:
-    """Lists the formats of SFT in order of precedence, since a row may have the fields of several."""
+    """List the formats of SFT in order of precedence, since a row may have the fields of several."""
     tokens = Format(("input_ids",), _tokens, (*_PER_TOKEN, "seq_lengths"))
     plain = Format(("text",), lambda fields: Text(read.text(fields, "text")), (), {"text": text_field})
     if text_field != "text":
@@ -109,7 +109,7 @@ def pair_formats(as_chat: bool | None = None) -> list[Format]:
 
 
 def prompt_of(content: Content) -> object:
-    """Returns a row's prompt, in a form that is equal for rows that ask the same."""
+    """Return a row's prompt, in a form that is equal for rows that ask the same."""
     if isinstance(content, tuple):
         first = content[0]
         marks = np.array([first.labelled, *first.masks.values()]).all(axis=0)
@@ -160,7 +160,7 @@ def _without_prompt(prompt: list[Message], completions: list[list[Message]]) -> 
 
 
 def _repeats_its_prompt(fields: Fields, names: tuple[str, ...]) -> bool:
-    """Detects UltraFeedback's format: two whole dialogues, with the user's turn repeated as a text prompt."""
+    """Detect UltraFeedback's format: two whole dialogues, with the user's turn repeated as a text prompt."""
     if len(names) < 2 or not isinstance(fields.get("prompt"), str) or not holds_messages(fields.get("chosen")):
         return False
     return any(it["content"] == fields["prompt"] for it in messages(fields, "chosen", may_be_one=True)[:-1])
@@ -179,13 +179,13 @@ def _pair_with_implicit_prompt(fields: Fields) -> Completions:
 
 
 def _transcripts(fields: Fields) -> Completions:
-    """Reads a pair of whole texts as dialogues, if both mark their speakers."""
+    """Read a pair of whole texts as dialogues, if both mark their speakers."""
     turns = {name: transcript(it) for name in _PAIR if isinstance(it := fields.get(name), str)}
     return _pair_with_implicit_prompt({**fields, **turns} if all(turns.values()) else fields)
 
 
 def _prompt_turns(fields: Fields) -> tuple[list[Message], Fields]:
-    """Returns the turns before the answer, and the fields with OpenAI's nested `messages` and `tools` lifted out."""
+    """Return the turns before the answer, and the fields with OpenAI's nested `messages` and `tools` lifted out."""
     prompt = read.required(fields, "prompt")
     if isinstance(prompt, str) and prompt.lstrip().startswith(('{"messages":', "{'messages':")):
         prompt = read.unpacked(prompt, "prompt", "an object with 'messages'")
@@ -238,11 +238,8 @@ def _pair(prompt: list[Message], fields: Fields, *, is_from_text: bool) -> Compl
 
 def _tokens(fields: Fields) -> tuple[Tokens, ...]:
     ids = np.array(read.integers(fields, "input_ids"), dtype=np.int64)
-    columns = {
-        name: np.array(read.integers(fields, name, len(ids)), dtype=np.int64)
-        for name in _PER_TOKEN
-        if fields.get(name) is not None
-    }
+    given = [name for name in _PER_TOKEN if fields.get(name) is not None]
+    columns = {name: np.array(read.integers(fields, name, len(ids)), dtype=np.int64) for name in given}
     labels = columns.pop("labels", ids)
     if np.any((labels != ids) & (labels != IGNORED_LABEL)):
         raise RowError(f"field 'labels' must hold the token of 'input_ids' at the same place, or {IGNORED_LABEL}")
@@ -254,13 +251,10 @@ def _tokens(fields: Fields) -> tuple[Tokens, ...]:
         lengths = read.integers(fields, "seq_lengths")
     if sum(lengths) != len(unpadded) or min(lengths, default=-1) < 0:
         raise read.wrong_shape("seq_lengths", f"lengths that add up to {len(unpadded)}", lengths)
+    is_labelled = labels != IGNORED_LABEL
     return tuple(
-        Tokens(
-            ids[places].tolist(),
-            (labels[places] != IGNORED_LABEL).tolist(),
-            {name: mask[places].tolist() for name, mask in columns.items()},
-        )
-        for places in np.split(unpadded, np.cumsum(lengths)[:-1])
+        Tokens(ids[at].tolist(), is_labelled[at].tolist(), {name: mask[at].tolist() for name, mask in columns.items()})
+        for at in np.split(unpadded, np.cumsum(lengths)[:-1])
     )
 
 

@@ -58,7 +58,7 @@ class ColumnMap:
             raise RowError(re.sub("is null$", "is empty", message) if self._has_cells else message) from None
 
     def _find_paths(self, header: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
-        """Finds the keys that lead to each role's value in rows with this header, whose case may vary by row."""
+        """Find the keys that lead to each role's value in rows with this header, whose case may vary by row."""
         roles = (*self._format.roles, *self._format.optional)
         return {role: path for role in roles if (path := self._path(role, header))}
 
@@ -84,7 +84,7 @@ class Recogniser:
     """The column that `--columns` names for each role."""
 
     def rows(self, table: Table, on_format: Callable[[str, list[str]], None] = lambda *_: None) -> Iterator[Read]:
-        """Yields each row with its content. Calls `on_format` with each part's format and its unused columns."""
+        """Yield each row with its content. Calls `on_format` with each part's format and its unused columns."""
         number = 0
         for part in table.parts:
             records = part.records()
@@ -103,7 +103,7 @@ class Recogniser:
                 yield read
 
     def _column_map(self, part: Part, head: list[Record]) -> ColumnMap | None:
-        """Picks one format for the whole part, so that a row which lacks a field is reported, not read as another."""
+        """Pick one format for the whole part, so that a row which lacks a field is reported, not read as another."""
         if not (readable := [record for record in head if not record.problem]):
             return None
         every = list(dict.fromkeys(name for record in readable for name in record.fields))
@@ -170,7 +170,7 @@ class Recogniser:
 
 
 def head_of(records: Iterator[Record]) -> list[Record]:
-    """Takes the first rows, from which the format is recognised. It takes fewer if they are large."""
+    """Take the first rows, from which the format is recognised. It takes fewer if they are large."""
     head, size = [], 0
     for record in islice(records, ROWS_EXAMINED):
         head.append(record)
@@ -181,7 +181,7 @@ def head_of(records: Iterator[Record]) -> list[Record]:
 
 
 def _filled_columns(records: list[Record], has_cells: bool) -> list[str]:
-    """Lists the columns that have a value in at least one record."""
+    """List the columns that have a value in at least one record."""
     items = (item for record in records for item in record.fields.items())
     return list(dict.fromkeys(name for name, it in items if it is not None and not (has_cells and it == "")))
 

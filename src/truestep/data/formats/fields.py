@@ -44,7 +44,7 @@ def optional_text(fields: Fields, name: str) -> str:
 
 
 def unpacked(value: object, name: str, expected: str) -> object:
-    """Parses a list or a mapping that is stored as JSON or as pandas' Python text. An array becomes a list."""
+    """Parse a list or a mapping that is stored as JSON or as pandas' Python text. An array becomes a list."""
     if not isinstance(value, str):
         return value.tolist() if hasattr(value, "tolist") else value
     if not value.lstrip().startswith(("[", "{")):

@@ -38,7 +38,7 @@ def turn(role: str, content: str) -> Message:
 
 
 def holds_messages(value: object) -> bool:
-    """Tells whether a value holds messages. Text must plainly spell them out, since an answer may be other JSON."""
+    """Tell whether a value holds messages. Text must plainly spell them out, since an answer may be other JSON."""
     if isinstance(value, str):
         return bool(_MESSAGES_AS_TEXT.match(value) and _NAMES_A_SPEAKER.search(value) and _HAS_CONTENT.search(value))
     return isinstance(value, list | tuple | Mapping) or getattr(value, "ndim", 0) > 0
@@ -55,7 +55,7 @@ def messages(fields: Fields, name: str, *, may_be_one: bool = False) -> list[Mes
 
 
 def transcript(text: str) -> list[Message] | None:
-    """Splits a text in the `Human:` and `Assistant:` style into turns. Returns None for any other text."""
+    """Split a text in the `Human:` and `Assistant:` style into turns. Returns None for any other text."""
     before, *parts = _SPEAKER.split(text)
     if before.strip() or len(parts) < 4:
         return None
@@ -130,7 +130,7 @@ def _tool_call(call: object, name: str) -> Mapping[str, object]:
 
 
 def _as_function(described: object) -> object:
-    """Wraps a bare `{"name": ...}` as OpenAI's `{"type": "function", "function": ...}`."""
+    """Wrap a bare `{"name": ...}` as OpenAI's `{"type": "function", "function": ...}`."""
     if not isinstance(described, Mapping) or "name" not in described or {"type", "function"} & set(described):
         return described
     identity = {"id": described["id"]} if "id" in described else {}
@@ -150,7 +150,7 @@ def _misspelling_of(role: str) -> str | None:
 
 
 def template_arguments(fields: Fields) -> dict[str, Any]:
-    """Returns a row's tools and `chat_template_kwargs`, as keyword arguments for the chat template."""
+    """Return a row's tools and `chat_template_kwargs`, as keyword arguments for the chat template."""
     arguments, tools = fields.get("chat_template_kwargs"), fields.get("tools")
     if arguments is None and tools is None:
         return {}

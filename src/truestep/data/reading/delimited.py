@@ -22,7 +22,7 @@ _LINES_OF_A_CELL = 200
 
 
 def find_separator(source: TextFile, known: Collection[str]) -> tuple[str, Header]:
-    """Picks the separator that gives the best header. `csv.Sniffer` gives up on many files whose cells are prose."""
+    """Pick the separator that gives the best header. `csv.Sniffer` gives up on many files whose cells are prose."""
     with source.open() as file:
         head = file.read(_HEAD_CHARACTERS)
     stated = _SEP_LINE.match(head.partition("\n")[0])
@@ -33,7 +33,7 @@ def find_separator(source: TextFile, known: Collection[str]) -> tuple[str, Heade
 
 
 def delimited_records(source: TextFile, known: Collection[str], notes: set[str]) -> Records:
-    """Yields the rows, under a header with `known` names. Adds what the user should know to `notes`."""
+    """Yield the rows, under a header with `known` names. Adds what the user should know to `notes`."""
     separator, header = find_separator(source, known)
     with source.open() as file:
         rows = _rows(file, separator, skips_space=separator != _NO_SEPARATOR and _is_padded(header))
@@ -41,14 +41,14 @@ def delimited_records(source: TextFile, known: Collection[str], notes: set[str])
 
 
 def _is_padded(header: Header) -> bool:
-    """Tells whether the header, and most cells that need no quotes, have a space after the separator."""
+    """Tell whether the header, and most cells that need no quotes, have a space after the separator."""
     names, *rows = ([str(cell) for cell in row[1:] if cell] for row in header.rows)
     spaced = [cell.startswith(" ") for row in rows for cell in row if not re.search(r'[,;|\t\n"]', cell)]
     return all(name.startswith(" ") for name in names) and sum(spaced) * 2 >= len(spaced)
 
 
 def _noting_merges(rows: Rows, separator: str, notes: set[str]) -> Rows:
-    """Notes the first cell that seems to hold several rows, as two stray quotes in an unquoted file make it."""
+    """Note the first cell that seems to hold several rows, as two stray quotes in an unquoted file make it."""
     may_note = separator in "\t|"
     for line, cells in rows:
         if may_note and isinstance(cells, list):
@@ -60,7 +60,7 @@ def _noting_merges(rows: Rows, separator: str, notes: set[str]) -> Rows:
 
 
 def _rows(file: IO[str], separator: str, *, skips_space: bool = False) -> Rows:
-    """Parses the rows. The lines that a misplaced quote took in are read again, so that it costs only its own row."""
+    """Parse the rows. The lines that a misplaced quote took in are read again, so that it costs only its own row."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS + 1))
     parse = partial(csv.reader, delimiter=separator, strict=True, skipinitialspace=skips_space)
     line, unread = 1, deque[str]()
@@ -93,7 +93,7 @@ def _rows(file: IO[str], separator: str, *, skips_space: bool = False) -> Rows:
 
 
 def _lines(file: IO[str], unread: deque[str], taken: list[str]) -> Iterator[str]:
-    """Yields the lines for one record, the `unread` ones first, and adds each to `taken`."""
+    """Yield the lines for one record, the `unread` ones first, and add each to `taken`."""
     size = 0
     while line := unread.popleft() if unread else file.readline(MAX_CHARACTERS + 1):
         taken.append(line)

@@ -48,7 +48,7 @@ def has_data_suffix(name: str) -> bool:
 
 
 def find_files(name: str) -> list[tuple[Path, str | None]]:
-    """Expands a file, folder or glob into paths, each with the sheet that `book.xlsx#Sheet` names."""
+    """Expand a file, folder or glob into paths, each with the sheet that `book.xlsx#Sheet` names."""
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
         return [(found, None) for found in _in_folder(path)]
@@ -104,7 +104,7 @@ class DataFile:
 
     @cached_property
     def kind(self) -> str:
-        """Tells the kind of file by its content, or else by its suffix, since exports are often misnamed."""
+        """Tell the kind of file by its content, or else by its suffix, since exports are often misnamed."""
         with open_bytes(self.path) as file:
             head = file.read(32)
         for mark, what in _NOT_READ.items():
@@ -146,7 +146,7 @@ def _parquet_records(path: Path) -> Records:
 
 
 def _documents(source: TextFile) -> Records:
-    """Yields the file as one document. A very long one is cut at paragraphs, to bound the tokenizer's memory."""
+    """Yield the file as one document. A very long one is cut at paragraphs, to bound the tokenizer's memory."""
     with source.open() as file:
         line, text = 1, ""
         while text := text + file.read(_DOCUMENT_CHARACTERS - len(text)):

@@ -32,7 +32,7 @@ def is_blank(cells: Sequence[object]) -> bool:
 
 
 def find_header(head: Rows, known: Collection[str]) -> Header:
-    """Finds the first row with known column names, or else the first of the usual width, to skip a title."""
+    """Find the first row with known column names, or else the first of the usual width, to skip a title."""
     numbered = list(islice(head, _ROWS_SEARCHED))
     if not (rows := [[""] if isinstance(cells, RowError) else cells for _, cells in numbered]):
         return Header(0, 0, 0, 1, [])
@@ -58,7 +58,7 @@ def _width(cells: Sequence[object]) -> int:
 
 
 def named_rows(rows: Rows, header: Header, notes: set[str], separator: str | None = None) -> Records:
-    """Turns the rows below the header into dicts.
+    """Turn the rows below the header into dicts.
 
     With a `separator`, a row of another width is bad, since its cells may have slipped into other columns.
     """

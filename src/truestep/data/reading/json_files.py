@@ -56,7 +56,7 @@ class _Scanner:
         self.path, self.line = path, 1
 
     def peek(self) -> str:
-        """Skips whitespace, and returns the next character, or "" at the end."""
+        """Skip whitespace, and return the next character, or "" at the end."""
         while not (found := _VISIBLE.search(self._text, self._at)):
             self._move_to(len(self._text))
             if not self._read_more():
@@ -70,7 +70,7 @@ class _Scanner:
         return is_next
 
     def value(self) -> object:
-        """Decodes the next value. After a RowError, the scanner is still at its start."""
+        """Decode the next value. After a RowError, the scanner is still at its start."""
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
@@ -91,7 +91,7 @@ class _Scanner:
         return value
 
     def skip_record(self) -> None:
-        """Moves to the next line that opens an object and is indented no further than this one."""
+        """Move to the next line that opens an object and is indented no further than this one."""
         margin = self._text[self._text.rfind("\n", 0, self._at) + 1 : self._at]
         self._indent = max(self._indent, 0 if margin.strip() else len(margin))  # the margin may have been let go
         opening = re.compile(rf"\n[ \t]{{0,{self._indent}}}(?=\{{)")
@@ -118,7 +118,7 @@ class _Scanner:
 
 
 def json_records(source: TextFile) -> Records:
-    """Yields the rows of an array, one object, an array under one key of an object, or objects one after another."""
+    """Yield the rows of an array, one object, an array under one key of an object, or objects one after another."""
     is_wrapped = _is_wrapped(source)
     with source.open() as file:
         scanner = _Scanner(file, source.path)
@@ -147,7 +147,7 @@ def _array(scanner: _Scanner) -> Records:
 
 
 def _required_value(scanner: _Scanner) -> object:
-    """Decodes a value that cannot be skipped if it is bad: inside an array, nothing shows where the next starts."""
+    """Decode a value that cannot be skipped if it is bad: inside an array, nothing shows where the next starts."""
     scanner.peek()
     try:
         return scanner.value()
@@ -156,7 +156,7 @@ def _required_value(scanner: _Scanner) -> object:
 
 
 def _is_wrapped(source: TextFile) -> bool:
-    """Tells whether the file is one object that holds the rows, and is not a row itself."""
+    """Tell whether the file is one object that holds the rows, and is not a row itself."""
     with source.open() as file:
         scanner = _Scanner(file, source.path)
         try:
@@ -171,14 +171,14 @@ def _is_wrapped(source: TextFile) -> bool:
 
 
 def _is_row(key: str, item: object) -> bool:
-    """Tells whether an item of the array under `key` is a row, and not a tool or a message."""
+    """Tell whether an item of the array under `key` is a row, and not a tool or a message."""
     if not isinstance(item, dict) or normal(key) in ("tools", "functions"):
         return False
     return {"role", "from"}.isdisjoint(map(normal, item))
 
 
 def _wrapped(scanner: _Scanner) -> Records:
-    """Yields the rows under one key of an object."""
+    """Yield the rows under one key of an object."""
     scanner.take("{")
     holder = None
     while not scanner.take("}"):

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
@@ -73,7 +73,7 @@ class Part:
 
     @cached_property
     def contents(self) -> Contents:
-        """Hashes the files, or else the rows. It is cached here, since the two sides of a split share their parts."""
+        """Hash the files, or else the rows. It is cached here, since the two sides of a split share their parts."""
         options = self.source.options if isinstance(self.source, DataFile) else None
         hasher, is_complete = hashlib.sha256(repr(options).encode()), True
 
@@ -126,7 +126,7 @@ class Table:
         return sum(map(len, sources)) if not self.side and all(isinstance(it, Sized) for it in sources) else None
 
     def contents(self) -> Contents:
-        """Identifies the rows by a digest of each part. A stream has none, as it may be endless."""
+        """Identify the rows by a digest of each part. A stream has none, as it may be endless."""
         found = [Contents("", False) if self.is_stream else part.contents for part in self.parts]
         return Contents(" ".join(it.digest for it in found), all(it.is_complete for it in found))
 
@@ -144,7 +144,7 @@ class Reading:
 
 
 def read_table(source: object, name: str, reading: Reading | None = None) -> Table:
-    """Makes a table of paths, a hub dataset's name or rows in Python. Messages call the last of these `name`."""
+    """Make a table of paths, a hub dataset's name or rows in Python. Messages call the last of these `name`."""
     if isinstance(source, Table):
         return source
     names = [source] if isinstance(source, str | os.PathLike) else source
@@ -193,7 +193,7 @@ def _parts(name: str, reading: Reading) -> list[Part]:
 
 
 def has_splits(name: str) -> bool:
-    """Tells whether a name is a hub dataset, or a folder with files or splits named `train` and `test`."""
+    """Tell whether a name is a hub dataset, or a folder with files or splits named `train` and `test`."""
     if not (folder := Path(os.path.expanduser(name))).is_dir():
         return is_hub_name(name)
     words = {word for path in folder.rglob("*") for word in re.findall("[a-z]+", path.name.lower())}
@@ -201,7 +201,7 @@ def has_splits(name: str) -> bool:
 
 
 def is_hub_name(name: str) -> bool:
-    """Tells whether a name is `owner/name` with no such folder here. A mistyped path must not be sent anywhere."""
+    """Tell whether a name is `owner/name` with no such folder here. A mistyped path must not be sent anywhere."""
     has_the_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) and not has_data_suffix(name)
     return bool(has_the_form) and not os.path.exists(name.partition("/")[0])
 
@@ -214,12 +214,13 @@ def datasets_library(purpose: str) -> ModuleType:
 
 
 def _from_hub(name: str, reading: Reading) -> Iterable[object]:
-    library = datasets_library(
-        f"{name} is no file here, and a hub dataset" if is_hub_name(name) else f"A split of {name}"
-    )
-    failure = f"{name} is no file here, and cannot be read from the Hugging Face Hub"
-    if not is_hub_name(name):
-        name, failure = os.path.abspath(os.path.expanduser(name)), f"{name} cannot be read as a dataset with splits"
+    purpose, failure = f"A split of {name}", f"{name} cannot be read as a dataset with splits"
+    if is_hub_name(name):
+        purpose = f"{name} is no file here, and a hub dataset"
+        failure = f"{name} is no file here, and cannot be read from the Hugging Face Hub"
+    else:
+        name = os.path.abspath(os.path.expanduser(name))
+    library = datasets_library(purpose)
     with explaining(failure):
         splits = library.load_dataset(name, reading.config, streaming=reading.streams)
     return _split_of(splits, name, reading)
@@ -232,11 +233,6 @@ def _from_disk(folder: Path, reading: Reading) -> "Dataset":
     if not isinstance(loaded, Mapping) and reading.split:
         raise InputError(f"{folder} holds one dataset, so it has no split {reading.split!r}.")
     return (_split_of(loaded, str(folder), reading) if isinstance(loaded, Mapping) else loaded).with_format(None)
-
-
-def explained(failure: str, load: Callable[[], T]) -> T:
-    with explaining(failure):
-        return load()
 
 
 def _split_of(splits: Mapping[str, T], name: str, reading: Reading) -> T:

@@ -37,7 +37,7 @@ _NOT_WESTERN = re.compile(
 
 @contextmanager
 def open_bytes(path: Path, *, decompress: bool = True) -> Iterator[io.BufferedReader | gzip.GzipFile]:
-    """Opens a file, and decompresses it if it is gzipped. A failure to read it becomes an `InputError`."""
+    """Open a file, and decompress it if it is gzipped. A failure to read it becomes an `InputError`."""
     try:
         with open(path, "rb") as raw:
             yield gzip.GzipFile(fileobj=raw) if decompress and raw.peek(2)[:2] == b"\x1f\x8b" else raw
@@ -55,13 +55,13 @@ class TextFile:
 
     @contextmanager
     def open(self) -> Iterator[IO[str]]:
-        """Opens the file as text, with every kind of line ending read as a line feed."""
+        """Open the file as text, with every kind of line ending read as a line feed."""
         with open_bytes(self.path) as file:
             yield io.TextIOWrapper(file, self.encoding)
 
     @cached_property
     def encoding(self) -> str:
-        """Finds the encoding and checks it against the whole file, so that reading cannot fail halfway."""
+        """Find the encoding and check it against the whole file, so that reading cannot fail halfway."""
         head = next(self._chunks(4096), b"")
         stated = next((name for boms, name in _BOMS.items() if head.startswith(boms)), self._given)
         if not stated and (stated := _utf16_without_bom(head)):
@@ -95,7 +95,7 @@ class TextFile:
         return None
 
     def _western_word(self) -> str | None:
-        """Returns the first non-ASCII word, if the whole file looks like Western European text in Windows-1252."""
+        """Return the first non-ASCII word, if the whole file looks like Western European text in Windows-1252."""
         word, runs, odd_runs = None, 0, 0
         for chunk in filterfalse(bytes.isascii, self._chunks()):
             if _NOT_CP1252.search(chunk):
@@ -108,7 +108,7 @@ class TextFile:
 
 
 def _utf16_without_bom(head: bytes) -> str | None:
-    """Tells UTF-16 and its byte order by the NUL that ASCII characters leave in every other byte."""
+    """Tell UTF-16 and its byte order by the NUL that ASCII characters leave in every other byte."""
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) * 20 < len(head) or min(even, odd) * 4 >= max(even, odd):
         return None

@@ -50,7 +50,7 @@ def workbook_records(path: Path, sheet_name: str | None, known: Collection[str],
 
 
 def _chosen_sheet(book: "Workbook", path: Path, name: str | None, known: Collection[str], notes: set[str]) -> str:
-    """Returns the title of the sheet to read, or "" if all are empty."""
+    """Return the title of the sheet to read, or "" if all are empty."""
     sheets = {sheet.title: sheet for sheet in book.worksheets}
     if name is not None:
         if name not in sheets:

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from truestep.distributed.base import Processes
 from truestep.models.deferred import blocks_of
 from truestep.models.frozen import rounded_weights
+from truestep.models.parts import base_weights
 from truestep.models.precision import Precision
 from truestep.parallel.tensors import bytes_of, leading_bytes, local, map_once
 
@@ -57,11 +58,7 @@ def digests_of(model: PreTrainedModel, weights: Iterable[Tensor], processes: Pro
 
 def under_the_adapter(model: PreTrainedModel, processes: Processes) -> dict[str, Any]:
     """Identify what an adapter's checkpoint depends on but does not hold. Each weight's start tells bases apart."""
-    weights = [
-        weight
-        for name, weight in model.named_parameters()
-        if not weight.requires_grad and model.peft_config.keys().isdisjoint(name.split("."))
-    ]
+    weights = [weight for weight in base_weights(model).values() if not weight.requires_grad]
     hasher, rounded = hashlib.sha256(), rounded_weights(model)
     for weight, start in zip(weights, leading_bytes(weights, processes), strict=True):
         if (before := rounded.get(weight)) is not None:  # so that it is the same base with bf16 on or off

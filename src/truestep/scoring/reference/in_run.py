@@ -6,6 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from truestep.checkpoint.finding import Checkpoint
+from truestep.scoring.reference.models import EarlierPolicy
 from truestep.scoring.reference.scores import Reference
 
 _SYNCED = "reference.safetensors"
@@ -16,8 +17,6 @@ class ReferenceInRun:
     reference: Reference
     policy: nn.Module
     folder: Path
-    is_first_policy: bool
-    """Whether the reference is the policy as it was given, and not a `ref_model`."""
 
     def fingerprint(self, checkpoint: Checkpoint | None) -> str:
         """Identify the reference, for comparison with the checkpoint's."""
@@ -25,7 +24,7 @@ class ReferenceInRun:
         then = checkpoint.manifest["identity"].get("reference", {}).get("fingerprint") if checkpoint else None
         if checkpoint and then and self._takes_synced(checkpoint):  # whatever it is now
             return then
-        if checkpoint and then and self.is_first_policy and model.fingerprint != then:
+        if checkpoint and then and isinstance(model, EarlierPolicy) and model.fingerprint != then:
             # The model that was given has been trained since, but the run may have kept the true reference.
             stored = _folder_in(checkpoint.path.parent, then) / "weights.safetensors"
             if stored.exists():

@@ -25,6 +25,7 @@ from truestep.scoring.scorer import Scorer
 
 Weights = dict[str, Tensor]
 Load = Callable[[], PreTrainedModel]
+Place = Callable[[PreTrainedModel], None]
 _IN_BF16 = "-in-bf16"  # ends the name of scores from bf16 activations, which round otherwise
 _CHANGED = (
     "The reference's weights are no longer those that this trainer began with, so it cannot score new pairs. "
@@ -271,7 +272,7 @@ class OtherModel(ReferenceModel):
         processes: Processes,
         precision: Precision,
         load_again: Load | None,
-        place: Callable[[PreTrainedModel], None],
+        place: Place,
         probe: Callable[[PreTrainedModel], Scorer],
         rounding: Rounding | None = None,
     ) -> None:

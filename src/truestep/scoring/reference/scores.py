@@ -86,7 +86,8 @@ class Reference:
         """Take the examples' scores from the cache, and compute and cache the others. Every rank passes them all."""
         if not (missing := self._missing(examples)):
             return
-        processes, cache = self._processes, ScoreFolder(self._cache_folder / self.model.name_in_cache)
+        folder = Path(self.settings.cache_dir or cache_folder()).expanduser() / "reference-v1"
+        processes, cache = self._processes, ScoreFolder(folder / self.model.name_in_cache)
         wanted = {key_of(sequence) for sequence in sequences_of(missing)}
         self._add([processes.from_main("the reference's cache", lambda: cache.read(wanted))])
         cached, missing = len(missing) - len(self._missing(missing)), self._missing(missing)
@@ -119,10 +120,6 @@ class Reference:
     def forget(self) -> None:
         self._scores, self._runs_own = {}, None
 
-    @property
-    def _cache_folder(self) -> Path:
-        return Path(self.settings.cache_dir or cache_folder()).expanduser() / "reference-v1"
-
     def _missing(self, examples: Iterable[Example]) -> list[Example]:
         by_keys = {tuple(map(key_of, it.sequences)): it for it in examples}
         return [it for keys, it in by_keys.items() if not all(key in self._scores for key in keys)]
@@ -138,9 +135,8 @@ class Reference:
         args, plan = self.args, scorer.planner.plan
         if size := self.settings.batch_size:
             examples = sorted(examples, key=lambda it: sort_key(it.sequences[0].ids))  # neighbours share the most
-            return [
-                it for start in range(0, len(examples), size) for it in plan(examples[start : start + size], _UNBOUNDED)
-            ]
+            groups = (examples[start : start + size] for start in range(0, len(examples), size))
+            return [batch for group in groups for batch in plan(group, _UNBOUNDED)]
         longest = max(map(len, sequences_of(examples)), default=0)
         widest = max((len(it.sequences) for it in examples), default=0)
         implied = _ROOM_WITHOUT_GRADIENTS * widest * args.per_device_train_batch_size * longest
@@ -177,5 +173,5 @@ class Reference:
 
 
 def _log_probs(scorer: Scorer, batch: SequenceBatch) -> Tensor:
-    with torch.no_grad(), in_mode(scorer, training=False), scorer.ready_for(batch):
+    with torch.no_grad(), in_mode(scorer.model, training=False), scorer.ready_for(batch):
         return scorer(batch, replace(scorer.head, detail=Detail.LOG_PROBS))[0].log_probs.cpu()

@@ -1,14 +1,16 @@
-"""Rows to batches through a user's collator, and what a batch holds of each unit that a loss may average over."""
+"""Collates rows with a user's collator, and counts each unit in a batch that a loss may average over."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from truestep.data.examples import IGNORED_LABEL
+from truestep.data.examples import IGNORED_LABEL, Example
 from truestep.data.step_shards import Step, by_cost, dealt
 from truestep.errors import InputError
 from truestep.objective import MicroBatch, StepShard
@@ -18,6 +20,8 @@ from truestep.tasks.collated.trimming import Trimming
 
 @dataclass(frozen=True)
 class Collation:
+    """The splitter of a task that has a collator."""
+
     size_unit, runs_users_code = "rows", True
 
     collator: Callable[[list[Any]], Any]
@@ -34,7 +38,7 @@ class Collation:
     """How to cut a micro-batch by length, for a loss that is known to allow it."""
 
     def __call__(self, examples: Sequence[Any], batch_size: int) -> list[MicroBatch]:
-        """Exactly the user's micro-batches, unless the loss is separable: then texts of like length go together."""
+        """Collate the user's micro-batches exactly, or, if the loss is separable, texts of like length together."""
         spans = _spans(range(batch_size, len(examples), batch_size), len(examples))
         if self.together and _can_be_cut(whole := self.collate(examples), len(examples)):
             return self._cut(whole, spans)
@@ -68,20 +72,17 @@ class Collation:
         return [replace(first, continues=batch.continues), replace(second, continues=True)]
 
     def trimmed(self, batch: MicroBatch) -> list[MicroBatch]:
-        """The batch in parts of like length, or whole. The collator has seen, and drawn for, the user's batch."""
+        """Cut a batch into parts of like length where that pays. The collator has still seen the user's batch."""
         trimming = self.trimming
         if not (trimming and _can_be_cut(batch, batch.size)) or len(plan := trimming.parts(batch.inputs)) < 2:
             return [batch]
-        parts = [
-            self._counted(trimming.select(batch.inputs, part), [batch.origins[row] for row in part.rows])
-            for part in plan
-        ]
+        parts = [self._counted(trimming.select(batch.inputs, it), [batch.origins[n] for n in it.rows]) for it in plan]
         if any(sum(part.counts[unit] for part in parts) != count for unit, count in batch.counts.items()):
             return [batch]  # it has labels on its padding
         return [parts[0], *(replace(part, continues=True) for part in parts[1:])]
 
     def filler(self, batch: MicroBatch) -> MicroBatch:
-        """One row that has all the batch's units, if the loss is separable. The model may need all of its length."""
+        """Keep one row that has all the batch's units, if the loss is separable. It keeps its whole length."""
         if self.is_separable and _can_be_cut(batch, batch.size):
             rows = (self._cut(batch, [(row, row + 1)])[0] for row in range(batch.size))
             batch = next((it for it in rows if all(it.counts[unit] for unit, n in batch.counts.items() if n)), batch)
@@ -99,7 +100,7 @@ class Collation:
         return self._counted(dict(inputs), [origin for _, origin in rows])
 
     def cut_alike(self, examples: Sequence[Any], cuttings: Sequence[Sequence[int]]) -> list[list[MicroBatch]]:
-        """The same data cut at each list of places. A random collator draws once, and its batch is cut by rows."""
+        """Cut the same data at each list of places. A random collator draws once, and its batch is cut by rows."""
         draws = []
         for seed in range(3):
             with seeded(seed):
@@ -112,7 +113,7 @@ class Collation:
             return [[self.collate(examples[start:stop]) for start, stop in spans] for spans in all_spans]
 
     def labels_of(self, inputs: Mapping[str, Any]) -> Any:
-        """The labels that tokens are counted in."""
+        """Pick the labels in which tokens are counted."""
         names = sorted(self.label_names, key=lambda name: name != "labels")
         return next((inputs[name] for name in names if inputs.get(name) is not None), None)
 
@@ -126,10 +127,8 @@ class Collation:
         count = whole.counts["examples"]
         by_row = [name for name, value in whole.inputs.items() if _has_rows(value, count)]
         return [
-            self._counted(
-                whole.inputs | {name: whole.inputs[name][start:stop] for name in by_row}, whole.origins[start:stop]
-            )
-            for start, stop in spans
+            self._counted(whole.inputs | {name: whole.inputs[name][rows] for name in by_row}, whole.origins[rows])
+            for rows in starmap(slice, spans)
         ]
 
     def _counted(self, inputs: dict[str, Any], origins: Sequence[str]) -> MicroBatch:
@@ -173,7 +172,7 @@ def _spans(cuts: Sequence[int], count: int) -> list[tuple[int, int]]:
 
 
 def _can_be_cut(batch: MicroBatch, example_count: int) -> bool:
-    """Whether each of its tensors has one row an example, unlike a packed batch."""
+    """Tell whether each of the batch's tensors has one row an example, unlike a packed batch."""
     tensors = [value for value in batch.inputs.values() if isinstance(value, Tensor) and value.ndim > 0]
     return batch.counts["examples"] == example_count and {len(tensor) for tensor in tensors} == {example_count}
 
@@ -184,3 +183,25 @@ def _has_rows(value: Any, count: int) -> bool:
 
 def _equal(first: dict[str, Any], second: dict[str, Any]) -> bool:
     return all(torch.equal(value, second[name]) for name, value in first.items() if isinstance(value, Tensor))
+
+
+def labelled_rows(example: Example) -> list[dict[str, Any]]:
+    """Turn a tokenised example into the rows that a collator expects."""
+    rows = []
+    for sequence in example.sequences:
+        labels = np.full(len(sequence), IGNORED_LABEL)
+        labels[sequence.targets] = sequence.ids[sequence.targets]
+        columns = {name: value for name, value in (example.source or {}).items() if name != "attention_mask"}
+        rows.append(columns | {"input_ids": sequence.ids.tolist(), "labels": labels.tolist()})
+    return rows
+
+
+def pad_rows(rows: list[dict[str, Any]], pad_token_id: int) -> dict[str, Tensor]:
+    def padded(lists: list[list[int]], value: int) -> Tensor:
+        return pad_sequence([torch.tensor(values) for values in lists], batch_first=True, padding_value=value)
+
+    return {
+        "input_ids": padded([row["input_ids"] for row in rows], pad_token_id),
+        "attention_mask": padded([[1] * len(row["input_ids"]) for row in rows], 0),
+        "labels": padded([row["labels"] for row in rows], IGNORED_LABEL),
+    }

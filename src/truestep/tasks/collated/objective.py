@@ -5,19 +5,22 @@ sum) of that micro-batch whether or not it uses the number. Times the count, tha
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from transformers import PreTrainedConfig
 
+from truestep.data.examples import IGNORED_LABEL
 from truestep.distributed.base import Processes
 from truestep.errors import InputError
 from truestep.losses.report import LossReport
 from truestep.models.devices import sent_to
-from truestep.models.modes import as_if_alone, configs_of, without_cache
+from truestep.models.modes import as_if_alone, configs_of, on_trial, without_cache
 from truestep.models.parts import Signature
 from truestep.models.precision import Precision
 from truestep.nested import map_tensors
@@ -54,9 +57,6 @@ class ModelLoss:
     def prepare(self, batches: list[MicroBatch], processes: Processes) -> list[MicroBatch]:
         return batches
 
-    def filler(self, batch: MicroBatch) -> MicroBatch:
-        return self.split.filler(batch)
-
     @contextmanager
     def forward(self, batch: MicroBatch) -> Iterator[Sums]:
         with using_fused_layers(self.fused):  # also in the backward pass, where checkpointed layers run again
@@ -77,7 +77,7 @@ class ModelLoss:
         return Sums(sums.losses, sums.metrics, predictions)
 
     @cached_property
-    def _configs(self) -> list[Any]:
+    def _configs(self) -> list[PreTrainedConfig]:
         return configs_of(self.model)
 
     def _run(self, inputs: dict[str, Any], batch: MicroBatch) -> tuple[LossReport | None, Any]:
@@ -97,7 +97,7 @@ class ModelLoss:
 
     @contextmanager
     def _watching(self, sums: Sums) -> Iterator[list[Any]]:
-        """Sees each output of the model before the user's code does."""
+        """Collect each output of the model, and swap its router loss, before the user's code sees it."""
         outputs: list[Any] = []
         if not (self.router_loss or self.describe):
             yield outputs
@@ -148,3 +148,61 @@ def _count(batch: MicroBatch, unit: str) -> int:
             "Check loss_averages_over and label_names."
         )
     return batch.counts.get(unit, 1)
+
+
+@dataclass(frozen=True)
+class DefaultLoss:
+    signature: Signature
+    loss_function: Callable[..., Any] | None
+    label_smoothing: float
+    shifts_labels: bool = True
+
+    def __call__(self, model: nn.Module, inputs: Mapping[str, Any], num_items_in_batch: object) -> tuple[Any, Any]:
+        """Run the model, and return the loss and the model's output."""
+        inputs = dict(inputs)
+        labels = inputs.get("labels")
+        is_own = self.loss_function is None and not self.label_smoothing
+        # An encoder-decoder makes its decoder's input out of the labels.
+        if not is_own and not (self.signature.is_encoder_decoder and "decoder_input_ids" not in inputs):
+            inputs.pop("labels", None)
+        if self.signature.takes_item_count and num_items_in_batch is not None:
+            inputs["num_items_in_batch"] = num_items_in_batch
+        outputs = model(**inputs)
+
+        if self.loss_function is not None:
+            return self.loss_function(outputs, labels, num_items_in_batch=num_items_in_batch), outputs
+        if self.label_smoothing:
+            return self._smoothed(_part(outputs, "logits"), labels), outputs
+        loss = _part(outputs, "loss")
+        if loss is None:
+            raise InputError(
+                f"The model gave no loss for a batch of {', '.join(inputs)}. It needs labels under a name that its "
+                "`forward` takes; or pass a compute_loss_func."
+            )
+        return loss, outputs
+
+    def _smoothed(self, logits: Tensor | None, labels: Any) -> Tensor:
+        are_classes = isinstance(labels, Tensor) and not labels.is_floating_point()
+        if logits is None or not are_classes or logits.shape[:-1] != labels.shape:
+            raise InputError("label_smoothing_factor needs `labels` that hold one class for each row of the logits.")
+        if self.signature.is_decoder_only and self.shifts_labels:
+            logits, labels = logits[:, :-1], labels[:, 1:]
+        rows, classes = logits.flatten(0, -2).float(), labels.flatten()
+        return functional.cross_entropy(rows, classes, ignore_index=IGNORED_LABEL, label_smoothing=self.label_smoothing)
+
+
+def shifts_labels(model: nn.Module, device: torch.device) -> bool:
+    """Measure whether a decoder shifts the labels itself, and so ignores the first. BART's takes them shifted."""
+    ids = torch.tensor([[1, 2, 3]], device=device)
+    # It may need other inputs, or have no loss of its own.
+    with torch.no_grad(), on_trial(model), suppress(Exception):
+        losses = [model(input_ids=ids, labels=ids.new_tensor([[it, 2, 3]]))["loss"] for it in (IGNORED_LABEL, 0)]
+        return bool(torch.isclose(losses[0], losses[1], rtol=1e-6, atol=0))
+    return True
+
+
+def _part(outputs: Any, name: str) -> Any:
+    """Take a part of a model's output by its name, or the first if the parts have no names."""
+    if isinstance(outputs, Mapping):
+        return outputs.get(name)
+    return outputs[0] if isinstance(outputs, tuple | list) else outputs

@@ -29,7 +29,7 @@ class Trimming:
 
     @staticmethod
     def of(singles: Sequence[Mapping[str, Any]], pass_cost: int) -> "Trimming | None":
-        """Learn from rows that were each collated alone. None unless their width follows their length."""
+        """Learn from rows that were each collated alone. Return None unless their width follows their length."""
         if any(_lengths(inputs) is None for inputs in singles):
             return None
         widths = [inputs["attention_mask"].shape[1] for inputs in singles]
@@ -44,7 +44,7 @@ class Trimming:
         return Trimming(axes, math.gcd(*widths), pass_cost)
 
     def parts(self, inputs: Mapping[str, Any]) -> list[Part]:
-        """The parts, widest first, with the least padded tokens plus `pass_cost` each. Empty if it cannot be cut."""
+        """Choose the cheapest parts, counting padded tokens and `pass_cost`. The list is empty if it cannot be cut."""
         if (lengths := _lengths(inputs)) is None or not self._knows(inputs):
             return []
         rounded = -(-lengths // self.multiple) * self.multiple
@@ -53,7 +53,7 @@ class Trimming:
         return [Part(order[rows].tolist(), int(widths[order[rows.start]])) for rows in self._runs(widths[order])]
 
     def select(self, inputs: Mapping[str, Any], part: Part) -> dict[str, Any]:
-        """The inputs of one part."""
+        """Take one part's rows out of the inputs, and cut them to its width."""
         selected, count, rows = dict(inputs), len(inputs["attention_mask"]), torch.tensor(part.rows)
         for name, value in inputs.items():
             if isinstance(value, Tensor) and value.ndim:
@@ -65,7 +65,7 @@ class Trimming:
         return selected
 
     def _knows(self, inputs: Mapping[str, Any]) -> bool:
-        """Whether the batch has the form of those that were seen."""
+        """Tell whether the batch has the form of those that were seen."""
         width = inputs["attention_mask"].shape[1]
         return all(
             name in self.token_axes and all(value.shape[axis : axis + 1] == (width,) for axis in self.token_axes[name])
@@ -74,7 +74,7 @@ class Trimming:
         )
 
     def _runs(self, widths: NDArray[np.int64]) -> list[slice]:
-        """The cheapest way to cut descending widths into runs: a shortest path over the places where they change."""
+        """Cut descending widths into the cheapest runs, as a shortest path over the places where they change."""
         edges = np.flatnonzero(np.diff(widths, prepend=-1, append=-1))
         costs, previous = np.zeros((2, len(edges)), dtype=np.int64)
         for stop in range(1, len(edges)):
@@ -105,7 +105,7 @@ def cost_of_a_pass(model: nn.Module, precision: Precision) -> int:
 
 
 def _lengths(inputs: Mapping[str, Any]) -> NDArray[np.int64] | None:
-    """Each row's tokens, if these are rows of text that are padded on the right."""
+    """Count each row's tokens, if these are rows of text that are padded on the right."""
     ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
     if not (isinstance(ids, Tensor) and isinstance(mask, Tensor) and mask.shape == ids.shape and mask.ndim == 2):
         return None

@@ -7,13 +7,13 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from torch import nn
 from torch.optim import Optimizer
 from transformers import PretrainedConfig
 
-from truestep.config.language_model import LanguageModelArguments
 from truestep.data.examples import Example, TokenSequence, shared_length
 from truestep.data.sets import ExampleSet, Prepared
 from truestep.distributed.base import Processes
@@ -25,11 +25,9 @@ from truestep.parallel.placing import between_steps, buffer_bytes, needs_all_ran
 from truestep.scoring.flash import most_keys_a_node
 from truestep.scoring.head import workspace_bytes
 from truestep.scoring.layouts import has_pattern
-from truestep.scoring.scorer import Scorer
 from truestep.scoring.sdpa import MOST_KEYS_KEPT
 from truestep.tasks.base import Checkpointing
 from truestep.tasks.sequences.objective import SequenceObjective
-from truestep.tasks.sequences.splitter import SequenceSplitter
 from truestep.versions import is_checkpointing
 
 log = logging.getLogger(__name__)
@@ -44,13 +42,14 @@ _NEEDS_WHOLE_SCORES = ("attention_dropout", "attn_pdrop", "attn_logit_softcappin
 class Budgeting:
     """Estimates the memory of a micro-batch: from trial passes, unless even a generous bound leaves plenty."""
 
-    scorer: Scorer
-    split: SequenceSplitter
+    objective: SequenceObjective[Any]
     optimizer: Optimizer
     examples: ExampleSet
     processes: Processes
-    args: LanguageModelArguments
     checkpointing: Checkpointing
+
+    def __post_init__(self) -> None:
+        self.scorer, self.split, self.args = self.objective.scorer, self.objective.split, self.objective.args
 
     def plan(self) -> MemoryPlan:
         """Choose for all ranks alike, and say what was chosen."""
@@ -92,9 +91,8 @@ class Budgeting:
             shortfall = f"the longest example, of up to {largest:,} tokens,"
         elif self.split.token_budget and not fits(self._wanted):
             shortfall = f"max_tokens_per_micro_batch={self.split.token_budget}"
-        needed = self._bytes(
-            max(largest, self._wanted if self.split.token_budget else min(room, self._wanted)), plain, kept
-        )
+        usual = self._wanted if self.split.token_budget else min(room, self._wanted)
+        needed = self._bytes(max(largest, usual), plain, kept)
         return MemoryPlan(room, starts, free, round(needed) if math.isfinite(needed) else None), shortfall
 
     def _announce(self, plan: MemoryPlan, shortfall: str | None) -> None:
@@ -207,10 +205,8 @@ class Budgeting:
 
     def _largest_example(self, bound: int) -> int:
         """Count the tokens of the largest example. On a tree its sequences share a prompt, which lowers the bound."""
-        examples, is_shared = (
-            self.examples,
-            self.split.sequences_per_example > 1 and self.scorer.planner.layout == "tree",
-        )
+        examples = self.examples
+        is_shared = self.split.sequences_per_example > 1 and self.scorer.planner.layout == "tree"
         if not (is_shared and isinstance(examples, Prepared) and (examples.count or 0) <= _MOST_EXAMPLES_READ):
             return bound
         every = ([it.ids for it in examples.fetch([index])[0].sequences] for index in range(examples.count or 0))

@@ -1,13 +1,14 @@
 """Loading a causal language model with its tokenizer, its adapter and its reference."""
 
 import logging
-from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from truestep.config.language_model import LanguageModelArguments
 from truestep.distributed.joining import join
@@ -20,10 +21,10 @@ from truestep.models.loading import ModelSource
 from truestep.models.parts import tokenizer_of
 from truestep.models.precision import Precision, prepare_trained_weights
 from truestep.models.templates import adopt_template, training_rows
-from truestep.parallel.placing import between_steps, needs_all_ranks
+from truestep.parallel.placing import between_steps, multiplied_weights, needs_all_ranks
 from truestep.scoring.probe import probe
 from truestep.scoring.reference.identity import Digests, digests_of
-from truestep.scoring.reference.models import EarlierPolicy, OtherModel, ReferenceModel, Rounding, multiplied_weights
+from truestep.scoring.reference.models import EarlierPolicy, OtherModel, Place, ReferenceModel, Rounding
 from truestep.scoring.scorer import Scorer
 from truestep.tasks.sequences.tokenising import Tokenising
 
@@ -38,7 +39,7 @@ class CausalLM:
     def __init__(
         self,
         model: object,
-        processing_class: Any,
+        processing_class: PreTrainedTokenizerBase | ProcessorMixin | None,
         args: LanguageModelArguments,
         precision: Precision,
         peft_config: object = None,
@@ -60,15 +61,14 @@ class CausalLM:
                 raise InputError(ONLY_AN_ADAPTER)
         if policy.adapter is not None and peft_config is not None:
             check_continues(policy.adapter, peft_config, policy.name)
-        if any(it is not None for it in (args.model_init_kwargs or {}).values()) and all(
-            source.is_loaded for source in self.sources
-        ):
+        has_options = any(it is not None for it in (args.model_init_kwargs or {}).values())
+        if has_options and all(source.is_loaded for source in self.sources):
             raise InputError("model_init_kwargs is set, but the model is loaded already. Pass its name, or unset it.")
         self._template_tokens: list[int] = []
         self._adopt_tokenizer(policy.tokenizer() if processing_class is None else processing_class)
         self.tokenising = Tokenising(self.tokenizer, args, self.sources)
 
-    def _adopt_tokenizer(self, processing_class: Any) -> None:
+    def _adopt_tokenizer(self, processing_class: PreTrainedTokenizerBase | ProcessorMixin) -> None:
         args, policy, self.processing_class = self._args, self.sources[0], processing_class
         self.tokenizer = tokenizer_of(self.processing_class)
         if self.tokenizer is not None and not hasattr(self.tokenizer, "apply_chat_template"):
@@ -92,7 +92,7 @@ class CausalLM:
         """What `run.json` must keep, for a resumed run to get the same tokens."""
         return {"template_date": self.tokenising.day.isoformat()} if self.tokenising.day else {}
 
-    def probed(self, model: Any, role: str = "model") -> Scorer:
+    def probed(self, model: PreTrainedModel, role: str = "model") -> Scorer:
         """Find the fastest way to run the model that gives its plain result."""
         with between_steps(model):
             if self._args.neftune_noise_alpha and self._args.layout == "auto" and role == "model":
@@ -100,10 +100,9 @@ class CausalLM:
             else:
                 scorer = probe(model, self._precision, self._args.layout, role)
             # Each rank works out its own shard of a step, which needs all to have one layout.
-            scorer.planner = join().from_main("the choice of a layout", lambda: scorer.planner)
-        return scorer
+            return replace(scorer, planner=join().from_main("the choice of a layout", lambda: scorer.planner))
 
-    def _probed_without_sharing(self, model: Any) -> Scorer:
+    def _probed_without_sharing(self, model: PreTrainedModel) -> Scorer:
         log.info("With neftune_noise_alpha each sequence has noise of its own, so no prefix is shared.")
         for layout in ("packed", "padded"):
             with suppress(InputError):
@@ -119,24 +118,26 @@ class CausalLM:
             _round(model, frozen_weights(model), digests)
         return model
 
-    def reference(
-        self, policy: Scorer, digests: Digests, place: Callable[[nn.Module], None], *, may_round: bool
-    ) -> ReferenceModel:
-        """Set up the `ref_model`, or else the policy as it was given, of which `load` has filled the `digests`."""
+    def reference(self, policy: Scorer, digests: Digests, place: Place, moves: bool) -> ReferenceModel:
+        """Set up the `ref_model`, or else the policy as it was given, of which `load` has filled the `digests`.
+
+        One that `moves` towards the policy is never rounded to bf16.
+        """
         source, load = self.sources[-1], partial(self._load_reference, policy.model, rounds=False)
         if len(self.sources) == 1:
             return EarlierPolicy(policy, join(), None if source.is_loaded else load, digests)
-        model = load(rounds=(rounds := may_round and self._rounds(source)), digests=digests)
-        if not {weight for weight in policy.parameters() if weight.requires_grad}.isdisjoint(model.parameters()):
+        model = load(rounds=(rounds := not moves and self._rounds(source)), digests=digests)
+        if not {weight for weight in policy.model.parameters() if weight.requires_grad}.isdisjoint(model.parameters()):
             raise InputError("ref_model shares trained weights with model, so it would move. Leave it None for a copy.")
         source.let_go()
         load_again = None if source.is_loaded else partial(load, rounds=rounds)
         rounding = Rounding(digests, load) if rounds else None
-        return OtherModel(
-            model, join(), self._precision, load_again, place, partial(self.probed, role="reference"), rounding
-        )
+        probed = partial(self.probed, role="reference")
+        return OtherModel(model, join(), self._precision, load_again, place, probed, rounding)
 
-    def _load_reference(self, policy: Any, *, rounds: bool, digests: Digests | None = None) -> Any:
+    def _load_reference(
+        self, policy: PreTrainedModel, *, rounds: bool, digests: Digests | None = None
+    ) -> PreTrainedModel:
         """Load the reference's weights. Only those that will be sharded stay deferred."""
         source, is_sharded = self.sources[-1], self._args._is_sharded
         model = source.load_deferred() if rounds or is_sharded else source.load()
@@ -154,16 +155,16 @@ class CausalLM:
         return model
 
     def _rounds(self, source: ModelSource) -> bool:
-        """Whether its frozen weights are to be held in bf16."""
+        """Tell whether a model's frozen weights are to be held in bf16."""
         return self._precision.autocast_dtype == torch.bfloat16 and source.may_be_rounded
 
-    def _adapted(self, model: Any) -> Any:
+    def _adapted(self, model: PreTrainedModel) -> PreTrainedModel:
         peft_config = None if self.sources[0].adapter else self._peft_config
         if self._template_tokens and peft_config is not None and not hasattr(model, "peft_config"):
             peft_config = training_rows(peft_config, model, self._template_tokens)
         return with_adapter(model, peft_config)
 
-    def make_ready(self, model: Any) -> None:
+    def make_ready(self, model: PreTrainedModel) -> None:
         if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
             raise InputError("peft_config: adapters that add virtual tokens are not supported. Use LoRA or the like.")
         if not needs_all_ranks(model):  # or else it is sharded already, and its weights cannot change their type

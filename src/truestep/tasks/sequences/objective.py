@@ -97,9 +97,6 @@ class SequenceObjective(Generic[Args]):
             self.reference.ensure([example for batch in batches for example in batch.inputs.examples], processes)
         return batches
 
-    def filler(self, batch: MicroBatch) -> MicroBatch:
-        return self.split.filler(batch)
-
     @contextmanager
     def forward(self, batch: MicroBatch) -> Iterator[Sums]:
         with self.scorer.ready_for(batch.inputs), self.dropout.off() if self.dropout else nullcontext():

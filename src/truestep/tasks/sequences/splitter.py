@@ -30,7 +30,8 @@ class SequenceSplitter:
     block_length: int | None = None
     keeps_examples_whole: bool = True
     """Without it each sequence becomes an example, which a sum over tokens allows."""
-    more_counts: Callable[[Sequence[Example]], dict[str, int]] | None = None
+    more_counts: Callable[[Sequence[Example]], dict[str, int]] = lambda _: {}
+    """Counts further units that a loss may average over."""
     room: int | None = None
     """The tokens that fit in memory, where that has been found out."""
 
@@ -55,7 +56,8 @@ class SequenceSplitter:
         """Keep a few tokens of as many sequences as the batch has passes through the model."""
         whole: SequenceBatch = batch.inputs
         example = Example(tuple(map(_shortened, whole.sequences[: len(whole.passes)])), batch.origins[0])
-        return self._counted(replace(whole, examples=[example], is_filler=True))
+        inputs, size = replace(whole, examples=[example], is_filler=True), sum(map(len, example.sequences))
+        return replace(batch, inputs=inputs, tokens=size, size=size)  # its counts say which kind of pass it stands for
 
     def shard(self, step: Step, batch_size: int) -> StepShard:
         examples = step.fetch_all()
@@ -66,8 +68,7 @@ class SequenceSplitter:
         examples, sequences = batch.examples, batch.sequences
         counts = {"examples": len(examples), "sequences": len(sequences)}
         counts["label_tokens"] = sum(it.trained_count for it in sequences)
-        if self.more_counts and not batch.is_filler:
-            counts |= self.more_counts(examples)
+        counts |= self.more_counts(examples)
         tokens = sum(map(len, sequences))
         route = len(batch.passes), batch.layout == "alone"  # which may add a pass that resets RoPE
         return MicroBatch(batch, counts, tokens, route, size=tokens, origins=[it.origin for it in examples])

@@ -31,8 +31,7 @@ from truestep.scoring.reference.identity import Digests
 from truestep.scoring.reference.in_run import ReferenceInRun
 from truestep.scoring.reference.scores import Reference, ReferenceSettings
 from truestep.scoring.scorer import Scorer
-from truestep.scoring.scores import LogitTransform
-from truestep.tasks.base import Checkpointing, Context, Task
+from truestep.tasks.base import Checkpointing, Context, Options, Task
 from truestep.tasks.sequences.budgeting import Budgeting
 from truestep.tasks.sequences.causal_lm import CausalLM
 from truestep.tasks.sequences.objective import SequenceObjective
@@ -85,9 +84,8 @@ class LanguageModelTask(Task[Args]):
             self.reference.args, self.reference.settings = args, settings
         dropout = DropoutSwitch(self.model) if getattr(args, "disable_dropout", False) else None
         reference = self.reference if settings else None
-        return self.objective_class(
-            self._scorer, args, args.max_tokens_per_micro_batch, reference, self.router_loss, dropout
-        )
+        budget = args.max_tokens_per_micro_batch
+        return self.objective_class(self._scorer, args, budget, reference, self.router_loss, dropout)
 
     def set_up(self) -> None:
         settings = self.reference_settings()
@@ -97,9 +95,7 @@ class LanguageModelTask(Task[Args]):
             self._scorer = self.lm.probed(model)
             if settings:
                 with between_steps(model):
-                    frozen = self.lm.reference(
-                        self._scorer, digests or {}, self.place, may_round=not settings.sync_steps
-                    )
+                    frozen = self.lm.reference(self._scorer, digests or {}, self.place, bool(settings.sync_steps))
                 self.reference = Reference(frozen, self.args, settings, self.processes)
         self.objective()  # which may refuse a setting, now that the model is known
 
@@ -108,20 +104,18 @@ class LanguageModelTask(Task[Args]):
         super().adopt(model)
 
     def begin_run(self) -> tuple[Objective, dict[str, Any]]:
-        objective, context = self.objective(), self.context
+        objective = self.objective()
         self._columns_read = read = rehearse(objective, self.train_set.sample(_ROWS_REHEARSED), warns=True)
-        sets = {"train_dataset": self.train_set} | {
-            f"eval_dataset {n}".strip(): it for n, it in context.eval_sets.items()
-        }
-        for name, examples in sets.items():
+        eval_sets = {f"eval_dataset {name}".strip(): it for name, it in self.context.eval_sets.items()}
+        for name, examples in ({"train_dataset": self.train_set} | eval_sets).items():
             if statistics := examples.statistics:
                 check_columns(read, name, statistics)
                 if statistics.is_for_own_loss:  # only now is it known which numbers the loss reads
                     tell_unused(name, [it for it in statistics.unused if it in statistics.numbers.keys() - read])
-        findings = {"layout": asdict(objective.scorer.planner)} | self.lm.findings
-        return objective, findings | (
-            {"reference": objective.reference.model.fingerprint} if objective.reference else {}
-        )
+        findings: dict[str, object] = {"layout": asdict(objective.scorer.planner), **self.lm.findings}
+        if objective.reference:
+            findings["reference"] = objective.reference.model.fingerprint
+        return objective, findings
 
     def columns_read(self, examples: ExampleSet) -> set[str]:
         """Name the columns that the loss reads, as found at the start of the run or else on these examples."""
@@ -145,16 +139,11 @@ class LanguageModelTask(Task[Args]):
             return
         precomputes = settings.precomputes and isinstance(train_set, Prepared)
         if settings.precompute and not precomputes:
-            log.warning(
-                f"precompute_ref_log_probs has no effect on a stream, whose {settings.noun}s are scored as they come."
-            )
+            log.warning("precompute_ref_log_probs has no effect on a stream, whose rows are scored as they come.")
         with display.tidy():
             if precomputes:
-                examples = (
-                    _all_of(train_set)
-                    if settings.precompute
-                    else train_set.fetch(schedule.reached(train_set.count or 0))
-                )
+                count = train_set.count or 0
+                examples = train_set.fetch(list(range(count)) if settings.precompute else schedule.reached(count))
                 examples += [example for it in self.context.eval_sets.values() for example in _all_of(it)]
                 in_run.reference.precompute(examples, display.counter)
             is_replaced = Path(self.lm.sources[-1].name).resolve() == self.args._folder.resolve()
@@ -167,9 +156,7 @@ class LanguageModelTask(Task[Args]):
             log.info(f"Memory: as in the checkpoint, micro-batches of at most {plan.room:,} tokens{remark}.")
         else:
             objective, optimizer = self.objective(), self.context.trainer.optimizer
-            plan = Budgeting(
-                objective.scorer, objective.split, optimizer, self.train_set, self.processes, self.args, checkpointing
-            ).plan()
+            plan = Budgeting(objective, optimizer, self.train_set, self.processes, checkpointing).plan()
         self._room = plan.room  # which evaluations keep to as well
         return plan
 
@@ -187,7 +174,7 @@ class LanguageModelTask(Task[Args]):
         if in_run := self._in_run:
             in_run.add_to_checkpoint(folder)
 
-    def evaluate(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, **generation: Any) -> dict[str, Any]:
+    def evaluate(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, generation: Options) -> dict[str, Any]:
         refuse_unsupported(f"{self.name.upper()}'s evaluation makes no predictions", **generation)
         objective, display = self.objective(), self.context.display
         if examples.statistics:
@@ -219,9 +206,8 @@ class LanguageModelTask(Task[Args]):
 
     @property
     def _in_run(self) -> ReferenceInRun | None:
-        if not (self.reference and self.reference_settings()):
-            return None
-        return ReferenceInRun(self.reference, self.model, self.args._folder, len(self.lm.sources) == 1)
+        reference = self.reference if self.reference_settings() else None
+        return ReferenceInRun(reference, self.model, self.args._folder) if reference else None
 
 
 def _all_of(examples: ExampleSet) -> list[Example]:
@@ -230,16 +216,12 @@ def _all_of(examples: ExampleSet) -> list[Example]:
 
 
 def _without_autocast(scorer: Scorer) -> Scorer:
-    precision = (
-        scorer.precision if rounded_weights(scorer.model) else Precision(scorer.precision.device)
-    )  # bf16 needs it
-    return Scorer(scorer.model, scorer.head, scorer.planner, precision, scorer.fused)
+    """Turn autocast off, unless frozen weights are held in bf16 and need it."""
+    return scorer if rounded_weights(scorer.model) else replace(scorer, precision=Precision(scorer.precision.device))
 
 
 def _plain(scorer: Scorer, *, with_own_logits: bool) -> Scorer:
     """Make a scorer that uses the model's own layers and attention."""
-    head = (
-        VocabularyHead(nn.Identity(), LogitTransform(), scorer.head.vocabulary_size) if with_own_logits else scorer.head
-    )
+    head = VocabularyHead.of_logits(scorer.head.vocabulary_size) if with_own_logits else scorer.head
     planner = Planner("alone", rope_limit=scorer.planner.rope_limit)
     return Scorer(scorer.model, head, planner, _without_autocast(scorer).precision)

@@ -2,9 +2,8 @@
 
 import json
 import logging
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
@@ -16,8 +15,8 @@ from transformers import PreTrainedTokenizerBase
 
 from truestep.config.language_model import LanguageModelArguments
 from truestep.data.encoding import store
-from truestep.data.encoding.preparation import Truncation
-from truestep.data.encoding.recipe import TokenRecipe
+from truestep.data.encoding.preparation import Preparation
+from truestep.data.encoding.recipe import TokenRecipe, Truncation
 from truestep.data.encoding.rendering import prints_date
 from truestep.data.encoding.statistics import DataStatistics
 from truestep.data.encoding.streams import StreamedExamples
@@ -36,7 +35,6 @@ from truestep.tracking.progress import Display
 
 log = logging.getLogger(__name__)
 
-_SECONDS_BEFORE_A_BAR, _SECONDS_BETWEEN_LINES = 0.5, 10
 _STREAMED_EXAMPLES_CHECKED = 256
 
 
@@ -45,6 +43,7 @@ class Tokenising:
         self, tokenizer: PreTrainedTokenizerBase | None, args: LanguageModelArguments, sources: Sequence[ModelSource]
     ) -> None:
         self._tokenizer, self._args, self._sources = tokenizer, args, sources
+        self._display = Display(lambda: bool(args.disable_tqdm) or not join().is_main)
         self._train_prompts: NDArray[np.int64] | None = None
         self.day = join().from_main("the template's date", self._day_of_the_run) if prints_date(tokenizer) else None
         """What a template that prints the date is told, for the whole run."""
@@ -88,11 +87,7 @@ class Tokenising:
         else:
             examples = stored = self._stored(table, name, recipe)
             facts, prompts, statistics = stored.facts, stored.prompt_keys, DataStatistics(**stored.facts["statistics"])
-            statistics.events = {
-                event: [it[0], *map(stored.renamed, it[1:])] for event, it in statistics.events.items()
-            }
-            statistics.cautions = list(map(stored.renamed, statistics.cautions))
-            statistics.not_numbers = {column: stored.renamed(it) for column, it in statistics.not_numbers.items()}
+            statistics.rename_places(stored.renamed)
         self._check_fit([examples[index] for index in facts["extremes"]])
 
         summary = statistics.counts | facts["summary"] | {"format": statistics.description}
@@ -119,8 +114,9 @@ class Tokenising:
             if key and (found := store.find(key, names)):
                 log.info(f"{table.name}: the tokens come from the cache.")
                 return found
-            with self._progress(table) as advance:
-                return store.write(key, names, *recipe.make(table, advance))
+            with self._display.counter("tokenising", table.count) as advance:
+                preparation = Preparation(recipe, table, advance)
+                return store.write(key, names, preparation.examples(), preparation.manifest)
 
         stored = found_or_made(key) if processes.is_main else None
         key = processes.from_main(f"the tokens of {name}", lambda: stored.key if stored else None)
@@ -133,17 +129,17 @@ class Tokenising:
 
     def _listed(self, table: Table, recipe: TokenRecipe) -> tuple[list[Example], store.Manifest]:
         """Tokenise into memory, since the columns that a collator wants may hold any object."""
-        with self._progress(table) as advance:
-            examples, manifest = recipe.make(table, advance)
-            return list(examples), manifest()
+        with self._display.counter("tokenising", table.count) as advance:
+            preparation = Preparation(recipe, table, advance)
+            return list(preparation.examples()), preparation.manifest()
 
     def _streamed(self, table: Table, name: str, recipe: TokenRecipe) -> ExampleSet:
         if recipe.shuffle_seed is not None:
             raise InputError("shuffle_dataset cannot be used with a stream. Shuffle the stream itself.")
 
         def begin() -> tuple[Iterator[Example], DataStatistics]:
-            preparation = recipe.preparation(table)
-            return self._fitting(recipe.packed(preparation.examples(stops_at_a_bad_row=True))), preparation.statistics
+            preparation = Preparation(recipe, table)
+            return self._fitting(preparation.examples()), preparation.statistics
 
         stream = StreamedExamples(table.parts[0].source, begin, table.name, self._args._order_seed)
         first = sequences_of(stream.sample(_STREAMED_EXAMPLES_CHECKED))  # so that mistakes show before weights load
@@ -158,27 +154,6 @@ class Tokenising:
     def _check_fit(self, examples: list[Example]) -> None:
         for source in self._sources:
             source.check_fits(examples)
-
-    @contextmanager
-    def _progress(self, table: Table) -> Iterator[Callable[[int], None]]:
-        """Show progress, though only once it has taken a while."""
-        display = Display(lambda: bool(self._args.disable_tqdm) or not join().is_main)
-        started = last_line = time.perf_counter()
-        done, advance_bar = 0, None
-
-        def advance(rows: int) -> None:
-            nonlocal done, advance_bar, last_line
-            done, now = done + rows, time.perf_counter()
-            if display.has_bars and now - started > _SECONDS_BEFORE_A_BAR:
-                if advance_bar is None:
-                    advance_bar, rows = stack.enter_context(display.bar("tokenising", table.count)), done
-                advance_bar(rows, f"{done / (now - started):,.0f} rows/s")
-            elif now - last_line > _SECONDS_BETWEEN_LINES:
-                log.info(f"tokenising {table.name}: {done:,} rows")
-                last_line = now
-
-        with ExitStack() as stack:
-            yield advance
 
     def _day_of_the_run(self) -> date:
         folder = self._args._folder

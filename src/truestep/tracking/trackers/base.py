@@ -59,11 +59,8 @@ def library(module: str, extra: str) -> Any:
 
 def by_section(row: Mapping[str, Any]) -> dict[str, Any]:
     """Rename metrics as transformers does: `eval_loss` is `eval/loss`, and `loss` is `train/loss`."""
-    return {
-        name.replace("_", "/", 1) if name.startswith(("eval_", "test_")) else f"train/{name}": value
-        for name, value in row.items()
-        if name != "step"
-    }
+    names = {it: it.replace("_", "/", 1) if it.startswith(("eval_", "test_")) else f"train/{it}" for it in row}
+    return {names[name]: value for name, value in row.items() if name != "step"}
 
 
 def numbers_in(row: Mapping[str, Any]) -> dict[str, float]:

@@ -20,13 +20,7 @@ from truestep.tracking.trackers.base import Tracker, by_section, library
 log = logging.getLogger(__name__)
 
 _AXIS = "train/global_step"
-_SUMMARY = (
-    "train_runtime",
-    "train_samples_per_second",
-    "train_steps_per_second",
-    "train_tokens_per_second",
-    "train_loss",
-)
+_SUMMARY = ("train_runtime", *(f"train_{it}_per_second" for it in ("samples", "steps", "tokens")), "train_loss")
 _SECONDS_TO_UPLOAD, _SECONDS_TO_UPLOAD_A_MODEL = 60, 3600
 _opened_here: WeakSet[Any] = WeakSet()
 

@@ -7,8 +7,9 @@ from dataclasses import asdict, replace
 from typing import Any, Protocol, cast
 
 import torch
-from transformers import EvalPrediction
+from transformers import EvalPrediction, default_data_collator
 
+from truestep.config.training import TrainingArguments
 from truestep.data.sets import ExampleSet, Streamed, Use, fingerprint, open_dataset, require_same_data
 from truestep.engine.comparison import Way
 from truestep.engine.evaluation import predictions_for
@@ -21,12 +22,10 @@ from truestep.predictions.buffer import BatchResult, Generation, Prediction
 from truestep.predictions.gathering import Collection
 from truestep.predictions.metrics import Judge
 from truestep.randomness import isolated, seeded
-from truestep.tasks.base import Context, Host, Task
-from truestep.tasks.collated.averaging import Averaging, measure_averaging
-from truestep.tasks.collated.collation import Collation
-from truestep.tasks.collated.default_loss import DefaultLoss, shifts_labels
-from truestep.tasks.collated.objective import Describe, ModelLoss
-from truestep.tasks.collated.padding import has_transformers_loss, measure_trimming, trimmed
+from truestep.tasks.base import Context, Host, Options, Task
+from truestep.tasks.collated import measuring
+from truestep.tasks.collated.collation import Collation, Columns
+from truestep.tasks.collated.objective import DefaultLoss, Describe, ModelLoss, shifts_labels
 from truestep.tasks.collated.trimming import Trimming
 
 log = logging.getLogger(__name__)
@@ -46,24 +45,17 @@ class CollatingHost(Host, Protocol):
     preprocess_logits_for_metrics: Callable[[Any, Any], Any] | None
 
 
-class ForeignLoss:
-    """The part of a task that runs code that truestep did not write, and measures it to learn how it may be split.
+class CollatedTask(Task[TrainingArguments]):
+    """Runs code that truestep did not write, and measures it to learn how it may be split.
 
     `default_loss` is the trainer's `compute_loss` where no subclass overrides it.
     """
 
-    def __init__(
-        self,
-        task: Task[Any],
-        context: Context,
-        default_loss: object,
-        collation: Callable[[], Collation],
-        describe: Describe | None = None,
-    ) -> None:
+    def __init__(self, context: Context, default_loss: object, describe: Describe | None = None) -> None:
+        super().__init__(context)
         self.trainer = trainer = cast(CollatingHost, context.trainer)
-        self._task, self._context = task, context
-        self._default_loss, self._collation, self._describe = default_loss, collation, describe
-        self._averaging: Averaging | None = None
+        self._default_loss, self._describe = default_loss, describe
+        self._averaging: measuring.Averaging | None = None
         self._measured_for: tuple[object, ...] = ()
         self._shifts_labels = True
         """Whether a decoder's logits are for the next position's label. Measured only where labels are smoothed."""
@@ -80,9 +72,9 @@ class ForeignLoss:
                 ) from None
 
     @property
-    def default(self) -> DefaultLoss:
-        trainer, smoothing = self.trainer, self.trainer.args.label_smoothing_factor
-        return DefaultLoss(Signature(trainer.model), trainer.compute_loss_func, smoothing, self._shifts_labels)
+    def default_loss(self) -> DefaultLoss:
+        smoothing = self.args.label_smoothing_factor
+        return DefaultLoss(Signature(self.model), self.trainer.compute_loss_func, smoothing, self._shifts_labels)
 
     @property
     def overrides_compute_loss(self) -> bool:
@@ -94,34 +86,41 @@ class ForeignLoss:
 
     @property
     def wants_predictions(self) -> bool:
-        return self.trainer.compute_metrics is not None and not self.trainer.args.prediction_loss_only
+        return self.trainer.compute_metrics is not None and not self.args.prediction_loss_only
 
     @property
     def label_names(self) -> list[str]:
-        return self.trainer.args.label_names or Signature(self.trainer.model).label_names or ["labels"]
+        return self.args.label_names or Signature(self.model).label_names or ["labels"]
 
     @property
     def kept_columns(self) -> frozenset[str] | None:
         """Those that `remove_unused_columns` keeps, or None where it is off."""
-        names = frozenset({*Signature(self.trainer.model).arguments, *self.label_names, "label", "label_ids"})
-        return names if self.trainer.args.remove_unused_columns else None
+        names = frozenset({*Signature(self.model).arguments, *self.label_names, "label", "label_ids"})
+        return names if self.args.remove_unused_columns else None
 
     @property
     def pad_token_id(self) -> int:
-        sources = tokenizer_of(self.trainer.processing_class), getattr(self.trainer.model, "generation_config", None)
+        sources = tokenizer_of(self.trainer.processing_class), getattr(self.model, "generation_config", None)
         ids = (getattr(source, name, None) for name in ("pad_token_id", "eos_token_id") for source in sources)
         return next((token for token in ids if isinstance(token, int)), 0)
 
-    def rows_as_they_are(self, dataset: object, name: str, use: Use) -> ExampleSet:
-        args = self.trainer.args
+    def examples(self, dataset: object, name: str, use: Use) -> ExampleSet:
+        args = self.args
         examples = open_dataset(dataset, name, args._order_seed)
         if use == "train" and isinstance(examples, Streamed) and args.train_sampling_strategy == "random":
             log.info(f"{name} is a stream, so it is read in its own order.")
-        require_same_data(name, examples.count, lambda: fingerprint(examples)["fingerprint"], self._context.processes)
+        require_same_data(name, examples.count, lambda: fingerprint(examples)["fingerprint"], self.processes)
         return examples
 
+    def set_up(self) -> None:
+        """Do nothing, for a task that trains on another's model."""
+
+    def collation(self) -> Collation:
+        collator = self.trainer.data_collator or default_data_collator
+        return Collation(collator, Columns(self.kept_columns), self.label_names)
+
     def begin_run(self) -> tuple[Objective, dict[str, Any]]:
-        args, size, objective = self.trainer.args, self._context.processes.size, self._objective(self._task.train_set)
+        args, size, objective = self.args, self.processes.size, self._objective(self.train_set)
         is_separable = bool(self._averaging and self._averaging.exact)
         if not is_separable and (batches := -(-args._step_size // args.per_device_train_batch_size)) < size:
             log.warning(
@@ -133,47 +132,36 @@ class ForeignLoss:
         findings = {"loss": self._averaging and asdict(self._averaging)}
         if trimming is None:
             return objective, findings
-        return trimmed(objective, trimming), findings | {"cut_by_length": asdict(trimming)}
+        return measuring.trimmed(objective, trimming), findings | {"cut_by_length": asdict(trimming)}
 
-    def evaluate(
-        self, examples: ExampleSet, ignore_keys: Sequence[str] | None, options: dict[str, Any]
-    ) -> dict[str, Any]:
+    def evaluate(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, options: Options) -> dict[str, Any]:
         # A loss whose model names no labels may need none, as in self-supervised training.
-        names_labels = bool(self.trainer.args.label_names or Signature(self.trainer.model).label_names)
+        names_labels = bool(self.args.label_names or Signature(self.model).label_names)
         needs_labels = names_labels and not self.overrides_compute_loss
         if self.wants_predictions:
             return self.predict(examples, ignore_keys, options, needs_labels=needs_labels, keeps=False)[0]
         self.generation(options)  # refuses options that nothing would use
         objective = self._objective(examples, needs_labels)
-        return self._task.measure(examples, objective, self._group_size(objective))
+        return self.measure(examples, objective, self._group_size(objective))
 
     def predict(
         self,
         examples: ExampleSet,
         ignore_keys: Sequence[str] | None,
-        options: dict[str, Any],
+        options: Options,
         *,
         needs_labels: bool = True,
         keeps: bool = True,
     ) -> Predicted:
         """Predict a dataset. Without `keeps`, results that are streamed to the metrics are let go."""
-        trainer, model, args, device = (
-            self.trainer,
-            self.trainer.model,
-            self.trainer.args,
-            self._context.precision.device,
-        )
+        trainer, model, args, device = self.trainer, self.model, self.args, self.precision.device
         objective, generate = self._objective(examples, needs_labels), self.generation(options)
         if ignore_keys is None:
             ignore_keys = getattr(getattr(model, "config", None), "keys_to_ignore_at_inference", ())
-        prediction = Prediction(
-            objective.split.label_names,
-            {*ignore_keys, *(("aux_loss", "router_logits") if objective.router_loss else ())},
-            getattr(model, "main_input_name", "input_ids"),
-            args.include_for_metrics or (),
-            trainer.preprocess_logits_for_metrics,
-            generate,
-        )
+        ignored = {*ignore_keys, *(("aux_loss", "router_logits") if objective.router_loss else ())}
+        main_input, preprocess = getattr(model, "main_input_name", "input_ids"), trainer.preprocess_logits_for_metrics
+        labels, included = objective.split.label_names, args.include_for_metrics or ()
+        prediction = Prediction(labels, ignored, main_input, included, preprocess, generate)
         objective = replace(objective, predict=prediction)
         with seeded(0):
             some = examples.sample(3)
@@ -184,16 +172,16 @@ class ForeignLoss:
 
         judge = Judge(trainer.compute_metrics, args, device, generate, result_of, self._said_once)
         stream = judge.stream if args.batch_eval_metrics and trainer.compute_metrics is not None else None
-        collection = Collection(self._context.processes, args.per_device_eval_batch_size, stream, keeps or not stream)
-        figures: dict[str, Any] = self._task.measure(examples, objective, self._group_size(objective), collection.add)
+        collection = Collection(self.processes, args.per_device_eval_batch_size, stream, keeps or not stream)
+        figures: dict[str, Any] = self.measure(examples, objective, self._group_size(objective), collection.add)
         results = judge.arranged(batches) if (batches := collection.finish()) else {}
         if trainer.compute_metrics and not stream and (results["label_ids"] is not None or "loss" in figures):
             figures |= trainer.compute_metrics(EvalPrediction(**results))
         return figures | judge.streamed, results
 
-    def generation(self, options: dict[str, Any]) -> Generation | None:
+    def generation(self, options: Options) -> Generation | None:
         """Say how to generate predictions, or None where they are the model's outputs."""
-        args, model = self.trainer.args, self.trainer.model
+        args, model = self.args, self.model
         options = {name: value for name, value in options.items() if value is not None}
         if not args.predict_with_generate:
             if options:
@@ -204,13 +192,11 @@ class ForeignLoss:
         settings = {"num_beams": args.generation_num_beams}
         if "max_new_tokens" not in options:
             settings["max_length"] = args.generation_max_length
-        return Generation(
-            model, {name: value for name, value in settings.items() if value} | options, self.pad_token_id
-        )
+        return Generation(model, {name: it for name, it in settings.items() if it} | options, self.pad_token_id)
 
     def ways(self, examples: list[Any]) -> Iterator[Way]:
-        objective = replace(self._objective(self._task.train_set), precision=Precision(self._context.precision.device))
-        count, batch_size = len(examples), self.trainer.args.per_device_train_batch_size
+        objective = replace(self._objective(self.train_set), precision=Precision(self.precision.device))
+        count, batch_size = len(examples), self.args.per_device_train_batch_size
         sizes = {"whole": count, **({"split as configured": batch_size} if batch_size < count else {})}
         if batch_size >= count > 1:
             sizes["split in two"] = -(-count // 2)
@@ -219,52 +205,44 @@ class ForeignLoss:
 
     def _objective(self, examples: ExampleSet, needs_labels: bool = False) -> ModelLoss:
         """Build the objective. The loss is measured on first use, since a subclass may set it up after `__init__`."""
-        trainer, context, model, args = self.trainer, self._context, self.trainer.model, self.trainer.args
+        trainer, context, model, args = self.trainer, self.context, self.model, self.args
         stated, is_decoder = args.loss_averages_over, Signature(model).is_decoder_only
-        subject = (
-            model,
-            trainer.compute_loss,
-            trainer.compute_loss_func,
-            trainer.data_collator,
-            context.train_set,
-            stated,
-        )
+        code = trainer.compute_loss, trainer.compute_loss_func, trainer.data_collator
+        subject = model, code, context.train_set, stated
         if subject != self._measured_for:
             self._measured_for, self._averaging = subject, None
             if args.label_smoothing_factor and is_decoder:
                 self._shifts_labels = shifts_labels(model, context.precision.device)
         shifts = stated == "shifted_label_tokens" or (is_decoder and stated != "label_tokens" and self._shifts_labels)
         objective = ModelLoss(
-            *(model, self._collation(), trainer.compute_loss, context.precision),
+            *(model, self.collation(), trainer.compute_loss, context.precision),
             unit="examples",  # until it is measured
             items="shifted_label_tokens" if shifts else "label_tokens",
             needs_labels=needs_labels,
-            router_loss=self._task.router_loss,
+            router_loss=self.router_loss,
             describe=self._describe,
         )
         if (averaging := self._averaging) is None:
+            rows = context.train_set or examples
             with between_steps(model):
-                found = measure_averaging(
-                    objective, context.train_set or examples, args.per_device_train_batch_size, stated
-                )
+                found = measuring.measure_averaging(objective, rows, args.per_device_train_batch_size, stated)
             averaging = context.processes.from_main("the measurement of the loss", lambda: found)
         if averaging.exact is not None or not needs_labels:  # or else there may have been no loss to measure
             self._averaging = averaging
         if args._compiles and getattr(self._compiled, "_orig_mod", None) is not model:  # which keeps its usual names
-            self._compiled = torch.compile(
-                model, backend=args.torch_compile_backend or "inductor", mode=args.torch_compile_mode
-            )
+            backend = args.torch_compile_backend or "inductor"
+            self._compiled = torch.compile(model, backend=backend, mode=args.torch_compile_mode)
         split = replace(objective.split, together=averaging.collated_together, can_halve=bool(averaging.exact))
         return replace(objective, unit=averaging.unit, split=split, model=self._compiled if args._compiles else model)
 
     def _trimming(self, objective: ModelLoss) -> Trimming | None:
-        args, is_known = self.trainer.args, not self.is_users_own and has_transformers_loss(self.trainer.model)
+        args, is_known = self.args, not self.is_users_own and measuring.has_transformers_loss(self.model)
         # Under FSDP2 every pass gathers all the weights, and a compiled model would be compiled for each shape.
         if not is_known or objective.split.together or args._is_sharded or args._compiles:
             return None
-        found = measure_trimming(objective, self._task.train_set, args.per_device_train_batch_size)
-        return self._context.processes.from_main("the measurement of the padding", lambda: found)
+        found = measuring.measure_trimming(objective, self.train_set, args.per_device_train_batch_size)
+        return self.processes.from_main("the measurement of the padding", lambda: found)
 
     def _group_size(self, objective: ModelLoss) -> int:
         """Evaluate a batch at a time, so that a random collator draws the same for it on any rank."""
-        return _EVAL_ROWS_PADDED_TOGETHER if objective.split.together else self.trainer.args.per_device_eval_batch_size
+        return _EVAL_ROWS_PADDED_TOGETHER if objective.split.together else self.args.per_device_eval_batch_size

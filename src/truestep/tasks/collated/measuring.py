@@ -1,4 +1,4 @@
-"""Measuring what a foreign loss averages over: under which weighting do the parts of a batch add up to the whole?"""
+"""Measures a foreign loss: which weighting makes a batch's parts add up to the whole, and whether padding matters."""
 
 import logging
 import math
@@ -17,13 +17,16 @@ from truestep.models.parts import Signature
 from truestep.models.precision import Precision, split_tolerance
 from truestep.objective import MicroBatch
 from truestep.randomness import seeded
+from truestep.scoring.fusing import fused_matrix_layers
 from truestep.tasks.collated.objective import ModelLoss
+from truestep.tasks.collated.trimming import Trimming, cost_of_a_pass
 
 log = logging.getLogger(__name__)
 
 _ROWS_SEARCHED = (64, 1024)  # the second only if the first are all alike
 _ROWS_USED = 6
 _WEIGHTS_COMPARED = 4  # the last ones: their gradient needs few activations
+_ROWS_SEEN = 64
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Averaging:
 
 
 def measure_averaging(objective: ModelLoss, examples: ExampleSet, batch_size: int, stated: str) -> Averaging:
-    """`stated` is a unit or `auto`. A stated unit is used even where it does not fit, with a warning."""
+    """Find the unit that a loss averages over. One that is `stated` is used in any case, with a warning if wrong."""
     objective = replace(objective, precision=Precision(objective.precision.device))
     first = _singles(objective, examples, 1)[0][0]
     expected = _expected_unit(objective, first) if stated == "auto" else stated
@@ -89,7 +92,7 @@ def _announce(averaging: Averaging, fitting_unit: str | None) -> None:
 
 
 def _expected_unit(objective: ModelLoss, batch: MicroBatch) -> str:
-    """The convention of transformers' task heads."""
+    """Guess the unit by the convention of transformers' task heads."""
     model, labels = Signature(objective.model).model, objective.split.labels_of(batch.inputs)
     if type(model).__name__.endswith("ForCTC"):
         return "nothing" if model.config.ctc_loss_reduction == "sum" else "examples"
@@ -104,7 +107,7 @@ def _singles(objective: ModelLoss, examples: ExampleSet, count: int) -> list[tup
 
 
 def _most_uneven(objective: ModelLoss, examples: ExampleSet, size: int) -> tuple[list[Any], bool]:
-    """Rows from the fewest labels to the most, or from the first class to the last; and whether all are alike."""
+    """Pick rows that range over the label counts or the classes. Also tell whether all rows are alike."""
 
     def kind(batch: MicroBatch) -> tuple[int, int] | None:
         labels = objective.split.labels_of(batch.inputs)
@@ -113,9 +116,7 @@ def _most_uneven(objective: ModelLoss, examples: ExampleSet, size: int) -> tuple
         return batch.counts["label_tokens"], int(labels) if labels.numel() == 1 else 0
 
     for count in _ROWS_SEARCHED:
-        singles = sorted(
-            _singles(objective, examples, count), key=lambda single: (kind(single[0]) or (), single[0].tokens)
-        )
+        singles = sorted(_singles(objective, examples, count), key=lambda it: (kind(it[0]) or (), it[0].tokens))
         kinds = {kind(batch): place for place, (batch, _) in enumerate(singles)}
         if not (are_alike := len(kinds) == 1 and None not in kinds):
             break
@@ -135,7 +136,7 @@ class _Unmeasurable(Exception):
 
 
 def _gaps(objective: ModelLoss, examples: list[Any]) -> dict[str, float]:
-    """For each unit, how far the parts are from the whole."""
+    """Measure, for each unit, how far the parts of a batch are from the whole."""
     if len(examples) < 2:
         raise _Unmeasurable("there is only one row")
     cuts = {len(examples) // 2, max(len(examples) - 2, len(examples) // 2)}  # BatchNorm needs two rows in a part
@@ -164,9 +165,49 @@ def _gaps(objective: ModelLoss, examples: list[Any]) -> dict[str, float]:
 
 
 def last_weights(model: nn.Module) -> list[nn.Parameter]:
-    """The trained weights whose gradients a trial compares."""
+    """Pick the trained weights whose gradients a trial compares."""
     return [weight for weight in model.parameters() if weight.requires_grad][-_WEIGHTS_COMPARED:]
 
 
 def _words(unit: str) -> str:
     return "nothing (it is a sum)" if unit == "nothing" else unit.replace("_", " ")
+
+
+def has_transformers_loss(model: nn.Module) -> bool:
+    """Tell whether the model's loss is that of one of transformers' classes, as it was written.
+
+    Only such a loss is cut where the user did not ask for it. Any other may weight a rare class or a rare row, which
+    no sample would show.
+    """
+    model = Signature(model).model
+    is_replaced = {"forward", "_loss_function"} & vars(model).keys() or model._forward_hooks
+    has_own_criterion = any(type(module).__name__.endswith("Loss") for module in model.modules())
+    return type(model).forward.__module__.startswith("transformers.") and not is_replaced and not has_own_criterion
+
+
+def trimmed(objective: ModelLoss, trimming: Trimming) -> ModelLoss:
+    """Have the objective cut its micro-batches by length. Their parts add to one gradient, in place."""
+    split = replace(objective.split, trimming=trimming)
+    return replace(objective, split=split, fused=fused_matrix_layers(objective.model))
+
+
+def measure_trimming(objective: ModelLoss, examples: ExampleSet, batch_size: int) -> Trimming | None:
+    """Find how to cut this collator's batches, if that can pay and the loss does not depend on the padding."""
+    split, cost = objective.split, cost_of_a_pass(objective.model, objective.precision)
+    with seeded(0):
+        singles = sorted(((split.collate([it]), it) for it in examples.sample(_ROWS_SEEN)), key=lambda it: it[0].tokens)
+        (shortest, first), (longest, last) = singles[0], singles[-1]
+        if (batch_size - 1) * (longest.tokens - shortest.tokens) <= cost:
+            return None
+        if (trimming := Trimming.of([batch.inputs for batch, _ in singles], cost)) is None:
+            return None
+        whole = split.collate([first, last])
+    if len(parts := replace(split, trimming=replace(trimming, pass_cost=0)).trimmed(whole)) < 2:
+        return None
+    objective = replace(objective, precision=Precision(objective.precision.device))
+    ways = [Way("padded", objective, [whole]), Way("trimmed", trimmed(objective, trimming), parts)]
+    (_, outcome), _ = compare(objective.model, ways, last_weights(objective.model))
+    if max(outcome.loss_gap, outcome.gradient_gap) > split_tolerance(objective.model):
+        return None
+    log.info(f"A micro-batch is cut by length wherever one more pass saves over {cost:,} tokens of padding.")
+    return trimming
