@@ -85,7 +85,7 @@ class Objective(Protocol):
     """Computes the sums of one micro-batch. It knows nothing of accumulation."""
 
     @property
-    def split(self) -> Splitter: ...
+    def splitter(self) -> Splitter: ...
 
     def prepare(self, batches: list[MicroBatch], processes: Processes) -> list[MicroBatch]:
         """Fetch what `forward` needs from outside a micro-batch. Each rank calls it on its shard of a step."""

@@ -83,6 +83,7 @@ def test_the_method_is_told_by_the_columns_the_settings_or_a_word(inspect):
     data = [{"instruction": "why", "output": "fox", "chosen": "yes", "rejected": "no"}]
     Path("run.yaml").write_text("packing: true\nuse_peft: true\noutput_dir: out\n")
     assert "for DPO" in inspect(data)
+    assert "for DPO" in inspect(data, "--loss_type", "hinge")
     assert "for SFT" in inspect(data, method=["sft"])
     assert "for SFT" in inspect(data, "--config", "run.yaml")
     assert "--packing is a setting of sft, and --beta one of dpo" in inspect(data, "--packing", "--beta", "1", status=2)

@@ -3,6 +3,8 @@
 import copy
 import csv
 import json
+import pickle
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ import torch
 from peft import LoraConfig
 from torch.distributions import Categorical
 from torch.nn.functional import softplus
+from transformers import TrainerCallback
 
 from support.models import tiny_model
 from support.oracle import flat_gradient, flat_weights, gap, token_log_probs
@@ -226,6 +229,86 @@ def test_a_run_resumes_unless_a_column_that_it_reads_has_changed(setting):
     assert torch.equal(flat_weights(resumed.model), flat_weights(whole.model))
 
 
+def test_a_stream_does_not_resume_with_other_weights_in_its_first_rows():
+    options = {"global_batch_size": 3, "max_steps": 3, "weight_column": "trust"}
+    trainer("sft", streamed(ROWS), callbacks=[StopAt(1)], save_strategy="steps", save_steps=1, **options).train()
+    with pytest.raises(InputError, match=r"The data has changed .* 'trust'"):
+        trainer("sft", streamed(changed(5, trust=9)), **options).train(resume_from_checkpoint=True)
+    assert trainer("sft", streamed(ROWS), **options).train(resume_from_checkpoint=True).global_step == 3
+
+
+def test_ranks_whose_streams_have_other_weights_are_refused():
+    def run(rank):
+        with pytest.raises(InputError) as refusal:
+            trainer("sft", streamed(changed(5, trust=rank)), max_steps=1, weight_column="trust").train()
+        return str(refusal.value)
+
+    assert all("different data: the checksum of 'trust'" in it for it in values(2, run))
+
+
+def test_a_boolean_is_the_same_number_as_a_spreadsheet_spells_it():
+    spelt, as_numbers = (
+        first_step(
+            "sft",
+            [row | {"trust": flags[number % 2]} for number, row in enumerate(ROWS)],
+            tiny_model(),
+            loss_type=focal,
+        )
+        for flags in (("TRUE", "False"), (1, 0))
+    )
+    assert_step(spelt, as_numbers)
+
+
+def test_the_columns_are_those_of_the_loss_that_is_assigned_now():
+    (run := trainer("sft", ROWS, loss_type=losses.nll, max_steps=1)).train()
+    run.args.loss_type = focal
+    assert "test_loss" not in run.predict(token_rows("sft", 3)).metrics
+
+
+def test_a_mean_over_examples_is_pickled_and_named_with_the_settings():
+    args = pickle.loads(pickle.dumps(SFTConfig("out", loss_type=losses.mean_over_examples(losses.nll))))
+    assert json.loads(args.to_json_string())["loss_type"] == "mean_over_examples(nll)"
+    with pytest.raises(InputError, match="nll must be a function"):
+        losses.mean_over_examples("nll")
+
+
+def test_a_misspelt_field_of_the_tokens_is_raised_before_the_reference_runs(said):
+    with pytest.raises(AttributeError, match="logprob"):
+        trainer("sft", ROWS, loss_type=lambda it, _: it.logprob, ref_model=tiny_model(seed=1)).train()
+    assert "to score" not in said()
+
+
+def test_a_function_that_fails_only_before_training_begins_is_named_and_runs(said):
+    def scheduled(tokens, args):
+        return -tokens.log_prob * begun[0]
+
+    begun, starter = [], {"on_train_begin": lambda *_, **__: begun.append(True)}
+    run = trainer(
+        "sft", ROWS, loss_type=scheduled, max_steps=1, callbacks=[type("Starter", (TrainerCallback,), starter)()]
+    )
+    assert run.train().global_step == 1
+    assert "could not be checked before step 1" in said()
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (lambda chosen, *_: chosen.score.detach(), "has no gradient"),
+        (losses.nll, r"nll must be a function of \(chosen, rejected, args\)"),
+        (losses.mean_over_examples(losses.nll), "the whole loss_type of an SFTConfig"),
+    ],
+)
+def test_a_mistake_in_a_preference_loss_is_a_clear_error(loss, message):
+    with pytest.raises(InputError, match=message):
+        trainer("dpo", PAIRS, loss_type=loss).train()
+
+
+def test_unread_weights_get_a_warning_under_formatting_func_and_in_evaluation(said):
+    trainer("sft", [{"question": "why", "weight": 2}], formatting_func=lambda row: row["question"])
+    trainer("sft", None, loss_type=focal).evaluate(ROWS)
+    assert said().count("'weight' does not weight the rows") == 2
+
+
 @pytest.mark.parametrize(
     ("objective", "options", "warns"),
     [
@@ -283,7 +366,17 @@ def changed(place, **fields):
         (ROWS, {"loss_type": focal, "packing": True, "packing_strategy": "wrapped"}, "'wrapped' joins the rows"),
         (changed(4, weight="x"), {"weight_column": "weight"}, "row 5.*field 'weight' must be a number"),
         (changed(4, weight=-1), {"weight_column": "weight"}, "row 5.*at least 0, not -1"),
-        (ROWS, {"weight_column": "mass"}, "field 'mass' is missing"),
+        (ROWS, {"weight_column": "Trust"}, "the weight_column 'Trust' is missing. Did you mean 'trust'"),
+        (changed(4, weight=1e39), {"weight_column": "weight"}, "row 5.*field 'weight' must be a number"),
+        (ROWS, {"loss_type": lambda it, _: it.log_prob.log()}, "gives NaN or infinity"),
+        (ROWS, {"loss_type": lambda it: -it.log_prob}, r"<lambda> must be a function of \(tokens, args\)"),
+        (ROWS, {"loss_type": losses.sigmoid}, "sigmoid must be a function of"),
+        (ROWS, {"loss_type": partial(losses.mean_over_examples(focal))}, "must be the whole loss_type"),
+        (
+            ROWS,
+            {"loss_type": lambda it, args: losses.mean_over_examples(focal)(it, args) - it.entropy},
+            r"mean_over_examples\(focal\) must be the whole loss_type",
+        ),
         (ROWS, {"loss_type": focal, "data_collator": pad}, "loss_type cannot be used with data_collator"),
         (
             ROWS,

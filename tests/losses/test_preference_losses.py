@@ -126,7 +126,7 @@ def test_a_callable_is_a_loss_and_each_term_is_logged():
     [sigmoid], [own], [sft] = (history(run, f"loss/{name}") for name in ("sigmoid", "doubled", "sft"))
     assert (own, history(run)) == (pytest.approx(2 * sigmoid), [pytest.approx(7 * sigmoid + 0.5 * sft)])
     assert "eval_loss/doubled" in run.evaluate(PAIRS)
-    with pytest.raises(InputError, match="one loss a pair, not their mean"):
+    with pytest.raises(InputError, match=r"one loss a pair, of shape \(\d,\) here, not one of shape \(\)"):
         trainer("dpo", PAIRS, loss_type=lambda *given: doubled(*given).mean()).train()
 
 

@@ -26,16 +26,17 @@ PAIRS, UNSEEN = token_rows("dpo", 7), token_rows("dpo", 4, seed=9)
 
 
 @pytest.fixture
-def scored():
+def scored(monkeypatch):
     """The number of pairs in each pass of a reference."""
-    counts = []
+    counts, score = [], Scorer.__call__
 
-    def see(module, arguments):
-        if isinstance(module, Scorer) and arguments[1].detail == Detail.LOG_PROBS:
-            counts.append(len(arguments[0].sequences) // 2)
+    def watched(scorer, batch, head):
+        if head.detail == Detail.LOG_PROBS:
+            counts.append(len(batch.sequences) // 2)
+        return score(scorer, batch, head)
 
-    with torch.nn.modules.module.register_module_forward_pre_hook(see):
-        yield counts
+    monkeypatch.setattr(Scorer, "__call__", watched)
+    return counts
 
 
 def trained(pairs=PAIRS, model=None, **options):

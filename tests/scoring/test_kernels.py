@@ -1,6 +1,7 @@
 """A tree under each kind of attention that a user may ask for."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -86,8 +87,7 @@ def test_flexattention_gives_the_plain_log_probs(family, monkeypatch):
     monkeypatch.setattr(flex, "compiled_kernel", lambda: calls.append(1) or flex_attention)
     monkeypatch.setattr(attention, "passes", lambda *_: True)  # whose backward pass a CPU lacks
     model, sequences = asking_for("eager", family), forking(0, 5, 60)
-    scorer = probe(model, Precision(CPU), "tree")
-    scorer.planner = Planner("tree", attention="flex_attention")
+    scorer = replace(probe(model, Precision(CPU), "tree"), planner=Planner("tree", attention="flex_attention"))
     batch = SequenceBatch("tree", [Example((TokenSequence(it, [True] * len(it)),), "") for it in sequences])
     with scorer.ready_for(batch):
         found = scorer(batch, scorer.head)[0].log_probs

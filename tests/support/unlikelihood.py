@@ -8,20 +8,18 @@ from functools import partial
 
 from truestep.config.language_model import LanguageModelArguments
 from truestep.config.values import setting
-from truestep.data.formats.catalog import Completions, Format
+from truestep.data.formats.catalog import completions_format
 from truestep.objective import Sums, Term, summed
 from truestep.tasks.sequences.objective import SequenceObjective
 from truestep.tasks.sequences.task import LanguageModelTask
 from truestep.trainers.base import BaseTrainer
 
 ANSWERS = ("good", "bad", "worse")
-TRIPLE = Format(("prompt", *ANSWERS), lambda row: Completions(row["prompt"], tuple(row[it] for it in ANSWERS), {}))
 
 
 @dataclass(kw_only=True)
 class UnlikelihoodConfig(LanguageModelArguments):
     alpha: float = setting(0.5, "The weight of the answers to avoid.", least=0)
-    weight_column: str | None = setting("weight", "The column by which a row's loss is multiplied.")
 
 
 class UnlikelihoodObjective(SequenceObjective):
@@ -33,25 +31,25 @@ class UnlikelihoodObjective(SequenceObjective):
         return Sums({"loss": Term(losses.sum(), "examples")}, {"unlikelihood": summed(unlikely)})
 
     @property
-    def split(self):
-        return replace(super().split, sequences_per_example=3)
+    def splitter(self):
+        return replace(super().splitter, sequences_per_example=3)
 
 
 class UnlikelihoodTask(LanguageModelTask):
     """A row's weight counts relative to the mean of all that training has drawn so far."""
 
-    name, objective_class = "unlikelihood", UnlikelihoodObjective
+    name, objective_class, columns = "unlikelihood", UnlikelihoodObjective, ("weight",)
 
     def __init__(self, context, model):
         super().__init__(context, model)
         self.weights = []
 
     def examples(self, dataset, name, use):
-        recipe = replace(self.lm.tokenising.recipe([TRIPLE]), needs_every_sequence=True)
+        recipe = replace(self.lm.tokenising.recipe([completions_format(*ANSWERS)]), needs_every_sequence=True)
         return self.lm.tokenising.examples(dataset, name, use, recipe)
 
     def collect(self, examples, *, training):
-        drawn = [example.fields[self.args.weight_column] for example in examples]
+        drawn = [example.fields["weight"] for example in examples]
         self.weights += drawn if training else []
         mean = sum(self.weights) / len(self.weights) if self.weights else 1
         return [replace(it, fields={"scale": weight / mean}) for it, weight in zip(examples, drawn, strict=True)]

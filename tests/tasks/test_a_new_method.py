@@ -30,10 +30,10 @@ ROWS = [
 ]
 
 
-def build(task=UnlikelihoodTask, callbacks=(), eval_dataset=None, **settings):
+def build(task=UnlikelihoodTask, callbacks=(), eval_dataset=None, data=ROWS, **settings):
     args = UnlikelihoodConfig("out", **(PLAIN | {"global_batch_size": 5, "learning_rate": 0.01} | settings))
     kind = type("Trainer", (UnlikelihoodTrainer,), {"task_class": task})
-    data = {"train_dataset": ROWS, "eval_dataset": eval_dataset}
+    data = {"train_dataset": data, "eval_dataset": eval_dataset}
     return kind(tiny_model(), args, processing_class=tokenizer(), callbacks=callbacks, **data)
 
 
@@ -93,6 +93,33 @@ def test_it_resumes_with_its_state_bit_for_bit():
     (resumed := build(**settings)).train(resume_from_checkpoint=True)
     assert torch.equal(flat_weights(resumed.model), flat_weights(whole.model))
     assert history(resumed) == history(whole)
+
+
+def test_the_column_that_it_names_is_checked_before_step_1_and_on_resuming():
+    with pytest.raises(truestep.InputError, match=r"row 11.*'weight' must be a number"):
+        build(data=[*ROWS[:10], ROWS[10] | {"weight": None}]).train()
+    build(callbacks=[StopAt(1)], save_strategy="steps", save_steps=1).train()
+    with pytest.raises(truestep.InputError, match=r"The data has changed .* 'weight'"):
+        build(data=[*ROWS[:10], ROWS[10] | {"weight": 9}]).train(resume_from_checkpoint=True)
+
+
+def test_its_bad_rows_are_named_its_tokens_are_cached_and_weights_that_it_would_ignore_are_refused(said):
+    with pytest.raises(truestep.InputError, match=r"row 2.*field 'worse' is null"):
+        build(data=[ROWS[0], ROWS[1] | {"worse": None}])
+    build()
+    with pytest.raises(truestep.InputError, match="weight_column"):
+        build(weight_column="weight")
+    build()
+    assert "come from the cache" in said()
+
+
+def test_a_misspelt_unit_is_named():
+    class Objective(UnlikelihoodObjective):
+        def loss(self, batch):
+            return Sums({"loss": Term(batch.scores.log_probs.sum(), "example")})
+
+    with pytest.raises(KeyError, match="averages over 'example'"):
+        build(type("Task", (UnlikelihoodTask,), {"objective_class": Objective})).train()
 
 
 def test_it_evaluates_verifies_and_shares_its_prompts(said):

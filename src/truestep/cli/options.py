@@ -1,7 +1,7 @@
 """From flags and a YAML file to a job."""
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, get_args
 
 from truestep.cli.inspect import Inspect, method_of
 from truestep.cli.job import Job, ModelFlags
@@ -11,6 +11,7 @@ from truestep.cli.report import Report
 from truestep.compat.datasets import DatasetMixtureConfig
 from truestep.compat.recipes import read_recipe
 from truestep.config.base import declared_fields, init_names, raise_all
+from truestep.config.losses import LossName
 from truestep.config.values import checked
 from truestep.errors import InputError, attempt, unknown_flags
 
@@ -88,6 +89,8 @@ def _inspection(given: dict[str, Any]) -> Inspect:
     problems: list[str] = []
     values = _with_recipe(given, sft | dpo, problems)
     raise_all(problems)
+    if isinstance(loss := values.get("loss_type"), list) or loss in get_args(LossName):
+        sft.discard("loss_type")
     method = method or method_of(set(values), sft - dpo, dpo - sft)
     return Inspect(lambda command: _job(command, dict(values), []), method, **own)
 

@@ -72,11 +72,11 @@ class Settings(metaclass=_ChecksKeywords):
         """Yield the problems between settings that are each valid."""
         return iter(())
 
-    def _idle(self) -> Iterator[str]:
+    def _unused(self) -> Iterator[str]:
         """Yield a note on each setting that others leave without effect, where transformers lets that pass too."""
         return iter(())
 
-    def _idle_with(self, switch: str, *names: str) -> Iterator[str]:
+    def _unused_with(self, switch: str, *names: str) -> Iterator[str]:
         if given := [name for name in changed_names(self) if name in names]:
             yield f"{', '.join(given)} has no effect with {switch}={getattr(self, switch)!r}."
 
@@ -139,7 +139,7 @@ def declared_fields(settings: Any) -> dict[str, Field]:
 
 def notes_on_unused(settings: Settings) -> list[str]:
     """Return a sentence for each given setting that has no effect."""
-    notes = list(settings._idle())
+    notes = list(settings._unused())
     for name, upstream in settings._upstream_settings.items():
         if (given := getattr(settings, name)) in (None, upstream.default):
             continue

@@ -6,7 +6,16 @@ from typing import Any, Literal, cast
 
 from truestep.config import upstream
 from truestep.config.language_model import LanguageModelArguments
-from truestep.config.losses import OF_ANY_DIVERGENCE, READERS_OF, REFERENCE_FREE, SORTING, WITH_SFT, LossName, name_of
+from truestep.config.losses import (
+    OF_ANY_DIVERGENCE,
+    READERS_OF,
+    REFERENCE_FREE,
+    SORTING,
+    WITH_SFT,
+    LossName,
+    name_of,
+    wrong_signature,
+)
 from truestep.config.values import setting
 
 _OF_THE_REFERENCE = ("precompute_ref_log_probs", "precompute_ref_batch_size", "ref_cache_dir", "sync_ref_model")
@@ -68,10 +77,12 @@ class DPOConfig(LanguageModelArguments):
         names = {loss for loss in self.loss_type if isinstance(loss, str)}
         if not every or len(set(every)) < len(every):
             yield f"loss_type must name at least one loss, and none twice, not {every}."
+        for function in filter(callable, self.loss_type):
+            yield from wrong_signature(function, "chosen", "rejected", "args")
         if self.loss_weights is not None and len(self.loss_weights) != len(every):
             yield f"loss_weights has {len(self.loss_weights)} weights, but loss_type has {len(every)} losses."
         for name, readers in READERS_OF.items():
-            if self._is_set(name) and names.isdisjoint(readers) and not self._has_own_loss:
+            if self._is_set(name) and names.isdisjoint(readers) and not self._has_user_loss:
                 yield f"{name} has no effect on {' or '.join(every)}; it is read by {', '.join(sorted(readers))}."
         if self._is_set("f_divergence_type") and names & OF_ANY_DIVERGENCE:
             for name in sorted(names - OF_ANY_DIVERGENCE - {"sft"}):

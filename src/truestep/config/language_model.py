@@ -52,7 +52,7 @@ class LanguageModelArguments(RunArguments):
     )
 
     @property
-    def _has_own_loss(self) -> bool:
+    def _has_user_loss(self) -> bool:
         losses = getattr(self, "loss_type", None)
         return any(map(callable, losses if isinstance(losses, list | tuple) else [losses]))
 

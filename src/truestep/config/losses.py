@@ -1,5 +1,7 @@
 """The preference losses by name, and which settings each one reads."""
 
+from collections.abc import Iterator
+from inspect import signature
 from typing import Literal
 
 LossName = Literal[
@@ -25,3 +27,13 @@ READERS_OF = {
 def name_of(loss: object) -> str:
     """Name a loss for logs and messages, whether it was given by name or as a function."""
     return loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+
+
+def wrong_signature(loss: object, *parameters: str) -> Iterator[str]:
+    """Yield a problem if `loss` is no function that can be called with these parameters."""
+    try:
+        signature(loss).bind(*parameters)  # type: ignore[arg-type]
+    except TypeError:
+        yield f"loss_type: {name_of(loss)} must be a function of ({', '.join(parameters)})."
+    except ValueError:  # a builtin may have no signature
+        return

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from truestep.config import upstream
 from truestep.config.language_model import LanguageModelArguments
+from truestep.config.losses import wrong_signature
 from truestep.config.training import TrainingArguments
 from truestep.config.values import setting
 
@@ -46,13 +47,15 @@ class SFTConfig(LanguageModelArguments, TrainingArguments):
     def _skips_preparation(self) -> bool:
         return bool((self.dataset_kwargs or {}).get("skip_prepare_dataset"))
 
-    def _idle(self) -> Iterator[str]:
-        yield from super()._idle()
+    def _unused(self) -> Iterator[str]:
+        yield from super()._unused()
         if not (self.packing or self.eval_packing):
-            yield from self._idle_with("packing", "packing_strategy")
+            yield from self._unused_with("packing", "packing_strategy")
 
     def _conflicts(self) -> Iterator[str]:
         yield from super()._conflicts()
+        if callable(self.loss_type):
+            yield from wrong_signature(self.loss_type, "tokens", "args")
         if self.dataset_text_field != "text" and self.columns:
             yield "Give either dataset_text_field or columns, not both."
         if others := sorted(set(self.dataset_kwargs or ()) - {"skip_prepare_dataset", *ABOUT_SPECIAL_TOKENS}):

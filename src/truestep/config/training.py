@@ -214,17 +214,17 @@ class RunArguments(DerivedProperties):
             yield "load_best_model_at_end needs checkpoints, but save_strategy is 'no'."
         yield from self._schedule_conflicts()
 
-    def _idle(self) -> Iterator[str]:
+    def _unused(self) -> Iterator[str]:
         if self.warmup_steps and (schedule := self.lr_scheduler_type) in ("constant", *SCHEDULES_ON_A_METRIC):
             yield f"warmup_steps has no effect: the {schedule} schedule has no warm-up, unlike constant_with_warmup."
         if self.eval_strategy != "steps":
-            yield from self._idle_with("eval_strategy", "eval_steps")
+            yield from self._unused_with("eval_strategy", "eval_steps")
         if self.save_strategy != "steps":
-            yield from self._idle_with("save_strategy", "save_steps")
+            yield from self._unused_with("save_strategy", "save_steps")
         if self.optim in ("sgd", "adafactor"):
-            yield from self._idle_with("optim", *OF_ADAM)
+            yield from self._unused_with("optim", *OF_ADAM)
         if not self.sample_prompts:
-            yield from self._idle_with("sample_prompts", "sample_max_new_tokens")
+            yield from self._unused_with("sample_prompts", "sample_max_new_tokens")
 
     def _schedule_conflicts(self) -> Iterator[str]:
         schedule = f"lr_scheduler_type={self.lr_scheduler_type!r}"
@@ -283,10 +283,10 @@ class TrainingArguments(RunArguments):
     def _compiles(self) -> bool:
         return bool(self.torch_compile or self.torch_compile_backend or self.torch_compile_mode)
 
-    def _idle(self) -> Iterator[str]:
-        yield from super()._idle()
+    def _unused(self) -> Iterator[str]:
+        yield from super()._unused()
         if not self.predict_with_generate:
-            yield from self._idle_with("predict_with_generate", "generation_max_length", "generation_num_beams")
+            yield from self._unused_with("predict_with_generate", "generation_max_length", "generation_num_beams")
 
     def _conflicts(self) -> Iterator[str]:
         yield from super()._conflicts()

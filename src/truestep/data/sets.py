@@ -136,6 +136,13 @@ def fingerprint(examples: ExampleSet) -> dict[str, Any]:
     return {"examples": examples.count, "fingerprint": digests.pop() if len(digests) == 1 else None}
 
 
+def checksum(examples: ExampleSet, column: str) -> object:
+    """Identify a column's numbers: all of them or, in a stream, the first rows'."""
+    if isinstance(examples, Prepared) and examples.statistics:
+        return examples.statistics.numbers[column]
+    return digest([row.fields.get(column) for it in examples.sample(_ROWS_COMPARED) for row in it.unpacked()])
+
+
 def require_same_data(name: str, count: int | None, contents: Callable[[], object], processes: Processes) -> None:
     if processes.size > 1:
         require_same(processes, "data", {f"the number of rows in {name}": count})

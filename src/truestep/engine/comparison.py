@@ -1,4 +1,4 @@
-"""One step computed in several ways, each compared with the first."""
+"""One step computed in several variants, each compared with the first."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ from truestep.parallel.placing import for_trials
 from truestep.parallel.tensors import whole
 
 
-class Way(NamedTuple):
+class Variant(NamedTuple):
     """One way to compute a step."""
 
     name: str
@@ -24,7 +24,7 @@ class Way(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What a way gave, with its gaps relative to the first way."""
+    """What a variant gave, with its gaps relative to the first variant."""
 
     name: str
     micro_batches: int
@@ -33,32 +33,32 @@ class Outcome(NamedTuple):
     gradient_gap: float
 
 
-def compare(model: nn.Module, ways: Sequence[Way], weights: Sequence[Tensor]) -> tuple[list[Outcome], bool]:
-    """Compute each way. Also says whether the loss is random in any mode, which makes the gaps mostly noise.
+def compare(model: nn.Module, variants: Sequence[Variant], weights: Sequence[Tensor]) -> tuple[list[Outcome], bool]:
+    """Compute each variant. Also says whether the loss is random in any mode, which makes the gaps mostly noise.
 
     The model is left as it was: its weights, their gradients, its buffers and the random state.
     """
     # Train mode, unless it has noise besides dropout, such as masking of the input.
-    training = not _is_random(model, ways[0], training=True)
-    is_random = not training and _is_random(model, ways[0], training=False)
+    training = not _is_random(model, variants[0], training=True)
+    is_random = not training and _is_random(model, variants[0], training=False)
     outcomes, expected = [], None
-    for way in ways:
-        loss, gradients = _loss_and_gradients(model, way, weights, training or is_random)
+    for variant in variants:
+        loss, gradients = _loss_and_gradients(model, variant, weights, training or is_random)
         expected = expected or (loss, gradients)
         errors = (found - wanted for found, wanted in zip(gradients, expected[1], strict=True))
         gaps = _ratio(abs(loss - expected[0]), abs(expected[0])), _ratio(_norm(errors), _norm(expected[1]))
-        outcomes.append(Outcome(way.name, len(way.batches), loss, *gaps))
+        outcomes.append(Outcome(variant.name, len(variant.batches), loss, *gaps))
     return outcomes, is_random
 
 
-def _is_random(model: nn.Module, way: Way, *, training: bool) -> bool:
+def _is_random(model: nn.Module, variant: Variant, *, training: bool) -> bool:
     with on_trial(model, training=training), torch.no_grad():
-        first, second = (_totals(model, way.objective, way.batches[:1]).loss or 0.0 for _ in range(2))
+        first, second = (_totals(model, variant.objective, variant.batches[:1]).loss or 0.0 for _ in range(2))
     return abs(first - second) > 1e-6 * abs(first)
 
 
 def _loss_and_gradients(
-    model: nn.Module, way: Way, weights: Sequence[Tensor], training: bool
+    model: nn.Module, variant: Variant, weights: Sequence[Tensor], training: bool
 ) -> tuple[float, list[Tensor]]:
     before = [(weight, weight.requires_grad, weight.grad) for weight in model.parameters()]
     try:
@@ -66,7 +66,7 @@ def _loss_and_gradients(
         for weight in weights:
             weight.requires_grad_().grad = None
         with on_trial(model, training=training), torch.enable_grad():
-            totals = _totals(model, way.objective, way.batches)
+            totals = _totals(model, variant.objective, variant.batches)
         return totals.loss or 0.0, list(map(_dense_gradient, weights))
     finally:
         for weight, requires_grad, gradient in before:

@@ -42,7 +42,7 @@ def evaluate(
 ) -> Totals:
     """Total the objective over all ranks. `on_part` gets this rank's micro-batches as run, and their predictions."""
     totals = Totals(sums_per="examples")  # so that the loss does not grow with the dataset
-    memory = Memory(objective.split, start_checkpointing=lambda: False)
+    memory = Memory(objective.splitter, start_checkpointing=lambda: False)
     batches: list[MicroBatch] = []
     predictions: list[Any] = []
 
@@ -64,7 +64,7 @@ def evaluate(
 def predictions_for(model: nn.Module, objective: Objective, examples: Sequence[Any]) -> Any:
     """Predict one batch, outside any evaluation."""
     seen: list[Sums] = []
-    batches = objective.split(examples, len(examples))
+    batches = objective.splitter(examples, len(examples))
     with between_steps(model):
         _stays_finite(Totals(), model, objective, batches, lambda _, it: seen.append(it))
     return seen[0].predictions
@@ -72,7 +72,7 @@ def predictions_for(model: nn.Module, objective: Objective, examples: Sequence[A
 
 def search(model: nn.Module, objective: Objective, examples: Sequence[Any]) -> Search:
     """Try each example alone, since in a micro-batch one NaN spreads to its neighbours."""
-    alone = ((it.origin, objective.prepare(objective.split([it], 1), ALONE)) for it in examples)
+    alone = ((it.origin, objective.prepare(objective.splitter([it], 1), ALONE)) for it in examples)
     culprits = [origin for origin, batches in alone if not _stays_finite(Totals(), model, objective, batches)]
     return Search([example.origin for example in examples], culprits)
 
@@ -83,7 +83,7 @@ def non_finite_error(subject: str, searches: Sequence[Search]) -> NonFiniteError
     return NonFiniteError(
         f"{subject} is not finite, so nothing was updated with it. {lead}: "
         f"{first_few(culprits or [origin for it in searches for origin in it.tried])}. "
-        "Common causes are too high a learning_rate, fp16, and weights that are damaged already."
+        "Common causes are too high a learning_rate, fp16, damaged weights, and a mistake in a loss of your own."
     )
 
 
@@ -107,9 +107,9 @@ def _stays_finite(
                 totals.count(waiting.pop(0))
                 totals.add(sums)
                 on_batch(batch, sums)
-            elif memory and may_retry and memory.split.halves(batch):
+            elif memory and may_retry and memory.splitter.halves(batch):
                 memory.limit = (batch.size + 1) // 2
-                size = f"{memory.limit:,} {memory.split.size_unit}"
+                size = f"{memory.limit:,} {memory.splitter.size_unit}"
                 log.warning(f"Evaluation ran out of memory. It goes on with micro-batches of at most {size}.")
                 waiting = memory.fitted(waiting)
             else:

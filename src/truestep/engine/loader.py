@@ -39,20 +39,20 @@ class Loader:
     examples: ExampleSet
     sampler: Sampler
     seed: int
-    split: Splitter
+    splitter: Splitter
     batch_size: int
     processes: Processes
     collect: Callable[[list[Any]], list[Any]] | None = None
     """Turns the examples that a step has drawn into those that it trains on."""
     worker_options: dict[str, Any] = field(default_factory=dict)
     rotates: bool = False
-    """Each step's micro-batches are dealt from where the last one's stopped, for passes in which nobody waits."""
+    """Whether to rotate the rank that gets a step's first micro-batch, which balances an evaluation."""
 
     def epoch(self, epoch: int, start: int = 0) -> Generator[Work]:
         """Yield the work of each step of an epoch, from position `start`."""
         fetch = list if self.collect else self.examples.fetch
         loader = DataLoader(
-            _Preparation(fetch, self.split, self.batch_size, self.processes.size, self.examples.is_fixed),
+            _Preparation(fetch, self.splitter, self.batch_size, self.processes.size, self.examples.is_fixed),
             batch_size=None,
             sampler=self._requests(epoch, start),
             collate_fn=_unchanged,
@@ -70,7 +70,7 @@ class Loader:
     def looks_ahead(self) -> bool:
         """Whether a step may be prepared before the last has ended: not if it depends on the model or a user's code."""
         is_fixed = isinstance(self.examples, Prepared) and self.examples.is_fixed
-        return is_fixed and not (self.collect or self.split.runs_users_code)
+        return is_fixed and not (self.collect or self.splitter.runs_users_code)
 
     def _requests(self, epoch: int, start: int) -> Iterator[_Request]:
         """Decide what is in each step. Workers only prepare it, so their number changes nothing."""
@@ -117,7 +117,7 @@ class _Preparation(Dataset[Any]):
     """Turns a step's request into this rank's micro-batches. It is what a worker is given."""
 
     fetch: Callable[[list[Any]], list[Any]]
-    split: Splitter
+    splitter: Splitter
     batch_size: int
     parts: int
     is_fixed: bool
@@ -128,7 +128,7 @@ class _Preparation(Dataset[Any]):
         step = Step(len(selection), part, self.parts, self.is_fixed, fetch, partial(seeded, *seeds))
         # Random transforms and collators draw the same numbers in a worker as here, and others for each part.
         with seeded(*seeds, *[part] * (part > 0)):
-            return selection, self.split.shard(step, self.batch_size)
+            return selection, self.splitter.shard(step, self.batch_size)
 
 
 def _fetch(fetch: Callable[[list[Any]], list[Any]], selection: list[Any], places: Sequence[int]) -> list[Any]:

@@ -81,7 +81,7 @@ class Loop:
                 result = self.stepper.take(work, state.global_step + 1, meanwhile=ahead.prepare)
                 self._advance(result, work)
                 self.callbacks.emit("on_step_end")
-                self._do_what_is_due()
+                self._log_evaluate_save()
 
         seconds = time.perf_counter() - self._started
         if unlabelled := state.global_step - int(position.whole_run.get("loss", [0, 0])[1]) - position.skipped_steps:
@@ -100,11 +100,11 @@ class Loop:
         if self.schedule.args.eval_on_start and not state.global_step:
             self.evaluate()
         callbacks.control.should_training_stop |= state.global_step >= state.max_steps
-        self._agree()
+        self._sync_control()
         if position.is_in_epoch:  # a resumed run finishes what it was at, even if it has no step left
             yield from self._epoch()
         else:
-            self._do_what_is_owed()
+            self._run_pending()
         while position.epoch < state.num_train_epochs and not callbacks.control.should_training_stop:
             yield from self._epoch()
 
@@ -113,7 +113,7 @@ class Loop:
         callbacks.control.should_epoch_stop = False
         callbacks.emit("on_epoch_begin")
         position.is_in_epoch = True
-        self._do_what_is_owed()
+        self._run_pending()
         with closing(self.loader.epoch(position.epoch, position.steps_in_epoch)) as steps:
             ahead = Ahead(steps, self.loader.looks_ahead)
             while not (callbacks.control.should_epoch_stop or callbacks.control.should_training_stop):
@@ -126,7 +126,7 @@ class Loop:
         position.is_in_epoch = False
         self.schedule.after_epoch(state, callbacks.control)
         callbacks.emit("on_epoch_end")
-        self._do_what_is_due()
+        self._log_evaluate_save()
 
     def _advance(self, result: StepResult, work: Work) -> None:
         """Move the learning rate, the state and the progress past a step, and note what is due."""
@@ -143,21 +143,21 @@ class Loop:
         self.progress.step(result.totals.loss, result.totals.tokens, work.example_count)
         self.schedule.after_step(state, self.callbacks.control)
 
-    def _do_what_is_owed(self) -> None:
+    def _run_pending(self) -> None:
         """Do what was still due when the checkpoint was written."""
         if owed := self.position.owed:
             self.position.owed = []
             for name in owed:
                 setattr(self.callbacks.control, name, True)
-            self._do_what_is_due()
+            self._log_evaluate_save()
 
-    def _do_what_is_due(self) -> None:
+    def _log_evaluate_save(self) -> None:
         args, state, position = self.schedule.args, self.callbacks.state, self.position
-        self._agree()
+        self._sync_control()
         if self._take_flag("should_log") and (means := averages(position.since_log)):
             position.since_log = {}
             self.log(means | position.latest | {"num_tokens": state.num_input_tokens_seen} | self._skips)
-            self._agree()
+            self._sync_control()
         if self.callbacks.control.should_evaluate:
             try:
                 self._evaluate_and_judge()
@@ -166,10 +166,10 @@ class Loop:
                     self._save()
                 raise
             self.callbacks.control.should_evaluate = self._is_saved = False
-            self._agree()
+            self._sync_control()
         if self._take_flag("should_save"):
             self._save()
-            self._agree()
+            self._sync_control()
 
     def _save(self) -> None:
         control = self.callbacks.control
@@ -179,7 +179,7 @@ class Loop:
         self.position.owed, self._is_saved = [], True
         self.callbacks.emit("on_save")
 
-    def _agree(self) -> None:
+    def _sync_control(self) -> None:
         """Share the callbacks' requests among the ranks. If any rank has been told to stop, all save and stop."""
         if number := self.callbacks.agree(self.loader.processes, self._request.number):
             self._request.number, self.is_told_to_stop = number, True

@@ -40,7 +40,7 @@ class Shortage(NamedTuple):
 class Memory:
     """What a run has learnt from running out of memory. All ranks learn the same."""
 
-    split: Splitter
+    splitter: Splitter
     start_checkpointing: Callable[[], bool]
     """Turns activation checkpointing on, and says whether that changed anything."""
     limit: int | None = None
@@ -50,13 +50,13 @@ class Memory:
 
     def fitted(self, batches: list[MicroBatch]) -> list[MicroBatch]:
         def parts(batch: MicroBatch) -> list[MicroBatch]:
-            halves = self.split.halves(batch) if self.limit and batch.size > self.limit else []
+            halves = self.splitter.halves(batch) if self.limit and batch.size > self.limit else []
             return self.fitted(halves) if halves else [batch]
 
         return [part for batch in batches for part in parts(batch)]
 
     def shortage(self, failure: OutOfMemory, batches: list[MicroBatch]) -> Shortage:
-        can_halve = any(self.split.halves(batch) for batch in batches if batch.origins == failure.origins)
+        can_halve = any(self.splitter.halves(batch) for batch in batches if batch.origins == failure.origins)
         return Shortage(failure.size, failure.origins, can_halve)
 
     def make_room(self, step: int, shortages: Sequence[Shortage]) -> None:
@@ -68,5 +68,5 @@ class Memory:
             change = "activation checkpointing"
         else:
             self.limit = (min(it.size for it in shortages) + 1) // 2
-            change = f"micro-batches of at most {self.limit:,} {self.split.size_unit}"
+            change = f"micro-batches of at most {self.limit:,} {self.splitter.size_unit}"
         log.warning(f"Step {step} ran out of memory. It is taken again, as all later steps are, with {change}.")

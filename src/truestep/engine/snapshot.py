@@ -136,7 +136,7 @@ class Snapshot:
 
 
 def _layout_of_loop(loop: Loop) -> dict[str, Any]:
-    return _layout_of(loop.schedule.args, loop.loader.processes, loop.stepper.memory.split.size_unit)
+    return _layout_of(loop.schedule.args, loop.loader.processes, loop.stepper.memory.splitter.size_unit)
 
 
 def _layout_of(args: RunArguments, processes: Processes, unit: str) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def accumulate(
         terms = [step.divided(*term) for term in sums.losses.values()]
         return sum(terms[1:], terms[0]) * (not turn.is_filler) if terms else None
 
-    turns = parallel.turns(batches, objective.split, pauses=between is not None)
+    turns = parallel.turns(batches, objective.splitter, pauses=between is not None)
     for number, turn in enumerate(turns, 1):
         with if_out_of_memory(partial(OutOfMemory, turn.batch)), ExitStack() as stack:
             parallel.differentiate(partial(loss_of, turn, stack), backward, is_last=number == len(turns))

@@ -59,7 +59,8 @@ class Totals:
 
     def divided(self, total: Number, unit: str | None) -> Number:
         """Divide a term by its unit's count. This is the only division of a loss."""
-        unit = unit or self._sums_per
+        if (unit := unit or self._sums_per) and unit not in self._counts:
+            raise KeyError(f"A loss term averages over {unit!r}, but the splitter counts only {list(self._counts)}.")
         return total if unit is None else total / self._counts[unit]
 
     def add(self, sums: Sums) -> None:

@@ -150,8 +150,8 @@ def implied_reward(log_ratio: Tensor, args: DPOConfig) -> Tensor:
     return log_ratio if abs(power) < 1e-6 else (power * log_ratio).clamp(max=80).expm1() / power
 
 
-OF_A_PAIR: dict[str, PairLoss] = {it: globals()[it] for it in get_args(LossName) if it not in (*SORTING, "sft")}
-for _loss in OF_A_PAIR.values():
+PAIR_LOSSES: dict[str, PairLoss] = {it: globals()[it] for it in get_args(LossName) if it not in (*SORTING, "sft")}
+for _loss in PAIR_LOSSES.values():
     _loss.__doc__ = f"""{_loss.__doc__}
 
     Args:

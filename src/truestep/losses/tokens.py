@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import wraps
 
 from torch import Tensor
 
+from truestep.config.base import raise_all
+from truestep.config.losses import name_of, wrong_signature
 from truestep.config.sft import SFTConfig
 from truestep.errors import InputError
 
@@ -66,19 +67,25 @@ def dft(tokens: Tokens, args: SFTConfig) -> Tensor:
     return -tokens.log_prob.detach().exp() * tokens.log_prob
 
 
-def mean_over_examples(loss: TokenLoss) -> TokenLoss:
-    """Make a copy of `loss` that is averaged over each example's tokens first, and then over the step's examples.
+@dataclass(frozen=True)
+class mean_over_examples:
+    """Average the function `loss` over each example's tokens first, and then over the step's examples.
 
     Example:
         SFTConfig(loss_type=mean_over_examples(nll))
     """
 
-    @wraps(loss, updated=())
-    def marked(tokens: Tokens, args: SFTConfig) -> Tensor:
-        return loss(tokens, args)
+    loss: TokenLoss
 
-    vars(marked)["averages_over"] = "examples"
-    return marked
+    def __post_init__(self) -> None:
+        raise_all(wrong_signature(self.loss, "tokens", "args"))
+
+    def __call__(self, *_: object) -> Tensor:
+        # Only the engine knows the step's examples, so as a part of another function it would be a mean over tokens.
+        raise InputError(f"{self} must be the whole loss_type of an SFTConfig. Put it around your function, not in it.")
+
+    def __repr__(self) -> str:
+        return f"mean_over_examples({name_of(self.loss)})"
 
 
-OF_A_TOKEN: dict[str | None, TokenLoss] = {None: nll, "nll": nll, "chunked_nll": nll, "dft": dft}
+TOKEN_LOSSES: dict[str | None, TokenLoss] = {None: nll, "nll": nll, "chunked_nll": nll, "dft": dft}

@@ -41,7 +41,7 @@ class Scorer:
     precision: Precision
     fused: FusedLayers = field(default_factory=FusedLayers)
 
-    def was_measured_on(self, model: PreTrainedModel) -> bool:
+    def was_probed_on(self, model: PreTrainedModel) -> bool:
         """Tell whether this model was probed, with the same head. Resizing the embeddings may replace that."""
         head = self.head.module
         return model is self.model and (isinstance(head, nn.Identity) or head is model.get_output_embeddings())

@@ -20,7 +20,7 @@ from truestep.data.sets import ExampleSet, Use, fingerprint
 from truestep.distributed.base import Processes
 from truestep.engine import evaluation
 from truestep.engine.callbacks import Callbacks
-from truestep.engine.comparison import Way
+from truestep.engine.comparison import Variant
 from truestep.engine.loader import Loader, Work
 from truestep.engine.memory import MemoryPlan
 from truestep.engine.schedule import Schedule
@@ -74,7 +74,7 @@ class Task(ABC, Generic[Args]):
     def __init__(self, context: Context) -> None:
         """Check the settings. Weights load only in `set_up`, so that a mistake in the data shows at once."""
         self.context, self.processes, self.precision = context, context.processes, context.precision
-        self.adopted: nn.Module | None = None
+        self.attached: nn.Module | None = None
         self.router_loss: RouterLoss | None = None
 
     @abstractmethod
@@ -98,15 +98,15 @@ class Task(ABC, Generic[Args]):
 
     @abstractmethod
     def set_up(self) -> None:
-        """Load and `adopt` the model, and whatever else is needed, such as a reference."""
+        """Load the model and whatever else is needed, such as a reference, and call `attach_model`."""
 
-    def adopt(self, model: nn.Module) -> None:
-        """Make this the trainer's model. It is called too when a script has assigned `trainer.model`."""
+    def attach_model(self, model: nn.Module) -> None:
+        """Put the model on its device and make it `trainer.model`, also after a script has assigned that."""
         self.place(model)
         coefficient, device = self.args.router_aux_loss_coef, self.precision.device
         with between_steps(model):
             self.router_loss = router_loss_of(model, coefficient, device, by_default=self.balances_experts)
-        self.context.trainer.model = self.adopted = model
+        self.context.trainer.model = self.attached = model
 
     @abstractmethod
     def begin_run(self) -> tuple[Objective, dict[str, Any]]:
@@ -146,11 +146,11 @@ class Task(ABC, Generic[Args]):
 
     @abstractmethod
     def evaluate(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, generation: Options) -> dict[str, Any]:
-        """Compute the figures of one evaluation, as a rule with `measure`."""
+        """Compute the metrics of one evaluation, as a rule with `evaluate_objective`."""
 
     @abstractmethod
-    def ways(self, examples: list[Any]) -> Iterator[Way]:
-        """Yield ways to compute one step for `verify` to compare, the plainest first."""
+    def variants(self, examples: list[Any]) -> Iterator[Variant]:
+        """Yield the variants of one step for `verify` to compare, the plainest first."""
 
     # The rest is for tasks to use.
 
@@ -187,7 +187,7 @@ class Task(ABC, Generic[Args]):
             with between_steps(self.model):
                 return self.collect(drawn, training=training)
 
-        args, split = self.args, objective.split
+        args, split = self.args, objective.splitter
         batch_size = args.per_device_train_batch_size if training else args.per_device_eval_batch_size
         names = ("num_workers", "prefetch_factor", "multiprocessing_context") if split.runs_users_code else ()
         return Loader(
@@ -196,7 +196,7 @@ class Task(ABC, Generic[Args]):
             worker_options={name: getattr(args, f"dataloader_{name}") for name in names},
         )
 
-    def measure(
+    def evaluate_objective(
         self,
         examples: ExampleSet,
         objective: Objective,

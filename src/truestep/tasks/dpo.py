@@ -15,7 +15,7 @@ from truestep.data.sets import ExampleSet, Use
 from truestep.distributed.base import Processes
 from truestep.errors import InputError, refuse_unsupported
 from truestep.losses import ranking
-from truestep.losses.preference import OF_A_PAIR, Answers, PairLoss, implied_reward
+from truestep.losses.preference import PAIR_LOSSES, Answers, PairLoss, implied_reward
 from truestep.models.devices import sent_to
 from truestep.models.modes import in_mode
 from truestep.models.out_of_memory import fatal, unless_out_of_memory
@@ -26,7 +26,7 @@ from truestep.scoring.planner import SequenceBatch
 from truestep.scoring.reference.scores import ReferenceSettings
 from truestep.scoring.scores import Detail, TokenScores
 from truestep.tasks.base import Context
-from truestep.tasks.sequences.objective import Scored, SequenceObjective
+from truestep.tasks.sequences.objective import Scored, SequenceObjective, checked_losses
 from truestep.tasks.sequences.splitter import SequenceSplitter
 from truestep.tasks.sequences.task import LanguageModelTask
 from truestep.tasks.sequences.tokenising import Tokenising
@@ -50,7 +50,7 @@ class DPOObjective(SequenceObjective[DPOConfig]):
                 sums.metrics[f"loss/{name}"] = total, sum(batch.lengths[::2]) if loss == "sft" else len(losses)
         return sums
 
-    def own_losses(self, batch: Pairs) -> list[Tensor]:
+    def user_losses(self, batch: Pairs) -> list[Tensor]:
         return [self._losses(loss, batch, *self._answers(batch)) for loss in self.args.loss_type if callable(loss)]
 
     @property
@@ -58,8 +58,8 @@ class DPOObjective(SequenceObjective[DPOConfig]):
         return replace(self.scorer.head, detail=Detail.COLLISIONS if self.args.use_weighting else Detail.METRICS)
 
     @property
-    def split(self) -> SequenceSplitter:
-        return replace(super().split, sequences_per_example=2, more_counts=_chosen_tokens)
+    def splitter(self) -> SequenceSplitter:
+        return replace(super().splitter, sequences_per_example=2, more_counts=_chosen_tokens)
 
     @property
     def couples_a_step(self) -> bool:
@@ -101,9 +101,8 @@ class DPOObjective(SequenceObjective[DPOConfig]):
         if isinstance(loss, str) and loss in SORTING:
             lists = ranking.lists_of(loss, chosen, rejected)
             return ranking.ranked_loss(lists, batch.column(_partners(loss)).T, self.args)
-        losses = (loss if callable(loss) else OF_A_PAIR[loss])(chosen, rejected, self.args)
-        if not isinstance(losses, Tensor) or losses.shape != chosen.length.shape:
-            raise InputError(f"loss_type: {name_of(loss)} must return a tensor with one loss a pair, not their mean.")
+        losses = (loss if callable(loss) else PAIR_LOSSES[loss])(chosen, rejected, self.args)
+        losses = checked_losses(losses, chosen.log_prob, loss, "pair", is_trained=len(self.args.loss_type) == 1)
         if self.args.use_weighting:  # Zhou et al. 2024, "WPO": how likely the policy is to give both answers
             aligned = _by_side(batch, scores.log_probs.detach() - scores.log_collisions)
             losses = losses * (aligned[0] / chosen.length + aligned[1] / rejected.length).exp()
@@ -149,7 +148,7 @@ class DPOObjective(SequenceObjective[DPOConfig]):
 
 
 class DPOTask(LanguageModelTask[DPOConfig]):
-    name, objective_class = "dpo", DPOObjective
+    name, objective_class, applies_weights = "dpo", DPOObjective, True
 
     def __init__(self, context: Context, model: object, **loading: Any) -> None:
         if not context.trainer.args._needs_reference:

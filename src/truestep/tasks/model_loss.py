@@ -36,10 +36,10 @@ class ModelLossTask(CollatedTask):
             if isinstance(row.fields, Mapping) and (unused := [it for it in row.fields if it not in kept]):
                 log.info(f"The model's `forward` does not name {unused}, so remove_unused_columns drops them.")
 
-    def adopt(self, model: nn.Module) -> None:
+    def attach_model(self, model: nn.Module) -> None:
         if self.args._is_sharded:  # once it is sharded, a weight cannot change its type
             self._prepare_weights(model)
-        super().adopt(model)
+        super().attach_model(model)
 
     def begin_run(self) -> tuple[Objective, dict[str, Any]]:
         if self._model_init is not None:
@@ -57,7 +57,7 @@ class ModelLossTask(CollatedTask):
                 f"model must be a torch module, not {model!r:.80}. Load it with the AutoModel of its task."
             )
         adopt_generation_config(model, self.args.generation_config)
-        self.adopt(with_adapter(model, self._peft_config))
+        self.attach_model(with_adapter(model, self._peft_config))
 
     def _prepare_weights(self, model: nn.Module) -> None:
         if not needs_all_ranks(model):

@@ -16,10 +16,10 @@ from truestep.data.encoding.recipe import Truncation
 from truestep.data.examples import IGNORED_LABEL, sequences_of
 from truestep.data.formats.catalog import sft_formats
 from truestep.data.sets import ExampleSet, Use
-from truestep.engine.comparison import Way
+from truestep.engine.comparison import Variant
 from truestep.engine.memory import MemoryPlan
 from truestep.errors import InputError, refuse_unsupported
-from truestep.losses.tokens import OF_A_TOKEN, TokenLoss, Tokens, no_columns
+from truestep.losses.tokens import TOKEN_LOSSES, Tokens, mean_over_examples, no_columns
 from truestep.models.devices import sent_to
 from truestep.objective import Objective, Sums, Term, summed
 from truestep.scoring.head import VocabularyHead
@@ -28,7 +28,7 @@ from truestep.tasks.base import Checkpointing, Context, Options
 from truestep.tasks.collated.collation import Collation, Columns, labelled_rows, pad_rows
 from truestep.tasks.collated.objective import DefaultLoss
 from truestep.tasks.collated.task import CollatedTask, Predicted
-from truestep.tasks.sequences.objective import Scored, SequenceObjective
+from truestep.tasks.sequences.objective import Scored, SequenceObjective, checked_losses
 from truestep.tasks.sequences.splitter import SequenceSplitter
 from truestep.tasks.sequences.task import LanguageModelTask
 from truestep.tasks.sequences.tokenising import Tokenising
@@ -44,26 +44,23 @@ class SFTObjective(SequenceObjective[SFTConfig]):
         losses = self._losses(tokens)
         if self.args.weight_column:
             losses = losses * tokens.column(self.args.weight_column)
-        if getattr(self._function, "averages_over", None) == "examples":
-            lengths = sent_to(losses.device, _lengths(batch))
-            losses, unit = losses / lengths[tokens.example], "examples"
+        if isinstance(self.args.loss_type, mean_over_examples):
+            losses, unit = losses / sent_to(losses.device, _lengths(batch))[tokens.example], "examples"
         return Sums({"loss": Term(losses.sum(), unit)}, _token_metrics(batch.scores))
 
-    def own_losses(self, batch: Scored[TokenScores]) -> list[Tensor]:
-        return [self._losses(self._tokens(batch))] if self.args._has_own_loss else []
+    def user_losses(self, batch: Scored[TokenScores]) -> list[Tensor]:
+        if not (losses := self._losses(self._tokens(batch))).isfinite().all():
+            raise InputError(f"loss_type: {name_of(self.args.loss_type)} gives NaN or infinity for ordinary log-probs.")
+        return [losses]
 
     @property
     def head(self) -> VocabularyHead:
-        return replace(self.scorer.head, differentiates_entropy=self.args._has_own_loss)
+        return replace(self.scorer.head, differentiates_entropy=self.args._has_user_loss)
 
     @property
-    def split(self) -> SequenceSplitter:
+    def splitter(self) -> SequenceSplitter:
         block_length = self.args.max_length if self.args.packing else None
-        return replace(super().split, block_length=block_length, keeps_examples_whole=self.args._has_own_loss)
-
-    @property
-    def _function(self) -> TokenLoss:
-        return self.args.loss_type if callable(self.args.loss_type) else OF_A_TOKEN[self.args.loss_type]
+        return replace(super().splitter, block_length=block_length, keeps_examples_whole=self.args._has_user_loss)
 
     def _tokens(self, batch: Scored[TokenScores]) -> Tokens:
         sequences, scores, args = sequences_of(batch.examples), batch.scores, self.args
@@ -77,16 +74,9 @@ class SFTObjective(SequenceObjective[SFTConfig]):
         return Tokens(scores.log_probs, scores.entropies, id, position, example, batch.ref_log_probs, column)
 
     def _losses(self, tokens: Tokens) -> Tensor:
-        losses, subject = self._function(tokens, self.args), f"loss_type: {name_of(self._function)}"
-        if not isinstance(losses, Tensor) or losses.shape != tokens.log_prob.shape:
-            found = f"one of shape {tuple(losses.shape)}" if torch.is_tensor(losses) else f"a {type(losses).__name__}"
-            raise InputError(
-                f"{subject} must return a tensor with one loss a token, of shape {tuple(tokens.log_prob.shape)} "
-                f"here, not {found}. The trainer takes the mean."
-            )
-        if tokens.log_prob.requires_grad and not losses.requires_grad:
-            raise InputError(f"{subject} has no gradient: it must use `log_prob` or `entropy` without detaching it.")
-        return losses
+        function = given if callable(given := self.args.loss_type) else TOKEN_LOSSES[given]
+        function = function.loss if isinstance(function, mean_over_examples) else function
+        return checked_losses(function(tokens, self.args), tokens.log_prob, function, "token")
 
 
 class PaddedSFT(CollatedTask):
@@ -102,7 +92,7 @@ class PaddedSFT(CollatedTask):
 
 
 class SFTTask(LanguageModelTask[SFTConfig]):
-    name, objective_class = "sft", SFTObjective
+    name, objective_class, applies_weights = "sft", SFTObjective, True
 
     def __init__(
         self, context: Context, model: object, default_loss: object, format_row: FormatRow | None, **loading: Any
@@ -127,15 +117,15 @@ class SFTTask(LanguageModelTask[SFTConfig]):
     def set_up(self) -> None:
         if reasons := self._reasons_to_pad:
             with self.context.display.tidy():  # only in fp32 can the probe tell whether a user's loss is separable
-                self.adopt(self.lm.load(may_round=not self.collated.is_users_own))
+                self.attach_model(self.lm.load(may_round=not self.collated.is_users_own))
             log.info(f"Layout of the model: padded rows with whole logits, for {reasons}.")
             return
         super().set_up()
         if self.collated.wants_predictions:
             log.info("Evaluation uses padded rows with whole logits, for compute_metrics.")
 
-    def adopt(self, model: nn.Module) -> None:
-        super().adopt(model)
+    def attach_model(self, model: nn.Module) -> None:
+        super().attach_model(model)
         self.collated.router_loss = self.router_loss
 
     def begin_run(self) -> tuple[Objective, dict[str, Any]]:
@@ -164,9 +154,9 @@ class SFTTask(LanguageModelTask[SFTConfig]):
                 figures["loss"] = super().evaluate(examples, None, {})["loss"]
         return figures, results
 
-    def ways(self, examples: list[Any]) -> Iterator[Way]:
+    def variants(self, examples: list[Any]) -> Iterator[Variant]:
         self._check_path(has_reference=bool(self.reference))
-        return self.collated.ways(examples) if self._reasons_to_pad else super().ways(examples)
+        return self.collated.variants(examples) if self._reasons_to_pad else super().variants(examples)
 
     @property
     def default_loss(self) -> DefaultLoss:
@@ -189,7 +179,7 @@ class SFTTask(LanguageModelTask[SFTConfig]):
     def _changes_the_loss(self) -> str | None:
         """Name the setting, if any, under which the loss is not the model's own."""
         args = self.collated.trainer.args
-        return "loss_type" if args._has_own_loss or args.loss_type == "dft" else args.weight_column and "weight_column"
+        return "loss_type" if args._has_user_loss or args.loss_type == "dft" else args.weight_column and "weight_column"
 
     def _check_path(self, *, has_reference: bool) -> None:
         args, reasons = self.collated.trainer.args, self._reasons_to_pad
@@ -206,7 +196,7 @@ class SFTTask(LanguageModelTask[SFTConfig]):
                 "loss_averages_over describes a compute_loss or a compute_loss_func of your own, but there is none. "
                 "For a loss_type, use truestep.losses.mean_over_examples."
             )
-        if has_reference and not args._has_own_loss:
+        if has_reference and not args._has_user_loss:
             raise InputError("ref_model has no effect: only a function given as loss_type can read it.")
 
     def _check_preparation(self, args: SFTConfig) -> None:

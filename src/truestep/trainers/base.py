@@ -73,8 +73,8 @@ class BaseTrainer(AsInTransformers):
         checks.launch_is_honoured(args)
         check_overrides_are_called(self)
         checks.optimizers_are_whole(optimizers, optimizer_cls_and_kwargs)
-        self._named_as_idle: list[str] = []
-        self._name_idle_settings()
+        self._logged_as_unused: list[str] = []
+        self._log_unused_settings()
         checks.settings_are_shared(args, self._processes)
         self._first_settings = own_values(args)
         self.optimizer, self.lr_scheduler = optimizers
@@ -83,7 +83,7 @@ class BaseTrainer(AsInTransformers):
         """The optimizer and the schedule, if the last run built them."""
         self._answered_at: int | None = None
         """The step at which `sample_prompts` were last answered."""
-        self._back_at: int | None = None
+        self._restored_step: int | None = None
         """The best step, once the weights have been put back to it."""
         self._display = Display(lambda: bool(self.args.disable_tqdm) or not self._processes.is_main)
         self._callbacks = Callbacks(callbacks or (), args, self)
@@ -91,7 +91,7 @@ class BaseTrainer(AsInTransformers):
         self._context = Context(self, self._processes, choose_precision(args), self._display, self._callbacks)
         self._publisher = Publisher(
             self._processes,
-            lambda details: card_text(details, self._task.name, self.model, self.args, self.state, self._back_at),
+            lambda details: card_text(details, self._task.name, self.model, self.args, self.state, self._restored_step),
             is_card_overridden=type(self).create_model_card is not BaseTrainer.create_model_card,
             repository_name=args.hub_model_id,
         )
@@ -120,7 +120,7 @@ class BaseTrainer(AsInTransformers):
             resume_from_checkpoint: A checkpoint's folder, or True for the newest whole one in `output_dir`. True
                 starts afresh if there is none at all. By default it is the setting of this name.
         """
-        self._catch_up()
+        self._take_assignments()
         args, schedule, steps_before = self.args, self._schedule(), self.state.global_step
         wanted = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         wanted = os.fspath(wanted) if isinstance(wanted, os.PathLike) else wanted or False
@@ -143,7 +143,7 @@ class BaseTrainer(AsInTransformers):
             with self._session.failing_on_error():
                 run = Run(self, schedule, checkpoint)
                 with ExitStack() as stack:
-                    summary = run.loop(stack).run()
+                    summary = run.build_loop(stack).run()
                 run.finish(summary)
         return TrainOutput(self.state.global_step, summary["train_loss"], summary | {"epoch": self.state.epoch})
 
@@ -163,7 +163,7 @@ class BaseTrainer(AsInTransformers):
             metric_key_prefix: What each metric's name starts with.
             generation: Options of `generate`, under `predict_with_generate`.
         """
-        self._catch_up()
+        self._take_assignments()
         own = self._context.eval_sets
         if eval_dataset is None and not own:
             raise InputError("There is nothing to evaluate: pass an eval_dataset, here or to the trainer.")
@@ -175,7 +175,7 @@ class BaseTrainer(AsInTransformers):
         self._answer_sample_prompts()
         everything: dict[str, Any] = {}
         for name, examples in eval_sets.items():
-            figures = self._task.evaluate(examples, ignore_keys, self._used(generation))
+            figures = self._task.evaluate(examples, ignore_keys, self._generation_options(generation))
             metrics = self._published(figures, f"{metric_key_prefix}_{name}" if name else metric_key_prefix)
             metrics["epoch"] = self.state.epoch
             self.log(metrics)
@@ -189,10 +189,10 @@ class BaseTrainer(AsInTransformers):
 
         Dropout is off, as is autocast unless frozen weights are held in bf16. Nothing in the model changes.
         """
-        self._catch_up()
+        self._take_assignments()
         with seeded(0), between_steps(self.model):
             examples = self._task.collect(self._task.train_set.sample(self.args._step_size), training=False)
-        return verified(self.model, list(self._task.ways(examples)), prints=self._processes.is_main)
+        return verified(self.model, list(self._task.variants(examples)), prints=self._processes.is_main)
 
     def log(self, logs: Mapping[str, Any], start_time: float | None = None) -> None:
         """Add a row to `state.log_history`, `metrics.jsonl` and the trackers.
@@ -250,19 +250,19 @@ class BaseTrainer(AsInTransformers):
         self._context.eval_sets = {} if dataset is None else self._named_sets(dataset)
         self._eval_dataset = dataset
 
-    def _catch_up(self) -> None:
+    def _take_assignments(self) -> None:
         """Take in what a script has assigned since the trainer was built."""
         self.args.validate()
         checks.settled_settings_are_unchanged(self._first_settings, own_values(self.args))
         self._apply_settings()
-        self._name_idle_settings()
-        if self.model is not self._task.adopted:
-            self._task.adopt(self.model)
+        self._log_unused_settings()
+        if self.model is not self._task.attached:
+            self._task.attach_model(self.model)
 
-    def _name_idle_settings(self) -> None:
-        for note in (it for it in notes_on_unused(self.args) if it not in self._named_as_idle):
+    def _log_unused_settings(self) -> None:
+        for note in (it for it in notes_on_unused(self.args) if it not in self._logged_as_unused):
             log.info(note)
-            self._named_as_idle.append(note)
+            self._logged_as_unused.append(note)
 
     def _apply_settings(self) -> None:
         self._processes.set_timeout(self.args.ddp_timeout)
@@ -278,7 +278,7 @@ class BaseTrainer(AsInTransformers):
         return schedule
 
     def _begin_state(self, state: TrainerState) -> None:
-        self._answered_at = self._back_at = None
+        self._answered_at = self._restored_step = None
         state.is_world_process_zero = self._processes.is_main
         state.is_local_process_zero = self._processes.local_rank == 0
         self._callbacks.state, self._callbacks.control = state, TrainerControl()
@@ -288,7 +288,7 @@ class BaseTrainer(AsInTransformers):
             return {"": self._task.examples(dataset, "eval_dataset", "eval")}
         return {name: self._task.examples(it, f"eval_dataset[{name!r}]", "eval") for name, it in dataset.items()}
 
-    def _used(self, generation: dict[str, Any]) -> dict[str, Any]:
+    def _generation_options(self, generation: dict[str, Any]) -> dict[str, Any]:
         """Select the options of generation that go to the task, which refuses any that it cannot use."""
         return generation
 

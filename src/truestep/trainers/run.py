@@ -64,8 +64,8 @@ class Run:
         new_id = self.processes.from_main("the run's id", partial(secrets.token_hex, 8))
         self.id: str = checkpoint.manifest["run_id"] if checkpoint else new_id
 
-    def loop(self, stack: ExitStack) -> Loop:
-        """Get all ready for the first step, or for the checkpoint's next. `stack` puts the model back as it was."""
+    def build_loop(self, stack: ExitStack) -> Loop:
+        """Restore any checkpoint, and wire the loop's parts together. `stack` puts the model back as it was."""
         trainer, snapshot, rank = self.trainer, self.snapshot, self.processes.rank
         self._announce()
         with between_steps(trainer.model):
@@ -148,7 +148,7 @@ class Run:
         stored = None
         # Only on a CPU is a resumed run equal bit for bit, and a GPU may be another one by now.
         if self.snapshot and self.device.type == "cpu":
-            stored = self.snapshot.memory_plan(self.args, self.processes, self.objective.split.size_unit)
+            stored = self.snapshot.memory_plan(self.args, self.processes, self.objective.splitter.size_unit)
         if plan := self.task.plan_memory(stored, self._checkpointing):
             self.trainer._output.files.add_to_record({"memory": plan._asdict()})
         return plan
@@ -173,7 +173,7 @@ class Run:
             trainer.log(row)
 
         scaler = torch.amp.GradScaler(self.device.type, enabled=task.precision.autocast_dtype == torch.float16)
-        memory = Memory(self.objective.split, start_checkpointing, plan=plan)
+        memory = Memory(self.objective.splitter, start_checkpointing, plan=plan)
         stepper = Stepper(
             *(model, self.objective, parallel, self.optimizer, scaler, trainer._callbacks, memory, self.device),
             max_grad_norm=args.max_grad_norm,
@@ -223,7 +223,7 @@ class Run:
             return
         with trainer._display.tidy():
             read_weights(trainer.model, Path(str(best)))
-        trainer._answered_at, trainer._back_at = None, state.best_global_step
+        trainer._answered_at, trainer._restored_step = None, state.best_global_step
         log.info(f"Loaded the best model, {best} ({self.args.metric_for_best_model} {state.best_metric:.4g}).")
 
     @property

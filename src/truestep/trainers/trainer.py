@@ -115,9 +115,9 @@ class Trainer(BaseTrainer):
             metric_key_prefix: What each metric's name starts with.
             generation: Options of `generate`, under `predict_with_generate`.
         """
-        self._catch_up()
+        self._take_assignments()
         examples = self._task.examples(test_dataset, "test_dataset", "predict")
-        figures, results = self._task.predict(examples, ignore_keys, self._used(generation))
+        figures, results = self._task.predict(examples, ignore_keys, self._generation_options(generation))
         metrics = self._published(figures, metric_key_prefix)
         self._callbacks.emit("on_predict", metrics=metrics)
         return PredictionOutput(results["predictions"], results["label_ids"], metrics)
@@ -133,7 +133,7 @@ class Seq2SeqTrainer(Trainer):
         Seq2SeqTrainer(model, args, collator, processing_class=tokenizer).predict(rows, num_beams=4)
     """
 
-    def _used(self, generation: dict[str, Any]) -> dict[str, Any]:
+    def _generation_options(self, generation: dict[str, Any]) -> dict[str, Any]:
         if self.args.predict_with_generate:
             return generation
         if given := [name for name, value in generation.items() if value is not None]:  # scripts pass them either way

@@ -1,4 +1,4 @@
-"""`verify`: the table of the differences between ways to compute one step."""
+"""`verify`: the table of the differences between variants of one step."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -9,15 +9,15 @@ from rich.console import Console
 from rich.table import Column, Table
 from torch import nn
 
-from truestep.engine.comparison import Way, compare
+from truestep.engine.comparison import Variant, compare
 from truestep.models.precision import split_tolerance
 
 log = logging.getLogger(__name__)
 
 
-def verified(model: nn.Module, ways: list[Way], *, prints: bool) -> list[dict[str, Any]]:
+def verified(model: nn.Module, variants: list[Variant], *, prints: bool) -> list[dict[str, Any]]:
     tolerance = split_tolerance(model)
-    outcomes, is_random = compare(model, ways, [weight for weight in model.parameters() if weight.requires_grad])
+    outcomes, is_random = compare(model, variants, [weight for weight in model.parameters() if weight.requires_grad])
     if is_random:
         log.warning("The loss is random even in eval mode, so the gaps are mostly its noise.")
     rows = [it._asdict() | {"same": max(it.loss_gap, it.gradient_gap) <= tolerance} for it in outcomes]

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from truestep.data.encoding.chat import PLAIN_TEXT, ChatTemplate
 from truestep.data.encoding.tokenizer_calls import Plan, Tokenised
 from truestep.data.examples import TokenSequence, shared_length
-from truestep.data.formats.catalog import Completions, Content, Dialogue, Text, Tokens
+from truestep.data.formats.catalog import Completions, Content, Dialogue, Text, TokenIds
 from truestep.data.formats.messages import Message
 from truestep.data.rows import RowError
 from truestep.errors import InputError
@@ -169,7 +169,7 @@ class Encoder:
 
         return Plan([rendering.text for rendering in renderings], False, finish)
 
-    def _masked(self, tokens: Tokens) -> TokenSequence:
+    def _masked(self, tokens: TokenIds) -> TokenSequence:
         trained = np.array(tokens.labelled, dtype=bool)
         for option, name in ((self.completion_only, "completion_mask"), (self.assistant_only, "assistant_masks")):
             if name in tokens.masks and option is not False:

@@ -11,7 +11,7 @@ from truestep.data.encoding import store
 from truestep.data.encoding.encoder import Encoder
 from truestep.data.encoding.packing import pack
 from truestep.data.encoding.recipe import TokenRecipe
-from truestep.data.encoding.statistics import DataStatistics, number_in
+from truestep.data.encoding.statistics import DataStatistics, looks_like_weights, number_in
 from truestep.data.encoding.summary import Summariser
 from truestep.data.encoding.tokenizer_calls import Batcher, Plan
 from truestep.data.examples import Example, TokenSequence
@@ -22,7 +22,7 @@ from truestep.data.formats.messages import has_null_argument
 from truestep.data.reading.tables import Record, Table
 from truestep.data.rows import RowError, row_count
 from truestep.data.sampling import permutation
-from truestep.errors import InputError
+from truestep.errors import InputError, suggestion
 
 _MAYBE_FILLED_IN = "a tool call has a null argument, which Arrow may have filled in (store arguments as JSON text)"
 _BATCH_ROWS, _BATCH_CHARACTERS = 128, 1_000_000
@@ -43,7 +43,7 @@ class Preparation:
         """Set a pass up. `advance` counts its rows; without it the pass is lazy, for steps that draw as they go."""
         self.recipe, self.table, self.truncate = recipe, table, recipe.truncation
         self.advance, self._is_lazy = advance or (lambda _: None), advance is None
-        self.statistics = DataStatistics(recipe.truncation.max_length, recipe.is_for_own_loss)
+        self.statistics = DataStatistics(recipe.truncation.max_length, recipe.defers_numbers)
         self.recogniser, self._batcher = Recogniser(recipe.formats, recipe.columns), Batcher(recipe.tokenizer)
         options = recipe.completion_only, recipe.assistant_only, recipe.as_chat, recipe.day
         self.encoder, self._summariser = Encoder(recipe.tokenizer, *options), Summariser()
@@ -92,9 +92,7 @@ class Preparation:
         yield from last
 
     def _rows(self) -> Iterator[Read]:
-        statistics = self.statistics
         if self.recipe.format_row:
-            statistics.formats = ["formatting_func"]
             records = (record for part in self.table.parts for record in part.records())
             yield from (self._formatted(number, record) for number, record in enumerate(records, 1))
             return
@@ -108,6 +106,8 @@ class Preparation:
         statistics.unused = list(dict.fromkeys([*statistics.unused, *unused]))
 
     def _formatted(self, number: int, record: Record) -> Read:
+        if number == 1:  # the function may use any column, but not as weights
+            self._note_shape("formatting_func", list(filter(looks_like_weights, record.fields)))
         if record.problem or not self.recipe.format_row:
             return Read(number, record, None, record.problem)
         try:
@@ -128,7 +128,9 @@ class Preparation:
         try:
             if read.content is None:
                 raise RowError(read.problem)
-            if (column := self.recipe.weight_column) and (weight := number_in(read.record.fields, column)) < 0:
+            if (column := self.recipe.weight_column) and column not in (fields := read.record.fields):
+                raise RowError(f"the weight_column {column!r} is missing.{suggestion(column, map(str, fields))}")
+            if column and (weight := number_in(fields, column)) < 0:
                 raise RowError(f"field {column!r} is a weight, so it must be at least 0, not {weight:g}")
             plan = encoder.plan(read.content)
         except RowError as problem:

@@ -49,7 +49,7 @@ class TokenRecipe:
     needs_every_sequence: bool = False
     """Whether a row is dropped too if just one of its sequences has nothing to train, as a pair is."""
     weight_column: str | None = None
-    is_for_own_loss: bool = False
+    defers_numbers: bool = False
     encoding: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
     as_chat: bool | None = None

@@ -1,7 +1,6 @@
 """What became of a dataset's rows: counted as they pass, kept with their tokens, and told to the user."""
 
 import logging
-import math
 import reprlib
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +15,7 @@ from truestep.errors import first_few
 log = logging.getLogger(__name__)
 
 _KEPT = 5
-_NAMES_OF_WEIGHTS = ("weight", "weights", "sample_weight", "loss_weight")
+_BOOLEANS = {"true": 1, "false": 0}
 _EVENTS = {
     "bad_rows": "Skipped {rows} that cannot be read:\n{places}",
     "identical_rows": "In {rows}, chosen and rejected are the same{within}: {places}.",
@@ -32,8 +31,8 @@ class DataStatistics:
     """The counts and findings of one pass over a dataset. It is cached as JSON, so it holds only plain values."""
 
     max_length: int | None
-    is_for_own_loss: bool = False
-    """Whether the loss is the user's function, which may read any of the `numbers`."""
+    defers_numbers: bool = False
+    """Whether unused `numbers` are to be named only later, once it is known which of them the loss reads."""
     rows: int = 0
     formats: list[str] = field(default_factory=list)
     styles: list[str] = field(default_factory=list)
@@ -98,7 +97,7 @@ class DataStatistics:
             yield event, _EVENTS[event].format(**details) if event in _EVENTS else f"In {rows}, {event}: {places}."
 
     def tell_findings(self, name: str) -> None:
-        tell_unused(name, [it for it in self.unused if not (self.is_for_own_loss and it in self.numbers)])
+        tell_unused(name, [it for it in self.unused if not (self.defers_numbers and it in self.numbers)])
         for note in self.notes:
             log.info(f"{name}: {note}")
         for sentence in (*self.cautions, *(sentence for _, sentence in self.warnings())):
@@ -107,17 +106,22 @@ class DataStatistics:
 
 def tell_unused(name: str, columns: Sequence[str]) -> None:
     """Log the columns of a dataset that nothing reads, with a warning for one that looks like weights."""
-    if columns:
-        log.info(f"{name}: these fields are not used: {first_few(list(map(repr, columns)), ', ', shown=10)}.")
-    for column in (it for it in columns if normal(it) in _NAMES_OF_WEIGHTS):
+    if others := [repr(it) for it in columns if not looks_like_weights(it)]:
+        log.info(f"{name}: these fields are not used: {first_few(others, ', ', shown=10)}.")
+    for column in filter(looks_like_weights, columns):
         log.warning(f"{name}: {column!r} does not weight the rows. If it should, set weight_column={column!r}.")
 
 
+def looks_like_weights(column: str) -> bool:
+    return normal(column) in ("weight", "weights", "sample_weight", "loss_weight")
+
+
 def number_in(fields: Mapping[str, Any], name: str) -> float:
-    """Read a finite number, or text that spells one, as a CSV cell does."""
+    """Read a number that fp32 can hold, or text that spells one or a boolean, as a CSV cell does."""
     if name not in fields:
         raise RowError(f"field {name!r} is missing")
     with suppress(TypeError, ValueError, OverflowError, RuntimeError):
-        if math.isfinite(number := float(fields[name])):
+        value = _BOOLEANS.get(it.strip().lower(), it) if isinstance(it := fields[name], str) else it
+        if abs(number := float(value)) < 3.4e38:
             return number
     raise RowError(f"field {name!r} must be a number, not {reprlib.repr(fields[name])}")

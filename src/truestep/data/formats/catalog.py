@@ -44,7 +44,7 @@ class Completions:
 
 
 @dataclass(frozen=True)
-class Tokens:
+class TokenIds:
     """One sequence of a pretokenised row."""
 
     ids: list[int]
@@ -52,7 +52,7 @@ class Tokens:
     masks: dict[str, list[int]] = field(default_factory=dict)
 
 
-Content = Text | Dialogue | Completions | tuple[Tokens, ...]
+Content = Text | Dialogue | Completions | tuple[TokenIds, ...]
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,11 @@ def _exact_names(*roles: str) -> dict[str, str]:
     return {role: role for role in roles}
 
 
+def completions_format(*names: str) -> Format:
+    """Describe rows with a `prompt` and a completion under each of `names`: all text, or all messages."""
+    return Format(("prompt", *names), partial(_completions, names=names), names=_exact_names("prompt", *names))
+
+
 def sft_formats(text_field: str = "text", as_chat: bool | None = None) -> list[Format]:
     """List the formats of SFT in order of precedence, since a row may have the fields of several."""
     tokens = Format(("input_ids",), _tokens, (*_PER_TOKEN, "seq_lengths"))
@@ -82,13 +87,12 @@ def sft_formats(text_field: str = "text", as_chat: bool | None = None) -> list[F
     if text_field != "text":
         return [tokens, plain]
     roles = ("prompt", "completion")
-    as_in_trl = Format(roles, partial(_completions, names=roles[1:]), names=_exact_names(*roles))
     exchange = partial(Format, roles, _prompt_with_answer, _AROUND_A_PROMPT)
     dialogue = partial(Format, ("messages",), _dialogue, ("system", *_FOR_TEMPLATE))
     exchanges = [exchange({"prompt": "instruction", "completion": "output"}), exchange()]
     return [
         tokens,
-        exchange(_exact_names(*roles)) if as_chat else as_in_trl,
+        exchange(_exact_names(*roles)) if as_chat else completions_format("completion"),
         dialogue(_exact_names("messages")),
         *([dialogue(), *exchanges, plain] if as_chat else [plain, dialogue(), *exchanges]),
     ]
@@ -96,11 +100,10 @@ def sft_formats(text_field: str = "text", as_chat: bool | None = None) -> list[F
 
 def pair_formats(as_chat: bool | None = None) -> list[Format]:
     roles = ("prompt", *_PAIR)
-    as_in_trl = Format(roles, partial(_completions, names=_PAIR), names=_exact_names(*roles))
     answered = partial(Format, roles, _prompt_with_pair, _AROUND_A_PROMPT)
     return [
         Format(("prompt_ids", "chosen_ids", "rejected_ids"), _token_pair),
-        answered(_exact_names(*roles)) if as_chat else as_in_trl,
+        answered(_exact_names(*roles)) if as_chat else completions_format(*_PAIR),
         answered({"prompt": "instruction"} | _exact_names(*_PAIR)),
         Format(("messages", *_PAIR), _messages_with_pair, ("system", *_FOR_TEMPLATE)),
         answered(),
@@ -145,7 +148,7 @@ def _completions(fields: Fields, names: tuple[str, ...]) -> Completions:
     if _repeats_its_prompt(fields, names):
         return _pair_with_implicit_prompt(fields)
     if not holds_messages(read.required(fields, "prompt")) and all(holds_messages(fields.get(it)) for it in names):
-        if len(names) > 1:
+        if names == _PAIR:
             return _prompt_with_pair(fields)
         fields = {**fields, "prompt": [turn("user", read.text(fields, "prompt"))]}
     prompt, *completions = _all_text_or_all_messages(fields, "prompt", *names)
@@ -161,7 +164,7 @@ def _without_prompt(prompt: list[Message], completions: list[list[Message]]) -> 
 
 def _repeats_its_prompt(fields: Fields, names: tuple[str, ...]) -> bool:
     """Detect UltraFeedback's format: two whole dialogues, with the user's turn repeated as a text prompt."""
-    if len(names) < 2 or not isinstance(fields.get("prompt"), str) or not holds_messages(fields.get("chosen")):
+    if names != _PAIR or not isinstance(fields.get("prompt"), str) or not holds_messages(fields.get("chosen")):
         return False
     return any(it["content"] == fields["prompt"] for it in messages(fields, "chosen", may_be_one=True)[:-1])
 
@@ -236,7 +239,7 @@ def _pair(prompt: list[Message], fields: Fields, *, is_from_text: bool) -> Compl
     return Completions(prompt, answers, template_arguments(fields), is_from_text)
 
 
-def _tokens(fields: Fields) -> tuple[Tokens, ...]:
+def _tokens(fields: Fields) -> tuple[TokenIds, ...]:
     ids = np.array(read.integers(fields, "input_ids"), dtype=np.int64)
     given = [name for name in _PER_TOKEN if fields.get(name) is not None]
     columns = {name: np.array(read.integers(fields, name, len(ids)), dtype=np.int64) for name in given}
@@ -253,11 +256,13 @@ def _tokens(fields: Fields) -> tuple[Tokens, ...]:
         raise read.wrong_shape("seq_lengths", f"lengths that add up to {len(unpadded)}", lengths)
     is_labelled = labels != IGNORED_LABEL
     return tuple(
-        Tokens(ids[at].tolist(), is_labelled[at].tolist(), {name: mask[at].tolist() for name, mask in columns.items()})
+        TokenIds(
+            ids[at].tolist(), is_labelled[at].tolist(), {name: mask[at].tolist() for name, mask in columns.items()}
+        )
         for at in np.split(unpadded, np.cumsum(lengths)[:-1])
     )
 
 
-def _token_pair(fields: Fields) -> tuple[Tokens, ...]:
+def _token_pair(fields: Fields) -> tuple[TokenIds, ...]:
     prompt, *answers = (read.integers(fields, name) for name in ("prompt_ids", "chosen_ids", "rejected_ids"))
-    return tuple(Tokens(prompt + answer, [False] * len(prompt) + [True] * len(answer)) for answer in answers)
+    return tuple(TokenIds(prompt + answer, [False] * len(prompt) + [True] * len(answer)) for answer in answers)

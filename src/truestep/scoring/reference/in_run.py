@@ -1,4 +1,4 @@
-"""What becomes of the reference in the course of a run: in its folder, in its checkpoints, and between steps."""
+"""Saves, restores and syncs the reference during a run."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,7 +46,7 @@ class ReferenceInRun:
             reference.keep_in(stored if stored.exists() else stored.with_name(model.fingerprint))
         reference.keep_in(_folder_in(self.folder, model.name_in_cache))
 
-    def put_away(self, *, is_needed: bool, is_source_replaced: bool) -> None:
+    def store_and_release(self, *, is_needed: bool, is_source_replaced: bool) -> None:
         """Store the weights if they could not be had again, and free them unless the steps need them."""
         model = self.reference.model
         path = _folder_in(self.folder, model.fingerprint) / "weights.safetensors"

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from truestep.data.sets import ExampleSet
-from truestep.engine.comparison import Way, compare
+from truestep.engine.comparison import Variant, compare
 from truestep.engine.memory import OutOfMemory
 from truestep.errors import InputError
 from truestep.models.parts import Signature
@@ -43,7 +43,7 @@ def measure_averaging(objective: ModelLoss, examples: ExampleSet, batch_size: in
     objective = replace(objective, precision=Precision(objective.precision.device))
     first = _singles(objective, examples, 1)[0][0]
     expected = _expected_unit(objective, first) if stated == "auto" else stated
-    if objective.needs_labels and objective.split.labels_of(first.inputs) is None:
+    if objective.needs_labels and objective.splitter.labels_of(first.inputs) is None:
         return Averaging(expected)
 
     rows, are_alike = _most_uneven(objective, examples, _ROWS_USED if batch_size > 1 else 2)
@@ -60,7 +60,7 @@ def measure_averaging(objective: ModelLoss, examples: ExampleSet, batch_size: in
     tolerance = split_tolerance(objective.model)
     if min(gaps.values()) > tolerance:  # perhaps only because a row's loss depends on its padding
         with suppress(_Unmeasurable):
-            padded_alike = _gaps(replace(objective, split=replace(objective.split, together=True)), rows)
+            padded_alike = _gaps(replace(objective, splitter=replace(objective.splitter, together=True)), rows)
             if min(padded_alike.values()) <= tolerance:
                 gaps, together = padded_alike, True
 
@@ -93,7 +93,7 @@ def _announce(averaging: Averaging, fitting_unit: str | None) -> None:
 
 def _expected_unit(objective: ModelLoss, batch: MicroBatch) -> str:
     """Guess the unit by the convention of transformers' task heads."""
-    model, labels = Signature(objective.model).model, objective.split.labels_of(batch.inputs)
+    model, labels = Signature(objective.model).model, objective.splitter.labels_of(batch.inputs)
     if type(model).__name__.endswith("ForCTC"):
         return "nothing" if model.config.ctc_loss_reduction == "sum" else "examples"
     if not isinstance(labels, Tensor) or labels.is_floating_point():
@@ -103,14 +103,14 @@ def _expected_unit(objective: ModelLoss, batch: MicroBatch) -> str:
 
 def _singles(objective: ModelLoss, examples: ExampleSet, count: int) -> list[tuple[MicroBatch, Any]]:
     with seeded(0):
-        return [(objective.split.collate([example]), example) for example in examples.sample(count)]
+        return [(objective.splitter.collate([example]), example) for example in examples.sample(count)]
 
 
 def _most_uneven(objective: ModelLoss, examples: ExampleSet, size: int) -> tuple[list[Any], bool]:
     """Pick rows that range over the label counts or the classes. Also tell whether all rows are alike."""
 
     def kind(batch: MicroBatch) -> tuple[int, int] | None:
-        labels = objective.split.labels_of(batch.inputs)
+        labels = objective.splitter.labels_of(batch.inputs)
         if not isinstance(labels, Tensor) or labels.is_floating_point():
             return None
         return batch.counts["label_tokens"], int(labels) if labels.numel() == 1 else 0
@@ -142,11 +142,11 @@ def _gaps(objective: ModelLoss, examples: list[Any]) -> dict[str, float]:
     cuts = {len(examples) // 2, max(len(examples) - 2, len(examples) // 2)}  # BatchNorm needs two rows in a part
     first = None
     try:
-        [whole], *cuttings = objective.split.cut_alike(examples, [[], *([cut] for cut in cuts)])
+        [whole], *cuttings = objective.splitter.cut_alike(examples, [[], *([cut] for cut in cuts)])
         units = [*whole.counts, "nothing"]
-        ways = [Way("whole", replace(objective, unit="examples"), [whole])]
-        ways += [Way(unit, replace(objective, unit=unit), parts) for unit in units for parts in cuttings]
-        (first, *outcomes), is_random = compare(objective.model, ways, last_weights(objective.model))
+        variants = [Variant("whole", replace(objective, unit="examples"), [whole])]
+        variants += [Variant(unit, replace(objective, unit=unit), parts) for unit in units for parts in cuttings]
+        (first, *outcomes), is_random = compare(objective.model, variants, last_weights(objective.model))
     except InputError:
         raise
     except OutOfMemory:
@@ -187,13 +187,13 @@ def has_transformers_loss(model: nn.Module) -> bool:
 
 def trimmed(objective: ModelLoss, trimming: Trimming) -> ModelLoss:
     """Have the objective cut its micro-batches by length. Their parts add to one gradient, in place."""
-    split = replace(objective.split, trimming=trimming)
-    return replace(objective, split=split, fused=fused_matrix_layers(objective.model))
+    split = replace(objective.splitter, trimming=trimming)
+    return replace(objective, splitter=split, fused=fused_matrix_layers(objective.model))
 
 
 def measure_trimming(objective: ModelLoss, examples: ExampleSet, batch_size: int) -> Trimming | None:
     """Find how to cut this collator's batches, if that can pay and the loss does not depend on the padding."""
-    split, cost = objective.split, cost_of_a_pass(objective.model, objective.precision)
+    split, cost = objective.splitter, cost_of_a_pass(objective.model, objective.precision)
     with seeded(0):
         singles = sorted(((split.collate([it]), it) for it in examples.sample(_ROWS_SEEN)), key=lambda it: it[0].tokens)
         (shortest, first), (longest, last) = singles[0], singles[-1]
@@ -205,8 +205,8 @@ def measure_trimming(objective: ModelLoss, examples: ExampleSet, batch_size: int
     if len(parts := replace(split, trimming=replace(trimming, pass_cost=0)).trimmed(whole)) < 2:
         return None
     objective = replace(objective, precision=Precision(objective.precision.device))
-    ways = [Way("padded", objective, [whole]), Way("trimmed", trimmed(objective, trimming), parts)]
-    (_, outcome), _ = compare(objective.model, ways, last_weights(objective.model))
+    variants = [Variant("padded", objective, [whole]), Variant("trimmed", trimmed(objective, trimming), parts)]
+    (_, outcome), _ = compare(objective.model, variants, last_weights(objective.model))
     if max(outcome.loss_gap, outcome.gradient_gap) > split_tolerance(objective.model):
         return None
     log.info(f"A micro-batch is cut by length wherever one more pass saves over {cost:,} tokens of padding.")

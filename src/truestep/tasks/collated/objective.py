@@ -37,7 +37,7 @@ _LOGGED_ALREADY = ("loss", "grad_norm", "learning_rate", "num_tokens", "epoch", 
 @dataclass(frozen=True)
 class ModelLoss:
     model: nn.Module
-    split: Collation
+    splitter: Collation
     compute_loss: Callable[..., Any]
     """With the signature of `Trainer.compute_loss`."""
     precision: Precision
@@ -81,7 +81,7 @@ class ModelLoss:
         return configs_of(self.model)
 
     def _run(self, inputs: dict[str, Any], batch: MicroBatch) -> tuple[LossReport | None, Any]:
-        if self.needs_labels and self.split.labels_of(inputs) is None:
+        if self.needs_labels and self.splitter.labels_of(inputs) is None:
             return None, self.model(**inputs)
         count = batch.counts.get(self.items, batch.counts.get("label_tokens"))
         result = self.compute_loss(

@@ -11,7 +11,7 @@ from transformers import EvalPrediction, default_data_collator
 
 from truestep.config.training import TrainingArguments
 from truestep.data.sets import ExampleSet, Streamed, Use, fingerprint, open_dataset, require_same_data
-from truestep.engine.comparison import Way
+from truestep.engine.comparison import Variant
 from truestep.engine.evaluation import predictions_for
 from truestep.errors import InputError
 from truestep.models.parts import Signature, tokenizer_of
@@ -128,7 +128,7 @@ class CollatedTask(Task[TrainingArguments]):
                 f"{size} processes have work. Lower per_device_train_batch_size."
             )
         trimming = self._trimming(objective) if is_separable else None
-        objective = replace(objective, split=replace(objective.split, is_separable=is_separable))
+        objective = replace(objective, splitter=replace(objective.splitter, is_separable=is_separable))
         findings = {"loss": self._averaging and asdict(self._averaging)}
         if trimming is None:
             return objective, findings
@@ -142,7 +142,7 @@ class CollatedTask(Task[TrainingArguments]):
             return self.predict(examples, ignore_keys, options, needs_labels=needs_labels, keeps=False)[0]
         self.generation(options)  # refuses options that nothing would use
         objective = self._objective(examples, needs_labels)
-        return self.measure(examples, objective, self._group_size(objective))
+        return self.evaluate_objective(examples, objective, self._group_size(objective))
 
     def predict(
         self,
@@ -160,7 +160,7 @@ class CollatedTask(Task[TrainingArguments]):
             ignore_keys = getattr(getattr(model, "config", None), "keys_to_ignore_at_inference", ())
         ignored = {*ignore_keys, *(("aux_loss", "router_logits") if objective.router_loss else ())}
         main_input, preprocess = getattr(model, "main_input_name", "input_ids"), trainer.preprocess_logits_for_metrics
-        labels, included = objective.split.label_names, args.include_for_metrics or ()
+        labels, included = objective.splitter.label_names, args.include_for_metrics or ()
         prediction = Prediction(labels, ignored, main_input, included, preprocess, generate)
         objective = replace(objective, predict=prediction)
         with seeded(0):
@@ -173,7 +173,9 @@ class CollatedTask(Task[TrainingArguments]):
         judge = Judge(trainer.compute_metrics, args, device, generate, result_of, self._said_once)
         stream = judge.stream if args.batch_eval_metrics and trainer.compute_metrics is not None else None
         collection = Collection(self.processes, args.per_device_eval_batch_size, stream, keeps or not stream)
-        figures: dict[str, Any] = self.measure(examples, objective, self._group_size(objective), collection.add)
+        figures: dict[str, Any] = self.evaluate_objective(
+            examples, objective, self._group_size(objective), collection.add
+        )
         results = judge.arranged(batches) if (batches := collection.finish()) else {}
         if trainer.compute_metrics and not stream and (results["label_ids"] is not None or "loss" in figures):
             figures |= trainer.compute_metrics(EvalPrediction(**results))
@@ -194,14 +196,14 @@ class CollatedTask(Task[TrainingArguments]):
             settings["max_length"] = args.generation_max_length
         return Generation(model, {name: it for name, it in settings.items() if it} | options, self.pad_token_id)
 
-    def ways(self, examples: list[Any]) -> Iterator[Way]:
+    def variants(self, examples: list[Any]) -> Iterator[Variant]:
         objective = replace(self._objective(self.train_set), precision=Precision(self.precision.device))
         count, batch_size = len(examples), self.args.per_device_train_batch_size
         sizes = {"whole": count, **({"split as configured": batch_size} if batch_size < count else {})}
         if batch_size >= count > 1:
             sizes["split in two"] = -(-count // 2)
-        cuttings = objective.split.cut_alike(examples, [range(size, count, size) for size in sizes.values()])
-        return (Way(name, objective, batches) for name, batches in zip(sizes, cuttings, strict=True))
+        cuttings = objective.splitter.cut_alike(examples, [range(size, count, size) for size in sizes.values()])
+        return (Variant(name, objective, batches) for name, batches in zip(sizes, cuttings, strict=True))
 
     def _objective(self, examples: ExampleSet, needs_labels: bool = False) -> ModelLoss:
         """Build the objective. The loss is measured on first use, since a subclass may set it up after `__init__`."""
@@ -232,17 +234,18 @@ class CollatedTask(Task[TrainingArguments]):
         if args._compiles and getattr(self._compiled, "_orig_mod", None) is not model:  # which keeps its usual names
             backend = args.torch_compile_backend or "inductor"
             self._compiled = torch.compile(model, backend=backend, mode=args.torch_compile_mode)
-        split = replace(objective.split, together=averaging.collated_together, can_halve=bool(averaging.exact))
-        return replace(objective, unit=averaging.unit, split=split, model=self._compiled if args._compiles else model)
+        splitter = replace(objective.splitter, together=averaging.collated_together, can_halve=bool(averaging.exact))
+        model = self._compiled if args._compiles else model
+        return replace(objective, unit=averaging.unit, splitter=splitter, model=model)
 
     def _trimming(self, objective: ModelLoss) -> Trimming | None:
         args, is_known = self.args, not self.is_users_own and measuring.has_transformers_loss(self.model)
         # Under FSDP2 every pass gathers all the weights, and a compiled model would be compiled for each shape.
-        if not is_known or objective.split.together or args._is_sharded or args._compiles:
+        if not is_known or objective.splitter.together or args._is_sharded or args._compiles:
             return None
         found = measuring.measure_trimming(objective, self.train_set, args.per_device_train_batch_size)
         return self.processes.from_main("the measurement of the padding", lambda: found)
 
     def _group_size(self, objective: ModelLoss) -> int:
         """Evaluate a batch at a time, so that a random collator draws the same for it on any rank."""
-        return _EVAL_ROWS_PADDED_TOGETHER if objective.split.together else self.args.per_device_eval_batch_size
+        return _EVAL_ROWS_PADDED_TOGETHER if objective.splitter.together else self.args.per_device_eval_batch_size

@@ -49,7 +49,7 @@ class Budgeting:
     checkpointing: Checkpointing
 
     def __post_init__(self) -> None:
-        self.scorer, self.split, self.args = self.objective.scorer, self.objective.split, self.objective.args
+        self.scorer, self.splitter, self.args = self.objective.scorer, self.objective.splitter, self.objective.args
 
     def plan(self) -> MemoryPlan:
         """Choose for all ranks alike, and say what was chosen."""
@@ -75,7 +75,7 @@ class Budgeting:
         def fits(tokens: int) -> bool:
             return self._bytes(tokens, plain, kept) <= usable
 
-        largest = self._longest * self.split.sequences_per_example
+        largest = self._longest * self.splitter.sequences_per_example
         largest = largest if fits(largest) else self._largest_example(largest)
         is_refused = args._refuses_checkpointing
         may_start = getattr(model, "supports_gradient_checkpointing", False) and not (is_on or is_refused)
@@ -85,20 +85,22 @@ class Budgeting:
                 kept = self._growth(training=True)
 
         room = bisect_right(range(1, self._cap + 1), False, key=lambda tokens: not fits(tokens))
-        room = self._cap if room == self._cap or self.split.token_budget else _rounded_down(max(room, 1))
+        room = self._cap if room == self._cap or self.splitter.token_budget else _rounded_down(max(room, 1))
         shortfall = None
         if not fits(largest):
             shortfall = f"the longest example, of up to {largest:,} tokens,"
-        elif self.split.token_budget and not fits(self._wanted):
-            shortfall = f"max_tokens_per_micro_batch={self.split.token_budget}"
-        usual = self._wanted if self.split.token_budget else min(room, self._wanted)
+        elif self.splitter.token_budget and not fits(self._wanted):
+            shortfall = f"max_tokens_per_micro_batch={self.splitter.token_budget}"
+        usual = self._wanted if self.splitter.token_budget else min(room, self._wanted)
         needed = self._bytes(max(largest, usual), plain, kept)
         return MemoryPlan(room, starts, free, round(needed) if math.isfinite(needed) else None), shortfall
 
     def _announce(self, plan: MemoryPlan, shortfall: str | None) -> None:
         free = f"{plan.free_bytes / 1e9:.3g} GB free"
         needed = f", about {plan.needed_bytes / 1e9:.3g} GB needed" if plan.needed_bytes else ""
-        most, ample = replace(self.split, room=plan.room).budget(self._longest, self.args.per_device_train_batch_size)
+        most, ample = replace(self.splitter, room=plan.room).budget(
+            self._longest, self.args.per_device_train_batch_size
+        )
         size = f"about {ample:,} tokens, and at most {most:,}" if ample and ample < most else f"at most {most:,} tokens"
         checkpointing = ", with activation checkpointing for the longest example" if plan.checkpointing else ""
         log.info(f"Memory: {free}{needed}; micro-batches of {size}{checkpointing}.")
@@ -174,7 +176,7 @@ class Budgeting:
             for length in (unit, 2 * unit, 4 * unit):
                 places = np.arange(length + 1)
                 sequence = TokenSequence(places % scorer.head.vocabulary_size, places == length)
-                batches = objective.split([Example((sequence,), "a trial of memory")], 1)
+                batches = objective.splitter([Example((sequence,), "a trial of memory")], 1)
                 with between_steps(scorer.model):
                     sizes[length] = saved_bytes(scorer.model, objective, batches, training=training)
         except OutOfMemory:
@@ -186,12 +188,12 @@ class Budgeting:
     @cached_property
     def _cap(self) -> int:
         """The budget if memory were no object."""
-        return replace(self.split, room=_UNBOUNDED).budget(self._longest, self.args.per_device_train_batch_size).most
+        return replace(self.splitter, room=_UNBOUNDED).budget(self._longest, self.args.per_device_train_batch_size).most
 
     @cached_property
     def _wanted(self) -> int:
         """The largest micro-batch that there could be if memory were no object."""
-        example = self.split.block_length or self.split.sequences_per_example * self._longest
+        example = self.splitter.block_length or self.splitter.sequences_per_example * self._longest
         return min(max(self._cap, example), self.args._step_size * example)
 
     @cached_property
@@ -206,7 +208,7 @@ class Budgeting:
     def _largest_example(self, bound: int) -> int:
         """Count the tokens of the largest example. On a tree its sequences share a prompt, which lowers the bound."""
         examples = self.examples
-        is_shared = self.split.sequences_per_example > 1 and self.scorer.planner.layout == "tree"
+        is_shared = self.splitter.sequences_per_example > 1 and self.scorer.planner.layout == "tree"
         if not (is_shared and isinstance(examples, Prepared) and (examples.count or 0) <= _MOST_EXAMPLES_READ):
             return bound
         every = ([it.ids for it in examples.fetch([index])[0].sequences] for index in range(examples.count or 0))

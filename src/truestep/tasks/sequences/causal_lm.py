@@ -128,7 +128,7 @@ class CausalLM:
             return EarlierPolicy(policy, join(), None if source.is_loaded else load, digests)
         model = load(rounds=(rounds := not moves and self._rounds(source)), digests=digests)
         if not {weight for weight in policy.model.parameters() if weight.requires_grad}.isdisjoint(model.parameters()):
-            raise InputError("ref_model shares trained weights with model, so it would move. Leave it None for a copy.")
+            raise InputError("ref_model shares trained weights with model, so it would move. Pass a copy of it.")
         source.let_go()
         load_again = None if source.is_loaded else partial(load, rounds=rounds)
         rounding = Rounding(digests, load) if rounds else None

@@ -9,6 +9,7 @@ from typing import Any, Generic
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from truestep.config.losses import name_of
 from truestep.data.examples import Example, sequences_of
 from truestep.distributed.base import Processes
 from truestep.errors import InputError
@@ -34,7 +35,7 @@ class Scored(Generic[Scores]):
     ref_log_probs: Tensor | None = None
     """One for each trained token, if the task has a reference."""
     columns: dict[str, Tensor] = field(default_factory=dict)
-    """Those that have been read."""
+    """The columns that `column` has returned so far."""
 
     @cached_property
     def lengths(self) -> list[int]:
@@ -61,8 +62,24 @@ class MissingColumn(InputError):
         self.name = name
 
 
+def checked_losses(losses: object, like: Tensor, function: object, noun: str, *, is_trained: bool = True) -> Tensor:
+    """Require that a user's `function` returned one loss a `noun`, as `like` has, with a gradient."""
+    subject = f"loss_type: {name_of(function)}"
+    if not isinstance(losses, Tensor) or losses.shape != like.shape:
+        found = f"one of shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
+        raise InputError(
+            f"{subject} must return a tensor with one loss a {noun}, of shape {tuple(like.shape)} here, not {found}. "
+            "The trainer takes the mean."
+        )
+    if is_trained and like.requires_grad and not losses.requires_grad:
+        raise InputError(f"{subject} has no gradient: it must use the model's scores without detaching them.")
+    return losses
+
+
 @dataclass(frozen=True)
 class SequenceObjective(Generic[Args]):
+    """Scores a micro-batch of sequences with the model and the head, and hands the result to `loss`."""
+
     scorer: Scorer
     args: Args
     token_budget: int | None = None
@@ -74,7 +91,7 @@ class SequenceObjective(Generic[Args]):
         """Sum each term of the loss over a micro-batch. By default it is the negative log-likelihood."""
         return Sums({"nll": Term(-batch.scores.log_probs.sum(), "label_tokens")})
 
-    def own_losses(self, batch: Scored[Any]) -> list[Tensor]:
+    def user_losses(self, batch: Scored[Any]) -> list[Tensor]:
         """Call just the loss functions that the user gave, so that they can be tried before step 1."""
         return []
 
@@ -83,7 +100,7 @@ class SequenceObjective(Generic[Args]):
         return self.scorer.head
 
     @property
-    def split(self) -> SequenceSplitter:
+    def splitter(self) -> SequenceSplitter:
         planner, device = self.scorer.planner, self.scorer.precision.device
         return SequenceSplitter(planner, device, self.token_budget, bool(self.router_loss), self.head.reads_every_token)
 

@@ -29,7 +29,7 @@ class SequenceSplitter:
     """For sizing only."""
     block_length: int | None = None
     keeps_examples_whole: bool = True
-    """Without it each sequence becomes an example, which a sum over tokens allows."""
+    """If False, an example's sequences may go to different micro-batches, which suits only a sum over tokens."""
     more_counts: Callable[[Sequence[Example]], dict[str, int]] = lambda _: {}
     """Counts further units that a loss may average over."""
     room: int | None = None

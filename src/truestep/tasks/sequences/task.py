@@ -11,11 +11,11 @@ from torch import nn
 
 from truestep.checkpoint.finding import Checkpoint
 from truestep.config.language_model import LanguageModelArguments
-from truestep.data.encoding.statistics import tell_unused
 from truestep.data.examples import Example
 from truestep.data.sampling import Sampler
-from truestep.data.sets import ExampleSet, Prepared
-from truestep.engine.comparison import Way
+from truestep.data.sets import ExampleSet, Prepared, checksum
+from truestep.distributed.agreement import require_same
+from truestep.engine.comparison import Variant
 from truestep.engine.loader import Loader
 from truestep.engine.memory import MemoryPlan
 from truestep.engine.schedule import Schedule
@@ -35,14 +35,13 @@ from truestep.tasks.base import Checkpointing, Context, Options, Task
 from truestep.tasks.sequences.budgeting import Budgeting
 from truestep.tasks.sequences.causal_lm import CausalLM
 from truestep.tasks.sequences.objective import SequenceObjective
-from truestep.tasks.sequences.own_loss import check_columns, rehearse
 from truestep.tasks.sequences.splitter import SequenceSplitter
+from truestep.tasks.sequences.user_loss import check_columns, dry_run
 
 log = logging.getLogger(__name__)
 
 Args = TypeVar("Args", bound=LanguageModelArguments)
 _UNBOUNDED = 2**62
-_ROWS_REHEARSED = 4
 
 
 class LanguageModelTask(Task[Args]):
@@ -53,15 +52,21 @@ class LanguageModelTask(Task[Args]):
 
     objective_class: type[SequenceObjective[Args]] = SequenceObjective
     balances_experts = True
+    columns: tuple[str, ...] = ()
+    """The numeric columns that the method reads. Every row must have them, and a resumed run the same values."""
+    applies_weights = False
+    """Whether the method reads `weight_column`, which is refused otherwise."""
 
     def __init__(self, context: Context, model: object, **loading: Any) -> None:
         super().__init__(context)
+        if not self.applies_weights:
+            refuse_unsupported(f"{self.name} does not weight rows", weight_column=self.args.weight_column)
         self.lm = CausalLM(model, context.trainer.processing_class, self.args, self.precision, **loading)
         context.trainer.processing_class = self.lm.processing_class
+        self.lm.tokenising.defers_numbers |= bool(self.columns)
         self.reference: Reference | None = None
         self._scorer: Scorer | None = None
         self._room: int | None = None
-        self._columns_read: set[str] | None = None
 
     def reference_settings(self) -> ReferenceSettings | None:
         """Ask for a reference: the `ref_model`, or else the model as it was given. By default, only a `ref_model`."""
@@ -70,7 +75,7 @@ class LanguageModelTask(Task[Args]):
     def objective(self) -> SequenceObjective[Args]:
         """Build the objective for the settings and the model as they are now."""
         args, settings = self.args, self.reference_settings()
-        if self._scorer is None or not self._scorer.was_measured_on(self.model):
+        if self._scorer is None or not self._scorer.was_probed_on(self.model):
             if self.reference:
                 raise InputError(
                     "trainer.model was replaced, or its head was, after the trainer had measured it. Build a new one."
@@ -91,7 +96,7 @@ class LanguageModelTask(Task[Args]):
         settings = self.reference_settings()
         digests: Digests | None = {} if settings and len(self.lm.sources) == 1 else None
         with self.context.display.tidy():
-            self.adopt(model := self.lm.load(digests))
+            self.attach_model(model := self.lm.load(digests))
             self._scorer = self.lm.probed(model)
             if settings:
                 with between_steps(model):
@@ -99,35 +104,30 @@ class LanguageModelTask(Task[Args]):
                 self.reference = Reference(frozen, self.args, settings, self.processes)
         self.objective()  # which may refuse a setting, now that the model is known
 
-    def adopt(self, model: nn.Module) -> None:
+    def attach_model(self, model: nn.Module) -> None:
         self.lm.make_ready(model)
-        super().adopt(model)
+        super().attach_model(model)
 
     def begin_run(self) -> tuple[Objective, dict[str, Any]]:
-        objective = self.objective()
-        self._columns_read = read = rehearse(objective, self.train_set.sample(_ROWS_REHEARSED), warns=True)
-        eval_sets = {f"eval_dataset {name}".strip(): it for name, it in self.context.eval_sets.items()}
-        for name, examples in ({"train_dataset": self.train_set} | eval_sets).items():
-            if statistics := examples.statistics:
-                check_columns(read, name, statistics)
-                if statistics.is_for_own_loss:  # only now is it known which numbers the loss reads
-                    tell_unused(name, [it for it in statistics.unused if it in statistics.numbers.keys() - read])
+        objective, read = self.objective(), self.columns_read(self.train_set, warns=True)
+        check_columns(read, "train_dataset", self.train_set.statistics)
+        for name, examples in self.context.eval_sets.items():
+            check_columns(read, f"eval_dataset {name}".strip(), examples.statistics)
         findings: dict[str, object] = {"layout": asdict(objective.scorer.planner), **self.lm.findings}
         if objective.reference:
             findings["reference"] = objective.reference.model.fingerprint
         return objective, findings
 
-    def columns_read(self, examples: ExampleSet) -> set[str]:
-        """Name the columns that the loss reads, as found at the start of the run or else on these examples."""
-        if (read := self._columns_read) is None:
-            read = rehearse(self.objective(), examples.sample(_ROWS_REHEARSED), warns=False)
-        return read | ({self.args.weight_column} if self.args.weight_column else set())
+    def columns_read(self, examples: ExampleSet, *, warns: bool = False) -> set[str]:
+        """Name the columns that are read: the method's, the weights, and those that a user's loss asks for."""
+        found = dry_run(self.objective(), examples, warns=warns) if self.args._has_user_loss else ()
+        return {*self.columns, *filter(None, [self.args.weight_column]), *found}
 
     def identity(self, checkpoint: Checkpoint | None) -> dict[str, dict[str, Any]]:
         identity, examples = super().identity(checkpoint), self.train_set
-        if isinstance(examples, Prepared) and examples.statistics and self._columns_read is not None:
-            checksums = examples.statistics.numbers
-            identity["data"] |= {f"the checksum of {it!r}": checksums[it] for it in sorted(self.columns_read(examples))}
+        checksums = {f"the checksum of {it!r}": checksum(examples, it) for it in sorted(self.columns_read(examples))}
+        require_same(self.processes, "data", checksums)
+        identity["data"] |= checksums
         return identity | ({"reference": {"fingerprint": it.fingerprint(checkpoint)}} if (it := self._in_run) else {})
 
     def before_steps(self, schedule: Schedule, checkpoint: Checkpoint | None) -> None:
@@ -147,7 +147,7 @@ class LanguageModelTask(Task[Args]):
                 examples += [example for it in self.context.eval_sets.values() for example in _all_of(it)]
                 in_run.reference.precompute(examples, display.counter)
             is_replaced = Path(self.lm.sources[-1].name).resolve() == self.args._folder.resolve()
-            in_run.put_away(is_needed=not precomputes or self.collects, is_source_replaced=is_replaced)
+            in_run.store_and_release(is_needed=not precomputes or self.collects, is_source_replaced=is_replaced)
 
     def plan_memory(self, stored: MemoryPlan | None, checkpointing: Checkpointing) -> MemoryPlan | None:
         if stored:
@@ -162,8 +162,8 @@ class LanguageModelTask(Task[Args]):
 
     def loader(self, examples: ExampleSet, sampler: Sampler, objective: Objective, *, training: bool) -> Loader:
         loader = super().loader(examples, sampler, objective, training=training)
-        if isinstance(loader.split, SequenceSplitter):
-            loader.split = replace(loader.split, room=self._room)
+        if isinstance(loader.splitter, SequenceSplitter):
+            loader.splitter = replace(loader.splitter, room=self._room)
         return loader
 
     def after_step(self, step: int) -> None:
@@ -177,21 +177,20 @@ class LanguageModelTask(Task[Args]):
     def evaluate(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, generation: Options) -> dict[str, Any]:
         refuse_unsupported(f"{self.name.upper()}'s evaluation makes no predictions", **generation)
         objective, display = self.objective(), self.context.display
-        if examples.statistics:
-            check_columns(self.columns_read(examples), "the eval set", examples.statistics)
+        check_columns(self.columns_read(examples), "the eval set", examples.statistics)
         if (reference := objective.reference) and reference.settings.precomputes:
             with display.tidy():
                 reference.precompute(_all_of(examples), display.counter)
-        figures = self.measure(examples, objective, _UNBOUNDED if objective.couples_a_step else None)
+        figures = self.evaluate_objective(examples, objective, _UNBOUNDED if objective.couples_a_step else None)
         if reference and reference.settings.sync_steps:
             reference.forget()
         return figures
 
-    def ways(self, examples: list[Any]) -> Iterator[Way]:
+    def variants(self, examples: list[Any]) -> Iterator[Variant]:
         objective, args = self.objective(), self.args
         layout, own = objective.scorer.planner.layout, objective.reference
         plain = partial(_plain, with_own_logits=isinstance(objective.head, VocabularyHead))
-        ways: list[tuple[str, Callable[[Scorer], Scorer], int | None]] = [
+        variants: list[tuple[str, Callable[[Scorer], Scorer], int | None]] = [
             ("plain: a sequence at a time", plain, 1),
             (f"{layout}, whole", _without_autocast, _UNBOUNDED),
             (f"{layout}, split as configured", _without_autocast, args.max_tokens_per_micro_batch),
@@ -199,10 +198,10 @@ class LanguageModelTask(Task[Args]):
         ]
         # A reference that is rounded cannot score finely enough to be compared with itself.
         scored_once = Reference(own.model, args, own.settings, self.processes) if own and own.model.is_rounded else None
-        for name, change, budget in ways:
+        for name, change, budget in variants:
             reference = scored_once or (own and Reference(own.model, args, own.settings, self.processes, change))
             changed = replace(objective, scorer=change(objective.scorer), reference=reference, token_budget=budget)
-            yield Way(name, changed, changed.split(examples, args.per_device_train_batch_size))
+            yield Variant(name, changed, changed.splitter(examples, args.per_device_train_batch_size))
 
     @property
     def _in_run(self) -> ReferenceInRun | None:

@@ -43,6 +43,7 @@ class Tokenising:
         self, tokenizer: PreTrainedTokenizerBase | None, args: LanguageModelArguments, sources: Sequence[ModelSource]
     ) -> None:
         self._tokenizer, self._args, self._sources = tokenizer, args, sources
+        self.defers_numbers = args._has_user_loss
         self._display = Display(lambda: bool(args.disable_tqdm) or not join().is_main)
         self._train_prompts: NDArray[np.int64] | None = None
         self.day = join().from_main("the template's date", self._day_of_the_run) if prints_date(tokenizer) else None
@@ -54,7 +55,7 @@ class Tokenising:
         return TokenRecipe(
             *(self._tokenizer, formats, Truncation(args.max_length, keep_end=args.truncation_mode == "keep_end")),
             weight_column=args.weight_column,
-            is_for_own_loss=args._has_own_loss,
+            defers_numbers=self.defers_numbers,
             encoding=args.encoding,
             columns=args._columns,
             as_chat=args.as_chat,
@@ -65,7 +66,7 @@ class Tokenising:
     def examples(self, dataset: object, name: str, use: Use, recipe: TokenRecipe) -> ExampleSet:
         """Read, check and tokenise a dataset, or take its tokens from the cache, and report on it."""
         if use == "predict":
-            recipe = replace(recipe, weight_column=None, is_for_own_loss=True)  # a test set need have no weights
+            recipe = replace(recipe, weight_column=None, defers_numbers=True)  # a test set need have no weights
         splits = ("train",) if use == "train" else ("test", "validation")
         expected = (*recipe.columns.values(), recipe.text_field)
         table = read_table(dataset, name, Reading(recipe.encoding, expected, default_splits=splits))
