@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
-from typing import TypeVar
+from importlib import import_module
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -64,3 +65,11 @@ def refuse_unsupported(reason: str, **arguments: object) -> None:
     """Raise an `InputError` that names each of the arguments that is not None."""
     if given := [name for name, value in arguments.items() if value is not None]:
         raise InputError("\n".join(f"{name} is not supported: {reason}." for name in given))
+
+
+def library(module: str, purpose: str, extra: str | None = None) -> Any:
+    """Import an optional dependency, or name the extra that installs it."""
+    try:
+        return import_module(module)
+    except ImportError:
+        raise InputError(f"{purpose} needs {extra or module}: pip install 'truestep[{extra or module}]'.") from None

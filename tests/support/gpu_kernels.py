@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention import flex_attention
 from torch.nn.attention.varlen import varlen_attn
 
-from truestep.scoring import attention, flash, flex, kernel_check, probe
+from truestep.scoring import attention, flash, flex, kernel_check
 
 
 def plain_varlen_attn(*given, **named):
@@ -49,6 +49,5 @@ def install(monkeypatch, varlen=plain_varlen_attn, flex_kernel=plain_flex_attent
     monkeypatch.setattr(flash, "varlen_attn", lambda *a, **k: calls.append("varlen_attn") or varlen(*a, **k))
     monkeypatch.setattr(flex, "compiled_kernel", lambda: calls.append("flex_attention") or flex_kernel)
     monkeypatch.setattr(kernel_check, "_verdicts", {})
-    for module in (attention, probe):
-        monkeypatch.setattr(module, "is_a_gpu", lambda _: True)
+    monkeypatch.setattr(attention, "is_a_gpu", lambda _: True)
     return calls

@@ -62,7 +62,7 @@ class UnlikelihoodTask(LanguageModelTask):
 
 
 class UnlikelihoodTrainer(BaseTrainer):
-    task_class = UnlikelihoodTask
+    task_class, _config_class = UnlikelihoodTask, UnlikelihoodConfig
 
     def __init__(self, model, args, **more):
         super().__init__(partial(self.task_class, model=model), args, **more)

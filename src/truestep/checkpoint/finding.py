@@ -10,7 +10,7 @@ from typing import Any
 
 from truestep.checkpoint.manifest import Damaged, read_manifest, verified
 from truestep.errors import InputError
-from truestep.tracking.records import read_record
+from truestep.tracking.report import read_record
 
 log = logging.getLogger(__name__)
 

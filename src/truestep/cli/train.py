@@ -47,7 +47,6 @@ def train(job: Job) -> int:
 
 
 def _run(job: Job) -> int:
-
     train_rows, eval_rows = read_inputs(job)
     for note in _notes_on_unused(job, evaluates=eval_rows is not None):
         log.info(note)
@@ -82,7 +81,6 @@ def _notes_on_unused(job: Job, *, evaluates: bool) -> Iterator[str]:
 
 
 def _adapter_arguments(job: Job) -> dict[str, Any]:
-
     lora, arguments = job.lora, {}
     if lora.use_peft:
         is_continued = stored_adapter(os.path.expanduser(job.model), {"revision": lora.model_revision}) is not None

@@ -20,37 +20,34 @@ ONCE_ARGUMENTS = (
 )
 
 
-def takes_older_arguments(config_class: type[RunArguments]) -> Callable[[Constructor], Constructor]:
-    """Let a constructor take `tokenizer`, settings as keywords, and plain `TrainingArguments` for `config_class`."""
+def takes_older_arguments(constructor: Constructor) -> Constructor:
+    """Let a trainer's constructor take `tokenizer`, settings as keywords, and plain `TrainingArguments` for its own."""
+    signature = inspect.signature(constructor)
 
-    def decorate(constructor: Constructor) -> Constructor:
-        signature = inspect.signature(constructor)
+    @wraps(constructor)
+    def called(trainer: Any, /, *positional: object, **named: object) -> None:
+        config_class = trainer._config_class
         settings = [it for it in ONCE_ARGUMENTS if hasattr(config_class, it) and config_class is not TrainingArguments]
+        tokenizer = named.pop("tokenizer", None)
+        older = {name: it for name in settings if (it := named.pop(name, None)) is not None}
+        call = signature.bind(trainer, *positional, **named)
+        given = call.arguments
+        if tokenizer is not None:
+            if given.get("processing_class") is not None:
+                raise InputError("tokenizer is the older name of processing_class. Pass one.")
+            given["processing_class"] = tokenizer
+        args: Any = given.get("args")
+        is_other = isinstance(args, TrainingArguments) and not isinstance(args, config_class)
+        if is_other and declared_fields(args).keys() == declared_fields(TrainingArguments).keys():
+            args = given["args"] = _as(config_class, args)
+        if older and args is None:
+            args = given["args"] = config_class()
+        if older and isinstance(args, config_class):
+            given["args"] = copy.copy(args)  # or else they would reach the caller's next trainer
+            vars(given["args"]).update(older)
+        constructor(*call.args, **call.kwargs)
 
-        @wraps(constructor)
-        def called(*positional: object, **named: object) -> None:
-            tokenizer = named.pop("tokenizer", None)
-            older = {name: it for name in settings if (it := named.pop(name, None)) is not None}
-            call = signature.bind(*positional, **named)
-            given = call.arguments
-            if tokenizer is not None:
-                if given.get("processing_class") is not None:
-                    raise InputError("tokenizer is the older name of processing_class. Pass one.")
-                given["processing_class"] = tokenizer
-            args: Any = given.get("args")
-            is_other = isinstance(args, TrainingArguments) and not isinstance(args, config_class)
-            if is_other and declared_fields(args).keys() == declared_fields(TrainingArguments).keys():
-                args = given["args"] = _as(config_class, args)
-            if older and args is None:
-                args = given["args"] = config_class()
-            if older and isinstance(args, config_class):
-                given["args"] = copy.copy(args)  # or else they would reach the caller's next trainer
-                vars(given["args"]).update(older)
-            constructor(*call.args, **call.kwargs)
-
-        return cast(Constructor, called)
-
-    return decorate
+    return cast(Constructor, called)
 
 
 def _as(config_class: type[RunArguments], args: TrainingArguments) -> RunArguments:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from truestep.config import upstream
 from truestep.config.base import Settings, raise_all
 from truestep.config.values import setting, untyped_value
-from truestep.errors import InputError, attempt, explaining
+from truestep.errors import InputError, attempt, explaining, library
 
 if TYPE_CHECKING:
     from datasets import DatasetDict, IterableDatasetDict  # type: ignore[import-untyped]
@@ -106,24 +106,22 @@ def _as_config(entry: object) -> DatasetConfig:
 
 def get_dataset(mixture_config: DatasetMixtureConfig) -> "DatasetDict | IterableDatasetDict":
     """Load the datasets of `mixture_config` and join them as the split `train`, less a `test` if it asks for one."""
-    from truestep.data.reading.tables import datasets_library
-
     mixture_config.validate()
     if not (entries := mixture_config.datasets):
         raise InputError("The mixture has no datasets.")
-    library, parts = datasets_library("A mixture of datasets"), []
+    datasets, parts = library("datasets", "A mixture of datasets"), []
     for entry in entries:
         place = {name: getattr(entry, name) for name in ("name", "data_dir", "data_files", "split")}
         with explaining(f"datasets: {entry.path} cannot be read"):
-            dataset = library.load_dataset(entry.path, **place, streaming=mixture_config.streaming)
+            dataset = datasets.load_dataset(entry.path, **place, streaming=mixture_config.streaming)
             parts.append(dataset if entry.columns is None else dataset.select_columns(entry.columns))
     if entries[0].fraction is not None:
         # As many rows as there can be with no row taken twice.
         scale = min(len(part) / entry.fraction for part, entry in zip(parts, entries, strict=True) if entry.fraction)
         parts = [part.take(round(scale * entry.fraction)) for part, entry in zip(parts, entries, strict=True)]
     with explaining("datasets: they cannot be joined"):
-        joined = library.concatenate_datasets(parts)
+        joined = datasets.concatenate_datasets(parts)
     if not (size := mixture_config.test_split_size):
-        return (library.IterableDatasetDict if mixture_config.streaming else library.DatasetDict)(train=joined)
+        return (datasets.IterableDatasetDict if mixture_config.streaming else datasets.DatasetDict)(train=joined)
     with explaining("test_split_size does not fit the mixture"):
         return joined.train_test_split(test_size=size if size < 1 else int(size), seed=_SPLIT_SEED)

@@ -14,7 +14,7 @@ from transformers import Adafactor, get_scheduler
 from truestep.config.base import changed_names
 from truestep.config.training import OF_ADAM, SCHEDULES_ON_A_METRIC, RunArguments
 from truestep.config.values import in_steps
-from truestep.errors import InputError, one_line
+from truestep.errors import InputError, explaining
 from truestep.models.parts import weights_by_module
 
 _NORM_CLASS = re.compile(r"Norm(?![a-z])")
@@ -65,25 +65,18 @@ def notes_on_own_optimizer(
             yield f"{', '.join(idle)} has no effect on your own {kind}."
 
 
-def check_optimizer_is_there(args: RunArguments) -> None:
-    if args.optim.endswith("bit") and not find_spec("bitsandbytes"):
-        raise InputError(f"optim={args.optim!r} needs bitsandbytes: pip install 'truestep[qlora]'.")
-
-
 def build_schedule(optimizer: Optimizer, args: RunArguments, total_steps: int) -> LRScheduler:
     warmup = in_steps(args.warmup_steps, total_steps)
     options = args.lr_scheduler_kwargs or {}
     if args.lr_scheduler_type in SCHEDULES_ON_A_METRIC:
         options = {"mode": "max" if args.greater_is_better else "min", **options}
-    try:
-        return get_scheduler(args.lr_scheduler_type, optimizer, warmup, total_steps, options)
-    except (TypeError, ValueError) as error:
-        raise InputError(
-            f"lr_scheduler_type={args.lr_scheduler_type!r} does not work with "
-            f"lr_scheduler_kwargs={args.lr_scheduler_kwargs}: {one_line(error)}"
-        ) from None
+    kind, given = args.lr_scheduler_type, args.lr_scheduler_kwargs
+    with explaining(f"lr_scheduler_type={kind!r} does not work with lr_scheduler_kwargs={given}"):
+        return get_scheduler(kind, optimizer, warmup, total_steps, options)
 
 
-def check_schedule(args: RunArguments, total_steps: int) -> None:
-    """Build the schedule on a dummy optimizer, so that a mistake shows before the model is loaded."""
+def check_optimizer_settings(args: RunArguments, total_steps: int) -> None:
+    """Check the optimizer and build the schedule on a dummy, so that a mistake shows before the model is loaded."""
     build_schedule(torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate), args, total_steps)
+    if args.optim.endswith("bit") and not find_spec("bitsandbytes"):
+        raise InputError(f"optim={args.optim!r} needs bitsandbytes: pip install 'truestep[qlora]'.")

@@ -3,9 +3,8 @@
 import dataclasses
 import json
 from contextlib import suppress
-from importlib import import_module
+from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,19 +13,13 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
-from truestep.errors import InputError, TruestepError, explaining, one_line
+from truestep.errors import InputError, TruestepError, explaining, library, one_line
 
 if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
 
 _NOT_ABOUT_THE_ADAPTER = ("base_model_name_or_path", "inference_mode", "init_lora_weights", "peft_version", "task_type")
-
-
-def peft() -> ModuleType:
-    try:
-        return import_module("peft")
-    except ImportError:
-        raise InputError("Adapters need PEFT: pip install 'truestep[peft]'.") from None
+peft = partial(library, "peft", "An adapter")
 
 
 def stored_adapter(name: str, hub_options: dict[str, Any]) -> dict[str, Any] | None:

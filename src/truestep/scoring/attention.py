@@ -12,7 +12,7 @@ from truestep.models.devices import is_a_gpu
 from truestep.models.modes import attending_by, is_flash
 from truestep.scoring.flash import Branches, keys_a_node, most_keys_a_node
 from truestep.scoring.flex import Blocks, bucket_of
-from truestep.scoring.kernel_check import FLEX, VARLEN, Variant, passes
+from truestep.scoring.kernel_check import FLEX, VARLEN, KernelCase, passes
 from truestep.scoring.sdpa import Scoring, Tiles
 from truestep.scoring.tree import TokenTree
 
@@ -53,14 +53,14 @@ class TreePattern:
         is_usual = is_half and scoring.softcap is None and scoring.sinks is None and query.shape[3] == value.shape[3]
         is_wide = self._keys_a_node() > most_keys_a_node(query.shape[1] // key.shape[1])
         suits_varlen = self._kernel == VARLEN and is_usual and not is_wide
-        if suits_varlen and passes(VARLEN, Variant.of(query, key, value, scoring)):
+        if suits_varlen and passes(VARLEN, KernelCase.of(query, key, value, scoring)):
             return VARLEN
-        return FLEX if passes(FLEX, Variant.of(query, key, value, scoring, bucket_of(self._tree))) else "sdpa"
+        return FLEX if passes(FLEX, KernelCase.of(query, key, value, scoring, bucket_of(self._tree))) else "sdpa"
 
 
-def kernel_for_trees(implementation: str, device: torch.device) -> str:
-    """Name the kernel to prefer for a model with this `attn_implementation`."""
-    if implementation == "eager" or is_flash(implementation):
+def kernel_for_trees(implementation: str, device: torch.device, supports_sdpa: bool = True) -> str:
+    """Name the kernel to prefer. A family that is eager only as SDPA lacks its sinks or soft cap gets a GPU's too."""
+    if is_flash(implementation) or (implementation == "eager" and (supports_sdpa or not is_a_gpu(device))):
         return implementation
     if not is_a_gpu(device):  # elsewhere `varlen_attn` does not run, and FlexAttention has no backward pass
         return "sdpa"

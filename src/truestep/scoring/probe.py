@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from truestep.errors import InputError, one_line
-from truestep.models.devices import is_a_gpu
 from truestep.models.modes import DropoutSwitch, attending_by, is_flash, on_trial
 from truestep.models.parts import Signature
 from truestep.models.precision import Precision, is_coarse, split_tolerance
@@ -54,7 +53,7 @@ def probe(model: PreTrainedModel, precision: Precision, requested: str, role: st
             raise InputError(f"layout={requested!r} does not suit {name}: {failures[requested]}. Use layout='auto'.")
         row_limit = limits.row_limit(config, planner.layout, trial.windows_handled)
         is_ours = has_pattern(planner.layout, planner.packing)
-        attention = _preferred_kernel(model, own, device) if is_ours else own
+        attention = kernel_for_trees(own, device, getattr(model, "_supports_sdpa", True)) if is_ours else own
         is_half = (precision.autocast_dtype or model.dtype).itemsize < 4
         planner = Planner(planner.layout, row_limit, limits.rope_limit(config), attention, planner.packing, is_half)
 
@@ -103,12 +102,6 @@ def _fastest_first(model: PreTrainedModel, own: str) -> Iterator[tuple[Layout, P
         yield "packed", "pattern"
     yield "packed", "bounds" if Signature(model).takes_any_keyword else "positions"
     yield "padded", "positions"
-
-
-def _preferred_kernel(model: PreTrainedModel, own: str, device: torch.device) -> str:
-    """Choose the tree's kernel. A family that is eager only as SDPA lacks its sinks or soft cap gets a GPU's too."""
-    is_for_want_of_sdpa = own == "eager" and is_a_gpu(device) and not getattr(model, "_supports_sdpa", True)
-    return kernel_for_trees("sdpa" if is_for_want_of_sdpa else own, device)
 
 
 def _check_flash(model: PreTrainedModel, head: nn.Module, precision: Precision, planner: Planner) -> None:

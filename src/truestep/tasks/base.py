@@ -202,7 +202,7 @@ class Task(ABC, Generic[Args]):
         objective: Objective,
         group_size: int | None = None,
         on_part: Callable[[Work, list[Any]], None] = lambda *_: None,
-    ) -> dict[str, float]:
+    ) -> dict[str, Any]:
         """Average the objective's loss and metrics over a dataset. The random state of training is left as it was.
 
         `group_size` examples are split at a time: by default several batches, so that more prefixes are shared.

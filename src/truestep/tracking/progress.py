@@ -53,11 +53,6 @@ class Display:
                 self._bars.stop()
 
     @contextmanager
-    def training(self, total_steps: int, done: int) -> Iterator["TrainingProgress"]:
-        with self.bar("training", total_steps) as advance_bar:
-            yield TrainingProgress(advance_bar, total_steps, done, in_lines=not self.has_bars)
-
-    @contextmanager
     def counter(self, description: str, total: int | None) -> Iterator[Callable[[int], None]]:
         """Show a bar, or without a terminal log a line now and then."""
         done, last_line = 0, time.perf_counter()
@@ -84,13 +79,14 @@ class Display:
 
 
 class TrainingProgress:
-    def __init__(self, advance_bar: Callable[..., None], total_steps: int, done: int, *, in_lines: bool) -> None:
+    def __init__(self, display: Display, stack: ExitStack, total_steps: int, done: int) -> None:
         """Report the loss, the speed and the time left. `done` steps were taken before the run was resumed."""
-        self._advance_bar, self._total_steps, self._done, self._in_lines = advance_bar, total_steps, done, in_lines
+        self._advance_bar = stack.enter_context(display.bar("training", total_steps))
+        self._total_steps, self._done, self._in_lines = total_steps, done, not display.has_bars
         self._steps = self._tokens = self._examples = 0
         self._started = self._last_line = time.perf_counter()
         self._at_last_speed = self._started, 0
-        advance_bar(done)
+        self._advance_bar(done)
 
     def step(self, loss: float | None, tokens: int, examples: int) -> None:
         self._steps += 1

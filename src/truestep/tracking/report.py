@@ -1,4 +1,4 @@
-"""`report.html`: the files of one run or several as a page that needs nothing else."""
+"""Reads the files of one run or several, and makes `report.html` of them: a page that needs nothing else."""
 
 import json
 import os
@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from truestep.errors import InputError
-from truestep.tracking.records import read_lines, read_record
 
 _MOST_POINTS = 2000  # in a line; a chart has no more pixels
 
@@ -46,6 +45,27 @@ def write_report(folders: Sequence[Path], path: Path) -> None:
         with suppress(OSError):
             new.unlink()
         raise InputError(f"{path} cannot be written: {error.strerror}.") from None
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """Read the rows of a JSONL file that may be absent, or cut short by a kill."""
+    rows = []
+    with suppress(OSError), path.open(encoding="utf-8", errors="replace") as file:
+        for line in file:
+            with suppress(ValueError):
+                rows.append(json.loads(line, parse_constant=lambda _: None))
+    return [row for row in rows if isinstance(row, dict) and isinstance(row.get("step"), int)]
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    try:
+        record = json.loads((folder / "run.json").read_bytes(), parse_constant=lambda _: None)
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise InputError(f"{folder} holds no run: its run.json cannot be read ({cause}).") from None
+    if not isinstance(record, dict) or not isinstance(record.get("settings"), dict):
+        raise InputError(f"{folder} holds no run: its run.json is not truestep's.")
+    return record
 
 
 def _run(folder: Path) -> dict[str, Any]:

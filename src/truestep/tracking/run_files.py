@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from truestep.errors import InputError
-from truestep.tracking.records import read_lines
-from truestep.tracking.report import write_report
+from truestep.tracking.report import read_lines, write_report
 
 log = logging.getLogger(__name__)
 

@@ -22,7 +22,7 @@ from truestep.data.sets import ExampleSet
 from truestep.distributed.agreement import require_shared_folder
 from truestep.distributed.joining import join, on_all_processes
 from truestep.engine.callbacks import Callback, Callbacks
-from truestep.engine.optimizers import check_optimizer_is_there, check_schedule
+from truestep.engine.optimizers import check_optimizer_settings
 from truestep.engine.schedule import Schedule, settle_metric
 from truestep.errors import InputError, first_few, one_line
 from truestep.models.generation import restore_cache
@@ -54,10 +54,12 @@ OptimizerClass: TypeAlias = tuple[type[Optimizer], dict[str, Any]]
 class BaseTrainer(AsInTransformers):
     """Trains, evaluates and saves whatever its task says. `task` builds that from the trainer's `Context`."""
 
+    _config_class: type[RunArguments] = RunArguments
+
     def __init__(
         self,
         task: Callable[[Context], Task[Any]],
-        args: RunArguments,
+        args: RunArguments | None = None,
         train_dataset: object = None,
         eval_dataset: object = None,
         processing_class: object = None,
@@ -66,13 +68,19 @@ class BaseTrainer(AsInTransformers):
         optimizer_cls_and_kwargs: OptimizerClass | None = None,
     ) -> None:
         show_messages()
+        if not isinstance(args := self._config_class() if args is None else args, self._config_class):
+            found = f"{type(args).__module__}.{type(args).__name__}"
+            raise InputError(f"args must be a truestep.{self._config_class.__name__}, not a {found}.")
         args.validate()
         self.args, self.processing_class, self._processes = args, processing_class, join()
         self._apply_settings()
         self._session = Session.claim(args, self._processes)  # first, since a sweep changes the settings
         checks.launch_is_honoured(args)
         check_overrides_are_called(self)
-        checks.optimizers_are_whole(optimizers, optimizer_cls_and_kwargs)
+        if optimizers[0] is not None and optimizer_cls_and_kwargs is not None:
+            raise InputError("Pass either optimizers or optimizer_cls_and_kwargs, not both.")
+        if optimizers[0] is None and optimizers[1] is not None:
+            raise InputError("optimizers holds a schedule, but not the optimizer that it belongs to.")
         self._logged_as_unused: list[str] = []
         self._log_unused_settings()
         checks.settings_are_shared(args, self._processes)
@@ -273,8 +281,7 @@ class BaseTrainer(AsInTransformers):
         settle_metric(self.args)
         checks.evaluation_fits(self.args, list(self._context.eval_sets), self._task.metric_names())
         schedule = Schedule(self.args, self._task.sampler(self._task.train_set))
-        check_schedule(self.args, schedule.total_steps)
-        check_optimizer_is_there(self.args)
+        check_optimizer_settings(self.args, schedule.total_steps)
         return schedule
 
     def _begin_state(self, state: TrainerState) -> None:

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
@@ -19,8 +19,6 @@ from truestep.tracking.run_files import as_json
 
 log = logging.getLogger(__name__)
 
-Config = TypeVar("Config", bound=RunArguments)
-
 # Read while a trainer is built, to place the model and to prepare the data.
 _SETTLED = (
     *("use_cpu", "bf16", "fp16", "fsdp", "model_init_kwargs", "layout", "disable_dropout", "router_aux_loss_coef"),
@@ -34,15 +32,6 @@ _MAY_DIFFER = (
     *("disable_tqdm", "model_init_kwargs", "output_dir"),
     *("report_to", "run_name", "use_wandb", "wandb_init_kwargs"),
 )
-
-
-def config_or_default(args: object, config_class: type[Config]) -> Config:
-    if args is None:
-        return config_class()
-    if not isinstance(args, config_class):
-        kind = type(args)
-        raise InputError(f"args must be a truestep.{config_class.__name__}, not a {kind.__module__}.{kind.__name__}.")
-    return args
 
 
 def launch_is_honoured(args: RunArguments) -> None:
@@ -66,13 +55,6 @@ def settings_are_shared(args: RunArguments, processes: Processes) -> None:
     for name in _MAY_DIFFER:
         settings.pop(name, None)
     require_same(processes, "settings", settings)
-
-
-def optimizers_are_whole(optimizers: tuple[object, object], optimizer_cls_and_kwargs: object) -> None:
-    if optimizers[0] is not None and optimizer_cls_and_kwargs is not None:
-        raise InputError("Pass either optimizers or optimizer_cls_and_kwargs, not both.")
-    if optimizers[0] is None and optimizers[1] is not None:
-        raise InputError("optimizers holds a schedule, but not the optimizer that it belongs to.")
 
 
 def something_is_trained(model: nn.Module, optimizer: Optimizer | None) -> None:

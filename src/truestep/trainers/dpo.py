@@ -10,7 +10,6 @@ from truestep.distributed.joining import on_all_processes
 from truestep.engine.callbacks import Callback
 from truestep.errors import refuse_unsupported
 from truestep.tasks.dpo import DPOTask
-from truestep.trainers import checks
 from truestep.trainers.base import BaseTrainer, ModelOrName, Optimizers
 
 
@@ -30,8 +29,9 @@ class DPOTrainer(BaseTrainer):
     """
 
     args: DPOConfig
+    _config_class = DPOConfig
 
-    @takes_older_arguments(DPOConfig)
+    @takes_older_arguments
     @on_all_processes
     def __init__(
         self,
@@ -56,5 +56,4 @@ class DPOTrainer(BaseTrainer):
         )
         loading: Any = {"ref_model": ref_model, "peft_config": peft_config, "quantization_config": quantization_config}
         task = partial(DPOTask, model=model, **loading)
-        args = checks.config_or_default(args, DPOConfig)
         super().__init__(task, args, train_dataset, eval_dataset, processing_class, callbacks, optimizers)

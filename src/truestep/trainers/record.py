@@ -15,7 +15,8 @@ from truestep.tracking.run_files import as_json, versions
 
 def record_of(args: RunArguments, **facts: object) -> dict[str, Any]:
     record = {"versions": versions(), "settings": own_values(args), "changed": changed_names(args)}
-    return secrets.hidden(as_json(record | {"command": " ".join(map(_quoted, secrets.command_line()))} | facts))
+    command = " ".join(it if it == secrets.HIDDEN else shlex.quote(it) for it in secrets.command_line())
+    return secrets.hidden(as_json(record | {"command": command} | facts))
 
 
 def about_model(model: nn.Module) -> dict[str, Any]:
@@ -33,7 +34,3 @@ def about_model(model: nn.Module) -> dict[str, Any]:
 
 def about_data(sets: Mapping[str, ExampleSet | None]) -> dict[str, Any]:
     return {name: examples.summary or {"rows": examples.count} for name, examples in sets.items() if examples}
-
-
-def _quoted(argument: str) -> str:
-    return argument if argument == secrets.HIDDEN else shlex.quote(argument)

@@ -29,6 +29,7 @@ from truestep.models.modes import checkpointing_activations, in_mode
 from truestep.models.noise import noisy_embeddings
 from truestep.parallel.placing import attach_optimizer, between_steps, parallel_for
 from truestep.randomness import draw_apart
+from truestep.tracking.progress import TrainingProgress
 from truestep.tracking.trackers.wandb import logged_models
 from truestep.trainers import checks, resuming
 from truestep.versions import is_checkpointing
@@ -179,7 +180,7 @@ class Run:
             max_grad_norm=args.max_grad_norm,
             skips_non_finite=args.skip_non_finite_steps,
         )
-        progress = stack.enter_context(trainer._display.training(self.schedule.total_steps, trainer.state.global_step))
+        progress = TrainingProgress(trainer._display, stack, self.schedule.total_steps, trainer.state.global_step)
         loader = task.loader(task.train_set, self.schedule.sampler, self.objective, training=True)
         loop = Loop(
             *(loader, self.schedule, stepper, self.lr_scheduler, trainer._callbacks, progress),

@@ -11,7 +11,6 @@ from truestep.config.sft import SFTConfig
 from truestep.distributed.joining import on_all_processes
 from truestep.engine.callbacks import Callback
 from truestep.tasks.sft import FormatRow, SFTTask
-from truestep.trainers import checks
 from truestep.trainers.base import BaseTrainer, ModelOrName, OptimizerClass, Optimizers
 from truestep.trainers.trainer import DEFAULT_LOSS, Trainer
 
@@ -37,9 +36,10 @@ class SFTTrainer(BaseTrainer):
     """
 
     args: SFTConfig
+    _config_class = SFTConfig
     compute_loss, predict = Trainer.compute_loss, Trainer.predict
 
-    @takes_older_arguments(SFTConfig)
+    @takes_older_arguments
     @on_all_processes
     def __init__(
         self,
@@ -65,6 +65,5 @@ class SFTTrainer(BaseTrainer):
         self.compute_metrics, self.preprocess_logits_for_metrics = compute_metrics, preprocess_logits_for_metrics
         loading: Any = {"ref_model": ref_model, "peft_config": peft_config, "quantization_config": quantization_config}
         task = partial(SFTTask, model=model, default_loss=DEFAULT_LOSS, format_row=formatting_func, **loading)
-        args = checks.config_or_default(args, SFTConfig)
         data = train_dataset, eval_dataset, processing_class
         super().__init__(task, args, *data, callbacks, optimizers, optimizer_cls_and_kwargs)

@@ -16,7 +16,6 @@ from truestep.distributed.joining import on_all_processes
 from truestep.engine.callbacks import Callback
 from truestep.errors import InputError
 from truestep.tasks.model_loss import ModelLossTask
-from truestep.trainers import checks
 from truestep.trainers.base import BaseTrainer, OptimizerClass, Optimizers
 
 log = logging.getLogger(__name__)
@@ -46,9 +45,10 @@ class Trainer(BaseTrainer):
     """
 
     args: TrainingArguments
+    _config_class = TrainingArguments
     _task: ModelLossTask
 
-    @takes_older_arguments(TrainingArguments)
+    @takes_older_arguments
     @on_all_processes
     def __init__(
         self,
@@ -77,7 +77,6 @@ class Trainer(BaseTrainer):
         self.compute_loss_func, self.compute_metrics = compute_loss_func, compute_metrics
         self.preprocess_logits_for_metrics = preprocess_logits_for_metrics
         task = partial(ModelLossTask, default_loss=DEFAULT_LOSS, model=model, init=model_init, peft_config=peft_config)
-        args = checks.config_or_default(args, TrainingArguments)
         data = train_dataset, eval_dataset, processing_class
         super().__init__(task, args, *data, callbacks, optimizers, optimizer_cls_and_kwargs)
 

@@ -8,16 +8,14 @@ import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
-from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from truestep.config.roles import KNOWN, normal
 from truestep.data.reading.files import DataFile, find_files, has_data_suffix
 from truestep.data.reading.text_files import open_bytes
 from truestep.data.rows import RowError, place_in_list
-from truestep.errors import InputError, explaining, first_few
+from truestep.errors import InputError, explaining, first_few, library
 
 if TYPE_CHECKING:
     from datasets import Dataset  # type: ignore[import-untyped, unused-ignore]
@@ -206,13 +204,6 @@ def is_hub_name(name: str) -> bool:
     return bool(has_the_form) and not os.path.exists(name.partition("/")[0])
 
 
-def datasets_library(purpose: str) -> ModuleType:
-    try:
-        return import_module("datasets")
-    except ImportError:
-        raise InputError(f"{purpose} needs the datasets library: pip install 'truestep[datasets]'.") from None
-
-
 def _from_hub(name: str, reading: Reading) -> Iterable[object]:
     purpose, failure = f"A split of {name}", f"{name} cannot be read as a dataset with splits"
     if is_hub_name(name):
@@ -220,16 +211,16 @@ def _from_hub(name: str, reading: Reading) -> Iterable[object]:
         failure = f"{name} is no file here, and cannot be read from the Hugging Face Hub"
     else:
         name = os.path.abspath(os.path.expanduser(name))
-    library = datasets_library(purpose)
+    datasets = library("datasets", purpose)
     with explaining(failure):
-        splits = library.load_dataset(name, reading.config, streaming=reading.streams)
+        splits = datasets.load_dataset(name, reading.config, streaming=reading.streams)
     return _split_of(splits, name, reading)
 
 
 def _from_disk(folder: Path, reading: Reading) -> "Dataset":
-    library = datasets_library(f"{folder} was written by save_to_disk, which")
+    datasets = library("datasets", f"{folder} was written by save_to_disk, which")
     with explaining(f"{folder} cannot be read as a saved dataset"):
-        loaded = library.load_from_disk(str(folder))
+        loaded = datasets.load_from_disk(str(folder))
     if not isinstance(loaded, Mapping) and reading.split:
         raise InputError(f"{folder} holds one dataset, so it has no split {reading.split!r}.")
     return (_split_of(loaded, str(folder), reading) if isinstance(loaded, Mapping) else loaded).with_format(None)

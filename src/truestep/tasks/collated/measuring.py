@@ -194,13 +194,12 @@ def trimmed(objective: ModelLoss, trimming: Trimming) -> ModelLoss:
 def measure_trimming(objective: ModelLoss, examples: ExampleSet, batch_size: int) -> Trimming | None:
     """Find how to cut this collator's batches, if that can pay and the loss does not depend on the padding."""
     split, cost = objective.splitter, cost_of_a_pass(objective.model, objective.precision)
+    singles = sorted(_singles(objective, examples, _ROWS_SEEN), key=lambda it: it[0].tokens)
+    (shortest, first), (longest, last) = singles[0], singles[-1]
+    can_pay = (batch_size - 1) * (longest.tokens - shortest.tokens) > cost
+    if not can_pay or (trimming := Trimming.of([batch.inputs for batch, _ in singles], cost)) is None:
+        return None
     with seeded(0):
-        singles = sorted(((split.collate([it]), it) for it in examples.sample(_ROWS_SEEN)), key=lambda it: it[0].tokens)
-        (shortest, first), (longest, last) = singles[0], singles[-1]
-        if (batch_size - 1) * (longest.tokens - shortest.tokens) <= cost:
-            return None
-        if (trimming := Trimming.of([batch.inputs for batch, _ in singles], cost)) is None:
-            return None
         whole = split.collate([first, last])
     if len(parts := replace(split, trimming=replace(trimming, pass_cost=0)).trimmed(whole)) < 2:
         return None

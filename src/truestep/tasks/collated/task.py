@@ -173,9 +173,7 @@ class CollatedTask(Task[TrainingArguments]):
         judge = Judge(trainer.compute_metrics, args, device, generate, result_of, self._said_once)
         stream = judge.stream if args.batch_eval_metrics and trainer.compute_metrics is not None else None
         collection = Collection(self.processes, args.per_device_eval_batch_size, stream, keeps or not stream)
-        figures: dict[str, Any] = self.evaluate_objective(
-            examples, objective, self._group_size(objective), collection.add
-        )
+        figures = self.evaluate_objective(examples, objective, self._group_size(objective), collection.add)
         results = judge.arranged(batches) if (batches := collection.finish()) else {}
         if trainer.compute_metrics and not stream and (results["label_ids"] is not None or "loss" in figures):
             figures |= trainer.compute_metrics(EvalPrediction(**results))

@@ -25,6 +25,7 @@ from truestep.parallel.placing import between_steps, buffer_bytes, needs_all_ran
 from truestep.scoring.flash import most_keys_a_node
 from truestep.scoring.head import workspace_bytes
 from truestep.scoring.layouts import has_pattern
+from truestep.scoring.planner import Budget
 from truestep.scoring.sdpa import MOST_KEYS_KEPT
 from truestep.tasks.base import Checkpointing
 from truestep.tasks.sequences.objective import SequenceObjective
@@ -57,7 +58,7 @@ class Budgeting:
         usable, wanted = _USABLE * free, self._wanted
         # The ranks' shards differ a little, and all must agree on whether to make trial passes.
         if self.processes.from_main("a bound on memory", lambda: self._bytes(wanted, self._bound()) <= usable):
-            plan, shortfall = MemoryPlan(self._cap, False, free), None
+            plan, shortfall = MemoryPlan(self._budget().most, False, free), None
         else:
             outcomes = self.processes.gather("the plan for memory", self._measured(free))
             plan, shortfall = min(outcomes, key=lambda it: (not it[0].checkpointing, it[0].room))
@@ -84,8 +85,8 @@ class Budgeting:
             with nullcontext() if was_on else self.checkpointing():
                 kept = self._growth(training=True)
 
-        room = bisect_right(range(1, self._cap + 1), False, key=lambda tokens: not fits(tokens))
-        room = self._cap if room == self._cap or self.splitter.token_budget else _rounded_down(max(room, 1))
+        room = bisect_right(range(1, (cap := self._budget().most) + 1), False, key=lambda tokens: not fits(tokens))
+        room = cap if room == cap or self.splitter.token_budget else _rounded_down(max(room, 1))
         shortfall = None
         if not fits(largest):
             shortfall = f"the longest example, of up to {largest:,} tokens,"
@@ -98,9 +99,7 @@ class Budgeting:
     def _announce(self, plan: MemoryPlan, shortfall: str | None) -> None:
         free = f"{plan.free_bytes / 1e9:.3g} GB free"
         needed = f", about {plan.needed_bytes / 1e9:.3g} GB needed" if plan.needed_bytes else ""
-        most, ample = replace(self.splitter, room=plan.room).budget(
-            self._longest, self.args.per_device_train_batch_size
-        )
+        most, ample = self._budget(plan.room)
         size = f"about {ample:,} tokens, and at most {most:,}" if ample and ample < most else f"at most {most:,} tokens"
         checkpointing = ", with activation checkpointing for the longest example" if plan.checkpointing else ""
         log.info(f"Memory: {free}{needed}; micro-batches of {size}{checkpointing}.")
@@ -185,16 +184,14 @@ class Budgeting:
             return Growth(math.inf, 0, 0)
         return Growth.through(sizes)
 
-    @cached_property
-    def _cap(self) -> int:
-        """The budget if memory were no object."""
-        return replace(self.splitter, room=_UNBOUNDED).budget(self._longest, self.args.per_device_train_batch_size).most
+    def _budget(self, room: int = _UNBOUNDED) -> Budget:
+        return replace(self.splitter, room=room).budget(self._longest, self.args.per_device_train_batch_size)
 
     @cached_property
     def _wanted(self) -> int:
         """The largest micro-batch that there could be if memory were no object."""
         example = self.splitter.block_length or self.splitter.sequences_per_example * self._longest
-        return min(max(self._cap, example), self.args._step_size * example)
+        return min(max(self._budget().most, example), self.args._step_size * example)
 
     @cached_property
     def _longest(self) -> int:

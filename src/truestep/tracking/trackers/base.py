@@ -1,7 +1,6 @@
 """What a tracker does, and the names that it gives to metrics."""
 
 from collections.abc import Mapping, Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -48,13 +47,6 @@ class UsersTracker(Tracker):
 
     def finish(self, failed: bool) -> None:
         getattr(self._given, "finish", lambda _: None)(failed)
-
-
-def library(module: str, extra: str) -> Any:
-    try:
-        return import_module(module)
-    except ImportError:
-        raise InputError(f"{extra} is asked for, but is not installed: pip install 'truestep[{extra}]'.") from None
 
 
 def by_section(row: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,8 +8,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from truestep.errors import InputError, one_line
-from truestep.tracking.trackers.base import Tracker, library, numbers_in
+from truestep.errors import explaining, library, one_line
+from truestep.tracking.trackers.base import Tracker, numbers_in
 
 log = logging.getLogger(__name__)
 
@@ -18,16 +18,14 @@ class MLflow(Tracker):
     name = "mlflow"
 
     def __init__(self, run_name: str | None) -> None:
-        self._mlflow, self._run_name = library("mlflow", "mlflow"), run_name
+        self._mlflow, self._run_name = library("mlflow", "report_to"), run_name
 
     def open(self, run_id: str | None) -> str:
         active = self._mlflow.active_run()
         self._is_ours = active is None
-        try:
+        with explaining("The MLflow run cannot be opened"):
             self._client = self._mlflow.MlflowClient()
             self._id = active.info.run_id if active else self._own_run(run_id or os.environ.get("MLFLOW_RUN_ID"))
-        except self._mlflow.MlflowException as error:
-            raise InputError(f"The MLflow run cannot be opened: {one_line(error)}") from error
         return self._id
 
     def start(self, config: Mapping[str, Any]) -> None:

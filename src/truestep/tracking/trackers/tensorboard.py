@@ -7,14 +7,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from truestep.tracking.trackers.base import Tracker, by_section, library, numbers_in
+from truestep.errors import library
+from truestep.tracking.trackers.base import Tracker, by_section, numbers_in
 
 
 class TensorBoard(Tracker):
     name = "tensorboard"
 
     def __init__(self, folder: Path) -> None:
-        self._writer_class = library("torch.utils.tensorboard", "tensorboard").SummaryWriter
+        self._writer_class = library("torch.utils.tensorboard", "report_to", "tensorboard").SummaryWriter
         self._folder = folder
 
     def open(self, run_id: str | None) -> str:

@@ -4,8 +4,7 @@ import inspect
 import logging
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -13,9 +12,10 @@ from weakref import WeakSet
 from torch import nn
 
 from truestep.config.training import RunArguments
-from truestep.errors import InputError, one_line, suggestion
+from truestep.errors import InputError, library, one_line, suggestion
+from truestep.models.modes import overriding
 from truestep.tracking.secrets import command_line
-from truestep.tracking.trackers.base import Tracker, by_section, library
+from truestep.tracking.trackers.base import Tracker, by_section
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class WandB(Tracker):
     name = "wandb"
 
     def __init__(self, args: RunArguments, given_run: Any = None) -> None:
-        self._wandb, self._args = library("wandb", "wandb"), args
+        self._wandb, self._args = library("wandb", "Logging to W&B"), args
         self._run = given_run or users_run()
         self._options = dict(args.wandb_init_kwargs or {})
         self._watches = _choice("WANDB_WATCH", ("gradients", "parameters", "all"))
@@ -113,7 +113,7 @@ class WandB(Tracker):
         if isinstance(settings, Mapping):
             settings = {"finish_timeout": patience, **settings}
         try:
-            with _command_line_without_secrets():
+            with overriding([(sys, "argv", command_line())]):  # W&B records it, and it may hold secrets
                 run = self._wandb.init(**options, settings=settings)
         except (self._wandb.Error, ValueError) as error:
             raise InputError(
@@ -125,7 +125,7 @@ class WandB(Tracker):
     def _require_a_login(self) -> None:
         settings = self._options.get("settings") or {}
         settings = settings if isinstance(settings, Mapping) else vars(settings)
-        with _command_line_without_secrets():
+        with overriding([(sys, "argv", command_line())]):
             mode = self._options.get("mode") or settings.get("mode") or self._wandb.setup().settings.mode
         if mode in ("offline", "dryrun", "disabled") or settings.get("api_key") or self._wandb.run is not None:
             return
@@ -151,13 +151,3 @@ def _choice(variable: str, allowed: Sequence[str]) -> str | None:
     if value not in (*allowed, "", "false", "0"):
         raise InputError(f"{variable} must be {', '.join(allowed)} or false, not {value!r}.")
     return value if value in allowed else None
-
-
-@contextmanager
-def _command_line_without_secrets() -> Iterator[None]:
-    """Hide the secrets in `sys.argv` for a while, since W&B records it."""
-    typed, sys.argv = sys.argv, command_line()
-    try:
-        yield
-    finally:
-        sys.argv = typed
