@@ -160,6 +160,12 @@ def test_weights_multiply_the_rows_of_sft(split, said):
     assert "does not weight" not in said()
 
 
+def test_weights_are_found_under_a_header_of_another_case(said):
+    shouted = [{name.replace("weight", " WEIGHT"): value for name, value in row.items()} for row in ROWS]
+    assert_step(*(first_step("sft", data, tiny_model(), weight_column="weight") for data in (shouted, ROWS)))
+    assert "does not weight" not in said()
+
+
 def with_margin(chosen, rejected, args):
     return softplus(chosen.column("margin") - args.beta * (chosen.score - rejected.score))
 
@@ -366,7 +372,7 @@ def changed(place, **fields):
         (ROWS, {"loss_type": focal, "packing": True, "packing_strategy": "wrapped"}, "'wrapped' joins the rows"),
         (changed(4, weight="x"), {"weight_column": "weight"}, "row 5.*field 'weight' must be a number"),
         (changed(4, weight=-1), {"weight_column": "weight"}, "row 5.*at least 0, not -1"),
-        (ROWS, {"weight_column": "Trust"}, "the weight_column 'Trust' is missing. Did you mean 'trust'"),
+        (ROWS, {"weight_column": "thrust"}, "the weight_column 'thrust' is missing. Did you mean 'trust'"),
         (changed(4, weight=1e39), {"weight_column": "weight"}, "row 5.*field 'weight' must be a number"),
         (ROWS, {"loss_type": lambda it, _: it.log_prob.log()}, "gives NaN or infinity"),
         (ROWS, {"loss_type": lambda it: -it.log_prob}, r"<lambda> must be a function of \(tokens, args\)"),

@@ -7,6 +7,7 @@ from dataclasses import asdict
 
 import numpy as np
 
+from truestep.config.roles import normal
 from truestep.data.encoding import store
 from truestep.data.encoding.encoder import Encoder
 from truestep.data.encoding.packing import pack
@@ -68,7 +69,7 @@ class Preparation:
         """Yield each row's examples. Bad rows raise once all are counted, or at the first if the pass is lazy."""
         statistics, batch, size, is_empty = self.statistics, [], 0, True
         is_from_arrow = not self.recipe.format_row and any(part.is_arrow for part in self.table.parts)
-        for read in self._rows():
+        for read in map(self._with_weight_named, self._rows()):
             statistics.rows += 1
             if is_from_arrow and has_null_argument(read.record.fields):
                 statistics.add(_MAYBE_FILLED_IN, read.record.origin)
@@ -99,10 +100,17 @@ class Preparation:
         rows = self.recogniser.rows(self.table, self._note_shape)
         yield from self.table.side.select(rows, self.table, self.recogniser) if self.table.side else rows
 
+    def _with_weight_named(self, read: Read) -> Read:
+        """Find the weight under a header of another case or spacing, as the other columns are found."""
+        column, fields = self.recipe.weight_column, read.record.fields
+        if column and column not in fields and len(alike := [it for it in fields if normal(it) == normal(column)]) == 1:
+            return read._replace(record=read.record._replace(fields={**fields, column: fields[alike[0]]}))
+        return read
+
     def _note_shape(self, name: str, unused: list[str]) -> None:
-        statistics = self.statistics
+        statistics, weight = self.statistics, self.recipe.weight_column and normal(self.recipe.weight_column)
         statistics.formats = list(dict.fromkeys([*statistics.formats, name]))
-        unused = [] if self.recipe.keeps_columns else [str(it) for it in unused if it != self.recipe.weight_column]
+        unused = [] if self.recipe.keeps_columns else [str(it) for it in unused if normal(it) != weight]
         statistics.unused = list(dict.fromkeys([*statistics.unused, *unused]))
 
     def _formatted(self, number: int, record: Record) -> Read:
