@@ -51,20 +51,23 @@ def losses(folder):
 
 def test_two_torchrun_agents_train_and_evaluate_as_one_process_does(model_folder):
     launcher = f"-m torch.distributed.run --nnodes 2 --master_addr 127.0.0.1 --master_port {free_port()}".split()
+    # Each rank's stderr goes to a file of its own, since an agent may warn that the other one closed their store.
+    launcher += ["--redirects", "2"]
     arguments = ["-m", "truestep", *command(model_folder, "two", "--fsdp")]
-    with open("0.err", "w") as first, open("1.err", "w") as second:
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONFAULTHANDLER": "1"}
-        agents = [
-            subprocess.Popen([sys.executable, *launcher, "--node_rank", host, *arguments], stderr=file, env=environment)
-            for host, file in (("0", first), ("1", second))
-        ]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONFAULTHANDLER": "1"}
+    agents = [
+        subprocess.Popen(
+            [sys.executable, *launcher, "--node_rank", host, "--log_dir", f"host-{host}", *arguments], env=environment
+        )
+        for host in "01"
+    ]
     deadline = time.monotonic() + 200
     # An agent whose process has ended well waits for minutes for one whose process has not.
     while None in (codes := [it.poll() for it in agents]) and not any(codes) and time.monotonic() < deadline:
         time.sleep(0.1)
     for agent in agents:
         agent.terminate()
-    first, second = Path("0.err").read_text(), Path("1.err").read_text()
+    first, second = (next(Path(f"host-{host}").rglob("stderr.log")).read_text() for host in "01")
     assert codes == [0, 0], first + second
     assert ("over 2 processes (FSDP2)" in first, second) == (True, "")
 
