@@ -1,5 +1,6 @@
 """From a dataset to the micro-batches of one step after another, in this process or in loader workers."""
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -32,6 +33,8 @@ class Work:
     """Fetches them again, to name one that went wrong."""
     example_count: int
     """How many examples the whole step has."""
+    cut_again: Callable[[], "Work"]
+    """Prepares the same step anew, with the splitter that the loader has by then."""
 
 
 @dataclass
@@ -49,28 +52,48 @@ class Loader:
     """Whether to rotate the rank that gets a step's first micro-batch, which balances an evaluation."""
 
     def epoch(self, epoch: int, start: int = 0) -> Generator[Work]:
-        """Yield the work of each step of an epoch, from position `start`."""
-        fetch = list if self.collect else self.examples.fetch
-        loader = DataLoader(
-            _Preparation(fetch, self.splitter, self.batch_size, self.processes.size, self.examples.is_fixed),
-            batch_size=None,
-            sampler=self._requests(epoch, start),
-            collate_fn=_unchanged,
-            generator=torch.Generator(),  # or else the loader draws from the global one
-            worker_init_fn=outlast_signals,
-            **({} if self.collect else self.worker_options),  # workers would have steps collected ahead of time
-        )
-        earlier = 0
-        for selection, (places, batches) in loader:
-            indices = [earlier + place for place in places]
-            yield Work(batches, indices, partial(_fetch, fetch, selection, places), len(selection))
-            earlier += len(selection)
+        """Yield the work of each step of an epoch, from position `start`. `splitter` may be replaced meanwhile."""
+        requests, waiting = self._requests(epoch, start), deque[_Request]()
+
+        def unanswered() -> Iterator[_Request]:
+            yield from list(waiting)  # which workers had prepared with an earlier splitter
+            for request in requests:
+                waiting.append(request)
+                yield request
+
+        splitter, earlier = None, 0
+        while splitter is not self.splitter:
+            splitter = self.splitter
+            for shard in DataLoader(
+                self._preparation,
+                batch_size=None,
+                sampler=unanswered(),
+                collate_fn=_unchanged,
+                generator=torch.Generator(),  # or else the loader draws from the global one
+                worker_init_fn=outlast_signals,
+                **({} if self.collect else self.worker_options),  # workers would have steps collected ahead of time
+            ):
+                yield (work := self._work(waiting.popleft(), earlier, shard))
+                earlier += work.example_count
+                if splitter is not self.splitter:
+                    break
 
     @property
     def looks_ahead(self) -> bool:
         """Whether a step may be prepared before the last has ended: not if it depends on the model or a user's code."""
         is_fixed = isinstance(self.examples, Prepared) and self.examples.is_fixed
         return is_fixed and not (self.collect or self.splitter.runs_users_code)
+
+    @property
+    def _preparation(self) -> "_Preparation":
+        fetch = list if self.collect else self.examples.fetch
+        return _Preparation(fetch, self.splitter, self.batch_size, self.processes.size, self.examples.is_fixed)
+
+    def _work(self, request: _Request, earlier: int, shard: StepShard | None = None) -> Work:
+        (_, selection, _), (places, batches) = request, shard or self._preparation[request]
+        examples = partial(_fetch, self._preparation.fetch, selection, places)
+        indices = [earlier + place for place in places]
+        return Work(batches, indices, examples, len(selection), partial(self._work, request, earlier))
 
     def _requests(self, epoch: int, start: int) -> Iterator[_Request]:
         """Decide what is in each step. Workers only prepare it, so their number changes nothing."""
@@ -122,13 +145,13 @@ class _Preparation(Dataset[Any]):
     parts: int
     is_fixed: bool
 
-    def __getitem__(self, request: _Request) -> tuple[list[Any], StepShard]:
+    def __getitem__(self, request: _Request) -> StepShard:
         seeds, selection, part = request
         fetch = partial(_fetch, self.fetch, selection)
         step = Step(len(selection), part, self.parts, self.is_fixed, fetch, partial(seeded, *seeds))
         # Random transforms and collators draw the same numbers in a worker as here, and others for each part.
         with seeded(*seeds, *[part] * (part > 0)):
-            return selection, self.splitter.shard(step, self.batch_size)
+            return self.splitter.shard(step, self.batch_size)
 
 
 def _fetch(fetch: Callable[[list[Any]], list[Any]], selection: list[Any], places: Sequence[int]) -> list[Any]:

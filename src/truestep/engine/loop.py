@@ -64,6 +64,8 @@ class Loop:
     log: Callable[[dict[str, float]], None]
     evaluate: Callable[[], dict[str, float]]
     save: Callable[[], None]
+    before_step: Callable[[Work], Work]
+    """Returns the work to do, which may have been cut anew."""
     after_step: Callable[[], None]
 
     is_told_to_stop: bool = False
@@ -78,7 +80,7 @@ class Loop:
         with self._request.listening(), closing(self._steps()) as steps:
             for work, ahead in steps:
                 self.callbacks.emit("on_step_begin")
-                result = self.stepper.take(work, state.global_step + 1, meanwhile=ahead.prepare)
+                result = self.stepper.take(self.before_step(work), state.global_step + 1, meanwhile=ahead.prepare)
                 self._advance(result, work)
                 self.callbacks.emit("on_step_end")
                 self._log_evaluate_save()

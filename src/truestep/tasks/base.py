@@ -131,6 +131,13 @@ class Task(ABC, Generic[Args]):
         """
         return examples
 
+    def check_step(self, objective: Objective, work: Work, number: int) -> Objective:
+        """Return the objective for step `number` and later ones: another, if what was measured no longer holds.
+
+        It runs after `on_step_begin`, must leave the model and the random state as they were, and all ranks must agree.
+        """
+        return objective
+
     def after_step(self, step: int) -> None:
         """React to an update of the weights."""
 

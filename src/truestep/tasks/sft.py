@@ -17,6 +17,7 @@ from truestep.data.examples import IGNORED_LABEL, sequences_of
 from truestep.data.formats.catalog import sft_formats
 from truestep.data.sets import ExampleSet, Use
 from truestep.engine.comparison import Variant
+from truestep.engine.loader import Work
 from truestep.engine.memory import MemoryPlan
 from truestep.errors import InputError, refuse_unsupported
 from truestep.losses.tokens import TOKEN_LOSSES, Tokens, mean_over_examples, no_columns
@@ -26,7 +27,7 @@ from truestep.scoring.head import VocabularyHead
 from truestep.scoring.scores import TokenScores
 from truestep.tasks.base import Checkpointing, Context, Options
 from truestep.tasks.collated.collation import Collation, Columns, labelled_rows, pad_rows
-from truestep.tasks.collated.objective import DefaultLoss
+from truestep.tasks.collated.objective import DefaultLoss, ModelLoss
 from truestep.tasks.collated.task import CollatedTask, Predicted
 from truestep.tasks.sequences.objective import Scored, SequenceObjective, checked_losses
 from truestep.tasks.sequences.splitter import SequenceSplitter
@@ -137,6 +138,16 @@ class SFTTask(LanguageModelTask[SFTConfig]):
 
     def plan_memory(self, stored: MemoryPlan | None, checkpointing: Checkpointing) -> MemoryPlan | None:
         return None if self._reasons_to_pad else super().plan_memory(stored, checkpointing)
+
+    def check_step(self, objective: Objective, work: Work, number: int) -> Objective:
+        check = self.collated.check_step if isinstance(objective, ModelLoss) else super().check_step
+        return check(objective, work, number)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.collated.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.collated.load_state_dict(state)
 
     def evaluate(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, generation: Options) -> dict[str, Any]:
         self._check_path(has_reference=bool(self.reference))

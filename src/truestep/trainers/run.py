@@ -17,6 +17,7 @@ from truestep.checkpoint.manifest import Damaged, verified
 from truestep.checkpoint.saving import STAGING
 from truestep.checkpoint.weights import read_weights
 from truestep.distributed.base import Processes
+from truestep.engine.loader import Work
 from truestep.engine.loop import Loop, Position
 from truestep.engine.memory import Memory, MemoryPlan
 from truestep.engine.optimizers import build_optimizer, build_schedule, notes_on_own_optimizer
@@ -188,9 +189,20 @@ class Run:
             log=log_with_speed,
             evaluate=trainer.evaluate,
             save=lambda: self._write_checkpoint(loop),
+            before_step=lambda work: self._before_step(loop, work),
             after_step=lambda: task.after_step(trainer.state.global_step),
         )
         return loop
+
+    def _before_step(self, loop: Loop, work: Work) -> Work:
+        """Let the task check that its objective still holds, and switch to the one that it returns."""
+        task, stepper = self.task, loop.stepper
+        objective = task.check_step(stepper.objective, work, self.trainer.state.global_step + 1)
+        if objective is stepper.objective:
+            return work
+        stepper.objective, stepper.memory.splitter = objective, objective.splitter
+        loop.loader.splitter = task.loader(task.train_set, self.schedule.sampler, objective, training=True).splitter
+        return work.cut_again()
 
     def _checkpointing(self) -> AbstractContextManager[None]:
         options = self.args.gradient_checkpointing_kwargs or self.args.activation_checkpointing_kwargs
