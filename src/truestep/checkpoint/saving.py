@@ -23,6 +23,7 @@ _MODEL_FILE = re.compile(
     r"((pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?)|adapter_config\.json"
     r"|beside_adapter\.safetensors"
 )
+_ADAPTER_EXTRA = re.compile(r"base_changes\.json")
 _TOKENIZER_EXTRA = re.compile(r"chat_template\.jinja|(added_tokens|special_tokens_map)\.json")
 STAGING = ".staging-"
 
@@ -151,6 +152,7 @@ def _superseded(folder: Path, staged: Path) -> list[Path]:
             return []  # the adapter is of no use without them
     if earlier and (staged / "tokenizer_config.json").exists():
         earlier += _entries(folder, _TOKENIZER_EXTRA)
+    earlier += _entries(folder, _ADAPTER_EXTRA)
     return [path for path in earlier if not (staged / path.name).exists()]
 
 

@@ -4,20 +4,42 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from truestep.checkpoint.adapter_files import read_adapters, save_copies, write_adapters
+from truestep.checkpoint.manifest import read_manifest
+from truestep.distributed.base import Processes
 from truestep.errors import one_line
-from truestep.models.adapters import peft
+from truestep.models import changes
 from truestep.models.deferred import deferred_file, deferring
+from truestep.models.loading import processor_files
 from truestep.models.modes import overriding
-from truestep.models.parts import base_weights, uncompiled
+from truestep.models.parts import base_model_of, has_adapter, stored_buffers, uncompiled
+from truestep.parallel.placing import between_steps, needs_all_ranks
+from truestep.parallel.tensors import local
 
 log = logging.getLogger(__name__)
 
 _PLAIN_FILE = "model.safetensors"
-_BESIDE_THE_ADAPTER = "beside_adapter.safetensors"
+
+
+def saves_an_adapter(model: PreTrainedModel) -> bool:
+    """Tell whether only an adapter is saved. A plain module that has one inside is saved whole."""
+    return has_adapter(model) and hasattr(uncompiled(model), "save_pretrained")
+
+
+def changed_in_base(model: PreTrainedModel, processes: Processes) -> list[str]:
+    """Name the tensors under an adapter that its base's files do not hold. For a sharded model, all ranks call it."""
+    if not has_adapter(model):
+        return []
+    with between_steps(model):
+        changes.review(model, local)
+        if needs_all_ranks(model):  # each has seen only its own rows
+            found = processes.gather("the changes to the base", changes.changed_names(model))
+            changes.mark(model, [name for names in found for name in names])
+        return changes.changed_names(model)
 
 
 def model_writer(
@@ -25,48 +47,38 @@ def model_writer(
 ) -> Callable[[Path], None]:
     """Return a function that saves the model and its tokenizer to a folder. `state` replaces its `state_dict`."""
     model = uncompiled(model)
+    model = model if has_adapter(model) else base_model_of(model)
 
     def write(folder: Path) -> None:
-        if hasattr(model, "save_pretrained"):
+        if saves_an_adapter(model):
+            write_adapters(model, folder, state)
+            if isinstance(config := getattr(model, "generation_config", None), GenerationConfig):
+                config.to_json_file(folder / "generation_config.json")  # which PEFT leaves out
+        elif hasattr(model, "save_pretrained"):
             _save_pretrained(model, folder, state)
         else:
-            _save_copies(state or model.state_dict(), folder / _PLAIN_FILE)
-        if hasattr(model, "peft_config"):
-            tensors = state or model.state_dict()
-            buffers = [name for name, _ in model.named_buffers() if name in tensors]
-            if beside := trained_beside_the_adapter(model) + buffers:
-                _save_copies({name: tensors[name] for name in beside}, folder / _BESIDE_THE_ADAPTER)
+            save_copies(state or model.state_dict(), folder / _PLAIN_FILE)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
+        if not hasattr(tokenizer, "tokenizer"):  # which a processor has
+            for name, content in processor_files(model).items():
+                (folder / name).write_bytes(content)
 
     return write
 
 
-def trained_beside_the_adapter(model: PreTrainedModel) -> list[str]:
-    """Name the trained weights that are not the adapter's, and which PEFT therefore does not save."""
-    adapters = getattr(model, "peft_config", {})
-    saves_biases = any(getattr(config, "bias", "none") != "none" for config in adapters.values())
-    trained = [name for name, weight in base_weights(model).items() if weight.requires_grad] if adapters else []
-    return [name for name in trained if not (saves_biases and name.endswith(".bias"))]
-
-
-def _save_copies(tensors: dict[str, Tensor], path: Path) -> None:
-    """Save copies of the tensors, since safetensors refuses tied weights and views."""
-    save_file({name: it.to("cpu", copy=True).contiguous() for name, it in tensors.items()}, path)
-
-
 def _save_pretrained(model: PreTrainedModel, folder: Path, state: dict[str, Tensor] | None) -> None:
-    """Save a model with its generation config, which PEFT leaves out, and for which transformers may refuse it all."""
-    config, changes = getattr(model, "generation_config", None), []
+    """Save a model with its generation config, for which transformers may refuse it all."""
+    config, stand_in = getattr(model, "generation_config", None), []
     try:
         if isinstance(config, GenerationConfig) and "generation_config" in vars(model):
             config.validate(strict=True)
     except ValueError as fault:  # say, a temperature without `do_sample`
         log.warning(f"The generation config is saved as it is, although transformers objects: {one_line(fault)}")
-        changes = [(model, "generation_config", GenerationConfig())]
-    with overriding(changes):
+        stand_in = [(model, "generation_config", GenerationConfig())]
+    with overriding(stand_in):
         model.save_pretrained(folder, **({"state_dict": state} if state else {}))
-    if isinstance(config, GenerationConfig) and (changes or hasattr(model, "peft_config")):
+    if isinstance(config, GenerationConfig) and stand_in:
         config.to_json_file(folder / "generation_config.json")
 
 
@@ -75,8 +87,8 @@ def read_weights(model: PreTrainedModel, folder: Path) -> None:
     model = uncompiled(model)
     if not hasattr(model, "save_pretrained"):
         model.load_state_dict(load_file(folder / _PLAIN_FILE))
-    elif hasattr(model, "peft_config"):
-        _read_adapters(model, folder)
+    elif has_adapter(model):
+        read_adapters(model, folder)
     else:
         files = [deferred_file(path) for path in sorted(folder.glob("model*.safetensors"))]
         if _are_its_weights({name for tensors in files for name in tensors}, model):
@@ -88,14 +100,14 @@ def read_weights(model: PreTrainedModel, folder: Path) -> None:
             model.load_state_dict(converted.state_dict())
 
 
-def _read_adapters(model: PreTrainedModel, folder: Path) -> None:
-    for name in model.peft_config:
-        place = folder / name  # PEFT puts each adapter but `default` in a folder of its name
-        if (place / "adapter_config.json").exists() or name == "default" or len(model.peft_config) == 1:
-            stored = peft().load_peft_weights(str(place if place.is_dir() else folder), device="cpu")
-            peft().set_peft_model_state_dict(model, stored, adapter_name=name)
-    if (folder / _BESIDE_THE_ADAPTER).exists():
-        model.load_state_dict(load_file(folder / _BESIDE_THE_ADAPTER), strict=False)
+def go_back_to(model: PreTrainedModel, checkpoint: Path, processes: Processes) -> list[str]:
+    """Give the model the weights of an earlier step of its run. Name those that cannot be had back."""
+    changed = changed_in_base(model, processes)
+    read_weights(model, checkpoint)
+    if not (changed and saves_an_adapter(model)):
+        return []
+    then = read_manifest(checkpoint).get("model", {}).get("changed", changed)
+    return [name for name in changes.go_back(model, then, local) if name not in stored_buffers(uncompiled(model))]
 
 
 def _are_its_weights(names: set[str], model: PreTrainedModel) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -24,19 +25,21 @@ class Merge:
 
         from truestep.checkpoint.saving import Saver
         from truestep.checkpoint.weights import model_writer
-        from truestep.models.adapters import merged
         from truestep.models.loading import ModelSource
+        from truestep.models.merging import merged, write_checked
         from truestep.tracking.console import show_messages
         from truestep.tracking.progress import Display
 
         show_messages()
-        source = ModelSource(self.model, "--model", None, self.trust_remote_code)
+        source = ModelSource(self.model, "--model", None, self.trust_remote_code, is_for_merging=True)
         if source.adapter is None:
             raise InputError(f"--model: {self.model} holds no adapter, so there is nothing to merge.")
         saver = Saver(Path(self.output_dir).expanduser(), may_overwrite=self.overwrite_output_dir)
         saver.check_folder()
         with Display().tidy():
-            model = merged(source.load()).to(getattr(torch, self.dtype))
-            saver.save_model(saver.folder, model_writer(model, source.tokenizer()))
+            lacks_tower = source.has_two_classes and not source.is_whole
+            model = merged(source.load(), source.load_whole_base if lacks_tower else None)
+            write = partial(write_checked, model, getattr(torch, self.dtype), model_writer(model, source.tokenizer()))
+            saver.save_model(saver.folder, write)
         log.info(f"Saved the merged model to {saver.folder}.")
         return 0

@@ -16,7 +16,8 @@ from truestep.compat.model_config import quantization_config
 from truestep.config.base import changed_names, notes_on_unused, own_values
 from truestep.data.reading.tables import is_hub_name
 from truestep.distributed.joining import join
-from truestep.models.adapters import peft, stored_adapter
+from truestep.models.adapters import peft
+from truestep.models.stored_adapter import StoredAdapter
 from truestep.tracking.console import show_messages
 from truestep.tracking.session import Session
 from truestep.trainers.record import record_of
@@ -83,7 +84,7 @@ def _notes_on_unused(job: Job, *, evaluates: bool) -> Iterator[str]:
 def _adapter_arguments(job: Job) -> dict[str, Any]:
     lora, arguments = job.lora, {}
     if lora.use_peft:
-        is_continued = stored_adapter(os.path.expanduser(job.model), {"revision": lora.model_revision}) is not None
+        is_continued = bool(StoredAdapter.find(os.path.expanduser(job.model), {"revision": lora.model_revision}))
         arguments["peft_config"] = peft().LoraConfig(**lora._lora_options(changed_only=is_continued))
     if lora.load_in_4bit or lora.load_in_8bit:
         compute_dtype = "bfloat16" if job.settings.bf16 else lora.dtype

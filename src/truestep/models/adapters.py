@@ -1,45 +1,21 @@
-"""PEFT adapters: adding one, loading one onto its base, and merging one in."""
+"""PEFT adapters: adding one, and refusing a model whose adapter could not be loaded as it was trained."""
 
 import dataclasses
-import json
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-from safetensors import SafetensorError, safe_open
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.utils import find_adapter_config_file
 
-from truestep.errors import InputError, TruestepError, explaining, library, one_line
+from truestep.errors import InputError, first_few, library, one_line
+from truestep.models.parts import base_model_of, has_adapter, uncompiled
 
 if TYPE_CHECKING:
-    from peft import PeftConfig, PeftModel
+    from peft import PeftConfig
 
+_AFRESH = "To start afresh, load the model again"
 _NOT_ABOUT_THE_ADAPTER = ("base_model_name_or_path", "inference_mode", "init_lora_weights", "peft_version", "task_type")
 peft = partial(library, "peft", "An adapter")
-
-
-def stored_adapter(name: str, hub_options: dict[str, Any]) -> dict[str, Any] | None:
-    """Return the config of the adapter in a folder or a hub repository, or None if it holds no adapter."""
-    try:
-        path = find_adapter_config_file(name, **hub_options)
-    except (OSError, ValueError):
-        return None
-    with explaining(f"{path} cannot be read"):
-        return json.loads(Path(path).read_text(encoding="utf-8")) if path else None
-
-
-def vocabulary_of(stored: dict[str, Any], folder: Path) -> int:
-    """Count the tokens that a stored adapter has rows for, which may be more than its base has. 0 if it has none."""
-    rows = stored.get("trainable_token_indices") or []
-    sizes = [row + 1 for it in (rows.values() if isinstance(rows, dict) else [rows]) for row in it]
-    with suppress(OSError, SafetensorError), safe_open(folder / "adapter_model.safetensors", "pt") as weights:
-        whole = [name for name in list(weights.keys()) if name.endswith(("lm_head.weight", "embed_tokens.weight"))]
-        sizes += [weights.get_slice(name).get_shape()[0] for name in whole]
-    return max(sizes, default=0)
 
 
 def with_adapter(model: PreTrainedModel, peft_config: "PeftConfig | None") -> PreTrainedModel:
@@ -47,7 +23,10 @@ def with_adapter(model: PreTrainedModel, peft_config: "PeftConfig | None") -> Pr
     if peft_config is None:
         return model
     if hasattr(model, "peft_config"):
-        raise InputError("peft_config is given, but the model has an adapter already. Merge it, or train it as is.")
+        raise InputError(
+            "peft_config is given, but the model has an adapter already: PEFT adds one in place, also for an earlier "
+            f"trainer. {_AFRESH}. To train that adapter further, leave peft_config out."
+        )
     if not isinstance(peft_config, peft().PeftConfig):
         raise InputError(f"peft_config must be one of PEFT's configs, such as LoraConfig, not {peft_config!r:.80}.")
     try:
@@ -72,23 +51,30 @@ def check_continues(stored: dict[str, Any], peft_config: "PeftConfig", name: str
         )
 
 
-def merged(model: "PeftModel") -> PreTrainedModel:
-    """Merge the adapter into a plain model, and check that this computes what the adapted one does."""
-    ids = torch.arange(1, 9, device=model.device)[None]
-    with torch.no_grad():
-        expected = model.eval()(input_ids=ids).logits
-        _untie_if_adapted(model.get_base_model())
-        plain = model.merge_and_unload(safe_merge=True)
-        gap = (plain(input_ids=ids).logits - expected).norm() / expected.norm()
-    if not gap < 1e-3:
-        raise TruestepError(f"This adapter cannot be merged: the model's logits would be off by {gap:.1e}.")
-    return plain
+def check_adapted_once(model: nn.Module) -> None:
+    """Refuse what a second `get_peft_model` leaves behind, as when a notebook's cell is run again."""
+    if not has_adapter(model := uncompiled(model)):
+        return
+    base = base_model_of(model)
+    if isinstance(base, peft().PeftModel):
+        raise InputError(
+            "get_peft_model was called twice on this model, so its saved adapter would match no weight of the base. "
+            f"{_AFRESH}, and call it once."
+        )
+    if base is not model and (left := _left_over(model, base)):
+        raise InputError(
+            f"{first_few(left, ', ', shown=2)} hold an adapter that its config does not name, as a second "
+            f"get_peft_model with other targets leaves them, so it would load in part. {_AFRESH}, and call it once."
+        )
 
 
-def _untie_if_adapted(model: PreTrainedModel) -> None:
-    """Untie an adapted head from the embeddings, since merging into their shared weight would change both."""
-    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
-    if model.config.get_text_config().tie_word_embeddings and any(list(end.children()) for end in ends):
-        for layer in (module for module in ends[1].modules() if isinstance(module, nn.Linear)):
-            layer.weight = nn.Parameter(layer.weight.clone(), layer.weight.requires_grad)
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+def _left_over(model: nn.Module, base: nn.Module) -> list[str]:
+    tuners, targeted = peft().tuners.tuners_utils, getattr(model.base_model, "targeted_module_names", None)
+    configs = [it for it in model.peft_config.values() if getattr(it, "target_modules", None)]
+    if not targeted or not configs or any(getattr(it, "target_parameters", None) for it in configs):
+        return []
+    layers = (name for name, it in base.named_modules() if isinstance(it, tuners.BaseTunerLayer))
+    outermost = (
+        name for name in layers if name not in targeted and not name.endswith((".token_adapter", ".base_layer"))
+    )
+    return [name for name in outermost if not any(tuners.check_target_module_exists(it, name) for it in configs)]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from truestep.errors import InputError
+from truestep.models.changes import changed_names
 from truestep.models.deferred import Deferred, leading_values
 from truestep.models.parts import base_model_of, weights_by_module
 
@@ -30,10 +31,12 @@ def frozen_weights(
     """
     kept = {name for module in model.modules() for name in getattr(module, "_keep_in_fp32_modules_strict", None) or ()}
     has_adapter = hasattr(model, "peft_config")
+    changed = set(changed_names(model)) if has_adapter and among is None else ()
     verdicts: dict[nn.Parameter, bool] = {}
     for module, name, weight in weights_by_module(model):
         is_kept = isinstance(module, _STAY_IN_FP32) or any(re.search(it.replace("*", ".*"), name) for it in kept)
         is_kept |= (has_adapter and weight.requires_grad) or (among is not None and name not in among)
+        is_kept |= name in changed and weight.ndim < 2  # as a norm that an earlier run has moved by little
         is_kept |= _is_quantised(module, wrappers)
         verdicts[weight] = verdicts.get(weight, True) and weight.dtype == torch.float32 and not is_kept
     return [weight for weight, qualifies in verdicts.items() if qualifies]

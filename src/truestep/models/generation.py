@@ -3,15 +3,21 @@
 import copy
 import logging
 import os
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
-from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from truestep.data.encoding.chat import ChatTemplate
 from truestep.errors import InputError, explaining
-from truestep.models.parts import base_model_of, tokenizer_of
+from truestep.models.modes import overriding
+from truestep.models.parts import base_model_of, tokenizer_of, uncompiled
 
 log = logging.getLogger(__name__)
+
+_SPECIAL_TOKENS = ("eos_token_id", "bos_token_id", "pad_token_id")
+_FIRST_TOKENS = "_truestep_first_tokens"
 
 
 def adopt_generation_config(model: PreTrainedModel, given: GenerationConfig | str | os.PathLike[str] | None) -> None:
@@ -29,6 +35,60 @@ def adopt_generation_config(model: PreTrainedModel, given: GenerationConfig | st
     base_model_of(model).generation_config = copy.deepcopy(given)
 
 
+def align_special_tokens(model: PreTrainedModel, processing_class: object) -> None:
+    """Give the config and the generation config the tokenizer's BOS, EOS and pad, as transformers' trainer does.
+
+    A token that the tokenizer lacks stays as the model has it, and generation still stops where it did.
+    """
+    tokenizer, base = tokenizer_of(processing_class), base_model_of(uncompiled(model))
+    if not (isinstance(tokenizer, PreTrainedTokenizerBase) and (config := _text_config(base))):
+        return
+    generation, aligned = getattr(base, "generation_config", None), []
+    for name in _SPECIAL_TOKENS:
+        token, own = getattr(tokenizer, name), getattr(config, name, None)
+        # A model could not be built again with a pad token that it has no row for.
+        if token is None or token >= (getattr(config, "vocab_size", None) or token + 1):
+            continue
+        if all(token in _listed(getattr(it, name, None)) for it in (config, generation) if it is not None):
+            continue
+        vars(base).setdefault(_FIRST_TOKENS, {}).setdefault(name, own)
+        may_be_several = name == "eos_token_id"
+        setattr(config, name, _led_by(token, own) if may_be_several and isinstance(own, list) else token)
+        if generation is not None:
+            setattr(generation, name, _led_by(token, generation.eos_token_id) if may_be_several else token)
+        aligned.append(f"{name}={token}")
+    if aligned:
+        log.info(f"The model's configs take the tokenizer's {', '.join(aligned)}.")
+
+
+def first_tokens(model: PreTrainedModel) -> dict[str, Any]:
+    """Return the special tokens that the config had before they were aligned, by which a reference is known."""
+    return vars(base_model_of(uncompiled(model))).get(_FIRST_TOKENS, {})
+
+
+def take_first_tokens(model: PreTrainedModel, tokens: dict[str, Any]) -> None:
+    """Take over those of the run that is resumed, whose checkpoint may be the model now."""
+    vars(base_model_of(uncompiled(model)))[_FIRST_TOKENS] = tokens | first_tokens(model)
+
+
+def with_first_tokens(model: PreTrainedModel) -> AbstractContextManager[None]:
+    config = _text_config(model)
+    return overriding((config, name, it) for name, it in first_tokens(model).items() if hasattr(config, name))
+
+
+def _text_config(model: PreTrainedModel) -> PreTrainedConfig | None:
+    config = getattr(model, "config", None)
+    return config.get_text_config() if isinstance(config, PreTrainedConfig) else None
+
+
+def _listed(tokens: int | list[int] | None) -> list[int]:
+    return [tokens] if isinstance(tokens, int) else list(tokens or ())
+
+
+def _led_by(token: int, others: int | list[int] | None) -> list[int]:
+    return list(dict.fromkeys([token, *_listed(others)]))
+
+
 def stop_where_trained(
     model: PreTrainedModel, processing_class: PreTrainedTokenizerBase | ProcessorMixin | None
 ) -> None:
@@ -38,8 +98,7 @@ def stop_where_trained(
     if template := getattr(tokenizer, "chat_template", None) or getattr(processing_class, "chat_template", None):
         chat = ChatTemplate(tokenizer, source=template if isinstance(template, str) else None)
         ends.append(tokenizer.get_added_vocab().get(chat.markup.closing))
-    stops = model.generation_config.eos_token_id
-    stops = [stops] if isinstance(stops, int) else list(stops or ())
+    stops = _listed(model.generation_config.eos_token_id)
     if new := [token for token in dict.fromkeys(ends) if token is not None and token not in stops]:
         model.generation_config.eos_token_id = [*new, *stops]
 

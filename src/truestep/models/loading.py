@@ -1,4 +1,4 @@
-"""Loads a causal language model from a hub name, a folder or an object. Cheap checks come before the weights."""
+"""Loads a language model, or any adapter with its base, from a name or an object. Cheap checks come first."""
 
 import logging
 import os
@@ -14,14 +14,18 @@ from transformers.utils import has_file
 
 from truestep.data.examples import Example
 from truestep.errors import InputError, explaining, one_line
-from truestep.models.adapters import peft, stored_adapter, vocabulary_of
+from truestep.models import classes
+from truestep.models.base_files import file_of
 from truestep.models.deferred import deferring, is_deferred, read_in
-from truestep.models.parts import base_weights
+from truestep.models.parts import base_model_of, base_weights
+from truestep.models.stored_adapter import StoredAdapter
 from truestep.models.templates import grow_embeddings
 
 log = logging.getLogger(__name__)
 
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_OF_THE_PROCESSOR = "_truestep_processor_files"
 WITH_IMAGES = "To train on images, give SFTTrainer a data_collator and dataset_kwargs={'skip_prepare_dataset': True}."
 Adapt = Callable[[PreTrainedModel], PreTrainedModel]
 
@@ -34,21 +38,23 @@ class ModelSource:
         options: dict[str, Any] | None,
         trust_remote_code: bool,
         may_see: bool = False,
+        *,
+        is_for_merging: bool = False,
     ) -> None:
         """Read the model's config. `argument` is what messages call it, and `options` are for `from_pretrained`.
 
-        With `may_see`, a vision-language model is loaded whole, and with its processor.
+        With `may_see`, a vision-language model comes with its processor. One that `is_for_merging` may be of any kind.
         """
         self._argument, self._object = argument, None
         self._options = {"trust_remote_code": trust_remote_code, **_loading_options(options or {})}
         self._hub_options = {name: self._options[name] for name in _HUB_OPTIONS if name in self._options}
         self._file_options = {name: it for name, it in self._hub_options.items() if name != "trust_remote_code"}
         self._least_vocabulary, self._has_said_why = 0, False
-        self.adapter: dict[str, Any] | None = None
-        """Its config, where the name is an adapter's."""
+        self._is_for_merging = is_for_merging
+        self.adapter: StoredAdapter | None = None
         if isinstance(given, str | os.PathLike):
             self.name = self._base = os.path.expanduser(given)
-            self.config = self._read_config(may_see)
+            self.config = self._read_config()
         elif isinstance(given, torch.nn.Module) and hasattr(given, "get_output_embeddings"):
             self._object, self.config = given, given.config
             self.name = self._base = self.config.name_or_path
@@ -59,8 +65,15 @@ class ModelSource:
         self.is_loaded, self.has_device_map = self._object is not None, "device_map" in self._options
         self.may_be_rounded = not self.is_loaded and {"dtype", "torch_dtype"}.isdisjoint(options or ())
         """Whether the user has left the dtype of its weights open."""
-        self.is_for_images = _is_for_images(self.config)
+        self.is_for_images = classes.is_for_images(self.config)
         self._sees = may_see and self.is_for_images
+        self.has_two_classes = not self.is_loaded and classes.has_two_classes(self.config)
+        self.is_whole = self.has_two_classes and not (self.adapter and self._fits_the_language_model(self.adapter))
+        """Whether it is loaded with its vision tower, in a family that has a class without one too."""
+
+    @property
+    def revision(self) -> str | None:
+        return self._options.get("revision")
 
     def let_go(self) -> None:
         self._object = None
@@ -134,6 +147,12 @@ class ModelSource:
         self._say_why_whole(f"reading it weight by weight failed ({cause:.200})")
         return model
 
+    def load_whole_base(self) -> PreTrainedModel:
+        """Load an adapter's base with its vision tower, deferred."""
+        auto_class = transformers.AutoModelForImageTextToText
+        with self._explaining_failure("has a base that cannot be loaded"), deferring():
+            return self._with_processor_files(auto_class.from_pretrained(self._base, **self._options_for_base()))
+
     def _say_why_whole(self, reason: str) -> None:
         if not self._has_said_why:
             log.warning(f"The {self._argument} is first loaded whole into each process's memory, as {reason}.")
@@ -141,57 +160,88 @@ class ModelSource:
 
     def _load(self, options: dict[str, Any]) -> PreTrainedModel:
         model = self._from_pretrained(options) if self._object is None else self._object
-        if self._least_vocabulary:
+        if self._least_vocabulary and not self.adapter:
             grow_embeddings(model, self._least_vocabulary)
+        return self._with_processor_files(model)
+
+    def _with_processor_files(self, model: PreTrainedModel) -> PreTrainedModel:
+        """Keep the files that say how images are prepared, so that the model can still see once it is saved."""
+        if self.is_for_images and not self._sees and classes.is_for_images(model.config):
+            only_cached = {"local_files_only": True} if self.is_loaded else {}
+            for name, options in [(self.name, self._file_options), (self._base, self._base_options)][
+                : 1 + bool(self.adapter)
+            ]:
+                options = {key: it for key, it in options.items() if key != "trust_remote_code"} | only_cached
+                if paths := [Path(path) for it in _PROCESSOR_FILES if (path := file_of(name, it, **options))]:
+                    vars(base_model_of(model))[_OF_THE_PROCESSOR] = {path.name: path.read_bytes() for path in paths}
+                    break
         return model
 
     def _from_pretrained(self, options: dict[str, Any]) -> PreTrainedModel:
-        auto_class = transformers.AutoModelForImageTextToText if self._sees else transformers.AutoModelForCausalLM
+        adapter, loader = self.adapter, classes.language_model_class(self.config, is_whole=self.is_whole)
+        loader = transformers.AutoModelForImageTextToText if self._sees else loader
         with self._explaining_failure("cannot be loaded"):
-            if self.adapter is None:
-                return auto_class.from_pretrained(self.name, **options)
-            options = {name: it for name, it in options.items() if name not in _HUB_OPTIONS} | self._base_options
-            base = auto_class.from_pretrained(self._base, **options)
-            grow_embeddings(base, self._least_vocabulary)
+            if adapter is None:
+                return loader.from_pretrained(self.name, **options)
+            if self._is_for_merging:
+                loader = classes.class_under(self.config, adapter.config.get("task_type"), adapter.trained_as) or loader
+            changes = adapter.base_options
+            if self.has_two_classes and not self.is_whole:  # whose config is the one inside the base's
+                changes = {"text_config": changes} if changes else {}
+            base = loader.from_pretrained(self._base, **changes | self._options_for_base(options))
+            adapter.resize(base)
+            if self._least_vocabulary:
+                grow_embeddings(base, self._least_vocabulary)
             with suppress(OSError):  # PEFT keeps none, but truestep saves one beside the adapter
                 base.generation_config = GenerationConfig.from_pretrained(self.name, **self._file_options)
-            return peft().PeftModel.from_pretrained(base, self.name, is_trainable=True, **self._file_options)
+            return adapter.onto(base, is_trainable=not self._is_for_merging)
+
+    def _options_for_base(self, options: dict[str, Any] | None = None) -> dict[str, Any]:
+        given = self._options if options is None else options
+        return {name: it for name, it in given.items() if name not in _HUB_OPTIONS} | self._base_options
+
+    def _fits_the_language_model(self, adapter: StoredAdapter) -> bool:
+        named = adapter.trained_as or ""
+        return named.endswith("ForCausalLM") or classes.fit_the_language_model_alone(adapter.shapes)
 
     @property
     def _base_options(self) -> dict[str, Any]:
         """The hub options for an adapter's base. The user's revision and subfolder are those of the adapter."""
         options = {name: it for name, it in self._hub_options.items() if name not in ("revision", "subfolder")}
-        return options | {"revision": (self.adapter or {}).get("revision") or "main"}
+        return options | {"revision": (self.adapter and self.adapter.config.get("revision")) or "main"}
 
-    def _read_config(self, may_see: bool) -> PreTrainedConfig:
+    def _read_config(self) -> PreTrainedConfig:
         folder = Path(self.name, self._options.get("subfolder", ""))
         if not folder.is_dir() and (folder.exists() or os.path.isabs(self.name) or self.name.startswith(".")):
             raise InputError(f"{self._argument}: there is no folder {folder}.")
         if not (folder / "config.json").exists():
-            self.adapter = stored_adapter(str(folder) if folder.is_dir() else self.name, self._file_options)
+            self.adapter = StoredAdapter.find(self.name, self._file_options)
         if self.adapter is not None:
-            if self.adapter.get("task_type") not in (None, "CAUSAL_LM"):
-                raise InputError(f"{self._argument} {self.name!r} is an adapter for {self.adapter['task_type']}.")
-            self._base = self.adapter.get("base_model_name_or_path") or ""
+            if (task := self.adapter.config.get("task_type")) not in (None, "CAUSAL_LM") and not self._is_for_merging:
+                raise InputError(f"{self._argument} {self.name!r} is an adapter for {task}.")
+            self._base = self.adapter.config.get("base_model_name_or_path") or ""
             with self._explaining_failure(f"is an adapter whose base model, {self._base!r}, cannot be read"):
                 config = AutoConfig.from_pretrained(self._base, **self._base_options)
-            self.make_room_for(vocabulary_of(self.adapter, folder))
+            self.make_room_for(self.adapter.vocabulary)
         elif folder.is_dir() and not (folder / "config.json").exists():
             raise InputError(f"{self._argument}: the folder {folder} has no config.json.")
         else:
             with self._explaining_failure("cannot be read, as a folder or from the Hugging Face Hub"):
                 config = AutoConfig.from_pretrained(self.name, **self._hub_options)
-        has_own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or has_own_code
-        if config.is_encoder_decoder or not (is_causal or (may_see and _is_for_images(config))):
-            hint = f" {WITH_IMAGES}" if _is_for_images(config) and not config.is_encoder_decoder else ""
-            raise InputError(
-                f"{self._argument} {self.name!r} is a {config.model_type}, not a causal language model.{hint}"
-            )
+        is_language_model = not config.is_encoder_decoder and (
+            classes.is_causal(config) or classes.is_for_images(config)
+        )
+        if not (is_language_model or self._is_for_merging):
+            raise InputError(f"{self._argument} {self.name!r} is a {config.model_type}, not a causal language model.")
         return config
 
     def _explaining_failure(self, failure: str) -> AbstractContextManager[None]:
         return explaining(f"{self._argument} {self.name!r} {failure}")
+
+
+def processor_files(model: PreTrainedModel) -> dict[str, bytes]:
+    """Return the files of the processor that a vision-language model came with, if it was loaded without it."""
+    return vars(base_model_of(model)).get(_OF_THE_PROCESSOR, {})
 
 
 def _is_mostly_deferred(model: PreTrainedModel) -> bool:
@@ -199,11 +249,6 @@ def _is_mostly_deferred(model: PreTrainedModel) -> bool:
     ends = {it for end in (model.get_input_embeddings(), model.get_output_embeddings()) for it in end.parameters()}
     weights = [it for it in base_weights(model).values() if it not in ends]
     return 2 * sum(it.numel() for it in weights if is_deferred(it)) >= sum(map(torch.numel, weights))
-
-
-def _is_for_images(config: PreTrainedConfig) -> bool:
-    has_own_code = "AutoModelForImageTextToText" in getattr(config, "auto_map", {})
-    return has_own_code or type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
 def _loading_options(given: dict[str, Any]) -> dict[str, Any]:

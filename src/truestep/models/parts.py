@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 
 from torch import Tensor, nn
@@ -16,6 +17,21 @@ def uncompiled(model: nn.Module) -> PreTrainedModel:
 def base_model_of(model: PreTrainedModel) -> PreTrainedModel:
     """Return the model under a PEFT adapter, or else the model itself."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def has_adapter(model: nn.Module) -> bool:
+    """Tell whether an adapter is in use. PEFT's wrapper outlasts one that has been merged in or unloaded."""
+    configs = getattr(model := uncompiled(model), "peft_config", {}).values()
+    return any(config.is_prompt_learning for config in configs) or hasattr(base_model_of(model), "peft_config")
+
+
+def ends_of(model: nn.Module) -> list[nn.Module]:
+    """Return the token embeddings and the head, of those that the model has."""
+    ends = []
+    for name in ("get_input_embeddings", "get_output_embeddings"):
+        with suppress(AttributeError, NotImplementedError):
+            ends.append(getattr(model, name)())
+    return [end for end in ends if isinstance(end, nn.Module)]
 
 
 def weights_by_module(model: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:

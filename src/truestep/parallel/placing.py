@@ -1,6 +1,6 @@
 """Puts a model where it is trained, and uses it there. Callers need not know whether it is whole or sharded."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -105,9 +105,9 @@ def needs_all_ranks(model: nn.Module) -> bool:
     return shards_of(model) is not None
 
 
-def whole_state(model: nn.Module) -> dict[str, Tensor] | None:
+def whole_state(model: nn.Module, changed: Container[str] = ()) -> dict[str, Tensor] | None:
     """Gather the `state_dict` on rank 0, or return None where the model's own is whole already."""
-    return shards.whole_state() if (shards := shards_of(model)) else None
+    return shards.whole_state(changed) if (shards := shards_of(model)) else None
 
 
 def buffer_bytes(model: nn.Module, processes: Processes, tables: set[nn.Parameter], layers: int) -> float:

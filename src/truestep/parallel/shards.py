@@ -5,6 +5,7 @@ To run a layer, all ranks must gather its weights at once. With gradients they m
 """
 
 from collections import Counter
+from collections.abc import Container
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -95,12 +96,15 @@ class Shards:
         finally:
             self._pass = None
 
-    def whole_state(self) -> dict[str, Tensor]:
-        """Gather the `state_dict` on rank 0's CPU, and return an empty one on the others. Tied weights stay tied."""
+    def whole_state(self, changed: Container[str] = ()) -> dict[str, Tensor]:
+        """Gather the `state_dict` on rank 0's CPU, and return an empty one on the others. Tied weights stay tied.
+
+        The layers under an adapter are left out, unless they have `changed`.
+        """
         self.reshard()
         state, wholes = self.root.model.state_dict(keep_vars=True), {}
         for name, tensor in state.items():
-            is_under_an_adapter = ".base_layer." in name and not tensor.requires_grad and name not in self._in_root
+            is_under_an_adapter = ".base_layer." in name and name not in changed and name not in self._in_root
             if id(tensor) not in wholes and not is_under_an_adapter:
                 gathered = whole(tensor.detach())
                 wholes[id(tensor)] = gathered.cpu() if self.processes.is_main else None

@@ -26,9 +26,12 @@ from truestep.engine.memory import MemoryPlan
 from truestep.engine.schedule import Schedule
 from truestep.engine.totals import averages
 from truestep.errors import InputError
+from truestep.models.adapters import check_adapted_once
+from truestep.models.changes import being_placed
 from truestep.models.precision import Precision
 from truestep.objective import Objective
 from truestep.parallel.placing import between_steps, place
+from truestep.parallel.tensors import local
 from truestep.randomness import isolated
 from truestep.tasks.router_loss import RouterLoss, router_loss_of
 from truestep.tracking.progress import Display
@@ -102,11 +105,16 @@ class Task(ABC, Generic[Args]):
 
     def attach_model(self, model: nn.Module) -> None:
         """Put the model on its device and make it `trainer.model`, also after a script has assigned that."""
-        self.place(model)
+        check_adapted_once(model)
+        with being_placed(model, local):
+            self.place(model)
         coefficient, device = self.args.router_aux_loss_coef, self.precision.device
         with between_steps(model):
             self.router_loss = router_loss_of(model, coefficient, device, by_default=self.balances_experts)
         self.context.trainer.model = self.attached = model
+
+    def load_as(self, class_name: str | None) -> None:
+        """Load the model again if the run to resume had it as another class. Older checkpoints name none."""
 
     @abstractmethod
     def begin_run(self) -> tuple[Objective, dict[str, Any]]:

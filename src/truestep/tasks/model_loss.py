@@ -10,7 +10,7 @@ from transformers import set_seed
 
 from truestep.errors import InputError
 from truestep.models.adapters import with_adapter
-from truestep.models.generation import adopt_generation_config
+from truestep.models.generation import adopt_generation_config, align_special_tokens
 from truestep.models.precision import prepare_trained_weights
 from truestep.objective import Objective
 from truestep.parallel.placing import needs_all_ranks
@@ -44,6 +44,7 @@ class ModelLossTask(CollatedTask):
     def begin_run(self) -> tuple[Objective, dict[str, Any]]:
         if self._model_init is not None:
             self._take_model()
+            align_special_tokens(self.model, self.context.trainer.processing_class)
         self._prepare_weights(self.model)
         return super().begin_run()
 

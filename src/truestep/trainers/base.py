@@ -13,7 +13,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from transformers import TrainerControl, TrainerState, set_seed
 from transformers.trainer_utils import TrainOutput
 
-from truestep.checkpoint.weights import trained_beside_the_adapter
+from truestep.checkpoint.adapter_files import explain_adapter
+from truestep.checkpoint.weights import saves_an_adapter
 from truestep.compat.overrides import check_overrides_are_called
 from truestep.compat.trainer import AsInTransformers
 from truestep.config.base import notes_on_unused, own_values
@@ -24,8 +25,8 @@ from truestep.distributed.joining import join, on_all_processes
 from truestep.engine.callbacks import Callback, Callbacks
 from truestep.engine.optimizers import check_optimizer_settings
 from truestep.engine.schedule import Schedule, settle_metric
-from truestep.errors import InputError, first_few, one_line
-from truestep.models.generation import restore_cache
+from truestep.errors import InputError, one_line
+from truestep.models.generation import align_special_tokens, restore_cache
 from truestep.models.noise import embeddings_of
 from truestep.models.precision import choose_precision
 from truestep.parallel.placing import between_steps
@@ -146,7 +147,10 @@ class BaseTrainer(AsInTransformers):
             require_shared_folder(self._processes, args._folder)
             self._session.log_file.open_in(args._folder)
             self._publisher.prepare(args)
+            if checkpoint and not steps_before:
+                self._task.load_as(checkpoint.manifest.get("model", {}).get("class"))
             restore_cache(self.model)
+            align_special_tokens(self.model, self.processing_class)
             self._session.open(checkpoint.manifest["trackers"] if checkpoint else None)
             with self._session.failing_on_error():
                 run = Run(self, schedule, checkpoint)
@@ -339,11 +343,8 @@ class BaseTrainer(AsInTransformers):
         with self._display.tidy():
             self._output.save_model(folder, self.model, self._tokenizer_to_save)
         self._publisher.write_card(folder)
-        if beside := trained_beside_the_adapter(self.model):
-            log.warning(
-                f"{first_few(beside, ', ', shown=2)} were trained outside the adapter, so PEFT will not load them. "
-                "They are in beside_adapter.safetensors; modules_to_save would make them part of the adapter."
-            )
+        if saves_an_adapter(self.model):
+            explain_adapter(self.model, self._tokenizer_to_save)
         log.info(f"Saved the model to {folder}.")
 
     def _upload(self, folder: Path, message: str, **options: Any) -> Any:

@@ -11,7 +11,7 @@ from truestep.checkpoint.finding import Checkpoint, find
 from truestep.checkpoint.lock import locked
 from truestep.checkpoint.manifest import write_manifest
 from truestep.checkpoint.saving import Saver, Writer, explaining_failure, staging
-from truestep.checkpoint.weights import model_writer
+from truestep.checkpoint.weights import changed_in_base, model_writer
 from truestep.config.training import RunArguments
 from truestep.distributed.base import ALONE, Processes
 from truestep.parallel.placing import needs_all_ranks, whole_state
@@ -79,7 +79,7 @@ class Output:
                 self.saver.commit_checkpoint(staged, facts["step"], total_limit, best)
 
     def _writer(self, model: nn.Module, tokenizer: object) -> Writer:
-        write = model_writer(model, tokenizer, whole_state(model))
+        write = model_writer(model, tokenizer, whole_state(model, changed_in_base(model, self._processes)))
 
         def write_and_list(folder: Path) -> None:
             others = set(folder.rglob("*"))

@@ -7,20 +7,43 @@ from typing import Any
 from torch import nn
 
 from truestep.checkpoint.finding import Checkpoint
+from truestep.checkpoint.weights import changed_in_base
 from truestep.config.training import RunArguments
 from truestep.distributed.joining import join
 from truestep.engine.loop import Position
 from truestep.errors import InputError
-from truestep.scoring.reference.identity import under_the_adapter
+from truestep.models.generation import first_tokens
+from truestep.models.parts import base_model_of, uncompiled
+from truestep.scoring.reference.identity import starts_of_base, under_the_adapter
 
 log = logging.getLogger(__name__)
 
 
-def identity(args: RunArguments, model: nn.Module, of_the_task: dict[str, Any]) -> dict[str, Any]:
-    """Describe what decides the steps, and so must be the same when a run is resumed."""
-    order = {"seed": args._order_seed, "sampling": args.train_sampling_strategy, "drop_last": args.dataloader_drop_last}
-    base = {"base": under_the_adapter(model, join())} if hasattr(model, "peft_config") else {}
-    return of_the_task | {"order": order, "batch": {"global_batch_size": args._step_size}, **base}
+class Identity:
+    """Describes what decides the steps, and so must be the same when a run is resumed."""
+
+    def __init__(self, args: RunArguments, model: nn.Module, of_the_task: dict[str, Any]) -> None:
+        order = {"seed": args._order_seed, "sampling": args.train_sampling_strategy}
+        order["drop_last"] = args.dataloader_drop_last
+        self.parts = of_the_task | {"order": order, "batch": {"global_batch_size": args._step_size}}
+        self._model = uncompiled(model)
+        self._starts = starts_of_base(model, join()) if hasattr(model, "peft_config") else None
+
+    def facts(self) -> dict[str, Any]:
+        """Return what a checkpoint's manifest says of the run and its model. All ranks call it."""
+        changed, base = changed_in_base(self._model, join()), base_model_of(self._model)
+        model = {"class": type(base).__name__, "changed": changed, "first_tokens": first_tokens(base)}
+        return {"identity": self._without(changed), "model": model}
+
+    def as_for(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Describe this run as the checkpoint does its own: without the weights of the base that it restores."""
+        trained = [name for name, weight in self._model.named_parameters() if weight.requires_grad]
+        return self._without(checkpoint.manifest.get("model", {}).get("changed", trained))
+
+    def _without(self, held: list[str]) -> dict[str, Any]:
+        if self._starts is None:
+            return self.parts
+        return self.parts | {"base": under_the_adapter(self._model, self._starts, set(held))}
 
 
 def position_in(checkpoint: Checkpoint, position: Position, now: dict[str, Any], args: RunArguments) -> Position:

@@ -15,7 +15,7 @@ from transformers import set_seed
 from truestep.checkpoint.finding import Checkpoint, run_of
 from truestep.checkpoint.manifest import Damaged, verified
 from truestep.checkpoint.saving import STAGING
-from truestep.checkpoint.weights import read_weights
+from truestep.checkpoint.weights import go_back_to
 from truestep.distributed.base import Processes
 from truestep.engine.loader import Work
 from truestep.engine.loop import Loop, Position
@@ -25,10 +25,13 @@ from truestep.engine.schedule import Schedule
 from truestep.engine.snapshot import Snapshot, write_trainer_state, write_training_state
 from truestep.engine.step import Stepper
 from truestep.errors import InputError, first_few
+from truestep.models.changes import being_trained
 from truestep.models.frozen import rounded_weights, widen
+from truestep.models.generation import take_first_tokens
 from truestep.models.modes import checkpointing_activations, in_mode
 from truestep.models.noise import noisy_embeddings
 from truestep.parallel.placing import attach_optimizer, between_steps, parallel_for
+from truestep.parallel.tensors import local
 from truestep.randomness import draw_apart
 from truestep.tracking.progress import TrainingProgress
 from truestep.tracking.trackers.wandb import logged_models
@@ -51,12 +54,14 @@ class Run:
         state, before = trainer.state, [(it, dict(vars(it))) for it in (trainer, self.task)]
         trainer._begin_state(schedule.first_state())
         try:
+            if checkpoint:
+                take_first_tokens(trainer.model, checkpoint.manifest.get("model", {}).get("first_tokens", {}))
             with between_steps(trainer.model):
                 widen(weight for weight in rounded_weights(trainer.model) if weight.requires_grad)
                 self.objective, self.findings = self.task.begin_run()
             trainer.state.log_history.clear()  # of what a user's loss logged while it was measured
             self.optimizer, self.lr_scheduler, self.is_from_settings = self._optimizers()
-            self.identity = resuming.identity(self.args, trainer.model, self.task.identity(checkpoint))
+            self.identity = resuming.Identity(self.args, trainer.model, self.task.identity(checkpoint))
             self.snapshot = self._snapshot(checkpoint) if checkpoint else None
         except InputError:
             trainer._callbacks.state = state
@@ -72,6 +77,7 @@ class Run:
         self._announce()
         with between_steps(trainer.model):
             self.task.before_steps(self.schedule, self.checkpoint)
+            stack.enter_context(being_trained(trainer.model, local, may_go_back=self.args.load_best_model_at_end))
         if snapshot:
             with trainer._display.tidy():
                 snapshot.restore_weights(trainer.model, self.optimizer)
@@ -122,7 +128,8 @@ class Run:
         """Refuse a checkpoint that does not fit, before any weight is changed; or else take over its progress."""
         snapshot, state = Snapshot(checkpoint.path), self.trainer.state
         snapshot.check(self.trainer.model, self.optimizer, self.lr_scheduler)
-        snapshot.position = position = resuming.position_in(checkpoint, snapshot.position, self.identity, self.args)
+        now = self.identity.as_for(checkpoint)
+        snapshot.position = position = resuming.position_in(checkpoint, snapshot.position, now, self.args)
         snapshot.restore_state(state)
         if (best := state.best_model_checkpoint) and run_of(Path(best)) == checkpoint.manifest["run_id"]:
             copy_in = partial(self.trainer._output.saver.copy_in, Path(best))
@@ -136,7 +143,7 @@ class Run:
         """Describe the run in `run.json`, to the trackers and on the console."""
         trainer, total, size = self.trainer, self.schedule.total_steps, self.processes.size
         record = trainer._record(run_id=self.id, total_steps=total, **self.findings)
-        record["data"]["train"] |= self.identity["data"]
+        record["data"]["train"] |= self.identity.parts["data"]
         trainer._output.files.begin(record, trainer.state.log_history, trainer.state.global_step)
         trainer._session.send(lambda tracker: tracker.start(record))
         if self.processes.is_main and (earlier := trainer._output.saver.earlier_checkpoints()):
@@ -221,7 +228,7 @@ class Run:
                 write_training_state(loop, folder, processes, self.task.state_dict())
                 self.task.add_to_checkpoint(folder)
 
-        facts = {"step": step, "run_id": self.id, "identity": self.identity, "trackers": trainer._session.run_ids}
+        facts = {"step": step, "run_id": self.id, "trackers": trainer._session.run_ids} | self.identity.facts()
         with trainer._display.tidy():
             tokenizer, best = trainer._tokenizer_to_save, state.best_model_checkpoint
             trainer._output.save_checkpoint(facts, trainer.model, tokenizer, write_rest, args.save_total_limit, best)
@@ -235,7 +242,12 @@ class Run:
             log.warning(f"load_best_model_at_end: {fault}, so the last weights are kept.")
             return
         with trainer._display.tidy():
-            read_weights(trainer.model, Path(str(best)))
+            left = go_back_to(trainer.model, Path(str(best)), self.processes)
+        if left:
+            log.warning(
+                f"load_best_model_at_end: {first_few(left, ', ', shown=2)} were changed after {best}, but by no "
+                "optimizer, so they keep their last values."
+            )
         trainer._answered_at, trainer._restored_step = None, state.best_global_step
         log.info(f"Loaded the best model, {best} ({self.args.metric_for_best_model} {state.best_metric:.4g}).")
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from transformers import PreTrainedModel
 from truestep.distributed.base import Processes
 from truestep.models.deferred import blocks_of
 from truestep.models.frozen import rounded_weights
-from truestep.models.parts import base_weights
+from truestep.models.generation import with_first_tokens
+from truestep.models.parts import base_weights, uncompiled
 from truestep.models.precision import Precision
 from truestep.parallel.tensors import bytes_of, leading_bytes, local, map_once
 
@@ -33,8 +34,10 @@ def fingerprint(model: PreTrainedModel, precision: Precision, processes: Process
     A weight that truestep has rounded to bf16 counts as fp32: by its digest from before, if that is `known`.
     """
     adapters = _adapter_settings(model)
+    with with_first_tokens(model):  # aligning them with the tokenizer changes no score
+        config = _unusual(model.config, type(model.config).to_dict)
     facts = {
-        "config": [model.config.model_type, _unusual(model.config, type(model.config).to_dict)],
+        "config": [model.config.model_type, config],
         "adapters": [adapters, getattr(model, "active_adapters", None) if adapters else None],
         "precision": [precision.autocast_dtype, torch.backends.cuda.matmul.fp32_precision == "tf32"],
     }
@@ -56,15 +59,20 @@ def digests_of(model: PreTrainedModel, weights: Iterable[Tensor], processes: Pro
     return _hash_tensors({name: it for name, it in _deciding_tensors(model).items() if it in wanted}, processes, {})
 
 
-def under_the_adapter(model: PreTrainedModel, processes: Processes) -> dict[str, Any]:
-    """Identify what an adapter's checkpoint depends on but does not hold. Each weight's start tells bases apart."""
-    weights = [weight for weight in base_weights(model).values() if not weight.requires_grad]
-    hasher, rounded = hashlib.sha256(), rounded_weights(model)
-    for weight, start in zip(weights, leading_bytes(weights, processes), strict=True):
+def starts_of_base(model: PreTrainedModel, processes: Processes) -> dict[str, bytes]:
+    """Return the start of each weight under an adapter, which tells bases apart. All ranks call it."""
+    weights, rounded = base_weights(uncompiled(model)), rounded_weights(model)
+    starts = dict(zip(weights, leading_bytes(list(weights.values()), processes), strict=True))
+    for name, weight in weights.items():
         if (before := rounded.get(weight)) is not None:  # so that it is the same base with bf16 on or off
-            now = torch.frombuffer(bytearray(start), dtype=torch.bfloat16)[: len(before)]
-            start = bytes_of(before if torch.equal(before.bfloat16(), now) else now.float()).numpy().tobytes()
-        hasher.update(start)
+            now = torch.frombuffer(bytearray(starts[name]), dtype=torch.bfloat16)[: len(before)]
+            starts[name] = bytes_of(before if torch.equal(before.bfloat16(), now) else now.float()).numpy().tobytes()
+    return starts
+
+
+def under_the_adapter(model: PreTrainedModel, starts: dict[str, bytes], held: Container[str]) -> dict[str, Any]:
+    """Identify what an adapter's checkpoint depends on: its settings, and the weights other than those `held`."""
+    hasher = hashlib.sha256(b"".join(start for name, start in starts.items() if name not in held))
     adapters = json.dumps(_essential(_adapter_settings(model)), sort_keys=True, default=str)
     return {"weights": hasher.hexdigest()[:32], "adapters": adapters}
 

@@ -1,14 +1,15 @@
 """Loading a causal language model with its tokenizer, its adapter and its reference."""
 
+import copy
 import logging
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin, set_seed
 
 from truestep.config.language_model import LanguageModelArguments
 from truestep.distributed.joining import join
@@ -16,7 +17,7 @@ from truestep.errors import InputError
 from truestep.models.adapters import check_continues, with_adapter
 from truestep.models.deferred import move_unread, read_in
 from truestep.models.frozen import frozen_weights, hold_in_bf16
-from truestep.models.generation import adopt_generation_config, stop_where_trained
+from truestep.models.generation import adopt_generation_config, align_special_tokens, stop_where_trained
 from truestep.models.loading import ModelSource
 from truestep.models.parts import tokenizer_of
 from truestep.models.precision import Precision, prepare_trained_weights
@@ -48,10 +49,12 @@ class CausalLM:
         may_see: bool = False,
     ) -> None:
         given = {"model": model} | ({} if ref_model is None else {"ref_model": ref_model})
-        self._args, self._precision, self._peft_config = args, precision, peft_config
+        self._args, self._precision, self._peft_config, self._may_see = args, precision, peft_config, may_see
         options = _loading_options(args, quantization_config, precision.device)
         self.sources = [ModelSource(it, name, options, args.trust_remote_code, may_see) for name, it in given.items()]
         policy = self.sources[0]
+        for reference in self.sources[1:]:  # it is never saved, and needs a vision tower only to match the policy
+            reference.is_whole &= policy.is_whole or reference.adapter is not None
         if quantization_config is not None:
             if policy.is_loaded:
                 raise InputError("quantization_config is given, but the model is loaded already. Pass its name.")
@@ -60,7 +63,7 @@ class CausalLM:
             if peft_config is None and policy.adapter is None:
                 raise InputError(ONLY_AN_ADAPTER)
         if policy.adapter is not None and peft_config is not None:
-            check_continues(policy.adapter, peft_config, policy.name)
+            check_continues(policy.adapter.config, peft_config, policy.name)
         has_options = any(it is not None for it in (args.model_init_kwargs or {}).values())
         if has_options and all(source.is_loaded for source in self.sources):
             raise InputError("model_init_kwargs is set, but the model is loaded already. Pass its name, or unset it.")
@@ -118,6 +121,24 @@ class CausalLM:
             _round(model, frozen_weights(model), digests)
         return model
 
+    def turn_to_language_model(self, class_name: str | None) -> bool:
+        """Have `load` leave the vision tower out, if a run was trained so. Return whether to load again."""
+        policy = self.sources[0]
+        if (
+            not policy.is_whole
+            or policy.adapter
+            or self._may_see
+            or not (class_name or "ForCausalLM").endswith("ForCausalLM")
+        ):
+            return False
+        log.info(
+            "The checkpoint is of the language model alone, so the model is loaded again without its vision tower."
+        )
+        for source in self.sources:
+            source.is_whole &= source.adapter is not None
+        set_seed(self._args.seed)  # a new adapter is part of the reference, and must be drawn as it was
+        return True
+
     def reference(self, policy: Scorer, digests: Digests, place: Place, moves: bool) -> ReferenceModel:
         """Set up the `ref_model`, or else the policy as it was given, of which `load` has filled the `digests`.
 
@@ -160,6 +181,9 @@ class CausalLM:
 
     def _adapted(self, model: PreTrainedModel) -> PreTrainedModel:
         peft_config = None if self.sources[0].adapter else self._peft_config
+        if is_dataclass(peft_config) and (self.sources[0].is_whole or self.sources[0].revision):
+            peft_config = copy.deepcopy(peft_config)  # PEFT writes the model's names into it
+            peft_config.revision = self.sources[0].revision or peft_config.revision
         if self._template_tokens and peft_config is not None and not hasattr(model, "peft_config"):
             peft_config = training_rows(peft_config, model, self._template_tokens)
         return with_adapter(model, peft_config)
@@ -170,6 +194,7 @@ class CausalLM:
         if not needs_all_ranks(model):  # or else it is sharded already, and its weights cannot change their type
             prepare_trained_weights(model, self._precision, self._args.learning_rate)
         adopt_generation_config(model, getattr(self._args, "generation_config", None))
+        align_special_tokens(model, self.processing_class)
         stop_where_trained(model, self.processing_class)
 
     def _check_same_tokens(self, reference: ModelSource) -> None:

@@ -108,6 +108,10 @@ class LanguageModelTask(Task[Args]):
         self.lm.make_ready(model)
         super().attach_model(model)
 
+    def load_as(self, class_name: str | None) -> None:
+        if self.lm.turn_to_language_model(class_name):
+            self.set_up()
+
     def begin_run(self) -> tuple[Objective, dict[str, Any]]:
         objective, read = self.objective(), self.columns_read(self.train_set, warns=True)
         check_columns(read, "train_dataset", self.train_set.statistics)

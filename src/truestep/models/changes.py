@@ -1,0 +1,248 @@
+"""Decides what of a model its base's files do not hold, and so must be saved with its adapter.
+
+A tensor of the base counts as changed if it differed from the files when a trainer took the model, if it has been
+trained since, or if a sample of its values has moved. The record stays on the model, for later trainers too.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from truestep.models.base_files import config_changes, stored_config, stored_tensors
+from truestep.models.deferred import Deferred, blocks_of, is_deferred, leading_values
+from truestep.models.parts import base_model_of, ends_of, stored_buffers, uncompiled
+
+Local = Callable[[Tensor], Tensor]
+"""Gives this rank's part of a tensor."""
+
+_RECORD = "_truestep_changes"
+_WRAPPER = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
+_REPEATED_ON_LOADING = ("pissa", "olora", "loftq")  # PEFT rewrites the base in the same way when it loads these
+
+
+@dataclass
+class _Record:
+    base_name: str
+    config: dict[str, Any] | None
+    """The base's, as its files have it."""
+    changed: set[str]
+    trained: set[str] = field(default_factory=set)
+    samples: dict[str, tuple[torch.Size, Tensor]] = field(default_factory=dict)
+    first_values: dict[str, Tensor] = field(default_factory=dict)
+    """Of weights that began to change in the middle of a run, where an earlier step may be wanted back."""
+    keeps_first_values: bool = False
+
+
+def plain_name(name: str) -> str:
+    """Take an adapter's wrappers out of the name of a base's tensor."""
+    return _WRAPPER.sub("", name)
+
+
+def tensors_of_base(model: nn.Module) -> dict[str, Tensor]:
+    """Return the weights and saved buffers that are no adapter's, by their names in `model`, and tied ones by each."""
+    model = uncompiled(model)
+    prefix, adapters = _prefix(model), model.peft_config.keys()
+    tensors = dict(model.named_parameters(remove_duplicate=False)) | stored_buffers(model)
+    return {
+        name: it for name, it in tensors.items() if name.startswith(prefix) and adapters.isdisjoint(name.split("."))
+    }
+
+
+def changed_names(model: nn.Module) -> list[str]:
+    """Name the tensors of the base that are not those of its files, as of the last `review`."""
+    return _names_among(model, _record_of(model).changed)
+
+
+def trained_names(model: nn.Module) -> list[str]:
+    """Name the weights of the base that are trained, or have been."""
+    return _names_among(model, _record_of(model).trained)
+
+
+def changed_config(model: nn.Module) -> dict[str, Any]:
+    """Return the values of the config that are not those of the base's files, such as labels or special tokens."""
+    stored = _record_of(model).config
+    return {} if stored is None else config_changes(stored, base_model_of(uncompiled(model)).config.to_dict())
+
+
+def stored_vocabulary(model: nn.Module) -> int:
+    stored = _record_of(model).config or {}
+    return (stored.get("text_config") or stored).get("vocab_size", 0)
+
+
+def rewrites_unrepeatably(config: object) -> bool:
+    """Tell whether an adapter's initialisation may rewrite the base with random draws, or by the user's data."""
+    kind = getattr(config, "init_lora_weights", None)
+    return isinstance(kind, str) and kind.startswith(("pissa_niter", "corda", "astra", "lora_ga"))
+
+
+def mark(model: nn.Module, names: Iterable[str], *, as_trained: bool = False) -> None:
+    """Count those tensors as changed. Names of an adapter's own are passed over."""
+    record, prefix = _record_of(model), _prefix(model)
+    plain = {plain_name(name.removeprefix(prefix)) for name in tensors_of_base(model).keys() & set(names)}
+    record.changed |= plain
+    record.trained |= plain if as_trained else set()
+
+
+def review(model: nn.Module, local: Local) -> None:
+    """Find what has been written to since the last review. The first one compares the model with its base's files."""
+    if not hasattr(model, "peft_config"):
+        return
+    record, tensors = _record_of(model), tensors_of_base(model)
+    merged = tuple(f"{name}." for name, it in uncompiled(model).named_modules() if vars(it).get("merged_adapters"))
+    for plain, name in _plain_names(model).items():
+        if plain in record.changed or name.startswith(merged) or not _is_comparable(own := local(tensors[name])):
+            continue
+        shape, sample = tensors[name].shape, _sample(own)
+        shape_before, before = record.samples.setdefault(plain, (shape, sample))
+        # Merging an adapter in for a while, as for generating, leaves its layers off by rounding.
+        is_same = shape == shape_before and (
+            _is_same(sample, before) or (".base_layer." in name and _is_near(sample, before))
+        )
+        if not is_same:
+            record.changed.add(plain)
+
+
+@contextmanager
+def being_placed(model: nn.Module, local: Local) -> Iterator[None]:
+    """Wrap the moving or sharding of a model, after which a rank holds other values than it has sampled."""
+    review(model, local)
+    yield
+    if record := vars(base_model_of(uncompiled(model))).get(_RECORD):
+        record.samples.clear()
+    review(model, local)
+
+
+@contextmanager
+def being_trained(model: nn.Module, local: Local, *, may_go_back: bool) -> Iterator[None]:
+    """Wrap a run, and note each weight that is unfrozen at an update. `may_go_back` prepares for `go_back`."""
+    if not hasattr(model, "peft_config"):
+        yield
+        return
+    record, tensors = _record_of(model), tensors_of_base(model)
+    waiting = {name: it for name, it in tensors.items() if isinstance(it, nn.Parameter)}
+
+    def before_update(*_: object) -> None:
+        if unfrozen := [name for name, weight in waiting.items() if weight.requires_grad]:
+            keep_first_values(model, (name for name in unfrozen if name not in from_the_start), local)
+            mark(model, unfrozen, as_trained=True)
+            for name in unfrozen:
+                del waiting[name]
+
+    from_the_start = set(changed_names(model))
+    record.keeps_first_values, record.first_values = may_go_back, {}
+    with register_optimizer_step_pre_hook(before_update):
+        yield
+
+
+def keep_first_values(model: nn.Module, names: Iterable[str], local: Local) -> None:
+    """Copy weights that are about to change for the first time, if the run may go back to an earlier step."""
+    record, tensors = _record_of(model), tensors_of_base(model)
+    for name in tensors.keys() & set(names) - record.first_values.keys() if record.keeps_first_values else ():
+        record.first_values[name] = local(tensors[name]).detach().to("cpu", copy=True)
+
+
+@torch.no_grad()
+def go_back(model: nn.Module, changed_then: Iterable[str], local: Local) -> list[str]:
+    """Undo the changes to tensors that were still the base's at an earlier step. Name those where that cannot be."""
+    record, tensors = _record_of(model), tensors_of_base(model)
+    since = sorted(set(changed_names(model)) - set(changed_then))
+    for name in record.first_values.keys() & since:
+        local(tensors[name]).copy_(record.first_values[name])
+    return [name for name in since if name not in record.first_values]
+
+
+def _record_of(model: nn.Module) -> _Record:
+    base = base_model_of(model := uncompiled(model))
+    name, record = vars(base).get("name_or_path") or "", vars(base).get(_RECORD)
+    if record is None or record.base_name != name:
+        revision = next(iter(model.peft_config.values())).revision
+        config = stored_config(base, revision)
+        record = _Record(name, config and config.to_dict(), _unlike_the_files(model, revision))
+        vars(base)[_RECORD] = record
+    return record
+
+
+def _unlike_the_files(model: nn.Module, revision: str | None) -> set[str]:
+    tensors, base, names = tensors_of_base(model), base_model_of(model), _plain_names(model)
+    in_memory = {plain: tensors[name] for plain, name in names.items() if _is_comparable(tensors[name])}
+    if not in_memory:
+        return set()
+    configs = model.peft_config.values()
+    has_other_layers = any(getattr(config, "layer_replication", None) for config in configs)
+    if has_other_layers or (stored := stored_tensors(base, revision)) is None:
+        # All that can be known then is which weights `from_pretrained` has read, since it flags those.
+        weights = {name: it for name, it in in_memory.items() if isinstance(it, nn.Parameter)}
+        unread = {name for name, it in weights.items() if not getattr(it, "_is_hf_initialized", False)}
+        return unread if len(unread) < len(weights) else set()
+    rewritten = tuple(
+        f"{plain_name(path + '.')}weight"
+        for path, module in base.named_modules()
+        for name in getattr(module, "lora_A", None) or ()
+        if getattr(model.peft_config.get(name), "init_lora_weights", None) in _REPEATED_ON_LOADING
+    )
+    ends = {weight for end in ends_of(base) for weight in end.parameters()}  # whose rows are often set one by one
+    return {
+        name
+        for name, tensor in in_memory.items()
+        if name not in rewritten and not (name in stored and _is_as_stored(tensor, stored[name], whole=tensor in ends))
+    }
+
+
+def _is_as_stored(tensor: Tensor, stored: Tensor, *, whole: bool) -> bool:
+    if tensor.shape != stored.shape:
+        return False
+    if whole:
+        return all(
+            _is_same(own, theirs.to(own.device))
+            for own, theirs in zip(blocks_of(tensor), blocks_of(stored), strict=True)
+        )
+    own, theirs = leading_values(tensor), leading_values(stored)
+    return _is_same(own[: len(theirs)], theirs[: len(own)])
+
+
+def _is_same(now: Tensor, before: Tensor) -> bool:
+    """Tell whether these are the earlier values, cast at most."""
+    ways = (now.dtype, torch.bfloat16, torch.float16) if now.is_floating_point() else (now.dtype,)
+    casts = (before.to(dtype).to(now.dtype) for dtype in ways)
+    return any(torch.equal(now, it) or torch.equal(now.nan_to_num(), it.nan_to_num()) for it in casts)
+
+
+def _is_near(now: Tensor, before: Tensor) -> bool:
+    rounding = max(1e-5, *(2 * torch.finfo(it.dtype).eps for it in (now, before)))
+    return bool((now.float() - before.float()).norm() <= rounding * before.float().norm())
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """Copy the first row and the first value of every row, of which a change to any row or column moves one."""
+    values = torch.atleast_1d(tensor.detach())
+    if values.ndim > 1 and values.numel():
+        values = torch.cat([leading_values(values).to(values.device), values[(slice(None), *[0] * (values.ndim - 1))]])
+    return next(blocks_of(values), values).to("cpu", copy=True)
+
+
+def _is_comparable(tensor: Tensor) -> bool:
+    """Leave out what is still in its files, and quantised weights, which cannot be trained."""
+    is_packed = isinstance(tensor, nn.Parameter) and tensor.element_size() == 1
+    return type(tensor) in (Tensor, nn.Parameter, Deferred) and not (is_deferred(tensor) or is_packed or tensor.is_meta)
+
+
+def _names_among(model: nn.Module, plain_names: set[str]) -> list[str]:
+    tensors = tensors_of_base(model)
+    return [name for plain, name in _plain_names(model).items() if plain in plain_names or tensors[name].requires_grad]
+
+
+def _plain_names(model: nn.Module) -> dict[str, str]:
+    """Map the names that the base's tensors have without an adapter to those that they have in `model`."""
+    prefix = _prefix(model)
+    return {plain_name(name.removeprefix(prefix)): name for name in tensors_of_base(model)}
+
+
+def _prefix(model: nn.Module) -> str:
+    base = base_model_of(model := uncompiled(model))
+    return next(f"{path}." if path else "" for path, module in model.named_modules() if module is base)
