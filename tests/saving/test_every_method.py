@@ -11,7 +11,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 _PROMPT = {"num_virtual_tokens": 3}
 OPTIONS = {
     "ADALORA": {"init_r": 4, "target_r": 2, "total_step": 4},
-    "ADAMSS": {"r": 8, "num_subspaces": 2},
     "ADAPTION_PROMPT": {"adapter_len": 2, "adapter_layers": 1, "target_modules": None},
     "C3A": {"block_size": 8},
     "CARTRIDGE": _PROMPT,
@@ -37,10 +36,14 @@ OPTIONS = {
     "VBLORA": {"num_vectors": 8, "vector_length": 8},
     "WAVEFT": {"n_frequency": 20},
 }
-# These need more than rows of tokens: task numbers, masks of their own, or other adapters.
-LEFT_OUT = {"CPT", "MULTITASK_PROMPT_TUNING", "POLY", "XLORA"}
+# These need more than rows of tokens (task numbers, masks of their own, other adapters), or another library.
+LEFT_OUT = {"ADAMSS", "CPT", "MULTITASK_PROMPT_TUNING", "POLY", "SHADOW", "XLORA"}
 METHODS = sorted({*OPTIONS, *(it.value for it in peft.PEFT_TYPE_TO_CONFIG_MAPPING)} - LEFT_OUT)
-NOT_MERGED = {"ADAPTION_PROMPT", "CARTRIDGE", "LILY", "PREFIX_TUNING", "PROMPT_TUNING", "P_TUNING", "SHADOW"}
+NOT_MERGED = {"ADAPTION_PROMPT", "CARTRIDGE", "LILY", "PREFIX_TUNING", "PROMPT_TUNING", "P_TUNING"}
+NOT_IN_PEFT = {
+    *(("ADAPTION_PROMPT", kind) for kind in KINDS if kind != "causal"),
+    *((method, "vision-language") for method in ("CARTRIDGE", "PREFIX_TUNING")),  # linear attention has no keys
+}
 BY_DEFAULT = {
     *(("LORA", kind) for kind in KINDS),
     *[("P_TUNING lstm", "causal"), ("PREFIX_TUNING projected", "encoder-decoder"), ("PROMPT_TUNING", "encoder")],
@@ -50,6 +53,7 @@ CELLS = [
     pytest.param(method, kind, marks=() if (method, kind) in BY_DEFAULT else pytest.mark.matrix)
     for method in METHODS
     for kind in KINDS
+    if (method.split()[0], kind) not in NOT_IN_PEFT
 ]
 
 

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from truestep.errors import InputError, first_few
 from truestep.models import changes
-from truestep.models.adapters import peft
+from truestep.models.adapters import peft, unmatched
 from truestep.models.classes import has_two_classes
 from truestep.models.frozen import rounded_weights, widen
 from truestep.models.modes import in_mode, overriding
@@ -152,7 +152,7 @@ def _set_adapter(model: nn.Module, name: str, stored: State, folder: Path) -> No
         unknown = peft().set_peft_model_state_dict(model, stored, adapter_name=name).unexpected_keys
     except KeyError as error:
         raise InputError(f"{folder} does not fit the model: it lacks {error}.") from error
-    if unknown := [it for it in unknown if "." in it]:  # a prompt's tensors are loaded apart
+    if unknown := unmatched(unknown):
         raise InputError(f"{folder} does not fit the model, which lacks {first_few(unknown, ', ', shown=2)}.")
 
 

@@ -1,6 +1,7 @@
 """PEFT adapters: adding one, and refusing a model whose adapter could not be loaded as it was trained."""
 
 import dataclasses
+from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from truestep.errors import InputError, first_few, library, one_line
-from truestep.models.parts import base_model_of, has_adapter, uncompiled
+from truestep.models.parts import base_model_of, ends_of, has_adapter, uncompiled
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -51,6 +52,11 @@ def check_continues(stored: dict[str, Any], peft_config: "PeftConfig", name: str
         )
 
 
+def unmatched(names: Iterable[str]) -> list[str]:
+    """Of the tensors that PEFT found no place for, leave out a prompt's, and its second copy of a saved bias."""
+    return [name for name in names if "." in name and ".modules_to_save." not in name]
+
+
 def check_adapted_once(model: nn.Module) -> None:
     """Refuse what a second `get_peft_model` leaves behind, as when a notebook's cell is run again."""
     if not has_adapter(model := uncompiled(model)):
@@ -73,8 +79,13 @@ def _left_over(model: nn.Module, base: nn.Module) -> list[str]:
     configs = [it for it in model.peft_config.values() if getattr(it, "target_modules", None)]
     if not targeted or not configs or any(getattr(it, "target_parameters", None) for it in configs):
         return []
-    layers = (name for name, it in base.named_modules() if isinstance(it, tuners.BaseTunerLayer))
-    outermost = (
-        name for name in layers if name not in targeted and not name.endswith((".token_adapter", ".base_layer"))
-    )
+    heads = {module for end in ends_of(base) for module in end.modules()}  # PEFT adapts a tied one unasked
+    layers = {
+        name: it for name, it in base.named_modules() if isinstance(it, tuners.BaseTunerLayer) and it not in heads
+    }
+    outermost = [
+        name
+        for name, it in layers.items()
+        if name not in targeted and not isinstance(it.get_base_layer(), nn.Embedding)
+    ]
     return [name for name in outermost if not any(tuners.check_target_module_exists(it, name) for it in configs)]

@@ -21,8 +21,8 @@ def base_model_of(model: PreTrainedModel) -> PreTrainedModel:
 
 def has_adapter(model: nn.Module) -> bool:
     """Tell whether an adapter is in use. PEFT's wrapper outlasts one that has been merged in or unloaded."""
-    configs = getattr(model := uncompiled(model), "peft_config", {}).values()
-    return any(config.is_prompt_learning for config in configs) or hasattr(base_model_of(model), "peft_config")
+    is_in_layers = hasattr(getattr(model := uncompiled(model), "base_model", None), "targeted_module_names")
+    return hasattr(base_model_of(model) if is_in_layers else model, "peft_config")
 
 
 def ends_of(model: nn.Module) -> list[nn.Module]:

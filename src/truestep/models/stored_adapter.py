@@ -1,7 +1,6 @@
 """An adapter in a folder or a hub repository, and how it is put back onto its base."""
 
 import json
-import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
 from truestep.errors import InputError, explaining, first_few, one_line
-from truestep.models.adapters import peft
+from truestep.models.adapters import peft, unmatched
 from truestep.models.base_files import file_of
 from truestep.models.changes import mark, plain_name, tensors_of_base
 from truestep.models.deferred import deferred_file
@@ -93,14 +92,18 @@ class StoredAdapter:
 
     def onto(self, base: PreTrainedModel, *, is_trainable: bool) -> "PeftModel":
         """Load it onto its base, with all that was changed beside it. Weights that do not match are an error."""
-        options = {"is_trainable": is_trainable, "strict_adapter_check": "error", **self.hub_options}
+        options = {"is_trainable": is_trainable, "strict_adapter_check": "ignore", **self.hub_options}
+        mismatch = f"its weights do not match those of {type(base).__name__}"
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Model has `tie_word_embeddings=True`")  # as when it was made
-                model = peft().PeftModel.from_pretrained(base, self.name, **options)
-        except (KeyError, RuntimeError, ValueError) as error:
+            model = peft().PeftModel.from_pretrained(base, self.name, **options)
+            options |= {"key_mapping": getattr(base, "_checkpoint_conversion_mapping", None)}
+            result = model.load_adapter(self.name, "default", **options)  # again, since only this says what matched
+        except (KeyError, RuntimeError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else one_line(error)
-            raise InputError(f"its weights do not match those of {type(base).__name__}: {cause:.600}") from error
+            raise InputError(f"{mismatch}: {cause:.400}") from error
+        faults = {"it lacks": result.missing_keys, "the model has no place for": unmatched(result.unexpected_keys)}
+        if found := [f"{fault} {first_few(names, ', ', shown=1)}" for fault, names in faults.items() if names]:
+            raise InputError(f"{mismatch}: {'; '.join(found)}.")
         mark(model, [it for it in tensors_of_base(model) if plain_name(it.removeprefix(PREFIX)) in self.shapes])
         if path := file_of(self.name, BESIDE, **self.hub_options):
             self._load_beside(model, Path(path))
