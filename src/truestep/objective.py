@@ -1,6 +1,6 @@
 """What the engine asks of an objective."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -17,7 +17,7 @@ class MicroBatch:
 
     inputs: Any
     """Read only by the objective that made it."""
-    counts: dict[str, int]
+    counts: Mapping[str, float]
     """How many it holds of each unit that a loss may average over. Known beforehand, so a step can total them first."""
     tokens: int
     """The length of its sequences, before any sharing or padding."""

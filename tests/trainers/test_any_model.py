@@ -151,7 +151,8 @@ class Normalised(nn.Module):
 
 
 def class_weighted(outputs, labels, num_items_in_batch):
-    return functional.cross_entropy(outputs[0], labels, weight=torch.tensor([1.0, 2.0, 9.0]))
+    weights = torch.tensor([1.0, 2.0, 9.0])[labels]
+    return weights @ functional.cross_entropy(outputs[0], labels, reduction="none") / weights.sum()
 
 
 def in_batch_negatives(outputs, labels, num_items_in_batch):

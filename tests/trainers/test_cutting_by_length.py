@@ -149,7 +149,7 @@ def test_a_loss_with_a_rare_class_weight_is_never_cut(said):
         logits = BertForSequenceClassification.forward(model, inputs["input_ids"], inputs["attention_mask"])
         weighted(logits, inputs["labels"], None).backward()
         assert gap(gradient, flat_gradient(model)) < 1e-5
-    assert said().count("split equals whole") == 2
+    assert said().count("weighted by class weights") == 2
 
 
 def test_a_random_collator_draws_for_the_users_batch_and_labels_on_padding_are_kept():

@@ -44,7 +44,7 @@ class Indexed(Prepared):
 
     def __init__(self, dataset: Any, name: str) -> None:
         super().__init__(dataset)
-        self._name = name
+        self.source, self._name = dataset, name
         is_plain_table = getattr(dataset, "_format_type", "custom") != "custom"  # a datasets.Dataset
         self.is_fixed = isinstance(dataset, list | tuple) or is_plain_table
         if not self.count:

@@ -39,25 +39,25 @@ def compare(model: nn.Module, variants: Sequence[Variant], weights: Sequence[Ten
     The model is left as it was: its weights, their gradients, its buffers and the random state.
     """
     # Train mode, unless it has noise besides dropout, such as masking of the input.
-    training = not _is_random(model, variants[0], training=True)
-    is_random = not training and _is_random(model, variants[0], training=False)
+    training = not is_random(model, variants[0], training=True)
+    has_noise = not training and is_random(model, variants[0], training=False)
     outcomes, expected = [], None
     for variant in variants:
-        loss, gradients = _loss_and_gradients(model, variant, weights, training or is_random)
+        loss, gradients = loss_and_gradients(model, variant, weights, training or has_noise)
         expected = expected or (loss, gradients)
         errors = (found - wanted for found, wanted in zip(gradients, expected[1], strict=True))
-        gaps = _ratio(abs(loss - expected[0]), abs(expected[0])), _ratio(_norm(errors), _norm(expected[1]))
+        gaps = ratio(abs(loss - expected[0]), abs(expected[0])), ratio(norm(errors), norm(expected[1]))
         outcomes.append(Outcome(variant.name, len(variant.batches), loss, *gaps))
-    return outcomes, is_random
+    return outcomes, has_noise
 
 
-def _is_random(model: nn.Module, variant: Variant, *, training: bool) -> bool:
+def is_random(model: nn.Module, variant: Variant, *, training: bool) -> bool:
     with on_trial(model, training=training), torch.no_grad():
         first, second = (_totals(model, variant.objective, variant.batches[:1]).loss or 0.0 for _ in range(2))
     return abs(first - second) > 1e-6 * abs(first)
 
 
-def _loss_and_gradients(
+def loss_and_gradients(
     model: nn.Module, variant: Variant, weights: Sequence[Tensor], training: bool
 ) -> tuple[float, list[Tensor]]:
     before = [(weight, weight.requires_grad, weight.grad) for weight in model.parameters()]
@@ -83,11 +83,11 @@ def _dense_gradient(weight: Tensor) -> Tensor:
     return weight.grad.to_dense() if weight.grad.is_sparse else weight.grad
 
 
-def _norm(tensors: Iterable[Tensor]) -> float:
+def norm(tensors: Iterable[Tensor]) -> float:
     return math.hypot(*(whole(tensor.float().norm()).item() for tensor in tensors))
 
 
-def _ratio(error: float, size: float) -> float:
+def ratio(error: float, size: float) -> float:
     if not error:
         return 0.0
     return error / size if size and math.isfinite(error + size) else math.inf

@@ -33,6 +33,8 @@ class Work:
     """Fetches them again, to name one that went wrong."""
     example_count: int
     """How many examples the whole step has."""
+    whole_step: Callable[[], list[Any]]
+    """Fetches those of all ranks, with the same random draws on each."""
     cut_again: Callable[[], "Work"]
     """Prepares the same step anew, with the splitter that the loader has by then."""
 
@@ -90,10 +92,11 @@ class Loader:
         return _Preparation(fetch, self.splitter, self.batch_size, self.processes.size, self.examples.is_fixed)
 
     def _work(self, request: _Request, earlier: int, shard: StepShard | None = None) -> Work:
-        (_, selection, _), (places, batches) = request, shard or self._preparation[request]
-        examples = partial(_fetch, self._preparation.fetch, selection, places)
-        indices = [earlier + place for place in places]
-        return Work(batches, indices, examples, len(selection), partial(self._work, request, earlier))
+        (seeds, selection, _), (places, batches) = request, shard or self._preparation[request]
+        fetch = partial(_fetch, self._preparation.fetch, selection)
+        whole_step = seeded(*seeds)(partial(fetch, range(len(selection))))
+        indices, again = [earlier + place for place in places], partial(self._work, request, earlier)
+        return Work(batches, indices, partial(fetch, places), len(selection), whole_step, again)
 
     def _requests(self, epoch: int, start: int) -> Iterator[_Request]:
         """Decide what is in each step. Workers only prepare it, so their number changes nothing."""

@@ -61,6 +61,8 @@ class Context:
     callbacks: Callbacks
     train_set: ExampleSet | None = None
     eval_sets: dict[str, ExampleSet] = field(default_factory=dict)
+    record: Callable[[dict[str, Any]], None] = lambda _: None
+    """Adds to `run.json` what is found out during a run."""
 
 
 class Task(ABC, Generic[Args]):

@@ -70,6 +70,7 @@ class Run:
         """Restore any checkpoint, and wire the loop's parts together. `stack` puts the model back as it was."""
         trainer, snapshot, rank = self.trainer, self.snapshot, self.processes.rank
         self._announce()
+        trainer._context.record = trainer._output.files.add_to_record
         with between_steps(trainer.model):
             self.task.before_steps(self.schedule, self.checkpoint)
         if snapshot:

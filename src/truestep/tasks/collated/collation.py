@@ -1,8 +1,8 @@
 """Collates rows with a user's collator, and counts each unit in a batch that a loss may average over."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import pairwise, starmap
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,10 @@ from truestep.errors import InputError
 from truestep.objective import MicroBatch, StepShard
 from truestep.randomness import seeded
 from truestep.tasks.collated.trimming import Trimming
+from truestep.tasks.collated.weights import Weights
+
+Grouping = list[list[int]]
+"""For each micro-batch, the places of its examples."""
 
 
 @dataclass(frozen=True)
@@ -36,15 +40,20 @@ class Collation:
     """Whether a micro-batch that runs out of memory may be halved, which keeps the order of its rows."""
     trimming: Trimming | None = None
     """How to cut a micro-batch by length, for a loss that is known to allow it."""
+    weights: Weights = field(default_factory=Weights)
 
     def __call__(self, examples: Sequence[Any], batch_size: int) -> list[MicroBatch]:
         """Collate the user's micro-batches exactly, or, if the loss is separable, texts of like length together."""
-        spans = _spans(range(batch_size, len(examples), batch_size), len(examples))
+        groups = consecutive(len(examples), batch_size)
         if self.together and _can_be_cut(whole := self.collate(examples), len(examples)):
-            return self._cut(whole, spans)
-        if self.is_separable and len(spans) > 1:
-            examples = sorted(examples, key=lambda example: self._length(example) or 0, reverse=True)
-        return [part for start, stop in spans for part in self.trimmed(self.collate(examples[start:stop]))]
+            return self._cut(whole, groups)
+        if self.is_separable and len(groups) > 1:
+            examples = [examples[place] for place in self.by_length(examples)]
+        return [part for batch in self._collated(examples, groups) for part in self.trimmed(batch)]
+
+    def by_length(self, examples: Sequence[Any]) -> list[int]:
+        """Order the places of the examples, longest first. Those that are not tokenised stay as they are."""
+        return sorted(range(len(examples)), key=lambda place: -(self._length(examples[place]) or 0))
 
     def shard(self, step: Step, batch_size: int) -> StepShard:
         if step.parts == 1:
@@ -54,8 +63,8 @@ class Collation:
                 whole = self.collate(step.fetch(range(step.size)))
             if _can_be_cut(whole, step.size):
                 size = min(batch_size, -(-step.size // step.parts)) if self.is_separable else batch_size
-                spans = _spans(range(size, step.size, size), step.size)[step.part :: step.parts]
-                return StepShard(dealt(step.size, size, step.parts)[step.part], self._cut(whole, spans))
+                groups = consecutive(step.size, size)[step.part :: step.parts]
+                return StepShard(dealt(step.size, size, step.parts)[step.part], self._cut(whole, groups))
         if self.is_separable and step.is_fixed and self._length(step.fetch([0])[0]):
             examples = step.fetch_all()
             places = by_cost([self._length(example) or 1 for example in examples], step.parts)[step.part]
@@ -68,7 +77,7 @@ class Collation:
     def halves(self, batch: MicroBatch) -> list[MicroBatch]:
         if not (self.can_halve and batch.size > 1 and _can_be_cut(batch, batch.size)):
             return []
-        first, second = self._cut(batch, _spans([(batch.size + 1) // 2], batch.size))
+        first, second = self._cut(batch, consecutive(batch.size, (batch.size + 1) // 2))
         return [replace(first, continues=batch.continues), replace(second, continues=True)]
 
     def trimmed(self, batch: MicroBatch) -> list[MicroBatch]:
@@ -84,7 +93,7 @@ class Collation:
     def filler(self, batch: MicroBatch) -> MicroBatch:
         """Keep one row that has all the batch's units, if the loss is separable. It keeps its whole length."""
         if self.is_separable and _can_be_cut(batch, batch.size):
-            rows = (self._cut(batch, [(row, row + 1)])[0] for row in range(batch.size))
+            rows = (self._cut(batch, [[row]])[0] for row in range(batch.size))
             batch = next((it for it in rows if all(it.counts[unit] for unit, n in batch.counts.items() if n)), batch)
         ids = batch.inputs.get("input_ids")
         return replace(batch, tokens=ids.numel()) if isinstance(ids, Tensor) else batch
@@ -99,18 +108,16 @@ class Collation:
             )
         return self._counted(dict(inputs), [origin for _, origin in rows])
 
-    def cut_alike(self, examples: Sequence[Any], cuttings: Sequence[Sequence[int]]) -> list[list[MicroBatch]]:
-        """Cut the same data at each list of places. A random collator draws once, and its batch is cut by rows."""
-        draws = []
-        for seed in range(3):
-            with seeded(seed):
-                draws.append(self.collate(examples))
-        whole, is_random = draws[0], any(not _equal(draws[0].inputs, other.inputs) for other in draws[1:])
-        all_spans = [_spans(places, len(examples)) for places in cuttings]
-        if (is_random or self.together) and _can_be_cut(whole, len(examples)):
-            return [self._cut(whole, spans) for spans in all_spans]
+    def grouped(self, examples: Sequence[Any], groupings: Sequence[Grouping]) -> list[list[MicroBatch]]:
+        """Make micro-batches of the same data in each way. A random collator draws once, and its batch is cut."""
         with seeded(0):
-            return [[self.collate(examples[start:stop]) for start, stop in spans] for spans in all_spans]
+            whole = self.collate(examples)
+        if _can_be_cut(whole, len(examples)):
+            draws = (seeded(seed)(self.collate)(examples) for seed in (1, 2))
+            if self.together or not all(_equal(whole.inputs, other.inputs) for other in draws):
+                return [self._cut(whole, groups) for groups in groupings]
+        with seeded(0):
+            return [self._collated(examples, groups) for groups in groupings]
 
     def labels_of(self, inputs: Mapping[str, Any]) -> Any:
         """Pick the labels in which tokens are counted."""
@@ -123,21 +130,22 @@ class Collation:
             return sum(len(row["input_ids"]) for row in rows)
         return None
 
-    def _cut(self, whole: MicroBatch, spans: list[tuple[int, int]]) -> list[MicroBatch]:
-        count = whole.counts["examples"]
-        by_row = [name for name, value in whole.inputs.items() if _has_rows(value, count)]
-        return [
-            self._counted(whole.inputs | {name: whole.inputs[name][rows] for name in by_row}, whole.origins[rows])
-            for rows in starmap(slice, spans)
-        ]
+    def _collated(self, examples: Sequence[Any], groups: Grouping) -> list[MicroBatch]:
+        return [self.collate([examples[place] for place in places]) for places in groups]
+
+    def _cut(self, whole: MicroBatch, groups: Grouping) -> list[MicroBatch]:
+        by_row = {name: value for name, value in whole.inputs.items() if _has_rows(value, whole.size)}
+        parts = (({name: _rows(it, places) for name, it in by_row.items()}, places) for places in groups)
+        return [self._counted(whole.inputs | part, _rows(whole.origins, places)) for part, places in parts]
 
     def _counted(self, inputs: dict[str, Any], origins: Sequence[str]) -> MicroBatch:
-        counts = {"examples": len(origins)}
+        counts: dict[str, float] = {"examples": len(origins)}
         if isinstance(labels := self.labels_of(inputs), Tensor):
             counts["label_tokens"] = int((labels != IGNORED_LABEL).sum())
             if labels.ndim > 1:
                 shifted = inputs.get("shift_labels", labels[:, 1:])
                 counts["shifted_label_tokens"] = int((shifted != IGNORED_LABEL).sum())
+        counts = self.weights.totals(inputs, labels, len(origins)) | counts
         ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
         route = frozenset(name for name, value in inputs.items() if value is not None)
         tokens = ids.numel() if isinstance(ids, Tensor) else 0
@@ -155,10 +163,10 @@ class Columns:
     """Rows without this column are left whole."""
 
     def __call__(self, row: Any) -> list[Any]:
-        if self.kept is None or not isinstance(row.fields, Mapping):
+        if not isinstance(row.fields, Mapping):
             return [row.fields]
-        if self.only_if and self.only_if not in row.fields:
-            return [row.fields]
+        if self.kept is None or (self.only_if and self.only_if not in row.fields):
+            return [copy.copy(row.fields)]  # some collators pop from a row, and a trial collates it again
         if not (fields := {name: value for name, value in row.fields.items() if name in self.kept}):
             raise InputError(
                 f"{row.origin}: the model's `forward` names none of the columns {list(row.fields)}. Tokenise the "
@@ -167,8 +175,12 @@ class Columns:
         return [fields]
 
 
-def _spans(cuts: Sequence[int], count: int) -> list[tuple[int, int]]:
-    return list(pairwise([0, *cuts, count]))
+def consecutive(count: int, size: int) -> Grouping:
+    return [list(range(start, min(start + size, count))) for start in range(0, count, size)]
+
+
+def _rows(value: Any, places: list[int]) -> Any:
+    return value[places] if isinstance(value, Tensor) else [value[place] for place in places]
 
 
 def _can_be_cut(batch: MicroBatch, example_count: int) -> bool:

@@ -1,97 +1,243 @@
-"""Measures a foreign loss: which weighting makes a batch's parts add up to the whole, and whether padding matters."""
+"""Measures a foreign loss on a few rows: which weighting makes a batch's parts add up to the whole, if any does."""
 
 import logging
 import math
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
 
-import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
+from truestep.config.training import TrainingArguments
 from truestep.data.sets import ExampleSet
-from truestep.engine.comparison import Variant, compare
-from truestep.engine.memory import OutOfMemory
 from truestep.errors import InputError
 from truestep.models.parts import Signature
-from truestep.models.precision import Precision, split_tolerance
 from truestep.objective import MicroBatch
 from truestep.randomness import seeded
-from truestep.scoring.fusing import fused_matrix_layers
+from truestep.tasks.collated.collation import Collation, consecutive
 from truestep.tasks.collated.objective import ModelLoss
-from truestep.tasks.collated.trimming import Trimming, cost_of_a_pass
+from truestep.tasks.collated.own_division import warn_of_own_division
+from truestep.tasks.collated.traits import Trait, size_traits, traits_of, varied_groups
+from truestep.tasks.collated.trials import Trials, Unmeasurable, attempt
+from truestep.tasks.collated.weights import (
+    CLASS_WEIGHTS,
+    SHIFTED_CLASS_WEIGHTS,
+    ClassWeightWatcher,
+    Weights,
+    weight_columns,
+)
 
 log = logging.getLogger(__name__)
 
 _ROWS_SEARCHED = (64, 1024)  # the second only if the first are all alike
-_ROWS_USED = 6
-_WEIGHTS_COMPARED = 4  # the last ones: their gradient needs few activations
-_ROWS_SEEN = 64
+_ROWS_TRIED = 10
+_ROUNDING = 2e-6  # a gap so small that no other weighting need be tried
+_COUNTS = ("examples", "label_tokens", "shifted_label_tokens")
+COUPLED = (
+    "This loss couples rows: it depends on which examples share a micro-batch (as with BatchNorm, in-batch negatives, "
+    "or a division by something other than a count)"
+)
+
+
+class Mean(NamedTuple):
+    """A way to add micro-batches up: by the counts of a unit or, for the main loss, by the totals of some weights."""
+
+    unit: str
+    weights: str | None = None
+
+    def __str__(self) -> str:
+        if self.weights:
+            source = "class weights" if self.weights in (CLASS_WEIGHTS, SHIFTED_CLASS_WEIGHTS) else repr(self.weights)
+            return f"its rows, weighted by {source}"
+        return "nothing (it is a sum)" if self.unit == "nothing" else self.unit.replace("_", " ")
 
 
 @dataclass(frozen=True)
 class Averaging:
-    unit: str
+    """What is known of a loss."""
+
+    mean: Mean
     exact: bool | None = None
-    """None where it could not be measured."""
+    """Whether split equalled whole in all trials so far. None where they showed too little."""
     gap: float | None = None
     collated_together: bool = False
+    weights: Weights = field(default_factory=Weights)
+    weighs_in_evaluation: bool = True
+    sizes: tuple[float, float] | None = None
+    """Of the loss and its gradient in the first trial. None if there was none."""
+    traits: frozenset[Trait] = frozenset()
+    """Those of the rows searched."""
+
+    @property
+    def record(self) -> dict[str, Any]:
+        facts = {"exact": self.exact, "gap": self.gap, "collated_together": self.collated_together}
+        return self.mean._asdict() | facts
+
+    def applied_to(self, objective: ModelLoss, *, training: bool = True) -> ModelLoss:
+        options: dict[str, Any] = {"together": self.collated_together, "can_halve": bool(self.exact)}
+        split = replace(objective.splitter, weights=self.weights, is_separable=training and bool(self.exact), **options)
+        weights = self.mean.weights if training or self.weighs_in_evaluation else None
+        return replace(objective, splitter=split, unit=self.mean.unit, weights=weights)
 
 
-def measure_averaging(objective: ModelLoss, examples: ExampleSet, batch_size: int, stated: str) -> Averaging:
-    """Find the unit that a loss averages over. One that is `stated` is used in any case, with a warning if wrong."""
-    objective = replace(objective, precision=Precision(objective.precision.device))
-    first = _singles(objective, examples, 1)[0][0]
-    expected = _expected_unit(objective, first) if stated == "auto" else stated
+def measure_averaging(objective: ModelLoss, examples: ExampleSet, args: TrainingArguments, is_known: bool) -> Averaging:
+    """Find what a loss averages over, and say so. A unit that the user states is used in any case."""
+    with seeded(0):
+        first = objective.splitter.collate(examples.sample(1))
+    stated = args.loss_averages_over
+    expected = Mean(_conventional_unit(objective, first) if stated == "auto" else stated)
     if objective.needs_labels and objective.splitter.labels_of(first.inputs) is None:
         return Averaging(expected)
+    if expected.unit not in (*first.counts, "nothing"):
+        raise InputError(f"loss_averages_over={stated!r}, but a batch has none. Check label_names.")
 
-    rows, are_alike = _most_uneven(objective, examples, _ROWS_USED if batch_size > 1 else 2)
-    together = False
+    size = 6 if args.per_device_train_batch_size > 1 else 3  # two like rows and another, at least
+    rows, traits, are_alike = _searched(objective.splitter, examples)
+    places = varied_groups(traits, size, 1 if is_known else _ROWS_TRIED // (size - 1))
+    groups = [[rows[place] for place in group] for group in places]
+    probe = _Probe(Trials(replace(objective, unit=expected.unit)), args, expected, is_known)
     try:
-        gaps = _gaps(objective, rows)
-    except _Unmeasurable as reason:
-        unit = "nothing" if reason.is_a_sum and stated == "auto" else expected
-        log.warning(f"The loss is taken to average over {_words(unit)}, unchecked: {reason}.")
-        return Averaging(unit)
-    if expected not in gaps:
-        raise InputError(f"loss_averages_over={expected!r}, but a batch has none. Check label_names.")
-
-    tolerance = split_tolerance(objective.model)
-    if min(gaps.values()) > tolerance:  # perhaps only because a row's loss depends on its padding
-        with suppress(_Unmeasurable):
-            padded_alike = _gaps(replace(objective, splitter=replace(objective.splitter, together=True)), rows)
-            if min(padded_alike.values()) <= tolerance:
-                gaps, together = padded_alike, True
-
-    best = min(gaps, key=gaps.__getitem__)
-    # Several units may fit these rows; and where none does, only a sum differs enough from a mean to be told apart.
-    is_clearly_better = 5 * gaps[best] + 1e-6 < gaps[expected] and (gaps[best] <= tolerance or best == "nothing")
-    unit = best if stated == "auto" and is_clearly_better else expected
-    if are_alike and gaps[unit] <= tolerance:
-        log.info(f"The loss is taken to average over {_words(unit)}; the rows' labels are too alike to check it fully.")
-        return Averaging(unit, collated_together=together)
-    averaging = Averaging(unit, gaps[unit] <= tolerance, gaps[unit], together)
-    _announce(averaging, best if gaps[best] <= tolerance else None)
-    return averaging
+        if len(rows) < 2:
+            raise Unmeasurable("there is only one row")
+        try:
+            found = attempt(partial(probe.measure, groups), size)
+        except Unmeasurable:
+            places = [places[0][:2]]
+            found = attempt(partial(probe.measure, [groups[0][:2]]), 2)
+    except Unmeasurable as reason:
+        log.warning(f"The loss is taken to average over {expected}, unchecked: {reason}.")
+        return Averaging(expected)
+    if found.exact and are_alike:
+        found = replace(found, exact=None, gap=None)
+    probe.announce(found, len({place for group in places for place in group}))
+    return replace(found, traits=frozenset().union(*traits))
 
 
-def _announce(averaging: Averaging, fitting_unit: str | None) -> None:
-    unit, gap = averaging.unit, averaging.gap
-    if averaging.exact:
-        padding = " It depends on padding, so a step's rows are padded together." if averaging.collated_together else ""
-        log.info(f"The loss averages over {_words(unit)}; on the rows tried, split equals whole.{padding}")
-    elif fitting_unit:
-        log.warning(f"loss_averages_over={unit!r} puts a split step off by {gap:.2%}; {fitting_unit!r} would be exact.")
-    else:
-        log.warning(
-            "This loss depends on which examples share a micro-batch (as with class weights, BatchNorm, in-batch "
-            f"negatives, or an ignore index other than -100): split, its gradient was off by {gap:.2%}. Your "
-            f"micro-batches are kept as they are, and weighted as if it averaged over {_words(unit)}."
-        )
+def means_to_try(expected: Mean, batch: MicroBatch, weights: Weights) -> list[Mean]:
+    """List the ways to add up such batches, the likeliest first: by class weights, if the loss was seen with any."""
+    classes = [it for it in (CLASS_WEIGHTS, SHIFTED_CLASS_WEIGHTS) if it in batch.counts]
+    classes.sort(key=lambda it: it.startswith("shifted") != expected.unit.startswith("shifted"))
+    by_classes, by_columns = ([Mean(expected.unit, it) for it in names] for names in (classes, weights.columns))
+    by_counts = [Mean(unit) for unit in (*_COUNTS, "nothing") if unit in (*batch.counts, "nothing")]
+    return list(dict.fromkeys([*by_classes[:1], expected, *by_counts, *by_classes, *by_columns]))
 
 
-def _expected_unit(objective: ModelLoss, batch: MicroBatch) -> str:
+@dataclass
+class _Probe:
+    trials: Trials
+    args: TrainingArguments
+    expected: Mean
+    is_known: bool
+    fitting: Mean | None = None
+    """A way that fits where the stated one does not."""
+    influence: float = 0.0
+
+    def measure(self, groups: list[list[Any]]) -> Averaging:
+        """Compare each group of rows, as one batch, with its parts."""
+        weights = Weights() if self.is_known else self._weights(groups[0])
+        split = replace(self.trials.objective.splitter, weights=weights)
+        cuttings = [self._cuttings(split, group) for group in groups]
+        [whole], parts = cuttings[0][0], cuttings[0][-1]
+        trials = self.trials.without_noise(whole)
+        if not math.isfinite((first := (trials or self.trials).run([whole])).loss):
+            raise Unmeasurable("on the rows tried, it has no labels or is not finite")
+        if trials is None:
+            found = Averaging(self._sum_or_mean(first.loss, parts), weights=weights)
+        else:
+            found = replace(self._best(trials, split, groups, cuttings), weights=weights, sizes=first.sizes)
+        if self.is_known:
+            return found
+        if trials and found.exact:
+            with suppress(Unmeasurable):  # it needs a whole backward pass, and so more memory
+                self.influence = attempt(partial(trials.influence, whole), whole.size)
+        if trials and found.mean.weights:  # some losses weigh only in training
+            is_alike = trials.gap(replace(trials, training=False).run([whole]), first) <= trials.tolerance
+            found = replace(found, weighs_in_evaluation=is_alike)
+        warn_of_own_division((trials or self.trials).changed(unit=found.mean.unit), [whole, parts[0]], self.args)
+        return replace(found, exact=False, gap=self.influence) if self.influence else found
+
+    def announce(self, found: Averaging, rows: int) -> None:
+        mean = found.mean
+        padding = " It depends on padding, so a step's rows are padded together." if found.collated_together else ""
+        if found.sizes is None:
+            log.warning(f"The loss is taken to average over {mean}, unchecked: it is random, or it keeps state.")
+        elif found.exact is None:
+            log.info(f"The loss is taken to average over {mean}; the rows' labels are too alike to check it fully.")
+        elif found.exact and self.is_known:
+            log.info(f"The loss averages over {mean}; on the {rows} rows tried, split equals whole.{padding}")
+        elif found.exact:
+            log.info(f"The loss is taken to average over {mean}: the {rows} rows tried showed no coupling.{padding}")
+        elif self.fitting:
+            better = "auto" if self.fitting.weights else self.fitting.unit
+            log.warning(
+                f"loss_averages_over={mean.unit!r} puts a split step off by {found.gap:.2%}; {better!r} would be exact."
+            )
+        else:
+            evidence = "when other rows changed, one row's gradient moved" if self.influence else "split, it was off"
+            log.warning(
+                f"{COUPLED}: {evidence} by {found.gap:.2%}. Your micro-batches are kept as they are, and weighted as "
+                f"if it averaged over {mean}. The step and the eval loss depend on the batch size."
+            )
+
+    def _weights(self, group: list[Any]) -> Weights:
+        """Watch the loss for class weights, and look in the batch for weights of rows or tokens."""
+        objective, watcher = self.trials.objective, ClassWeightWatcher()
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            with watcher:
+                return objective.compute_loss(*args, **kwargs)
+
+        with seeded(0):
+            batch = objective.splitter.collate(group)
+        self.trials.changed(compute_loss=watched).run([batch], weights=[])
+        return Weights(watcher.found, weight_columns(batch.inputs, objective.splitter.label_names))
+
+    def _cuttings(self, split: Collation, group: list[Any]) -> list[list[MicroBatch]]:
+        """Cut a group whole and in parts. BatchNorm needs two rows in a part, as may a loss that is never given one."""
+        count = len(group)
+        return split.grouped(group, [consecutive(count, size) for size in ((count, 3, 2) if count > 3 else (count, 1))])
+
+    def _sum_or_mean(self, whole: float, parts: list[MicroBatch]) -> Mean:
+        """Tell those apart through noise: the parts of a sum add up to about the whole, and those of a mean to more."""
+        means = [self.expected, *[Mean("nothing")] * (self.args.loss_averages_over == "auto")]
+        return min(means, key=lambda it: abs(self.trials.changed(unit=it.unit).run(parts, weights=[]).loss - whole))
+
+    def _best(
+        self, trials: Trials, split: Collation, groups: list[list[Any]], cuttings: list[list[list[MicroBatch]]]
+    ) -> Averaging:
+        tolerance, together, expected = trials.tolerance, False, self.expected
+        gaps = dict(self._gaps(trials, split, cuttings))
+        if min(gaps.values()) > tolerance:  # perhaps only because a row's loss depends on its padding
+            with suppress(Unmeasurable):
+                cuttings = [self._cuttings(replace(split, together=True), group) for group in groups]
+                padded_alike = attempt(lambda: dict(self._gaps(trials, split, cuttings)), len(groups[0]))
+                if min(padded_alike.values()) <= tolerance:
+                    gaps, together = padded_alike, True
+        best, likeliest = min(gaps, key=gaps.__getitem__), next(iter(gaps))
+        usual = likeliest if gaps[likeliest] <= tolerance else expected
+        # Several may fit these rows; and where none does, only a sum differs enough from a mean to be told apart.
+        is_better = 5 * gaps[best] + 1e-6 < gaps[usual] and (gaps[best] <= tolerance or best.unit == "nothing")
+        mean = expected if self.args.loss_averages_over != "auto" else best if is_better else usual
+        self.fitting = best if gaps[mean] > tolerance >= gaps[best] else None
+        return Averaging(mean, gaps[mean] <= tolerance, gaps[mean], together)
+
+    def _gaps(
+        self, trials: Trials, split: Collation, cuttings: list[list[list[MicroBatch]]]
+    ) -> Iterator[tuple[Mean, float]]:
+        """Measure, for one way after another, how far the parts of a batch are from the whole."""
+        wholes = [trials.run(whole) for whole, *_ in cuttings]
+        cases = [(parts, it) for (_, *cut), it in zip(cuttings, wholes, strict=True) for parts in cut]
+        means = means_to_try(self.expected, cuttings[0][0][0], split.weights)
+        for mean in means if self.args.loss_averages_over == "auto" else dict.fromkeys([self.expected, *means]):
+            weighted = trials.changed(**mean._asdict())
+            yield mean, (gap := max(trials.gap(weighted.run(parts), whole) for parts, whole in cases))
+            if gap <= _ROUNDING:
+                return
+
+
+def _conventional_unit(objective: ModelLoss, batch: MicroBatch) -> str:
     """Guess the unit by the convention of transformers' task heads."""
     model, labels = Signature(objective.model).model, objective.splitter.labels_of(batch.inputs)
     if type(model).__name__.endswith("ForCTC"):
@@ -101,112 +247,17 @@ def _expected_unit(objective: ModelLoss, batch: MicroBatch) -> str:
     return objective.items if objective.items in batch.counts else "label_tokens"
 
 
-def _singles(objective: ModelLoss, examples: ExampleSet, count: int) -> list[tuple[MicroBatch, Any]]:
-    with seeded(0):
-        return [(objective.splitter.collate([example]), example) for example in examples.sample(count)]
-
-
-def _most_uneven(objective: ModelLoss, examples: ExampleSet, size: int) -> tuple[list[Any], bool]:
-    """Pick rows that range over the label counts or the classes. Also tell whether all rows are alike."""
-
-    def kind(batch: MicroBatch) -> tuple[int, int] | None:
-        labels = objective.splitter.labels_of(batch.inputs)
-        if not isinstance(labels, Tensor) or labels.is_floating_point():
-            return None
-        return batch.counts["label_tokens"], int(labels) if labels.numel() == 1 else 0
-
+def _searched(split: Collation, examples: ExampleSet) -> tuple[list[Any], list[set[Trait]], bool]:
+    """Read rows from all over the set, with their traits. Also tell whether their labels are all alike."""
     for count in _ROWS_SEARCHED:
-        singles = sorted(_singles(objective, examples, count), key=lambda it: (kind(it[0]) or (), it[0].tokens))
-        kinds = {kind(batch): place for place, (batch, _) in enumerate(singles)}
+        traits, kinds = [], set[tuple[float, int] | None]()
+        with seeded(0):
+            for row in (rows := examples.sample(count)):
+                batch = split.collate([row])
+                labels, label_tokens = split.labels_of(batch.inputs), batch.counts.get("label_tokens", 0)
+                traits.append(traits_of(batch.inputs, split.label_names) | size_traits(label_tokens, batch.tokens))
+                are_classes = isinstance(labels, Tensor) and not labels.is_floating_point()
+                kinds.add((label_tokens, int(labels) if labels.numel() == 1 else 0) if are_classes else None)
         if not (are_alike := len(kinds) == 1 and None not in kinds):
             break
-    places = _spread(list(kinds.values()), size)
-    places += _spread([place for place in range(len(singles)) if place not in places], size - len(places))
-    return [singles[place][1] for place in sorted(places)], are_alike
-
-
-def _spread(items: list[int], count: int) -> list[int]:
-    return [items[place] for place in np.linspace(0, len(items) - 1, min(count, len(items)), dtype=int)]
-
-
-class _Unmeasurable(Exception):
-    def __init__(self, reason: str, *, is_a_sum: bool = False) -> None:
-        super().__init__(reason)
-        self.is_a_sum = is_a_sum
-
-
-def _gaps(objective: ModelLoss, examples: list[Any]) -> dict[str, float]:
-    """Measure, for each unit, how far the parts of a batch are from the whole."""
-    if len(examples) < 2:
-        raise _Unmeasurable("there is only one row")
-    cuts = {len(examples) // 2, max(len(examples) - 2, len(examples) // 2)}  # BatchNorm needs two rows in a part
-    first = None
-    try:
-        [whole], *cuttings = objective.splitter.cut_alike(examples, [[], *([cut] for cut in cuts)])
-        units = [*whole.counts, "nothing"]
-        variants = [Variant("whole", replace(objective, unit="examples"), [whole])]
-        variants += [Variant(unit, replace(objective, unit=unit), parts) for unit in units for parts in cuttings]
-        (first, *outcomes), is_random = compare(objective.model, variants, last_weights(objective.model))
-    except InputError:
-        raise
-    except OutOfMemory:
-        pass
-    except Exception as error:  # the user's code, on a batch size that the user did not ask for
-        raise _Unmeasurable(f"a batch of {len(examples)} rows or its parts raised {error!r:.200}") from None
-    if first is None:  # out here, where the failed pass's activations are gone
-        if len(examples) == 2:
-            raise _Unmeasurable("two rows do not fit in memory")
-        return _gaps(objective, [examples[0], examples[-1]])
-    if not math.isfinite(first.loss):
-        raise _Unmeasurable("on the rows tried, it has no labels or is not finite")
-    if is_random:  # the parts of a sum still add up to about the whole, and those of a mean to about twice that
-        raise _Unmeasurable("it is random", is_a_sum=min(outcomes, key=lambda it: it.loss_gap).name == "nothing")
-    return {unit: max(max(it.loss_gap, it.gradient_gap) for it in outcomes if it.name == unit) for unit in units}
-
-
-def last_weights(model: nn.Module) -> list[nn.Parameter]:
-    """Pick the trained weights whose gradients a trial compares."""
-    return [weight for weight in model.parameters() if weight.requires_grad][-_WEIGHTS_COMPARED:]
-
-
-def _words(unit: str) -> str:
-    return "nothing (it is a sum)" if unit == "nothing" else unit.replace("_", " ")
-
-
-def has_transformers_loss(model: nn.Module) -> bool:
-    """Tell whether the model's loss is that of one of transformers' classes, as it was written.
-
-    Only such a loss is cut where the user did not ask for it. Any other may weight a rare class or a rare row, which
-    no sample would show.
-    """
-    model = Signature(model).model
-    is_replaced = {"forward", "_loss_function"} & vars(model).keys() or model._forward_hooks
-    has_own_criterion = any(type(module).__name__.endswith("Loss") for module in model.modules())
-    return type(model).forward.__module__.startswith("transformers.") and not is_replaced and not has_own_criterion
-
-
-def trimmed(objective: ModelLoss, trimming: Trimming) -> ModelLoss:
-    """Have the objective cut its micro-batches by length. Their parts add to one gradient, in place."""
-    split = replace(objective.splitter, trimming=trimming)
-    return replace(objective, splitter=split, fused=fused_matrix_layers(objective.model))
-
-
-def measure_trimming(objective: ModelLoss, examples: ExampleSet, batch_size: int) -> Trimming | None:
-    """Find how to cut this collator's batches, if that can pay and the loss does not depend on the padding."""
-    split, cost = objective.splitter, cost_of_a_pass(objective.model, objective.precision)
-    singles = sorted(_singles(objective, examples, _ROWS_SEEN), key=lambda it: it[0].tokens)
-    (shortest, first), (longest, last) = singles[0], singles[-1]
-    can_pay = (batch_size - 1) * (longest.tokens - shortest.tokens) > cost
-    if not can_pay or (trimming := Trimming.of([batch.inputs for batch, _ in singles], cost)) is None:
-        return None
-    with seeded(0):
-        whole = split.collate([first, last])
-    if len(parts := replace(split, trimming=replace(trimming, pass_cost=0)).trimmed(whole)) < 2:
-        return None
-    objective = replace(objective, precision=Precision(objective.precision.device))
-    variants = [Variant("padded", objective, [whole]), Variant("trimmed", trimmed(objective, trimming), parts)]
-    (_, outcome), _ = compare(objective.model, variants, last_weights(objective.model))
-    if max(outcome.loss_gap, outcome.gradient_gap) > split_tolerance(objective.model):
-        return None
-    log.info(f"A micro-batch is cut by length wherever one more pass saves over {cost:,} tokens of padding.")
-    return trimming
+    return rows, traits, are_alike

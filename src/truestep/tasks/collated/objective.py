@@ -45,6 +45,8 @@ class ModelLoss:
     """What the loss averages over: a key of a micro-batch's counts, or `nothing`."""
     items: str
     """The count that `num_items_in_batch` is."""
+    weights: str | None = None
+    """The key of those counts that the main loss is divided by, if it is a weighted mean."""
     needs_labels: bool = False
     """Whether a batch without labels has no loss, as opposed to one that needs none."""
     router_loss: RouterLoss | None = None
@@ -73,7 +75,7 @@ class ModelLoss:
             if self.describe and model_outputs:
                 sums.metrics.update(self.describe(inputs, model_outputs[0]))
             loss = report.loss if report else None
-            predictions = self.predict and self.predict(inputs, outputs, loss, batch.counts["examples"])
+            predictions = self.predict and self.predict(inputs, outputs, loss, batch.size)
         return Sums(sums.losses, sums.metrics, predictions)
 
     @cached_property
@@ -122,7 +124,8 @@ class ModelLoss:
         if taken := [name for name in (*report.terms, *report.metrics) if name in _LOGGED_ALREADY]:
             raise InputError(f"A LossReport cannot name a term or a metric {taken[0]!r}: the trainer logs that.")
         for name, term in {"loss": report.loss, **report.terms}.items():
-            value, unit = term if isinstance(term, tuple) else (term, self.unit)
+            usual = self.weights if self.weights and name == "loss" else self.unit
+            value, unit = term if isinstance(term, tuple) else (term, usual)
             if not isinstance(value, Tensor) or value.numel() != 1:
                 shown = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"{value!r:.80}"
                 raise InputError(f"The {name} must be a tensor with one value, not {shown}.")
@@ -141,7 +144,7 @@ class ModelLoss:
                 sums.metrics[name] = values * count, count
 
 
-def _count(batch: MicroBatch, unit: str) -> int:
+def _count(batch: MicroBatch, unit: str) -> float:
     if unit != "nothing" and unit not in batch.counts:
         raise InputError(
             f"A loss is said to average over {unit!r}, but this batch has only {', '.join(batch.counts)} and nothing. "

@@ -3,6 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any, Protocol, cast
 
@@ -10,9 +11,10 @@ import torch
 from transformers import EvalPrediction, default_data_collator
 
 from truestep.config.training import TrainingArguments
-from truestep.data.sets import ExampleSet, Streamed, Use, fingerprint, open_dataset, require_same_data
+from truestep.data.sets import ExampleSet, Indexed, Streamed, Use, fingerprint, open_dataset, require_same_data
 from truestep.engine.comparison import Variant
 from truestep.engine.evaluation import predictions_for
+from truestep.engine.loader import Work
 from truestep.errors import InputError
 from truestep.models.parts import Signature, tokenizer_of
 from truestep.models.precision import Precision
@@ -23,9 +25,13 @@ from truestep.predictions.gathering import Collection
 from truestep.predictions.metrics import Judge
 from truestep.randomness import isolated, seeded
 from truestep.tasks.base import Context, Host, Options, Task
-from truestep.tasks.collated import measuring
-from truestep.tasks.collated.collation import Collation, Columns
+from truestep.tasks.collated import cutting
+from truestep.tasks.collated.collation import Collation, Columns, consecutive
+from truestep.tasks.collated.known import alterations, has_known_loss, users_modules
+from truestep.tasks.collated.measuring import Averaging, measure_averaging
+from truestep.tasks.collated.no_trace import leaving_no_trace
 from truestep.tasks.collated.objective import DefaultLoss, Describe, ModelLoss, shifts_labels
+from truestep.tasks.collated.rechecking import Rechecks
 from truestep.tasks.collated.trimming import Trimming
 
 log = logging.getLogger(__name__)
@@ -55,7 +61,10 @@ class CollatedTask(Task[TrainingArguments]):
         super().__init__(context)
         self.trainer = trainer = cast(CollatingHost, context.trainer)
         self._default_loss, self._describe = default_loss, describe
-        self._averaging: measuring.Averaging | None = None
+        self._averaging: Averaging | None = None
+        self._rechecks: Rechecks | None = None
+        self._is_known = False
+        """Whether the loss was one of transformers' standard ones when it was last measured."""
         self._measured_for: tuple[object, ...] = ()
         self._shifts_labels = True
         """Whether a decoder's logits are for the next position's label. Measured only where labels are smoothed."""
@@ -120,19 +129,43 @@ class CollatedTask(Task[TrainingArguments]):
         return Collation(collator, Columns(self.kept_columns), self.label_names)
 
     def begin_run(self) -> tuple[Objective, dict[str, Any]]:
-        args, size, objective = self.args, self.processes.size, self._objective(self.train_set)
-        is_separable = bool(self._averaging and self._averaging.exact)
-        if not is_separable and (batches := -(-args._step_size // args.per_device_train_batch_size)) < size:
+        args, size = self.args, self.processes.size
+        plain, averaging = self._measured(self.train_set, needs_labels=False)
+        objective, findings = averaging.applied_to(plain), {"loss": averaging.record}
+        if not averaging.exact and (batches := -(-args._step_size // args.per_device_train_batch_size)) < size:
             log.warning(
                 f"A step has {batches} of your micro-batches, which are kept whole for this loss, so not all "
                 f"{size} processes have work. Lower per_device_train_batch_size."
             )
-        trimming = self._trimming(objective) if is_separable else None
-        objective = replace(objective, splitter=replace(objective.splitter, is_separable=is_separable))
-        findings = {"loss": self._averaging and asdict(self._averaging)}
-        if trimming is None:
-            return objective, findings
-        return measuring.trimmed(objective, trimming), findings | {"cut_by_length": asdict(trimming)}
+        self._rechecks = None
+        if averaging.sizes and averaging.exact is not False:
+            self._rechecks = Rechecks(objective, averaging, args, self.processes, self._is_known, set(averaging.traits))
+            if not self._is_known:
+                log.info(f"The loss is checked again on step 1, and then on one step in {self._rechecks.interval:,}.")
+        if averaging.exact and (trimming := self._trimming(objective)):
+            return cutting.trimmed(objective, trimming), findings | {"cut_by_length": asdict(trimming)}
+        return self._runnable(objective), findings
+
+    def check_step(self, objective: Objective, work: Work, number: int) -> Objective:
+        """Check a loss that is not known on some steps, and go back to the user's micro-batches if it couples rows."""
+        assert isinstance(objective, ModelLoss)
+        if (checks := self._rechecks) is None:
+            return objective
+        if checks.is_wanted(number, work, self._alterations):
+            with self._on_the_side():
+                checks.check(number, work.whole_step())
+        if not checks.is_news and (checks.is_known or not objective.splitter.trimming):
+            return objective
+        self._averaging, checks.is_news = checks.averaging, False
+        self.context.record({"loss": checks.averaging.record, "cut_by_length": None})
+        return self._runnable(checks.averaging.applied_to(checks.objective))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"checks of the loss": self._rechecks.state_dict()} if self._rechecks else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._rechecks and (stored := state.get("checks of the loss")):
+            self._rechecks.load_state_dict(stored)
 
     def evaluate(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, options: Options) -> dict[str, Any]:
         # A loss whose model names no labels may need none, as in self-supervised training.
@@ -141,7 +174,7 @@ class CollatedTask(Task[TrainingArguments]):
         if self.wants_predictions:
             return self.predict(examples, ignore_keys, options, needs_labels=needs_labels, keeps=False)[0]
         self.generation(options)  # refuses options that nothing would use
-        objective = self._objective(examples, needs_labels)
+        objective = self._eval_objective(examples, needs_labels)
         return self.evaluate_objective(examples, objective, self._group_size(objective))
 
     def predict(
@@ -155,7 +188,7 @@ class CollatedTask(Task[TrainingArguments]):
     ) -> Predicted:
         """Predict a dataset. Without `keeps`, results that are streamed to the metrics are let go."""
         trainer, model, args, device = self.trainer, self.model, self.args, self.precision.device
-        objective, generate = self._objective(examples, needs_labels), self.generation(options)
+        objective, generate = self._eval_objective(examples, needs_labels), self.generation(options)
         if ignore_keys is None:
             ignore_keys = getattr(getattr(model, "config", None), "keys_to_ignore_at_inference", ())
         ignored = {*ignore_keys, *(("aux_loss", "router_logits") if objective.router_loss else ())}
@@ -195,21 +228,29 @@ class CollatedTask(Task[TrainingArguments]):
         return Generation(model, {name: it for name, it in settings.items() if it} | options, self.pad_token_id)
 
     def variants(self, examples: list[Any]) -> Iterator[Variant]:
-        objective = replace(self._objective(self.train_set), precision=Precision(self.precision.device))
+        plain, averaging = self._measured(self.train_set, needs_labels=False)
+        objective = self._runnable(replace(averaging.applied_to(plain), precision=Precision(self.precision.device)))
         count, batch_size = len(examples), self.args.per_device_train_batch_size
         sizes = {"whole": count, **({"split as configured": batch_size} if batch_size < count else {})}
         if batch_size >= count > 1:
             sizes["split in two"] = -(-count // 2)
-        cuttings = objective.splitter.cut_alike(examples, [range(size, count, size) for size in sizes.values()])
+        cuttings = objective.splitter.grouped(examples, [consecutive(count, size) for size in sizes.values()])
         return (Variant(name, objective, batches) for name, batches in zip(sizes, cuttings, strict=True))
 
-    def _objective(self, examples: ExampleSet, needs_labels: bool = False) -> ModelLoss:
-        """Build the objective. The loss is measured on first use, since a subclass may set it up after `__init__`."""
+    def _eval_objective(self, examples: ExampleSet, needs_labels: bool) -> ModelLoss:
+        plain, averaging = self._measured(examples, needs_labels)
+        return self._runnable(averaging.applied_to(plain, training=False))
+
+    def _measured(self, examples: ExampleSet, needs_labels: bool) -> tuple[ModelLoss, Averaging]:
+        """Build the objective, and measure its loss on first use, since a subclass may set it up after `__init__`."""
         trainer, context, model, args = self.trainer, self.context, self.model, self.args
         stated, is_decoder = args.loss_averages_over, Signature(model).is_decoder_only
         code = trainer.compute_loss, trainer.compute_loss_func, trainer.data_collator
-        subject = model, code, context.train_set, stated
+        is_known = not self.is_users_own and has_known_loss(model)
+        is_known = all(self.processes.gather("the kind of loss", is_known))  # rank 0 alone may have a hook
+        subject = model, code, context.train_set, stated, is_known
         if subject != self._measured_for:
+            self._is_known = is_known
             self._measured_for, self._averaging = subject, None
             if args.label_smoothing_factor and is_decoder:
                 self._shifts_labels = shifts_labels(model, context.precision.device)
@@ -223,25 +264,44 @@ class CollatedTask(Task[TrainingArguments]):
             describe=self._describe,
         )
         if (averaging := self._averaging) is None:
-            rows = context.train_set or examples
-            with between_steps(model):
-                found = measuring.measure_averaging(objective, rows, args.per_device_train_batch_size, stated)
+            with self._on_the_side():
+                found = measure_averaging(objective, context.train_set or examples, args, is_known)
             averaging = context.processes.from_main("the measurement of the loss", lambda: found)
-        if averaging.exact is not None or not needs_labels:  # or else there may have been no loss to measure
+        if averaging.sizes or not needs_labels:  # or else there may have been no loss to measure
             self._averaging = averaging
-        if args._compiles and getattr(self._compiled, "_orig_mod", None) is not model:  # which keeps its usual names
+        return objective, averaging
+
+    def _runnable(self, objective: ModelLoss) -> ModelLoss:
+        """Give the objective the compiled model, if one is asked for. That keeps its usual names."""
+        if not (args := self.args)._compiles:
+            return objective
+        if getattr(self._compiled, "_orig_mod", None) is not self.model:
             backend = args.torch_compile_backend or "inductor"
-            self._compiled = torch.compile(model, backend=backend, mode=args.torch_compile_mode)
-        splitter = replace(objective.splitter, together=averaging.collated_together, can_halve=bool(averaging.exact))
-        model = self._compiled if args._compiles else model
-        return replace(objective, unit=averaging.unit, splitter=splitter, model=model)
+            self._compiled = torch.compile(self.model, backend=backend, mode=args.torch_compile_mode)
+        return replace(objective, model=self._compiled)
+
+    @contextmanager
+    def _on_the_side(self) -> Iterator[None]:
+        """Wrap extra calls of the user's code, which must not show in the run: in its state, its draws or its log."""
+        trainer, rows = self.trainer, self.context.train_set
+        code = [getattr(it, "__self__", it) for it in (trainer.data_collator, trainer.compute_loss_func)]
+        dataset = [rows.source] if isinstance(rows, Indexed) else []
+        with between_steps(self.model), leaving_no_trace([trainer, *code, *dataset, *users_modules(self.model)]):
+            vars(trainer)["log"] = lambda *_, **__: None
+            yield
+
+    @property
+    def _alterations(self) -> list[str]:
+        return [*alterations(self.model), *["compute_loss_func"] * (self.trainer.compute_loss_func is not None)]
 
     def _trimming(self, objective: ModelLoss) -> Trimming | None:
-        args, is_known = self.args, not self.is_users_own and measuring.has_transformers_loss(self.model)
+        """Cut where the user did not ask for it only a known loss. Any other may weight a row that no trial had."""
+        args = self.args
         # Under FSDP2 every pass gathers all the weights, and a compiled model would be compiled for each shape.
-        if not is_known or objective.splitter.together or args._is_sharded or args._compiles:
+        if not self._is_known or objective.splitter.together or args._is_sharded or args._compiles:
             return None
-        found = measuring.measure_trimming(objective, self.train_set, args.per_device_train_batch_size)
+        with self._on_the_side():
+            found = cutting.measure_trimming(objective, self.train_set, args.per_device_train_batch_size)
         return self.processes.from_main("the measurement of the padding", lambda: found)
 
     def _group_size(self, objective: ModelLoss) -> int:
