@@ -75,6 +75,7 @@ class Run:
         """Restore any checkpoint, and wire the loop's parts together. `stack` puts the model back as it was."""
         trainer, snapshot, rank = self.trainer, self.snapshot, self.processes.rank
         self._announce()
+        trainer._context.record = trainer._output.files.add_to_record
         with between_steps(trainer.model):
             self.task.before_steps(self.schedule, self.checkpoint)
             stack.enter_context(being_trained(trainer.model, local, may_go_back=self.args.load_best_model_at_end))
