@@ -293,7 +293,7 @@ def test_an_adapter_with_weights_trained_beside_it_and_another_base(name, said):
 
     assert_resumes_exactly(make, [3])
     make().save_model("saved")
-    assert "norm.weight were trained outside the adapter" in said()
+    assert "also holds what its base's files lack (0.0 MB): model.norm.weight" in said()
     for change, message in [({"seed": 1}, "weights was"), ({"alpha": 64}, "lora_alpha")]:
         with pytest.raises(InputError, match=f"base has changed.*{message}"):
             make(**change).train(True)

@@ -3,7 +3,7 @@
 import peft
 import pytest
 
-from support.saving import KINDS, assert_gives, assert_resumes_and_keeps_the_best, merge, store
+from support.saving import ENCODER, KINDS, assert_gives, assert_resumes_and_keeps_the_best, merge, store
 from truestep.cli.main import main
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -32,16 +32,17 @@ OPTIONS = {
     "P_TUNING lstm": _PROMPT
     | {"encoder_hidden_size": 8, "encoder_reparameterization_type": "LSTM", "encoder_dropout": 0.3},
     "ROAD": {"group_size": 8},
+    "SHADOW": {"target_modules": None},
     "TRAINABLE_TOKENS": {"token_indices": [7, 9], "target_modules": None},
     "VBLORA": {"num_vectors": 8, "vector_length": 8},
     "WAVEFT": {"n_frequency": 20},
 }
 # These need more than rows of tokens (task numbers, masks of their own, other adapters), or another library.
-LEFT_OUT = {"ADAMSS", "CPT", "MULTITASK_PROMPT_TUNING", "POLY", "SHADOW", "XLORA"}
+LEFT_OUT = {"ADAMSS", "CPT", "MULTITASK_PROMPT_TUNING", "POLY", "XLORA"}
 METHODS = sorted({*OPTIONS, *(it.value for it in peft.PEFT_TYPE_TO_CONFIG_MAPPING)} - LEFT_OUT)
-NOT_MERGED = {"ADAPTION_PROMPT", "CARTRIDGE", "LILY", "PREFIX_TUNING", "PROMPT_TUNING", "P_TUNING"}
+NOT_MERGED = {"ADAPTION_PROMPT", "CARTRIDGE", "LILY", "PREFIX_TUNING", "PROMPT_TUNING", "P_TUNING", "SHADOW"}
 NOT_IN_PEFT = {
-    *(("ADAPTION_PROMPT", kind) for kind in KINDS if kind != "causal"),
+    *((method, kind) for method in ("ADAPTION_PROMPT", "SHADOW") for kind in KINDS if kind != "causal"),
     *((method, "vision-language") for method in ("CARTRIDGE", "PREFIX_TUNING")),  # linear attention has no keys
 }
 BY_DEFAULT = {
@@ -73,7 +74,7 @@ def test_save_resume_best_and_merge(method, kind, capsys):
         lambda **options: kind.trainer(kind.load(), peft_config=config_of(method, kind), **options)
     )
     assert_gives(peft.PeftModel.from_pretrained(kind.load(), "out"), expected)
-    if method.split()[0] in NOT_MERGED:
+    if method.split()[0] in NOT_MERGED or (method == "BEFT" and kind is not ENCODER):  # the others have no biases
         assert main(["merge", "--model", "out", "--output_dir", "merged"]) == 2
         assert "This adapter cannot be merged" in capsys.readouterr().err
     else:

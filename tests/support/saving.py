@@ -116,14 +116,14 @@ def merge(folder="out", *flags):
 
 
 class Steered(hf.TrainerCallback):
-    """Makes `best_step` the best by the metric `eval_score`, and keeps the logits of each evaluation."""
+    """Makes `best_step` the best by its `eval_loss`, and keeps the logits of each evaluation."""
 
     def __init__(self, best_step):
         self.best_step, self.logits = best_step, {}
 
     def on_evaluate(self, args, state, control, model, metrics, **_):
         self.logits[state.global_step] = logits(model)
-        metrics["eval_score"] = float(state.global_step == self.best_step)
+        metrics["eval_loss"] = float(state.global_step != self.best_step)
 
 
 def assert_resumes_and_keeps_the_best(build, best_step=2, resumed_step=2):
@@ -132,7 +132,7 @@ def assert_resumes_and_keeps_the_best(build, best_step=2, resumed_step=2):
     def run(seed, checkpoint=None):
         torch.manual_seed(seed)  # what is drawn in loading differs between a job and the one that resumes it
         options = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": resumed_step}
-        it = build(load_best_model_at_end=True, metric_for_best_model="score", **options)
+        it = build(load_best_model_at_end=True, **options)
         it.add_callback(steered := Steered(best_step))
         it.train(checkpoint)
         return it, steered.logits

@@ -56,9 +56,7 @@ def write_adapters(model: nn.Module, folder: Path, state: State | None) -> None:
 
     all_of_base, buffers = changes.tensors_of_base(model), stored_buffers(model).keys() & state.keys()
     adapters = (name for name, _ in model.named_parameters() if name not in all_of_base and name in state)
-    for_resuming = [
-        name for name in adapters if _identity(state[name]) not in written and "word_embeddings." not in name[:16]
-    ]
+    for_resuming = [name for name in adapters if _identity(state[name]) not in written]
     trained = [name for name in changes.trained_names(model) if name in of_base]
     if beside := {name: state[name] for name in (*trained, *sorted(buffers), *for_resuming)}:
         save_copies(beside, folder / BESIDE, {"for_resuming": json.dumps(for_resuming)})
@@ -72,7 +70,7 @@ def read_adapters(model: nn.Module, folder: Path) -> None:
     changes.keep_first_values(model, beside.keys() & unchanged, local)
     for name in model.peft_config:
         place = folder / name  # PEFT puts each adapter but `default` in a folder of its name
-        if (place / "adapter_config.json").exists() or name in ("default", _active_adapter(model)):
+        if (place / "adapter_config.json").exists() or name == ("default" if is_wrapped else _active_adapter(model)):
             stored = peft().load_peft_weights(str(place if place.is_dir() else folder), device="cpu")
             stored = stored if is_wrapped else {key.removeprefix(PREFIX): it for key, it in stored.items()}
             changes.keep_first_values(model, stored.keys() & unchanged, local)

@@ -11,6 +11,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 from transformers.utils import logging as transformers_logging
 
 from truestep.models.deferred import deferring, is_deferred
+from truestep.models.parts import stored_buffers
 
 # What says how a model was loaded or run, and not what it computes.
 _INCIDENTAL = {"architectures", "auto_map", "dtype", "quantization_config", "transformers_version", "use_cache"}
@@ -40,8 +41,9 @@ def stored_tensors(model: nn.Module, revision: str | None) -> dict[str, Tensor] 
         # A class of the user's own may need arguments, or do with its weights what only an ordinary tensor can.
         with suppress(Exception), _quietly(), torch.random.fork_rng(devices=[]), deferring():
             fresh = type(model).from_pretrained(model.name_or_path, config=config, dtype=torch.float32, **options)
-            stored = {name: it for name, it in fresh.state_dict().items() if is_deferred(it) or _is_set(fresh, name)}
-            return stored if any(map(is_deferred, stored.values())) else None
+            buffers = stored_buffers(fresh)  # which are computed where the files lack them, and not drawn
+            state = fresh.state_dict(keep_vars=True)
+            return {name: it.detach() for name, it in state.items() if name in buffers or was_read(it)}
     return None
 
 
@@ -57,10 +59,9 @@ def config_changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any
     return changes
 
 
-def _is_set(model: nn.Module, name: str) -> bool:
-    """Tell whether a tensor that no file gave is a buffer, which is computed and not drawn."""
-    owner, _, own = name.rpartition(".")
-    return own in model.get_submodule(owner)._buffers
+def was_read(weight: Tensor) -> bool:
+    """Tell whether `from_pretrained` took a weight from a file, and did not draw it. A copy has lost that mark."""
+    return is_deferred(weight) or getattr(weight, "_is_hf_initialized", False)
 
 
 @contextmanager

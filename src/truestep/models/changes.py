@@ -4,6 +4,7 @@ A tensor of the base counts as changed if it differed from the files when a trai
 trained since, or if a sample of its values has moved. The record stays on the model, for later trainers too.
 """
 
+import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -14,15 +15,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from truestep.models.base_files import config_changes, stored_config, stored_tensors
-from truestep.models.deferred import Deferred, blocks_of, is_deferred, leading_values
+from truestep.models.base_files import config_changes, stored_config, stored_tensors, was_read
+from truestep.models.deferred import Deferred, blocks_of, is_deferred, leading_values, read
 from truestep.models.parts import base_model_of, ends_of, stored_buffers, uncompiled
+
+log = logging.getLogger(__name__)
 
 Local = Callable[[Tensor], Tensor]
 """Gives this rank's part of a tensor."""
 
 _RECORD = "_truestep_changes"
-_WRAPPER = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
+_WRAPPER = re.compile(r"\.(base_layer|original_module|token_adapter|_orig_mod|_checkpoint_wrapped_module)(?=\.)")
 _REPEATED_ON_LOADING = ("pissa", "olora", "loftq")  # PEFT rewrites the base in the same way when it loads these
 
 
@@ -135,6 +138,7 @@ def being_trained(model: nn.Module, local: Local, *, may_go_back: bool) -> Itera
                 del waiting[name]
 
     from_the_start = set(changed_names(model))
+    _warn_if_mostly_changed(model)
     record.keeps_first_values, record.first_values = may_go_back, {}
     with register_optimizer_step_pre_hook(before_update):
         yield
@@ -157,6 +161,17 @@ def go_back(model: nn.Module, changed_then: Iterable[str], local: Local) -> list
     return [name for name in since if name not in record.first_values]
 
 
+def _warn_if_mostly_changed(model: nn.Module) -> None:
+    ends = {weight for end in ends_of(model) for weight in end.parameters()}
+    frozen = {name: it.numel() for name, it in tensors_of_base(model).items() if not (it.requires_grad or it in ends)}
+    if (share := sum(frozen.get(name, 0) for name in changed_names(model)) / max(sum(frozen.values()), 1)) > 0.25:
+        log.warning(
+            f"{share:.0%} of the frozen weights are not those of the base's files, as after a merge or PiSSA's fast "
+            "initialisation, so the adapter and each checkpoint hold them too. To keep those small, save the changed "
+            "base first, and load the model from there."
+        )
+
+
 def _record_of(model: nn.Module) -> _Record:
     base = base_model_of(model := uncompiled(model))
     name, record = vars(base).get("name_or_path") or "", vars(base).get(_RECORD)
@@ -176,11 +191,11 @@ def _unlike_the_files(model: nn.Module, revision: str | None) -> set[str]:
     configs = model.peft_config.values()
     has_other_layers = any(getattr(config, "layer_replication", None) for config in configs)
     if has_other_layers or (stored := stored_tensors(base, revision)) is None:
-        # All that can be known then is which weights `from_pretrained` has read, since it flags those.
         weights = {name: it for name, it in in_memory.items() if isinstance(it, nn.Parameter)}
-        unread = {name for name, it in weights.items() if not getattr(it, "_is_hf_initialized", False)}
-        return unread if len(unread) < len(weights) else set()
-    rewritten = tuple(
+        unread = {name for name, it in weights.items() if not was_read(it)}
+        is_marked = any(map(was_read, tensors.values()))  # a model that was built from a config has no files
+        return unread if is_marked else set()
+    rewritten = frozenset(
         f"{plain_name(path + '.')}weight"
         for path, module in base.named_modules()
         for name in getattr(module, "lora_A", None) or ()
@@ -214,16 +229,18 @@ def _is_same(now: Tensor, before: Tensor) -> bool:
 
 
 def _is_near(now: Tensor, before: Tensor) -> bool:
+    if not now.is_floating_point():
+        return False
     rounding = max(1e-5, *(2 * torch.finfo(it.dtype).eps for it in (now, before)))
     return bool((now.float() - before.float()).norm() <= rounding * before.float().norm())
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    """Copy the first row and the first value of every row, of which a change to any row or column moves one."""
+    """Copy the start of the first row, and the first value of every row, since rows may be changed one by one."""
     values = torch.atleast_1d(tensor.detach())
     if values.ndim > 1 and values.numel():
-        values = torch.cat([leading_values(values).to(values.device), values[(slice(None), *[0] * (values.ndim - 1))]])
-    return next(blocks_of(values), values).to("cpu", copy=True)
+        values = torch.cat([values[0].flatten()[:1024], values[(slice(None), *[0] * (values.ndim - 1))]])
+    return read(values).to("cpu", copy=True)
 
 
 def _is_comparable(tensor: Tensor) -> bool:

@@ -41,6 +41,15 @@ def fit_the_language_model_alone(names: Iterable[str]) -> bool:
     return any(map(_OF_A_LANGUAGE_MODEL_ALONE.match, names))
 
 
+def names_the_language_model_alone(peft_config: object) -> bool:
+    """Tell whether an adapter's config has paths from the root, such as `model.layers.0`, that fit only that class."""
+    given = (
+        getattr(peft_config, name, None) for name in ("target_modules", "modules_to_save", "trainable_token_indices")
+    )
+    paths = [path for it in given for path in ([it] if isinstance(it, str) else it or ()) if isinstance(path, str)]
+    return fit_the_language_model_alone(path.replace("\\", "").lstrip("^(") + "." for path in paths)
+
+
 def language_model_class(config: PreTrainedConfig, *, is_whole: bool) -> Any:
     if (is_whole and has_two_classes(config)) or not is_causal(config):
         return transformers.AutoModelForImageTextToText
@@ -64,5 +73,5 @@ def class_under(config: PreTrainedConfig, task_type: str | None, trained_as: str
 
 
 def _of_transformers(name: str | None, config: PreTrainedConfig) -> Any:
-    found = getattr(transformers, name or "", None) if name else None
-    return found if getattr(found, "config_class", None) is type(config) and not has_two_classes(config) else None
+    found = getattr(transformers, name, None) if name else None
+    return found if getattr(found, "config_class", None) is type(config) else None

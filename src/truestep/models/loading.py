@@ -2,6 +2,7 @@
 
 import logging
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
@@ -51,6 +52,7 @@ class ModelSource:
         self._file_options = {name: it for name, it in self._hub_options.items() if name != "trust_remote_code"}
         self._least_vocabulary, self._has_said_why = 0, False
         self._is_for_merging = is_for_merging
+        self._weak_object: weakref.ref[PreTrainedModel] | None = None
         self.adapter: StoredAdapter | None = None
         if isinstance(given, str | os.PathLike):
             self.name = self._base = os.path.expanduser(given)
@@ -76,7 +78,9 @@ class ModelSource:
         return self._options.get("revision")
 
     def let_go(self) -> None:
-        self._object = None
+        """Let a model that was given as an object be freed. While another holds it, `load` still gives it."""
+        if self._object is not None:
+            self._object, self._weak_object = None, weakref.ref(self._object)
 
     def make_room_for(self, token_count: int) -> None:
         """Have `load` give a model with embeddings for that many tokens."""
@@ -159,7 +163,8 @@ class ModelSource:
         self._has_said_why = True
 
     def _load(self, options: dict[str, Any]) -> PreTrainedModel:
-        model = self._from_pretrained(options) if self._object is None else self._object
+        given = self._weak_object() if self._weak_object else self._object
+        model = self._from_pretrained(options) if given is None else given
         if self._least_vocabulary and not self.adapter:
             grow_embeddings(model, self._least_vocabulary)
         return self._with_processor_files(model)

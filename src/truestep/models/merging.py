@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from truestep.errors import InputError, one_line
+from truestep.errors import InputError, explaining, one_line
 from truestep.models.adapters import peft
 from truestep.models.deferred import read_in
 from truestep.models.parts import Signature, ends_of
@@ -32,10 +32,8 @@ def merged(model: "PeftModel", whole: Callable[[], PreTrainedModel] | None = Non
     inputs = _inputs_for(base)
     expected, layers = _output(model, inputs), _layer_samples(base)
     _untie_if_adapted(base)
-    try:
+    with explaining(_REFUSAL):
         plain = model.merge_and_unload(safe_merge=True)
-    except (NotImplementedError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(f"{_REFUSAL}: {one_line(error)}") from error
     for name, module in list(plain.named_modules()):  # which some methods leave in
         if isinstance(module, peft().utils.ModulesToSaveWrapper):
             plain.set_submodule(name, module.modules_to_save[model.active_adapter])
@@ -65,7 +63,8 @@ def _inputs_for(model: PreTrainedModel) -> dict[str, Any]:
     config, ids, name = model.config, torch.arange(1, 9)[None], model.main_input_name
     inputs: dict[str, Any] = {"decoder_input_ids": ids} if Signature(model).is_encoder_decoder else {}
     if "input_ids" in Signature(model).arguments:
-        return inputs | {"input_ids": ids} | ({"pixel_values": _image(config)} if hasattr(model, "logit_scale") else {})
+        needs_image = name == "pixel_values" or hasattr(model, "get_text_features")  # as CLIP has
+        return inputs | {"input_ids": ids} | ({"pixel_values": _image(config)} if needs_image else {})
     with seeded(0):
         if name == "pixel_values":
             return inputs | {name: _image(config)}
@@ -101,13 +100,13 @@ def _output(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
 def _layer_samples(model: nn.Module) -> dict[str, tuple[Tensor, Tensor]]:
     """Run each adapted linear layer by itself, since one input does not reach all: text reaches no vision tower."""
     samples = {}
-    with seeded(0):
+    with seeded(0), explaining(_REFUSAL):
         for name, module in model.named_modules():
             inner = module._modules.get("base_layer")
-            if isinstance(inner, nn.Linear) and ".token_adapter" not in name and ".base_layer" not in name:
+            if type(inner) is nn.Linear and ".token_adapter" not in name and ".base_layer" not in name:
                 given = torch.randn(1, 2, inner.in_features)
                 samples[name] = given, module(given)
-    return {name: it for name, it in samples.items() if isinstance(it[1], Tensor)}
+    return samples
 
 
 def _require_same(found: Tensor, expected: Tensor, what: str) -> None:

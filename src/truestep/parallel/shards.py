@@ -105,7 +105,7 @@ class Shards:
         state, wholes = self.root.model.state_dict(keep_vars=True), {}
         for name, tensor in state.items():
             is_under_an_adapter = ".base_layer." in name and name not in changed and name not in self._in_root
-            if id(tensor) not in wholes and not is_under_an_adapter:
+            if id(tensor) not in wholes and (tensor.requires_grad or not is_under_an_adapter):
                 gathered = whole(tensor.detach())
                 wholes[id(tensor)] = gathered.cpu() if self.processes.is_main else None
         return {name: found for name, tensor in state.items() if (found := wholes.get(id(tensor))) is not None}

@@ -15,6 +15,7 @@ from truestep.config.language_model import LanguageModelArguments
 from truestep.distributed.joining import join
 from truestep.errors import InputError
 from truestep.models.adapters import check_continues, with_adapter
+from truestep.models.classes import names_the_language_model_alone
 from truestep.models.deferred import move_unread, read_in
 from truestep.models.frozen import frozen_weights, hold_in_bf16
 from truestep.models.generation import adopt_generation_config, align_special_tokens, stop_where_trained
@@ -53,7 +54,12 @@ class CausalLM:
         options = _loading_options(args, quantization_config, precision.device)
         self.sources = [ModelSource(it, name, options, args.trust_remote_code, may_see) for name, it in given.items()]
         policy = self.sources[0]
+        if policy.is_whole and not policy.adapter and names_the_language_model_alone(peft_config):
+            log.info("peft_config names layers as the language model alone has them, so no vision tower is loaded.")
+            policy.is_whole = False
         for reference in self.sources[1:]:  # it is never saved, and needs a vision tower only to match the policy
+            if getattr(args, "sync_ref_model", False) and not reference.is_for_images:
+                policy.is_whole = False  # their weights are mixed by name
             reference.is_whole &= policy.is_whole or reference.adapter is not None
         if quantization_config is not None:
             if policy.is_loaded:
