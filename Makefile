@@ -26,7 +26,7 @@ test-real: setup
 	$(BIN)/pytest -m real -s
 
 test-adapters: setup
-	$(BIN)/pytest --numprocesses 2 -m "" tests/saving/test_every_method.py
+	$(BIN)/pytest --numprocesses 2 -m "" tests/saving
 
 test-lowest:
 	$(PYTHON) -m venv .venv-lowest

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -27,62 +27,55 @@ log = logging.getLogger(__name__)
 State = dict[str, Tensor]
 
 
-def write_adapters(model: nn.Module, folder: Path, state: State | None) -> None:
+def write_adapters(model: PreTrainedModel, folder: Path, state: State | None) -> None:
     """Write PEFT's files, with the base's changed tensors in them, and beside them what PEFT would lose."""
     state, base = state or model.state_dict(), base_model_of(model)
-    places = {name: folder / name for name in model.peft_config} | {"default": folder}
     with in_mode(model, training=False), _with_whole_prompt_encoder(model, state), torch.no_grad():
-        if base is model:  # as `add_adapter` leaves it; transformers looks for the one in use in the folder itself
-            places[_active_adapter(model)] = folder
-            places |= {"default": folder / "default"} if _active_adapter(model) != "default" else {}
-            _write_without_wrapper(model, places, state)
+        if base is model:
+            _write_without_wrapper(model, folder, state)
         else:
             model.save_pretrained(folder, state_dict=state)
-        own = {name: peft().get_peft_model_state_dict(model, state, name, False, False) for name in model.peft_config}
-    written = {_identity(it) for tensors in own.values() for it in tensors.values()}
-    of_base = _once({name: state[name] for name in _saved_changes(model) if _identity(state[name]) not in written})
+        own = (peft().get_peft_model_state_dict(model, state, name, False, False) for name in model.peft_config)
+        written = [it for tensors in own for it in tensors.values()]
+    is_written = set(map(_identity, written)).__contains__
+    of_base = _once({name: state[name] for name in _saved_changes(model) if not is_written(_identity(state[name]))})
+    holds_layers = any(".base_layer." in name for name in of_base)
     for name in model.peft_config:
-        _add_tensors(places[name] / WEIGHTS, {PREFIX * (base is model) + it: of_base[it] for it in of_base})
-        _mend_config(
-            places[name] / "adapter_config.json",
-            model,
-            name,
-            has_new_layers=any(".base_layer." in it for it in of_base),
-        )
+        place = _place_of(name, model, folder)
+        _add_tensors(place / WEIGHTS, {PREFIX * (base is model) + key: it for key, it in of_base.items()})
+        _mend_config(place / "adapter_config.json", model, name, holds_layers=holds_layers)
         if isinstance(base, PreTrainedModel):
-            _write_json(
-                {"class": type(base).__name__, "config": changes.changed_config(model)}, places[name] / BASE_CHANGES
-            )
+            _write_json({"class": type(base).__name__, "config": changes.changed_config(model)}, place / BASE_CHANGES)
 
-    all_of_base, buffers = changes.tensors_of_base(model), stored_buffers(model).keys() & state.keys()
-    adapters = (name for name, _ in model.named_parameters() if name not in all_of_base and name in state)
-    for_resuming = [name for name in adapters if _identity(state[name]) not in written]
-    trained = [name for name in changes.trained_names(model) if name in of_base]
-    if beside := {name: state[name] for name in (*trained, *sorted(buffers), *for_resuming)}:
+    of_adapters = dict(model.named_parameters()).keys() & state.keys() - changes.tensors_of_base(model).keys()
+    for_resuming = sorted(name for name in of_adapters if not is_written(_identity(state[name])))
+    trained, buffers = of_base.keys() & changes.trained_names(model), stored_buffers(model).keys() & state.keys()
+    if beside := {name: state[name] for name in (*trained, *buffers, *for_resuming)}:
         save_copies(beside, folder / BESIDE, {"for_resuming": json.dumps(for_resuming)})
 
 
-def read_adapters(model: nn.Module, folder: Path) -> None:
-    is_wrapped, own = base_model_of(model) is not model, changes.tensors_of_base(model)
+def read_adapters(model: PreTrainedModel, folder: Path) -> None:
+    own, rounded = changes.tensors_of_base(model), rounded_weights(model)
     beside = load_file(folder / BESIDE) if (folder / BESIDE).exists() else {}
-    rounded, unchanged = rounded_weights(model), own.keys() - set(changes.changed_names(model))
     widen(own[name] for name, it in beside.items() if own.get(name) in rounded and it.dtype == torch.float32)
-    changes.keep_first_values(model, beside.keys() & unchanged, local)
-    for name in model.peft_config:
-        place = folder / name  # PEFT puts each adapter but `default` in a folder of its name
-        if (place / "adapter_config.json").exists() or name == ("default" if is_wrapped else _active_adapter(model)):
-            stored = peft().load_peft_weights(str(place if place.is_dir() else folder), device="cpu")
-            stored = stored if is_wrapped else {key.removeprefix(PREFIX): it for key, it in stored.items()}
-            changes.keep_first_values(model, stored.keys() & unchanged, local)
-            if model.peft_config[name].is_prompt_learning:
-                stored |= _prompt_embeddings(model, name, beside, folder)
-            _set_adapter(model, name, stored, folder)
-            changes.mark(model, stored)
+    changes.keep_first_values(model, beside, local)
+    for name, config in model.peft_config.items():
+        place = _place_of(name, model, folder)
+        if place != folder and not place.is_dir():  # older checkpoints hold only the one in use after `add_adapter`
+            continue
+        stored = peft().load_peft_weights(str(place), device="cpu")
+        if base_model_of(model) is model:
+            stored = {key.removeprefix(PREFIX): it for key, it in stored.items()}
+        if config.is_prompt_learning:
+            stored |= _prompt_embeddings(model, name, beside, folder)
+        changes.keep_first_values(model, stored, local)
+        _set_adapter(model, name, stored, folder)
+        changes.mark(model, stored)
     model.load_state_dict(beside, strict=False)
     changes.mark(model, [name for name in beside if isinstance(own.get(name), nn.Parameter)], as_trained=True)
 
 
-def explain_adapter(model: nn.Module, processing_class: Any) -> None:
+def explain_adapter(model: PreTrainedModel, processing_class: Any) -> None:
     """Say what a saved adapter holds besides itself, and what must be done by hand to load it with PEFT."""
     model = uncompiled(model)
     base, tensors = base_model_of(model), changes.tensors_of_base(model)
@@ -108,16 +101,22 @@ def save_copies(tensors: State, path: Path, metadata: dict[str, str] | None = No
     save_file({name: it.detach().to("cpu", copy=True).contiguous() for name, it in tensors.items()}, path, metadata)
 
 
-def _saved_changes(model: nn.Module) -> list[str]:
+def _saved_changes(model: PreTrainedModel) -> list[str]:
     """Leave out the layers in whose place `modules_to_save` has put a copy."""
     return [name for name in changes.changed_names(model) if ".original_module." not in name]
 
 
-def _write_without_wrapper(model: nn.Module, places: dict[str, Path], state: State) -> None:
+def _place_of(name: str, model: PreTrainedModel, folder: Path) -> Path:
+    """PEFT looks for the adapter `default` in the folder itself, and transformers for the one in use."""
+    return folder if name == (_active_adapter(model) if base_model_of(model) is model else "default") else folder / name
+
+
+def _write_without_wrapper(model: PreTrainedModel, folder: Path, state: State) -> None:
+    """Write the adapters of a model that has them in its layers, after `add_adapter` or an earlier trainer."""
     for name, config in model.peft_config.items():
-        config.save_pretrained(str(places[name]))
+        config.save_pretrained(str(place := _place_of(name, model, folder)))
         tensors = peft().get_peft_model_state_dict(model, state, name)
-        save_copies({PREFIX + key: it for key, it in tensors.items()}, places[name] / WEIGHTS, {"format": "pt"})
+        save_copies({PREFIX + key: it for key, it in tensors.items()}, place / WEIGHTS, {"format": "pt"})
 
 
 def _add_tensors(path: Path, tensors: State) -> None:
@@ -129,10 +128,10 @@ def _add_tensors(path: Path, tensors: State) -> None:
         longer.replace(path)
 
 
-def _mend_config(path: Path, model: nn.Module, name: str, *, has_new_layers: bool) -> None:
+def _mend_config(path: Path, model: PreTrainedModel, name: str, *, holds_layers: bool) -> None:
     stored, base = json.loads(path.read_text(encoding="utf-8")), base_model_of(model)
     mended = dict(stored)
-    if has_new_layers and changes.rewrites_unrepeatably(model.peft_config[name]):
+    if holds_layers and changes.rewrites_unrepeatably(model.peft_config[name]):
         mended["init_lora_weights"] = True  # the file holds the outcome, and to repeat it may need the user's data
     if isinstance(base, PreTrainedModel):
         mended["base_model_name_or_path"] = stored["base_model_name_or_path"] or base.name_or_path or None
@@ -145,7 +144,7 @@ def _mend_config(path: Path, model: nn.Module, name: str, *, has_new_layers: boo
         _write_json(mended, path)
 
 
-def _set_adapter(model: nn.Module, name: str, stored: State, folder: Path) -> None:
+def _set_adapter(model: PreTrainedModel, name: str, stored: State, folder: Path) -> None:
     try:
         unknown = peft().set_peft_model_state_dict(model, stored, adapter_name=name).unexpected_keys
     except KeyError as error:
@@ -154,7 +153,7 @@ def _set_adapter(model: nn.Module, name: str, stored: State, folder: Path) -> No
         raise InputError(f"{folder} does not fit the model, which lacks {first_few(unknown, ', ', shown=2)}.")
 
 
-def _prompt_embeddings(model: nn.Module, name: str, beside: State, folder: Path) -> State:
+def _prompt_embeddings(model: PreTrainedModel, name: str, beside: State, folder: Path) -> State:
     """Return a prompt encoder's input, in place of the output that PEFT has saved and would load there."""
     if (embeddings := beside.get(f"prompt_encoder.{name}.embedding.weight")) is not None:
         return {"prompt_embeddings": embeddings}
@@ -163,7 +162,7 @@ def _prompt_embeddings(model: nn.Module, name: str, beside: State, folder: Path)
     return {}
 
 
-def _with_whole_prompt_encoder(model: nn.Module, state: State) -> Any:
+def _with_whole_prompt_encoder(model: PreTrainedModel, state: State) -> AbstractContextManager[None]:
     """PEFT runs a prompt encoder to save its output, which rank 0 cannot do on shards."""
     if (encoder := model._modules.get("prompt_encoder")) is None or not any(map(is_sharded, encoder.parameters())):
         return nullcontext()
@@ -173,7 +172,7 @@ def _with_whole_prompt_encoder(model: nn.Module, state: State) -> Any:
     )
 
 
-def _active_adapter(model: nn.Module) -> str:
+def _active_adapter(model: PreTrainedModel) -> str:
     in_use = (it for module in model.modules() for it in vars(module).get("_active_adapter") or ())
     return next((it for it in in_use if it in model.peft_config), next(iter(model.peft_config)))
 

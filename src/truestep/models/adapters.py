@@ -80,7 +80,7 @@ def _left_over(model: nn.Module, base: nn.Module) -> list[str]:
     if not targeted or not configs or any(getattr(it, "target_parameters", None) for it in configs):
         return []
     heads = {module for end in ends_of(base) for module in end.modules()}  # PEFT adapts a tied one unasked
-    layers = {
+    layers: dict[str, Any] = {
         name: it for name, it in base.named_modules() if isinstance(it, tuners.BaseTunerLayer) and it not in heads
     }
     outermost = [

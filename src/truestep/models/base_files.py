@@ -32,7 +32,7 @@ def stored_config(model: nn.Module, revision: str | None) -> PreTrainedConfig | 
     return None
 
 
-def stored_tensors(model: nn.Module, revision: str | None) -> dict[str, Tensor] | None:
+def stored_tensors(model: PreTrainedModel, revision: str | None) -> dict[str, Tensor] | None:
     """Return what `from_pretrained` would read for a model of this class, deferred, or None if that cannot be told."""
     options, config = {"local_files_only": True, "revision": revision or "main"}, stored_config(model, revision)
     if config is None or getattr(config, "quantization_config", None):

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from transformers import PreTrainedModel
 
 from truestep.models.base_files import config_changes, stored_config, stored_tensors, was_read
 from truestep.models.deferred import Deferred, blocks_of, is_deferred, leading_values, read
-from truestep.models.parts import base_model_of, ends_of, stored_buffers, uncompiled
+from truestep.models.parts import base_model_of, ends_of, has_adapter, stored_buffers, uncompiled
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +38,8 @@ class _Record:
     changed: set[str]
     trained: set[str] = field(default_factory=set)
     samples: dict[str, tuple[torch.Size, Tensor]] = field(default_factory=dict)
-    first_values: dict[str, Tensor] = field(default_factory=dict)
-    """Of weights that began to change in the middle of a run, where an earlier step may be wanted back."""
-    keeps_first_values: bool = False
+    first_values: dict[str, Tensor | None] = field(default_factory=dict)
+    """Of the weights that a run may have to put back to its start: None until one is about to change."""
 
 
 def plain_name(name: str) -> str:
@@ -47,7 +47,7 @@ def plain_name(name: str) -> str:
     return _WRAPPER.sub("", name)
 
 
-def tensors_of_base(model: nn.Module) -> dict[str, Tensor]:
+def tensors_of_base(model: PreTrainedModel) -> dict[str, Tensor]:
     """Return the weights and saved buffers that are no adapter's, by their names in `model`, and tied ones by each."""
     model = uncompiled(model)
     prefix, adapters = _prefix(model), model.peft_config.keys()
@@ -57,23 +57,23 @@ def tensors_of_base(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def changed_names(model: nn.Module) -> list[str]:
+def changed_names(model: PreTrainedModel) -> list[str]:
     """Name the tensors of the base that are not those of its files, as of the last `review`."""
     return _names_among(model, _record_of(model).changed)
 
 
-def trained_names(model: nn.Module) -> list[str]:
+def trained_names(model: PreTrainedModel) -> list[str]:
     """Name the weights of the base that are trained, or have been."""
     return _names_among(model, _record_of(model).trained)
 
 
-def changed_config(model: nn.Module) -> dict[str, Any]:
+def changed_config(model: PreTrainedModel) -> dict[str, Any]:
     """Return the values of the config that are not those of the base's files, such as labels or special tokens."""
     stored = _record_of(model).config
     return {} if stored is None else config_changes(stored, base_model_of(uncompiled(model)).config.to_dict())
 
 
-def stored_vocabulary(model: nn.Module) -> int:
+def stored_vocabulary(model: PreTrainedModel) -> int:
     stored = _record_of(model).config or {}
     return (stored.get("text_config") or stored).get("vocab_size", 0)
 
@@ -84,7 +84,7 @@ def rewrites_unrepeatably(config: object) -> bool:
     return isinstance(kind, str) and kind.startswith(("pissa_niter", "corda", "astra", "lora_ga"))
 
 
-def mark(model: nn.Module, names: Iterable[str], *, as_trained: bool = False) -> None:
+def mark(model: PreTrainedModel, names: Iterable[str], *, as_trained: bool = False) -> None:
     """Count those tensors as changed. Names of an adapter's own are passed over."""
     record, prefix = _record_of(model), _prefix(model)
     plain = {plain_name(name.removeprefix(prefix)) for name in tensors_of_base(model).keys() & set(names)}
@@ -92,9 +92,9 @@ def mark(model: nn.Module, names: Iterable[str], *, as_trained: bool = False) ->
     record.trained |= plain if as_trained else set()
 
 
-def review(model: nn.Module, local: Local) -> None:
+def review(model: PreTrainedModel, local: Local) -> None:
     """Find what has been written to since the last review. The first one compares the model with its base's files."""
-    if not hasattr(model, "peft_config"):
+    if not has_adapter(model):
         return
     record, tensors = _record_of(model), tensors_of_base(model)
     merged = tuple(f"{name}." for name, it in uncompiled(model).named_modules() if vars(it).get("merged_adapters"))
@@ -112,7 +112,7 @@ def review(model: nn.Module, local: Local) -> None:
 
 
 @contextmanager
-def being_placed(model: nn.Module, local: Local) -> Iterator[None]:
+def being_placed(model: PreTrainedModel, local: Local) -> Iterator[None]:
     """Wrap the moving or sharding of a model, after which a rank holds other values than it has sampled."""
     review(model, local)
     yield
@@ -122,46 +122,51 @@ def being_placed(model: nn.Module, local: Local) -> Iterator[None]:
 
 
 @contextmanager
-def being_trained(model: nn.Module, local: Local, *, may_go_back: bool) -> Iterator[None]:
-    """Wrap a run, and note each weight that is unfrozen at an update. `may_go_back` prepares for `go_back`."""
-    if not hasattr(model, "peft_config"):
+def being_trained(model: PreTrainedModel, local: Local, changed_before: Iterable[str] | None) -> Iterator[None]:
+    """Wrap a run, and note each weight that is unfrozen at an update.
+
+    A run that may `go_back` names what was `changed_before` it, and the first values of the rest are then kept.
+    """
+    if not has_adapter(model):
         yield
         return
-    record, tensors = _record_of(model), tensors_of_base(model)
-    waiting = {name: it for name, it in tensors.items() if isinstance(it, nn.Parameter)}
+    waiting = {name: it for name, it in tensors_of_base(model).items() if isinstance(it, nn.Parameter)}
 
     def before_update(*_: object) -> None:
         if unfrozen := [name for name, weight in waiting.items() if weight.requires_grad]:
-            keep_first_values(model, (name for name in unfrozen if name not in from_the_start), local)
+            keep_first_values(model, unfrozen, local)
             mark(model, unfrozen, as_trained=True)
             for name in unfrozen:
                 del waiting[name]
 
-    from_the_start = set(changed_names(model))
     _warn_if_mostly_changed(model)
-    record.keeps_first_values, record.first_values = may_go_back, {}
+    _record_of(model).first_values = {} if changed_before is None else dict.fromkeys(waiting.keys() - changed_before)
     with register_optimizer_step_pre_hook(before_update):
         yield
 
 
-def keep_first_values(model: nn.Module, names: Iterable[str], local: Local) -> None:
+def keep_first_values(model: PreTrainedModel, names: Iterable[str], local: Local) -> None:
     """Copy weights that are about to change for the first time, if the run may go back to an earlier step."""
-    record, tensors = _record_of(model), tensors_of_base(model)
-    for name in tensors.keys() & set(names) - record.first_values.keys() if record.keeps_first_values else ():
-        record.first_values[name] = local(tensors[name]).detach().to("cpu", copy=True)
+    first_values, tensors = _record_of(model).first_values, tensors_of_base(model)
+    for name in first_values.keys() & names:
+        if first_values[name] is None:
+            first_values[name] = local(tensors[name]).detach().to("cpu", copy=True)
 
 
 @torch.no_grad()
-def go_back(model: nn.Module, changed_then: Iterable[str], local: Local) -> list[str]:
+def go_back(model: PreTrainedModel, changed_then: Iterable[str], local: Local) -> list[str]:
     """Undo the changes to tensors that were still the base's at an earlier step. Name those where that cannot be."""
-    record, tensors = _record_of(model), tensors_of_base(model)
-    since = sorted(set(changed_names(model)) - set(changed_then))
-    for name in record.first_values.keys() & since:
-        local(tensors[name]).copy_(record.first_values[name])
-    return [name for name in since if name not in record.first_values]
+    record, tensors, left = _record_of(model), tensors_of_base(model), []
+    for name in sorted(set(changed_names(model)) - set(changed_then)):
+        if (first := record.first_values.get(name)) is not None:
+            local(tensors[name]).copy_(first)
+        elif not tensors[name].requires_grad:
+            left.append(name)
+    record.first_values = {}
+    return left
 
 
-def _warn_if_mostly_changed(model: nn.Module) -> None:
+def _warn_if_mostly_changed(model: PreTrainedModel) -> None:
     ends = {weight for end in ends_of(model) for weight in end.parameters()}
     frozen = {name: it.numel() for name, it in tensors_of_base(model).items() if not (it.requires_grad or it in ends)}
     if (share := sum(frozen.get(name, 0) for name in changed_names(model)) / max(sum(frozen.values()), 1)) > 0.25:
@@ -172,7 +177,7 @@ def _warn_if_mostly_changed(model: nn.Module) -> None:
         )
 
 
-def _record_of(model: nn.Module) -> _Record:
+def _record_of(model: PreTrainedModel) -> _Record:
     base = base_model_of(model := uncompiled(model))
     name, record = vars(base).get("name_or_path") or "", vars(base).get(_RECORD)
     if record is None or record.base_name != name:
@@ -183,7 +188,7 @@ def _record_of(model: nn.Module) -> _Record:
     return record
 
 
-def _unlike_the_files(model: nn.Module, revision: str | None) -> set[str]:
+def _unlike_the_files(model: PreTrainedModel, revision: str | None) -> set[str]:
     tensors, base, names = tensors_of_base(model), base_model_of(model), _plain_names(model)
     in_memory = {plain: tensors[name] for plain, name in names.items() if _is_comparable(tensors[name])}
     if not in_memory:
@@ -249,17 +254,17 @@ def _is_comparable(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter, Deferred) and not (is_deferred(tensor) or is_packed or tensor.is_meta)
 
 
-def _names_among(model: nn.Module, plain_names: set[str]) -> list[str]:
+def _names_among(model: PreTrainedModel, plain_names: set[str]) -> list[str]:
     tensors = tensors_of_base(model)
     return [name for plain, name in _plain_names(model).items() if plain in plain_names or tensors[name].requires_grad]
 
 
-def _plain_names(model: nn.Module) -> dict[str, str]:
+def _plain_names(model: PreTrainedModel) -> dict[str, str]:
     """Map the names that the base's tensors have without an adapter to those that they have in `model`."""
     prefix = _prefix(model)
     return {plain_name(name.removeprefix(prefix)): name for name in tensors_of_base(model)}
 
 
-def _prefix(model: nn.Module) -> str:
+def _prefix(model: PreTrainedModel) -> str:
     base = base_model_of(model := uncompiled(model))
     return next(f"{path}." if path else "" for path, module in model.named_modules() if module is base)

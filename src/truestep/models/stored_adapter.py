@@ -85,7 +85,7 @@ class StoredAdapter:
         names = {module: name for name, module in base.named_modules()}
         for end in ends_of(base):
             shape = self.shapes.get(f"{names.get(end)}.weight")
-            if shape and shape[0] != len(end.weight):
+            if shape and shape[0] != len(end.get_parameter("weight")):
                 with torch.random.fork_rng(devices=[]):
                     base.resize_token_embeddings(shape[0], mean_resizing=False)
                 return

@@ -27,6 +27,8 @@ class Identity:
         order["drop_last"] = args.dataloader_drop_last
         self.parts = of_the_task | {"order": order, "batch": {"global_batch_size": args._step_size}}
         self._model = uncompiled(model)
+        self._trained = [name for name, weight in self._model.named_parameters() if weight.requires_grad]
+        self.changed_at_start = changed_in_base(model, join())
         self._starts = starts_of_base(model, join()) if hasattr(model, "peft_config") else None
 
     def facts(self) -> dict[str, Any]:
@@ -37,8 +39,7 @@ class Identity:
 
     def as_for(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """Describe this run as the checkpoint does its own: without the weights of the base that it restores."""
-        trained = [name for name, weight in self._model.named_parameters() if weight.requires_grad]
-        return self._without(checkpoint.manifest.get("model", {}).get("changed", trained))
+        return self._without(checkpoint.manifest.get("model", {}).get("changed", self._trained))
 
     def _without(self, held: list[str]) -> dict[str, Any]:
         if self._starts is None:

@@ -78,7 +78,8 @@ class Run:
         trainer._context.record = trainer._output.files.add_to_record
         with between_steps(trainer.model):
             self.task.before_steps(self.schedule, self.checkpoint)
-            stack.enter_context(being_trained(trainer.model, local, may_go_back=self.args.load_best_model_at_end))
+            changed = self.identity.changed_at_start if self.args.load_best_model_at_end else None
+            stack.enter_context(being_trained(trainer.model, local, changed))
         if snapshot:
             with trainer._display.tidy():
                 snapshot.restore_weights(trainer.model, self.optimizer)

@@ -3,7 +3,7 @@
 import copy
 import logging
 from contextlib import suppress
-from dataclasses import is_dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -186,8 +186,8 @@ class CausalLM:
         return self._precision.autocast_dtype == torch.bfloat16 and source.may_be_rounded
 
     def _adapted(self, model: PreTrainedModel) -> PreTrainedModel:
-        peft_config = None if self.sources[0].adapter else self._peft_config
-        if is_dataclass(peft_config) and (self.sources[0].is_whole or self.sources[0].revision):
+        peft_config: Any = None if self.sources[0].adapter else self._peft_config
+        if hasattr(peft_config, "revision") and (self.sources[0].is_whole or self.sources[0].revision):
             peft_config = copy.deepcopy(peft_config)  # PEFT writes the model's names into it
             peft_config.revision = self.sources[0].revision or peft_config.revision
         if self._template_tokens and peft_config is not None and not hasattr(model, "peft_config"):
