@@ -10,6 +10,7 @@ import transformers as hf
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, PromptEncoderConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
+from support.models import tiny_model
 from support.oracle import gap
 from support.processes import values
 from support.saving import (
@@ -95,6 +96,21 @@ def test_a_row_that_was_set_before_the_trainer_and_a_weight_that_was_written_to_
     assert sum(".lora_" not in name for name in load_file("out/adapter_model.safetensors")) == 2
 
 
+def test_tied_embeddings_that_were_trained_load_with_transformers_too():
+    store(lambda: tiny_model("qwen3"))
+    expected = trained(CAUSAL.trainer(unfreeze(get_peft_model(CAUSAL.load(), lora()), "embed_tokens"), max_steps=1))
+    assert_loads_and_merges(expected)
+    assert_gives(CAUSAL.load("out"), expected)
+
+
+def test_the_user_is_told_if_the_folder_itself_has_another_adapter_than_the_one_in_use(said):
+    (model := get_peft_model(CAUSAL.load(), lora())).add_adapter("mine", lora(target_modules=["v_proj"]))
+    model.set_adapter("mine")
+    expected = trained(CAUSAL.trainer(model, max_steps=1))
+    assert "'mine', is in the subfolder" in said()
+    assert_gives(PeftModel.from_pretrained(CAUSAL.load(), "out/mine"), expected)
+
+
 def test_a_new_adapter_on_one_that_was_merged_in_memory():
     (first := CAUSAL.trainer(CAUSAL.load(), peft_config=lora())).train()
     assert_loads_and_merges(trained(CAUSAL.trainer(first.model.merge_and_unload(), peft_config=lora(r=4))))
@@ -165,7 +181,7 @@ def test_a_write_after_the_best_step_that_cannot_be_undone_is_named(said):
     assert "model.norm.weight were changed after" in said()
 
 
-@pytest.mark.parametrize("name", ["default", "mine"])
+@pytest.mark.parametrize("name", ["default", pytest.param("mine", marks=pytest.mark.matrix)])
 def test_add_adapter_with_a_head_to_save(name):
     def build(**options):
         (model := CAUSAL.load()).add_adapter(lora(modules_to_save=["lm_head"], task_type=None), name)

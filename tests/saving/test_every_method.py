@@ -46,9 +46,9 @@ NOT_IN_PEFT = {
     *((method, "vision-language") for method in ("CARTRIDGE", "PREFIX_TUNING")),  # linear attention has no keys
 }
 BY_DEFAULT = {
-    *(("LORA", kind) for kind in KINDS),
-    *[("P_TUNING lstm", "causal"), ("PREFIX_TUNING projected", "encoder-decoder"), ("PROMPT_TUNING", "encoder")],
-    *[("LORA pissa", "causal"), ("LORA pissa_niter", "causal"), ("VERA", "causal"), ("LN_TUNING", "encoder")],
+    *(("LORA", kind) for kind in KINDS if kind != "causal"),
+    *[("P_TUNING lstm", "causal"), ("PREFIX_TUNING projected", "encoder-decoder")],
+    *[("LORA pissa_niter", "causal"), ("LN_TUNING", "encoder")],
 }
 CELLS = [
     pytest.param(method, kind, marks=() if (method, kind) in BY_DEFAULT else pytest.mark.matrix)

@@ -44,7 +44,7 @@ def test_text_rows_train_the_whole_model_on_the_tree(make, said):
     assert "Layout of the model: tree" in said()
 
 
-@pytest.mark.parametrize("objective", ["sft", "dpo"])
+@pytest.mark.parametrize("objective", ["sft", pytest.param("dpo", marks=pytest.mark.matrix)])
 def test_its_adapter_fits_the_whole_model(objective):
     store(qwen3_5)
     config = LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM")
@@ -65,9 +65,9 @@ def test_an_adapter_of_the_language_model_alone_is_merged_into_the_whole(make):
     assert merged.config.text_config.pad_token_id == 1
 
 
-@pytest.mark.parametrize("fsdp", [False, True])
+@pytest.mark.parametrize("fsdp", [pytest.param(False, marks=pytest.mark.matrix), True])
 def test_an_unused_tower_on_two_processes(fsdp):
-    store(qwen3_5)
+    store(lambda: qwen3_5(["full_attention"] * 2))
 
     def train(_):
         options = {"weight_decay": 0.5, "max_steps": 2, "save_strategy": "steps", "save_steps": 1, "fsdp": fsdp}

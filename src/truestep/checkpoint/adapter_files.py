@@ -38,7 +38,8 @@ def write_adapters(model: PreTrainedModel, folder: Path, state: State | None) ->
         own = (peft().get_peft_model_state_dict(model, state, name, False, False) for name in model.peft_config)
         written = [it for tensors in own for it in tensors.values()]
     is_written = set(map(_identity, written)).__contains__
-    of_base = _once({name: state[name] for name in _saved_changes(model) if not is_written(_identity(state[name]))})
+    # A tied one goes under each of its names, since transformers' own loading of an adapter unties what it loads.
+    of_base = {name: state[name] for name in _saved_changes(model) if not is_written(_identity(state[name]))}
     holds_layers = any(".base_layer." in name for name in of_base)
     for name in model.peft_config:
         place = _place_of(name, model, folder)
@@ -49,7 +50,7 @@ def write_adapters(model: PreTrainedModel, folder: Path, state: State | None) ->
 
     of_adapters = dict(model.named_parameters()).keys() & state.keys() - changes.tensors_of_base(model).keys()
     for_resuming = sorted(name for name in of_adapters if not is_written(_identity(state[name])))
-    trained, buffers = of_base.keys() & changes.trained_names(model), stored_buffers(model).keys() & state.keys()
+    trained, buffers = _once(of_base).keys() & changes.trained_names(model), stored_buffers(model).keys() & state.keys()
     if beside := {name: state[name] for name in (*trained, *buffers, *for_resuming)}:
         save_copies(beside, folder / BESIDE, {"for_resuming": json.dumps(for_resuming)})
 
@@ -83,6 +84,10 @@ def explain_adapter(model: PreTrainedModel, processing_class: Any) -> None:
         names = first_few([changes.plain_name(name.removeprefix(PREFIX)) for name in of_base], ", ", shown=2)
         size = sum(it.numel() * it.element_size() for it in of_base.values()) / 1e6
         log.info(f"The adapter also holds what its base's files lack ({size:,.1f} MB): {names}.")
+    if base is not model and "default" in model.peft_config and (in_use := model.active_adapter) != "default":
+        log.warning(
+            f"The adapter in use, {in_use!r}, is in the subfolder of that name. The folder itself has `default`."
+        )
     config = changes.changed_config(model)
     rows = config.get("text_config", config).get("vocab_size")
     if rows and not (

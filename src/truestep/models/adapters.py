@@ -53,8 +53,8 @@ def check_continues(stored: dict[str, Any], peft_config: "PeftConfig", name: str
 
 
 def unmatched(names: Iterable[str]) -> list[str]:
-    """Of the tensors that PEFT found no place for, leave out a prompt's, and its second copy of a saved bias."""
-    return [name for name in names if "." in name and ".modules_to_save." not in name]
+    """Of the tensors that PEFT found no place for, leave out a prompt's, and the second copies that it saves."""
+    return [name for name in names if "." in name and ".modules_to_save." not in name and ".token_adapter." not in name]
 
 
 def check_adapted_once(model: nn.Module) -> None:

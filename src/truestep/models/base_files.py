@@ -40,7 +40,7 @@ def stored_tensors(model: PreTrainedModel, revision: str | None) -> dict[str, Te
     if any(file_of(model.name_or_path, it, **options) for it in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)):
         # A class of the user's own may need arguments, or do with its weights what only an ordinary tensor can.
         with suppress(Exception), _quietly(), torch.random.fork_rng(devices=[]), deferring():
-            fresh = type(model).from_pretrained(model.name_or_path, config=config, dtype=torch.float32, **options)
+            fresh = type(model).from_pretrained(model.name_or_path, config=config, dtype=model.dtype, **options)
             buffers = stored_buffers(fresh)  # which are computed where the files lack them, and not drawn
             state = fresh.state_dict(keep_vars=True)
             return {name: it.detach() for name, it in state.items() if name in buffers or was_read(it)}

@@ -70,7 +70,9 @@ def trained_names(model: PreTrainedModel) -> list[str]:
 def changed_config(model: PreTrainedModel) -> dict[str, Any]:
     """Return the values of the config that are not those of the base's files, such as labels or special tokens."""
     stored = _record_of(model).config
-    return {} if stored is None else config_changes(stored, base_model_of(uncompiled(model)).config.to_dict())
+    found = {} if stored is None else config_changes(stored, base_model_of(uncompiled(model)).config.to_dict())
+    repeated = ("num_hidden_layers", "layer_types") if _has_other_layers(model) else ()  # by PEFT, when it loads
+    return {name: it for name, it in found.items() if name not in repeated}
 
 
 def stored_vocabulary(model: PreTrainedModel) -> int:
@@ -193,9 +195,7 @@ def _unlike_the_files(model: PreTrainedModel, revision: str | None) -> set[str]:
     in_memory = {plain: tensors[name] for plain, name in names.items() if _is_comparable(tensors[name])}
     if not in_memory:
         return set()
-    configs = model.peft_config.values()
-    has_other_layers = any(getattr(config, "layer_replication", None) for config in configs)
-    if has_other_layers or (stored := stored_tensors(base, revision)) is None:
+    if _has_other_layers(model) or (stored := stored_tensors(base, revision)) is None:
         weights = {name: it for name, it in in_memory.items() if isinstance(it, nn.Parameter)}
         unread = {name for name, it in weights.items() if not was_read(it)}
         is_marked = any(map(was_read, tensors.values()))  # a model that was built from a config has no files
@@ -210,18 +210,20 @@ def _unlike_the_files(model: PreTrainedModel, revision: str | None) -> set[str]:
     return {
         name
         for name, tensor in in_memory.items()
-        if name not in rewritten and not (name in stored and _is_as_stored(tensor, stored[name], whole=tensor in ends))
+        if name not in rewritten and not (name in stored and _is_as_stored(tensor, stored[name], by_row=tensor in ends))
     }
 
 
-def _is_as_stored(tensor: Tensor, stored: Tensor, *, whole: bool) -> bool:
+def _has_other_layers(model: PreTrainedModel) -> bool:
+    return any(getattr(config, "layer_replication", None) for config in model.peft_config.values())
+
+
+def _is_as_stored(tensor: Tensor, stored: Tensor, *, by_row: bool) -> bool:
     if tensor.shape != stored.shape:
         return False
-    if whole:
-        return all(
-            _is_same(own, theirs.to(own.device))
-            for own, theirs in zip(blocks_of(tensor), blocks_of(stored), strict=True)
-        )
+    if by_row and tensor.ndim == 2:
+        pairs = zip(blocks_of(tensor), blocks_of(stored), strict=True)
+        return all(_is_same(own[:, :8].cpu(), theirs[:, :8]) for own, theirs in pairs)
     own, theirs = leading_values(tensor), leading_values(stored)
     return _is_same(own[: len(theirs)], theirs[: len(own)])
 
