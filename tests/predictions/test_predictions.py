@@ -187,3 +187,12 @@ def test_generation_max_length_wins_over_the_models_max_new_tokens():
         8,
         4,
     )
+
+
+def test_rows_without_labels_are_generated_from_with_no_forward_pass_before():
+    it = task("T5")
+    rows = [{name: row[name] for name in ("input_ids", "attention_mask")} for row in it.rows]
+    run = trainer("any", None, it.model, data_collator=pad, predict_with_generate=True, generation_max_length=5)
+    found = run.predict(rows)
+    assert found.predictions.tolist() == it.model.eval().generate(**pad(rows), max_length=5).tolist()
+    assert found.label_ids is None

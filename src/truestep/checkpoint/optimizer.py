@@ -1,6 +1,7 @@
 """An optimizer's state on disk, keyed by the names of the weights, so that it loads on any number of processes."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -38,11 +39,13 @@ def write_optimizer(optimizer: Optimizer, model: nn.Module, folder: Path, proces
     return {"class": type(optimizer).__name__, "groups": groups, "state": dict(others)}
 
 
-def check_optimizer(optimizer: Optimizer, model: nn.Module, rest: dict[str, Any]) -> None:
+def check_optimizer(optimizer: Optimizer, model: nn.Module, rest: dict[str, Any], changed: Collection[str]) -> None:
+    """Refuse another optimizer. It may differ by those of the model's weights that the run `changed` as it went."""
     if rest["class"] != (kind := type(optimizer).__name__):
         raise InputError(f"The checkpoint's optimizer is {rest['class']}, but this run's is {kind}.")
     stored = {name for group in rest["groups"] for name in group["params"]}
-    if differing := sorted(stored ^ set(_names(optimizer, model))):
+    own = {name for name, _ in uncompiled(model).named_parameters()}
+    if differing := sorted((stored ^ set(_names(optimizer, model))) - own.intersection(changed) | {*changed} - own):
         raise InputError(f"The checkpoint trained other weights than this run does: {first_few(differing, ', ')}.")
 
 

@@ -1,7 +1,7 @@
 """The optimizer and its learning-rate schedule."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from importlib.util import find_spec
 from typing import Any
 
@@ -23,16 +23,21 @@ _NORM_CLASS = re.compile(r"Norm(?![a-z])")
 def build_optimizer(
     model: nn.Module, args: RunArguments, class_and_options: tuple[type[Optimizer], dict[str, Any]] | None = None
 ) -> Optimizer:
+    optimizer_class, options = class_and_options or _named_optimizer(args, model)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    groups = decay_groups(model, trained, options.get("weight_decay", args.weight_decay))
+    return optimizer_class(groups, **{"lr": args.learning_rate, **options})
+
+
+def decay_groups(model: nn.Module, weights: Collection[nn.Parameter], decay: float) -> list[dict[str, Any]]:
+    """Group the weights for an optimizer. Biases and norms do not decay."""
     owned = ((type(module).__name__, name.rpartition(".")[2], it) for module, name, it in weights_by_module(model))
     spared = {weight for kind, name, weight in owned if "bias" in name or _NORM_CLASS.search(kind)}
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer_class, options = class_and_options or _named_optimizer(args, model)
-    decay = options.get("weight_decay", args.weight_decay)
     groups = [
-        {"params": [weight for weight in trained if weight not in spared], "weight_decay": decay},
-        {"params": [weight for weight in trained if weight in spared], "weight_decay": 0.0},
+        {"params": [weight for weight in weights if weight not in spared], "weight_decay": decay},
+        {"params": [weight for weight in weights if weight in spared], "weight_decay": 0.0},
     ]
-    return optimizer_class([group for group in groups if group["params"]], **{"lr": args.learning_rate, **options})
+    return [group for group in groups if group["params"]]
 
 
 def _named_optimizer(args: RunArguments, model: nn.Module) -> tuple[type[Optimizer], dict[str, Any]]:

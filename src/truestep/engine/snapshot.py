@@ -20,6 +20,7 @@ from truestep.config.training import RunArguments
 from truestep.distributed.base import Processes
 from truestep.engine.loop import Loop, Position
 from truestep.engine.memory import MemoryPlan
+from truestep.engine.trained_weights import TrainedWeights
 from truestep.errors import InputError, TruestepError, one_line
 from truestep.randomness import random_state, set_random_state
 from truestep.tracking.run_files import as_json
@@ -42,6 +43,7 @@ def write_training_state(loop: Loop, folder: Path, processes: Processes, task_st
     stepper, optimizer, model = loop.stepper, loop.stepper.optimizer, loop.stepper.model
     content = {
         "optimizer": write_optimizer(optimizer, model, folder, processes),
+        "changed_weights": stepper.trained.state_dict(),
         "outside_weights": {name: it.detach() for name, it in outside_weights(optimizer, model).items()},
         "schedule": {"class": type(loop.lr_scheduler).__name__, "state": loop.lr_scheduler.state_dict()},
         "loss_scaler": stepper.loss_scaler.state_dict(),
@@ -83,7 +85,8 @@ class Snapshot:
         except pickle.UnpicklingError as error:
             raise InputError(f"{self.folder / 'training.pt'} holds more than tensors and plain values.") from error
         self.position = Position(**self._content["place"])
-        self.task_state: dict[str, Any] = self._content.get("task", {})  # which the first checkpoints lack
+        self.task_state: dict[str, Any] = self._content.get("task", {})  # the first checkpoints lack both
+        self._changed: dict[str, bool] = self._content.get("changed_weights", {})
 
     def restore_state(self, state: TrainerState) -> None:
         for name in _PROGRESS:
@@ -92,12 +95,13 @@ class Snapshot:
         state.best_model_checkpoint = best and str(self.folder.parent / best)
 
     def check(self, model: nn.Module, optimizer: Optimizer, schedule: LRScheduler) -> None:
-        check_optimizer(optimizer, model, self._content["optimizer"])
+        check_optimizer(optimizer, model, self._content["optimizer"], self._changed)
         if (stored := self._content["schedule"]["class"]) != type(schedule).__name__:
             raise InputError(f"The checkpoint's schedule is a {stored}, but this run's is a {type(schedule).__name__}.")
 
     @torch.no_grad()
-    def restore_weights(self, model: nn.Module, optimizer: Optimizer) -> None:
+    def restore_weights(self, model: nn.Module, optimizer: Optimizer, trained: TrainedWeights) -> None:
+        trained.restore(self._changed, self._content["optimizer"]["groups"])
         try:
             read_weights(model, self.folder)
         except RuntimeError as error:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +16,9 @@ from truestep.engine.evaluation import non_finite_error, search
 from truestep.engine.loader import Work
 from truestep.engine.memory import Memory, OutOfMemory, Shortage
 from truestep.engine.totals import Totals
+from truestep.engine.trained_weights import TrainedWeights
 from truestep.errors import NonFiniteError
 from truestep.models.casts import keeping_casts
-from truestep.models.frozen import rounded_weights, widen
 from truestep.models.out_of_memory import fatal, if_out_of_memory
 from truestep.models.parts import weights_of
 from truestep.objective import MicroBatch, Objective
@@ -78,6 +78,7 @@ class Stepper:
     callbacks: Callbacks
     memory: Memory
     device: torch.device
+    trained: TrainedWeights
     max_grad_norm: float | None
     skips_non_finite: bool
 
@@ -86,13 +87,13 @@ class Stepper:
 
         `meanwhile` is called once the device has all the passes, and before anything waits for their results.
         """
-        widen(weight for weight in self._rounded if weight.requires_grad)  # a callback may have unfrozen some
+        trained = self.trained.follow()
         learning_rate, draws = float(self.optimizer.param_groups[0]["lr"]), random_state(self.device)
         event = "on_substep_end"
         outcome: Totals | Shortage
         try:
             while True:
-                self._drop_gradients()
+                self._drop_gradients(trained)
                 batches = self.memory.fitted(work.batches)
                 between = partial(self.callbacks.emit, event) if self.callbacks.listen_for(event) else None
                 try:
@@ -111,8 +112,7 @@ class Stepper:
                     return result
                 set_random_state(draws, self.device)
         finally:
-            self.model.zero_grad(set_to_none=True)
-            self._drop_gradients()
+            self._drop_gradients(trained)
 
     def _shortage(self, failure: OutOfMemory, batches: list[MicroBatch], number: int) -> Shortage:
         if not self.parallel.can_give_up:
@@ -138,10 +138,6 @@ class Stepper:
             return None
         self._refuse(self._non_finite_error(work, number, by_rank))
         return StepResult(Totals(), 0.0, learning_rate, is_skipped=True)
-
-    @cached_property
-    def _rounded(self) -> list[Tensor]:
-        return list(rounded_weights(self.model))
 
     def _backward(self, loss: Tensor) -> None:
         self.loss_scaler.scale(loss).backward()
@@ -179,6 +175,6 @@ class Stepper:
             self.loss_scaler.update(new_scale=scale / 2)
         return scale > 1
 
-    def _drop_gradients(self) -> None:
-        for weight in weights_of(self.optimizer):
+    def _drop_gradients(self, trained: list[Tensor]) -> None:
+        for weight in (*trained, *weights_of(self.optimizer)):
             weight.grad = None

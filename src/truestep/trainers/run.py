@@ -24,6 +24,7 @@ from truestep.engine.optimizers import build_optimizer, build_schedule, notes_on
 from truestep.engine.schedule import Schedule
 from truestep.engine.snapshot import Snapshot, write_trainer_state, write_training_state
 from truestep.engine.step import Stepper
+from truestep.engine.trained_weights import TrainedWeights
 from truestep.errors import InputError, first_few
 from truestep.models.frozen import rounded_weights, widen
 from truestep.models.modes import checkpointing_activations, in_mode
@@ -56,6 +57,7 @@ class Run:
                 self.objective, self.findings = self.task.begin_run()
             trainer.state.log_history.clear()  # of what a user's loss logged while it was measured
             self.optimizer, self.lr_scheduler, self.is_from_settings = self._optimizers()
+            self.trained = TrainedWeights(trainer.model, self.optimizer, self.lr_scheduler, self._weight_decay)
             self.identity = resuming.identity(self.args, trainer.model, self.task.identity(checkpoint))
             self.snapshot = self._snapshot(checkpoint) if checkpoint else None
         except InputError:
@@ -75,7 +77,7 @@ class Run:
             self.task.before_steps(self.schedule, self.checkpoint)
         if snapshot:
             with trainer._display.tidy():
-                snapshot.restore_weights(trainer.model, self.optimizer)
+                snapshot.restore_weights(trainer.model, self.optimizer, self.trained)
             self.task.load_state_dict(snapshot.task_state)
         loop = self._new_loop(self._plan_memory(), stack)
         set_seed(self.args.seed)
@@ -118,6 +120,13 @@ class Run:
         trainer.optimizer, trainer.lr_scheduler = optimizer, schedule
         trainer._built_here = [it for it in (optimizer, schedule) if it not in (own_optimizer, own_schedule)]
         return optimizer, schedule, own_optimizer is None and kind is None
+
+    @property
+    def _weight_decay(self) -> float | None:
+        """That of the optimizer, unless the user built it."""
+        _, options = self.trainer._optimizer_class or (None, {})
+        is_built_here = self.optimizer in self.trainer._built_here
+        return options.get("weight_decay", self.args.weight_decay) if is_built_here else None
 
     def _snapshot(self, checkpoint: Checkpoint) -> Snapshot:
         """Refuse a checkpoint that does not fit, before any weight is changed; or else take over its progress."""
@@ -179,6 +188,7 @@ class Run:
         memory = Memory(self.objective.splitter, start_checkpointing, plan=plan)
         stepper = Stepper(
             *(model, self.objective, parallel, self.optimizer, scaler, trainer._callbacks, memory, self.device),
+            trained=self.trained,
             max_grad_norm=args.max_grad_norm,
             skips_non_finite=args.skip_non_finite_steps,
         )

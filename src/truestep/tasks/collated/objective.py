@@ -53,6 +53,8 @@ class ModelLoss:
     describe: Describe | None = None
     predict: Callable[[Mapping[str, Any], Any, Tensor | None, int], Any] | None = None
     """What to keep of a batch, given the model's output, the loss and the number of rows."""
+    generates: bool = False
+    """Whether `predict` generates, and so has no use for the model's output."""
     fused: FusedLayers = field(default_factory=FusedLayers)
     """They add gradients in place, so they suit only a loss that is known not to call `torch.autograd.grad`."""
 
@@ -84,7 +86,7 @@ class ModelLoss:
 
     def _run(self, inputs: dict[str, Any], batch: MicroBatch) -> tuple[LossReport | None, Any]:
         if self.needs_labels and self.splitter.labels_of(inputs) is None:
-            return None, self.model(**inputs)
+            return None, None if self.generates else self.model(**inputs)
         count = batch.counts.get(self.items, batch.counts.get("label_tokens"))
         result = self.compute_loss(
             self.model,

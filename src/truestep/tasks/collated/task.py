@@ -195,7 +195,7 @@ class CollatedTask(Task[TrainingArguments]):
         main_input, preprocess = getattr(model, "main_input_name", "input_ids"), trainer.preprocess_logits_for_metrics
         labels, included = objective.splitter.label_names, args.include_for_metrics or ()
         prediction = Prediction(labels, ignored, main_input, included, preprocess, generate)
-        objective = replace(objective, predict=prediction)
+        objective = replace(objective, predict=prediction, generates=generate is not None)
         with seeded(0):
             some = examples.sample(3)
 

@@ -17,6 +17,7 @@ from truestep.config.language_model import LanguageModelArguments
 from truestep.data.encoding import store
 from truestep.data.encoding.preparation import Preparation
 from truestep.data.encoding.recipe import TokenRecipe, Truncation
+from truestep.data.encoding.redrawing import source_of_randomness
 from truestep.data.encoding.rendering import prints_date
 from truestep.data.encoding.statistics import DataStatistics
 from truestep.data.encoding.streams import StreamedExamples
@@ -98,11 +99,21 @@ class Tokenising:
         _tell(table.name, summary, statistics, recipe)
         if use == "train":
             self._train_prompts = prompts
+            self._warn_of_one_draw(table, recipe, len(examples))
         elif use == "eval" and self._train_prompts is not None:
             summary["overlap_rows"] = overlap = int(np.isin(prompts, self._train_prompts).sum())
             if overlap:
                 log.warning(f"{table.name}: in {row_count(overlap)}, the prompt is also in the training data.")
         return Prepared(examples, summary, statistics)
+
+    def _warn_of_one_draw(self, table: Table, recipe: TokenRecipe, count: int) -> None:
+        args = self._args
+        epochs = args.max_steps / -(-count // args._step_size) if args.max_steps > 0 else args.num_train_epochs
+        if epochs > 1 and (source := source_of_randomness(table, recipe)):
+            log.warning(
+                f"{table.name}: {source} is random, but the rows are tokenised once, so every epoch has the same draw. "
+                "A stream is drawn anew: pass an IterableDataset, and set max_steps."
+            )
 
     def _stored(self, table: Table, name: str, recipe: TokenRecipe) -> store.Store:
         """Find the tokens in the cache, or write them there.
