@@ -158,14 +158,22 @@ class TrainsForAWhile(hf.TrainerCallback):
             unfreeze(model, part, state.global_step in (1, 2))
 
 
-@pytest.mark.parametrize("best_step", [1, 3])
-def test_weights_that_a_callback_trains_for_a_while(best_step):
+@pytest.mark.parametrize(
+    ("best_step", "resumed_step", "bf16"),
+    [
+        (1, 3, False),
+        pytest.param(3, 1, False, marks=pytest.mark.matrix),
+        pytest.param(1, 2, True, marks=pytest.mark.matrix),
+    ],
+)
+def test_weights_that_a_callback_trains_for_a_while(best_step, resumed_step, bf16):
     def build(**options):
-        model = get_peft_model(CAUSAL.load(), lora())
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        return CAUSAL.trainer(model, callbacks=[TrainsForAWhile()], optimizers=(optimizer, None), **options)
+        return CAUSAL.trainer("base", "sft", peft_config=lora(), callbacks=[TrainsForAWhile()], bf16=bf16, **options)
 
-    assert_loads_and_merges(assert_resumes_and_keeps_the_best(build, best_step, resumed_step=2))
+    expected = assert_resumes_and_keeps_the_best(build, best_step, resumed_step)
+    assert sum(".lora_" not in name for name in load_file("out/checkpoint-4/adapter_model.safetensors")) == 6
+    if not bf16:
+        assert_loads_and_merges(expected)
 
 
 def test_a_write_after_the_best_step_that_cannot_be_undone_is_named(said):
