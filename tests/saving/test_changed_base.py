@@ -63,7 +63,7 @@ def test_an_ordinary_adapter_holds_nothing_of_its_base(said):
     assert not Path("out/beside_adapter.safetensors").exists()
 
 
-@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("bf16", [False, pytest.param(True, marks=pytest.mark.matrix)])
 def test_norms_that_were_unfrozen_by_hand_last_through_a_second_run(bf16):
     expected = trained(CAUSAL.trainer(unfreeze(get_peft_model(CAUSAL.load(), lora()), "norm"), "sft"))
     assert_loads_and_merges(expected)
@@ -124,7 +124,7 @@ def test_a_trainer_whose_adapter_was_merged_and_unloaded_saves_the_plain_model()
     assert_gives(CAUSAL.load("out"), expected)
 
 
-@pytest.mark.parametrize("is_pickled", [False, True])
+@pytest.mark.parametrize("is_pickled", [False, pytest.param(True, marks=pytest.mark.matrix)])
 def test_a_pooler_that_was_drawn_in_loading_and_the_labels(is_pickled):
     store(ENCODER.make)
     if is_pickled:

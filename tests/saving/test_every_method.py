@@ -45,11 +45,7 @@ NOT_IN_PEFT = {
     *((method, kind) for method in ("ADAPTION_PROMPT", "SHADOW") for kind in KINDS if kind != "causal"),
     *((method, "vision-language") for method in ("CARTRIDGE", "PREFIX_TUNING")),  # linear attention has no keys
 }
-BY_DEFAULT = {
-    *(("LORA", kind) for kind in KINDS if kind != "causal"),
-    *[("P_TUNING lstm", "causal"), ("PREFIX_TUNING projected", "encoder-decoder")],
-    *[("LORA pissa_niter", "causal"), ("LN_TUNING", "encoder")],
-}
+BY_DEFAULT = {("P_TUNING lstm", "causal"), *(("LORA", kind) for kind in KINDS if kind != "causal")}
 CELLS = [
     pytest.param(method, kind, marks=() if (method, kind) in BY_DEFAULT else pytest.mark.matrix)
     for method in METHODS

@@ -55,7 +55,7 @@ def test_its_adapter_fits_the_whole_model(objective):
     assert_gives(assert_keeps_its_tower(merge()), expected)
 
 
-@pytest.mark.parametrize("make", [qwen3_5, llama4])
+@pytest.mark.parametrize("make", [qwen3_5, pytest.param(llama4, marks=pytest.mark.matrix)])
 def test_an_adapter_of_the_language_model_alone_is_merged_into_the_whole(make):
     store(make)
     config = LoraConfig(r=2, target_modules=r"model\.layers\.\d+\.self_attn\.q_proj")
@@ -65,7 +65,8 @@ def test_an_adapter_of_the_language_model_alone_is_merged_into_the_whole(make):
     assert merged.config.text_config.pad_token_id == 1
 
 
-@pytest.mark.parametrize("fsdp", [pytest.param(False, marks=pytest.mark.matrix), True])
+@pytest.mark.matrix
+@pytest.mark.parametrize("fsdp", [False, True])
 def test_an_unused_tower_on_two_processes(fsdp):
     store(lambda: qwen3_5(["full_attention"] * 2))
 

@@ -74,7 +74,7 @@ def check_adapted_once(model: nn.Module) -> None:
         )
 
 
-def _left_over(model: nn.Module, base: nn.Module) -> list[str]:
+def _left_over(model: PreTrainedModel, base: nn.Module) -> list[str]:
     tuners, targeted = peft().tuners.tuners_utils, getattr(model.base_model, "targeted_module_names", None)
     configs = [it for it in model.peft_config.values() if getattr(it, "target_modules", None)]
     if not targeted or not configs or any(getattr(it, "target_parameters", None) for it in configs):
