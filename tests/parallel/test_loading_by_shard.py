@@ -216,7 +216,7 @@ def test_each_byte_is_hashed_once_in_the_job_and_the_identity_is_that_of_one_pro
         run = trainer("dpo", token_rows("dpo", 2), "base", **copy.deepcopy(options), global_batch_size=3, **more)
         monkeypatch.delattr(distributed.tensor.DTensor, "full_tensor") if fsdp and "fsdp" in more else None
         tensors = 4 * sum(map(torch.numel, run.model.parameters())) + 2 * sum(map(torch.numel, run.model.buffers()))
-        return resuming.identity(run.args, run.model, run._task.identity(None)), sum(counts), tensors
+        return resuming.Identity(run.args, run.model, run._task.identity(None)).facts(), sum(counts), tensors
 
     identities, shares, (total, *_) = zip(*values(3, lambda rank: identity(rank, fsdp=fsdp)), strict=True)
     assert sum(shares) == total

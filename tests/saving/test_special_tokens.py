@@ -1,10 +1,12 @@
 """The tokenizer's special tokens reach both configs, as they do under transformers' trainer."""
 
 import pytest
+import torch
 import transformers as hf
 from peft import LoraConfig
 
 from support.models import tiny_model
+from support.runs import trainer
 from support.saving import CAUSAL, gemma3, merge, store
 from support.text import tokenizer
 
@@ -45,6 +47,16 @@ def test_they_last_through_an_adapter_and_its_merge():
     store(MODELS["others"])
     (run := CAUSAL.trainer("base", "sft", peft_config=LoraConfig(r=2))).save_model()
     assert tokens_of(CAUSAL.load(merge())) == tokens_of(run.model) == [[0, 1, 1], [0, [3, 1, 8], 1]]
+
+
+def test_a_run_that_is_resumed_on_its_own_checkpoint_still_trains_the_row_of_the_new_pad_token():
+    def run(model, checkpoint=None):
+        rows = [{"input_ids": [5, tokenizer().pad_token_id, 6 + n, 7]} for n in range(2)]
+        it = trainer("sft", rows, model, per_device_train_batch_size=1, save_strategy="steps", save_steps=1)
+        it.train(checkpoint)
+        return it.model.get_input_embeddings().weight
+
+    assert torch.equal(run(tiny_model()), run("out/checkpoint-1", "out/checkpoint-1"))
 
 
 def test_a_pad_token_that_the_model_has_no_row_for_stays_out_of_its_config():

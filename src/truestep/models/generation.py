@@ -7,12 +7,13 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from truestep.data.encoding.chat import ChatTemplate
 from truestep.errors import InputError, explaining
 from truestep.models.modes import overriding
-from truestep.models.parts import base_model_of, tokenizer_of, uncompiled
+from truestep.models.parts import base_model_of, ends_of, tokenizer_of, uncompiled
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,13 @@ def first_tokens(model: PreTrainedModel) -> dict[str, Any]:
 
 def take_first_tokens(model: PreTrainedModel, tokens: dict[str, Any]) -> None:
     """Take over those of the run that is resumed, whose checkpoint may be the model now."""
-    vars(base_model_of(uncompiled(model)))[_FIRST_TOKENS] = tokens | first_tokens(model)
+    base, own = base_model_of(uncompiled(model)), first_tokens(model)
+    if "pad_token_id" in tokens.keys() - own.keys():
+        # Built from the aligned config, the embeddings would give no gradient to a row that the run has trained.
+        for table in (it for end in ends_of(base) for it in end.modules() if isinstance(it, nn.Embedding)):
+            if table.padding_idx is not None and table.padding_idx == getattr(_text_config(base), "pad_token_id", None):
+                table.padding_idx = tokens["pad_token_id"]
+    vars(base)[_FIRST_TOKENS] = tokens | own
 
 
 def with_first_tokens(model: PreTrainedModel) -> AbstractContextManager[None]:
