@@ -273,8 +273,9 @@ def test_a_users_loss_keeps_the_base_in_fp32_so_that_class_weights_show(said):
         return torch.nn.functional.cross_entropy(outputs.logits[:, :-1].mT.float(), labels[:, 1:], weights)
 
     saved()
-    lora_run(compute_loss_func=weighted).train()
-    assert "depends on which examples share a micro-batch" in said()
+    (run := lora_run(compute_loss_func=weighted)).train()
+    assert {it.dtype for it in run.model.parameters()} == {torch.float32}
+    assert "weighted by class weights" in said()
 
 
 def test_quantised_weights_that_are_stored_as_fp32_are_not_rounded():

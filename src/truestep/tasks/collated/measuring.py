@@ -109,7 +109,7 @@ def measure_averaging(objective: ModelLoss, examples: ExampleSet, args: Training
     except Unmeasurable as reason:
         log.warning(f"The loss is taken to average over {expected}, unchecked: {reason}.")
         return Averaging(expected)
-    if found.exact and are_alike:
+    if found.exact and are_alike and found.mean.weights not in found.weights.columns:
         found = replace(found, exact=None, gap=None)
     probe.announce(found, len({place for group in places for place in group}))
     return replace(found, traits=frozenset().union(*traits))

@@ -3,12 +3,12 @@
 A loss that couples rows may do so only for some of those values, so trials need rows that range over them.
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 Trait = tuple[str, float | str]
@@ -31,8 +31,10 @@ def traits_of(inputs: Mapping[str, Any], label_names: Collection[str]) -> set[Tr
 def _traits(name: str, value: object) -> Iterator[Trait]:
     if isinstance(value, list | tuple):
         for part in value[:_MOST_CLASSES]:
-            yield from [(f"length of {name}", len(part))] if isinstance(part, list) or np.ndim(part) else ()
-            yield from _traits(name, part)
+            if isinstance(part, list | tuple) or getattr(part, "ndim", 0):
+                yield f"length of {name}", len(part)
+            if not isinstance(part, list | tuple):
+                yield from _traits(name, part)
     elif isinstance(value, Mapping):
         for key, part in value.items():
             yield from _traits(f"{name}.{key}", [part])
@@ -43,7 +45,7 @@ def _traits(name: str, value: object) -> Iterator[Trait]:
         if value.ndim < 2 or not (values >= _MOST_CLASSES).any():
             yield from chain.from_iterable(_traits(name, it) for it in values.tolist())
     elif isinstance(value, float):
-        yield from [(name, float(f"{value:.1e}"))] if np.isfinite(value) else ()
+        yield from [(name, float(f"{value:.1e}"))] if math.isfinite(value) else ()
     elif isinstance(value, int | str):
         yield name, value[:32] if isinstance(value, str) else value
 
