@@ -1,7 +1,8 @@
 """One step computed in several variants, each compared with the first."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,8 @@ class Variant(NamedTuple):
     name: str
     objective: Objective
     batches: list[MicroBatch]
+    state: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Prepares the model or the random state, once the trial has turned dropout off."""
 
 
 class Outcome(NamedTuple):
@@ -41,14 +44,20 @@ def compare(model: nn.Module, variants: Sequence[Variant], weights: Sequence[Ten
     # Train mode, unless it has noise besides dropout, such as masking of the input.
     training = not _is_random(model, variants[0], training=True)
     is_random = not training and _is_random(model, variants[0], training=False)
+    return compare_in_mode(model, variants, weights, training=training or is_random), is_random
+
+
+def compare_in_mode(
+    model: nn.Module, variants: Sequence[Variant], weights: Sequence[Tensor], *, training: bool
+) -> list[Outcome]:
     outcomes, expected = [], None
     for variant in variants:
-        loss, gradients = _loss_and_gradients(model, variant, weights, training or is_random)
+        loss, gradients = _loss_and_gradients(model, variant, weights, training)
         expected = expected or (loss, gradients)
         errors = (found - wanted for found, wanted in zip(gradients, expected[1], strict=True))
         gaps = _ratio(abs(loss - expected[0]), abs(expected[0])), _ratio(_norm(errors), _norm(expected[1]))
         outcomes.append(Outcome(variant.name, len(variant.batches), loss, *gaps))
-    return outcomes, is_random
+    return outcomes
 
 
 def _is_random(model: nn.Module, variant: Variant, *, training: bool) -> bool:
@@ -65,7 +74,7 @@ def _loss_and_gradients(
         model.requires_grad_(False)  # so that no activations are kept for weights that are not compared
         for weight in weights:
             weight.requires_grad_().grad = None
-        with on_trial(model, training=training), torch.enable_grad():
+        with on_trial(model, training=training), variant.state(), torch.enable_grad():
             totals = _totals(model, variant.objective, variant.batches)
         return totals.loss or 0.0, list(map(_dense_gradient, weights))
     finally:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
+from torch.nn import functional
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from truestep.errors import InputError
@@ -118,8 +119,17 @@ class DropoutSwitch:
         of_configs = ((name, rate) for owner, name, rate in self._rates if isinstance(owner, PreTrainedConfig))
         return [f"{name}={rate}" for name, rate in of_configs if name.startswith(("attention", "attn"))]
 
+    def besides_dropout(self) -> list[tuple[object, str, float]]:
+        """List the rates of other noise, such as a router's jitter, each as its owner, name and value."""
+        return [it for it in self._rates if "jitter" in it[1]]
+
     def off(self) -> AbstractContextManager[None]:
         return overriding((owner, name, 0.0) for owner, name, _ in self._rates)
+
+
+def without_functional_dropout() -> AbstractContextManager[None]:
+    """Turn off dropout whose rate is written into a `forward`, where a `DropoutSwitch` cannot reach it."""
+    return overriding([(functional, "dropout", lambda input, *_, **__: input)])
 
 
 @contextmanager

@@ -1,6 +1,6 @@
-"""Reads from a model's config what depends on length, which a short probe cannot see."""
+"""Reads from a model's config what depends on length or on certain tokens, which a short probe cannot see."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from transformers import PreTrainedConfig
 
@@ -32,6 +32,19 @@ def rope_limit(config: PreTrainedConfig) -> int | None:
         elif kind == "longrope":
             limits.append(rope.get("original_max_position_embeddings", config.max_position_embeddings))
     return min(limits, default=None)
+
+
+def within_all(config: PreTrainedConfig, most: int) -> int:
+    """Return a number of tokens that may share a row in any layout."""
+    rope = rope_limit(config)
+    return min(filter(None, [most, row_limit(config, "tree", ()), _sliding_window(config), rope and rope - 1]))
+
+
+def failure_of_alora(invocations: Collection[Sequence[int]], layout: Layout) -> str | None:
+    """Say why a layout does not suit aLoRA adapters, each of which applies from its last invocation in a row."""
+    if invocations and layout != "padded":
+        return "aLoRA looks for its invocation tokens once in a row"
+    return "aLoRA would take padding for its invocation tokens" if any(it[-1] == 0 for it in invocations) else None
 
 
 def _sliding_window(config: PreTrainedConfig) -> int | None:

@@ -74,9 +74,12 @@ class Planner:
     packing: Packing = "bounds"
     is_half: bool = False
     """Whether activations are in half precision."""
+    reads_every_token: bool = False
+    """Whether the model needs the tokens that no trained one follows."""
 
     def plan(self, examples: Sequence[Example], budget: Budget, **reading: bool) -> list[SequenceBatch]:
         """Make micro-batches within the budget, but of at least one example. `reading` goes to `SequenceBatch`."""
+        reading |= {"reads_every_token": True} if self.reads_every_token else {}
         empty, by_layout = SequenceBatch(self.layout, (), **reading), dict[Layout, list[Example]]()
         for example in examples:
             by_layout.setdefault(self._layout_for(example, empty), []).append(example)

@@ -1,78 +1,103 @@
-"""Measuring, before step 1, which shortcuts leave a model's output as it is."""
+"""Measuring which shortcuts leave a model's output as it is: before step 1, and again when the model is changed."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from truestep.errors import InputError, one_line
-from truestep.models.modes import DropoutSwitch, attending_by, is_flash, on_trial
+from truestep.errors import InputError, first_few
+from truestep.models.modes import DropoutSwitch, attending_by, in_mode, is_flash, on_trial, without_functional_dropout
 from truestep.models.parts import Signature
-from truestep.models.precision import Precision, is_coarse, split_tolerance
+from truestep.models.precision import Precision
 from truestep.scoring import limits
 from truestep.scoring.attention import kernel_for_trees
-from truestep.scoring.fusing import FusedLayers, find_fused_layers, using_fused_layers
+from truestep.scoring.effects import Effects, effects_of
+from truestep.scoring.fusing import FusedLayers, find_fused_layers
 from truestep.scoring.head import VocabularyHead
+from truestep.scoring.hooks import skipping
 from truestep.scoring.kernel_check import FLEX, VARLEN
 from truestep.scoring.layouts import Layout, Packing, has_pattern, lay_out
 from truestep.scoring.planner import Planner
 from truestep.scoring.recognising import norms_before_products
-from truestep.scoring.scorer import Scorer, attention_for, head_input
+from truestep.scoring.scorer import Scorer, head_input
 from truestep.scoring.scores import LogitTransform
-from truestep.scoring.tree import sort_key
+from truestep.scoring.trial import AsIfTrained, Ids, NotCausal, Trial
 
 log = logging.getLogger(__name__)
-# Indices into ten tokens in the tree's order: a stranger, and a prompt with two answers. The altered set changes the
-# stranger and the first answer, which come before the second answer in every layout. It keeps the tokens at which they
-# fork, so both sets have one shape, in which the second answer has the same place and is rounded in the same way.
-_PROMPT, _SIBLING = [9, 7, 3], [9, 4, 6, 2, 8]
-_SAMPLE = [[0, 5, 8, 1], [*_PROMPT, 0, 8, 1], [*_PROMPT, *_SIBLING]]
-_ALTERED = [[0, 9, 3, 7], [*_PROMPT, 0, 2, 9], [*_PROMPT, *_SIBLING]]
-_BEFORE_THE_CHANGE = len(_PROMPT) + 1
+
+Rows = Callable[[], Sequence[Ids]]
+"""Fetches a few real sequences."""
+_ENDS_OF_A_ROW = 64  # tokens from each
 
 
-def probe(model: PreTrainedModel, precision: Precision, requested: str, role: str = "model") -> Scorer:
+def probe(
+    model: PreTrainedModel,
+    precision: Precision,
+    requested: str,
+    role: str = "model",
+    *,
+    effects: Effects | None = None,
+    rows: Rows = list,
+    may_share: bool = True,
+) -> Scorer:
     """Build a scorer on the fastest layout that suits the model, or on the requested one. The model is not changed.
 
     The layout is chosen without autocast, as faults show more sharply at the weights' own precision. Then the model
-    runs once as it will in training: in the run's precision, with its attention kernel and its fused layers.
+    runs once in the run's precision, with its attention kernel and its fused layers.
     """
     device, config, name = precision.device, model.config.get_text_config(), type(model).__name__
-    own = config._attn_implementation or "eager"
-    with torch.no_grad(), on_trial(model), norms_before_products(model) as norms:
-        head = _measure_head(model, device)
-    fused = find_fused_layers(model, norms)  # outside a trial, which would hide dropout
-    with torch.no_grad(), on_trial(model):
-        trial = Trial(model, head.module, Precision(device))
-        planner, failures = _choose_layout(trial, requested, own)
-        if requested != "auto" and failures:
-            raise InputError(f"layout={requested!r} does not suit {name}: {failures[requested]}. Use layout='auto'.")
-        row_limit = limits.row_limit(config, planner.layout, trial.windows_handled)
-        is_ours = has_pattern(planner.layout, planner.packing)
-        attention = kernel_for_trees(own, device, getattr(model, "_supports_sdpa", True)) if is_ours else own
-        is_half = (precision.autocast_dtype or model.dtype).itemsize < 4
-        planner = Planner(planner.layout, row_limit, limits.rope_limit(config), attention, planner.packing, is_half)
+    own, effects = config._attn_implementation or "eager", effects or effects_of(model, device)
+    with skipping(effects.untried):
+        with torch.no_grad(), on_trial(model), norms_before_products(model) as norms:
+            head = _measure_head(model, device, effects)
+        fused = find_fused_layers(model, norms)  # outside a trial, which would hide dropout
+        with torch.no_grad(), on_trial(model):
+            trial = Trial(model, head.module, Precision(device))
+            layouts = [it for it in _fastest_first(model, own) if requested in ("auto", it[0])]
+            layouts = [it for it in layouts if may_share or it[0] != "tree" or requested == "tree"]
+            planner, failures = _choose_layout(trial, layouts, own, effects, rows, is_asked=requested != "auto")
+            if requested != "auto" and failures:
+                reason = next(iter(failures.values()))
+                raise InputError(f"layout={requested!r} does not suit {name}: {reason}. Use layout='auto'.")
+            planner = _with_limits(planner, trial, precision, own)
 
-        with attending_by(model, lambda it: own if is_flash(own) else it):
-            if is_flash(own):
-                _check_flash(model, head.module, precision, planner)
-            if failure := trial.failure_of_fusing(planner, precision, fused):
-                log.warning(f"{name} runs without fused layers, which is slower: with them, {failure}.")
-                fused = FusedLayers()
+            with attending_by(model, lambda it: own if is_flash(own) else it):
+                if is_flash(own):
+                    _check_flash(model, head.module, precision, planner)
+                if failure := trial.failure_of_fusing(planner, precision, fused):
+                    log.warning(f"{name} runs without fused layers, which is slower: with them, {failure}.")
+                    fused = FusedLayers()
 
     kernels = " and ".join(sorted(trial.kernels_used)) or own
     log.info(f"Layout of the {role}: {_describe(planner, failures)}. Attention: {kernels}.")
-    if own == FLEX and attention != own:
+    if own == FLEX and planner.attention != own:
         log.warning(f"A tree cannot use attn_implementation={own!r} on {device.type}; layout='packed' would.")
-    if attention in (VARLEN, FLEX) and (rates := DropoutSwitch(model).of_attention()):
+    if planner.attention in (VARLEN, FLEX) and (rates := DropoutSwitch(model).of_attention()):
         log.info(f"While attention dropout ({rates[0]}) is on, the slower SDPA over tiles runs in place of {kernels}.")
     if isinstance(head.module, nn.Identity):
-        log.warning(f"{name} makes its logits in a way that cannot be done in chunks, so they take their full memory.")
-    return Scorer(model, head, planner, precision, fused)
+        cause = f", with {effects.logits_touched_by}," if effects.logits_touched_by else ""
+        log.warning(
+            f"{name}{cause} makes its logits in a way that cannot be done in chunks, so they take their full memory."
+        )
+    return Scorer(model, head, planner, precision, fused, effects)
+
+
+def _with_limits(planner: Planner, trial: Trial, precision: Precision, own: str) -> Planner:
+    model, config = trial.model, trial.model.config.get_text_config()
+    is_ours = has_pattern(planner.layout, planner.packing)
+    return replace(
+        planner,
+        row_limit=limits.row_limit(config, planner.layout, trial.windows_handled),
+        rope_limit=limits.rope_limit(config),
+        attention=kernel_for_trees(own, precision.device, getattr(model, "_supports_sdpa", True)) if is_ours else own,
+        is_half=(precision.autocast_dtype or model.dtype).itemsize < 4,
+    )
 
 
 def _describe(planner: Planner, failures: dict[str, str]) -> str:
@@ -84,16 +109,58 @@ def _describe(planner: Planner, failures: dict[str, str]) -> str:
     return f"{planner.layout} ({'; '.join(remarks)})" if remarks else planner.layout
 
 
-def _choose_layout(trial: "Trial", requested: str, own: str) -> tuple[Planner, dict[str, str]]:
+def _choose_layout(
+    trial: Trial, layouts: list[tuple[Layout, Packing]], own: str, effects: Effects, rows: Rows, *, is_asked: bool
+) -> tuple[Planner, dict[str, str]]:
     """Find the first layout that passes, and why each one before it does not. No kernel here needs compiling."""
+    alterations, alone = effects.alterations, Planner("alone")
+    if effects.acting and not is_asked:  # what a hook does may depend on the step, a rare token or the length
+        reason = f"{first_few(list(map(str, effects.acting)), ', ', shown=2)} may treat a token by its place in the row"
+        return alone, {"with others": reason}
+
+    further: list[Trial] = []
+    if alterations.has_unknown_layers or effects.acting:
+        further = _further_trials(trial, rows)
+        if further[-1].is_random():
+            if not is_asked:
+                return alone, {"with others": "its layers draw random numbers in training mode, besides dropout"}
+            log.warning("The model's layers draw random numbers in training mode, so it was probed in eval mode only.")
+            del further[-1]
+
     failures: dict[str, str] = {}
-    for layout, packing in _fastest_first(trial.model, own):
-        if requested in ("auto", layout) and not (has_pattern(layout, packing) and failures):
-            planner = Planner(layout, attention="eager" if own == "eager" else "sdpa", packing=packing)
-            if not (failure := trial.failure(planner)):
-                return planner, {it: reason for it, reason in failures.items() if it != layout}
-            failures[layout] = failure
-    return Planner("alone"), failures
+    for layout, packing in layouts:
+        if has_pattern(layout, packing) and failures:
+            continue
+        planner = Planner(layout, attention="eager" if own == "eager" else "sdpa", packing=packing)
+        try:
+            failure = limits.failure_of_alora(alterations.invocations, layout)
+            failure = failure or next(filter(None, (it.failure(planner) for it in (trial, *further))), None)
+        except NotCausal as error:
+            if not (alterations.layers or effects.acting):
+                raise
+            log.warning(f"{error} It has layers or hooks of your own, so it is trained as it is.")
+            return alone, {"with others": "its tokens see those that follow them"}
+        if not failure:
+            planner = replace(planner, reads_every_token=bool(alterations.invocations))
+            return planner, {it: reason for it, reason in failures.items() if it != layout}
+        failures[layout] = failure
+    return alone, failures
+
+
+def _further_trials(trial: Trial, rows: Rows) -> list[Trial]:
+    """Prepare trials for unknown code: with adapters that do something, on real rows, in eval and in training mode."""
+    model, noise, end = trial.model, AsIfTrained(trial.model), _ENDS_OF_A_ROW
+
+    @contextmanager
+    def state(training: bool) -> Iterator[None]:
+        with noise.applied(), in_mode(model, training=training), without_functional_dropout():
+            model.get_input_embeddings().eval()  # NEFTune's noise is no fault of a layout
+            yield
+
+    limit = limits.within_all(model.config.get_text_config(), most=8 * end)
+    real = [it if len(it) <= 2 * end else np.concatenate([it[:end], it[-end:]]) for it in rows()]
+    real = [it for it, total in zip(real, np.cumsum(list(map(len, real))), strict=True) if total <= limit]
+    return [Trial(model, trial.head, trial.precision, real, partial(state, it)) for it in (False, True)]
 
 
 def _fastest_first(model: PreTrainedModel, own: str) -> Iterator[tuple[Layout, Packing]]:
@@ -113,7 +180,7 @@ def _check_flash(model: PreTrainedModel, head: nn.Module, precision: Precision, 
         raise InputError(f"{asked} fails in the {planner.layout} layout: {failure}. Use 'sdpa'.")
 
 
-def _measure_head(model: PreTrainedModel, device: torch.device) -> VocabularyHead:
+def _measure_head(model: PreTrainedModel, device: torch.device, effects: Effects) -> VocabularyHead:
     """Put known values in place of the head's output, and see which logits the model makes of them."""
     module = model.get_output_embeddings()
     inputs = lay_out([np.array([1], dtype=np.int32)], "alone", device).model_inputs
@@ -127,83 +194,11 @@ def _measure_head(model: PreTrainedModel, device: torch.device) -> VocabularyHea
 
     with (module or nn.Identity()).register_forward_hook(substitute):
         logits = head_input(model, nn.Identity(), inputs)[0][0].float()
-    if len(given) == 1 and given[0].shape == logits.shape:
+    # aLoRA tells an adapted head where it applies only within the model's own pass.
+    is_touched = effects.logits_touched_by or (effects.alterations.invocations and hasattr(module, "lora_A"))
+    if len(given) == 1 and given[0].shape == logits.shape and not is_touched:
         scale, ceiling = logits[0].item() / tiny, logits[1].item()
         transform = LogitTransform(scale, cap=ceiling if 0 < ceiling < scale * huge / 2 else None)
         if torch.allclose(transform(given[0]), logits, rtol=1e-5, atol=1e-6):
             return VocabularyHead(module, transform, len(logits), adds_in_place=True)
     return VocabularyHead.of_logits(len(logits))
-
-
-class Trial:
-    """Tries layouts and fused layers on a model. It compares the head's input, as log-probs would hide small errors."""
-
-    def __init__(self, model: PreTrainedModel, head: nn.Module, precision: Precision) -> None:
-        self.model, self._head, self._precision = model, head, precision
-        self.windows_handled: set[int | None] = set()
-        self.kernels_used: set[str] = set()
-        """These two are of the last pass, and empty if the model's own attention ran."""
-
-        size = model.config.get_text_config().vocab_size
-        tokens = np.linspace(size // 8, size // 2, num=10, dtype=np.int32)
-        tokens = np.array(sorted(tokens, key=sort_key))
-        self._sample, self._altered = ([tokens[indices] for indices in sample] for sample in (_SAMPLE, _ALTERED))
-        self._plain = torch.cat([self._states([it], Planner("alone"), precision)[0] for it in self._sample])
-
-        # The same shapes give the same rounding, except where other tokens decide how an expert's batch is made up.
-        has_experts = any("expert" in name for name, _ in model.named_modules())
-        self._sibling_tolerance = 2e-2 if is_coarse(model, precision) and has_experts else 1e-5
-
-    def failure(self, planner: Planner) -> str | None:
-        """Say why the planner's layout does not suit the model, or return None if it does."""
-        try:
-            states, altered = (self._states(it, planner, self._precision) for it in (self._sample, self._altered))
-        except Exception as error:  # a family that does not expect these inputs can fail in any way
-            return _reason(error)
-        if has_pattern(planner.layout, planner.packing) and not self.windows_handled:
-            return "it does not use transformers' attention interface"
-        if _gap(altered[-1], states[-1]) > self._sibling_tolerance:
-            return "sequences would see each other"
-        # The sequences are kept apart, so only its own answer can have changed this prompt.
-        if _gap(altered[1][:_BEFORE_THE_CHANGE], states[1][:_BEFORE_THE_CHANGE]) > 10 * self._sibling_tolerance:
-            raise InputError(f"{type(self.model).__name__} is not causal: its tokens see those that follow them.")
-        if (gap := _gap(torch.cat(states), self._plain)) > split_tolerance(self.model, self._precision):
-            return f"its output would be off by {gap:.1e}"
-        return None
-
-    def failure_of_fusing(self, planner: Planner, precision: Precision, fused: FusedLayers) -> str | None:
-        """Say why the fused layers do not suit the model in this precision, or return None if they do."""
-
-        def gap_with(fused: FusedLayers) -> float:
-            passes = [[it] for it in self._sample] if planner.layout == "alone" else [self._sample]
-            with using_fused_layers(fused):
-                states = [it for some in passes for it in self._states(some, planner, precision)]
-            return _gap(torch.cat(states), self._plain)
-
-        try:
-            gap = gap_with(fused)
-            # Some models round more than others, and the fused layers answer only for what they add to that.
-            is_close = gap <= split_tolerance(self.model, precision) or gap <= 2 * gap_with(FusedLayers())
-        except Exception as error:  # as where a layer needs its input in the type that its norm gave
-            return _reason(error)
-        return None if is_close else f"its output would be off by {gap:.1e}"
-
-    def _states(self, sequences: list[NDArray[np.int32]], planner: Planner, precision: Precision) -> list[Tensor]:
-        laid_out = lay_out(sequences, planner.layout, precision.device, planner.attention, planner.packing)
-        pattern = laid_out.pattern
-        self.windows_handled = pattern.windows_used if pattern else set()
-        self.kernels_used = pattern.kernels_used if pattern else set()
-        with attention_for(self.model, planner.layout, planner.packing), precision.autocast():
-            states = head_input(self.model, self._head, laid_out.model_inputs)[0].float().cpu()
-        return [states[places] for places in laid_out.places]
-
-
-def _reason(error: Exception) -> str:
-    return one_line(error)[:200] if isinstance(error, NotImplementedError) else f"it raises {error!r:.200}"
-
-
-def _gap(states: Tensor, expected: Tensor) -> float:
-    """Return the mean relative error of a token. NaN counts only where the plain computation has none."""
-    is_known = expected.isfinite()
-    errors = (states - expected).where(is_known, 0).norm(dim=-1) / (expected.where(is_known, 0).norm(dim=-1) + 1e-30)
-    return errors.mean().nan_to_num(torch.inf).item()

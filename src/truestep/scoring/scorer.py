@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +13,17 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from truestep.data.examples import TokenSequence
+from truestep.errors import InputError
 from truestep.models.precision import Precision
+from truestep.parallel.placing import needs_all_ranks
 from truestep.scoring.attention import attending_over_trees
+from truestep.scoring.effects import Effects, OwnLoss
 from truestep.scoring.fusing import FusedLayers, using_fused_layers
 from truestep.scoring.head import Head, VocabularyHead
+from truestep.scoring.hooks import Watchers
 from truestep.scoring.layouts import Layout, Packing, has_pattern, lay_out
 from truestep.scoring.planner import Planner, SequenceBatch
-from truestep.scoring.scores import Scores, joined
+from truestep.scoring.scores import LogitTransform, Scores, joined
 
 
 class Routing(NamedTuple):
@@ -40,6 +44,17 @@ class Scorer:
     planner: Planner
     precision: Precision
     fused: FusedLayers = field(default_factory=FusedLayers)
+    effects: Effects | None = None
+    """What the user's alterations did when the model was probed."""
+
+    @property
+    def own_loss(self) -> OwnLoss | None:
+        return self.effects.own_loss if self.effects else None
+
+    @property
+    def runs_users_code(self) -> bool:
+        """Whether the scores depend on more than the model's config and weights."""
+        return bool(self.effects and self.effects.changes_scores)
 
     def was_probed_on(self, model: PreTrainedModel) -> bool:
         """Tell whether this model was probed, with the same head. Resizing the embeddings may replace that."""
@@ -49,21 +64,55 @@ class Scorer:
     @contextmanager
     def ready_for(self, batch: SequenceBatch) -> Iterator[None]:
         """Switch the attention and the fused layers in. Keep it open for the backward pass, which may rerun layers."""
-        with attention_for(self.model, batch.layout, self.planner.packing), using_fused_layers(self.fused):
+        hooks = self.effects.alterations.hooks if self.effects else ()
+        fused = FusedLayers() if any(it.module is None for it in hooks) else self.fused  # which would bypass modules
+        attention = attention_for(self.model, batch.layout, self.planner.packing)
+        with attention, using_fused_layers(fused), self._watchers.checked():
             yield
 
     def __call__(self, batch: SequenceBatch, head: Head[Scores]) -> tuple[Scores, list[Routing]]:
         """Run the model and `head`. Returns the scores of the sequences in their order, and each pass's routing."""
+        caught = self._watchers.caught
+        if not caught:
+            try:
+                result = self._run(batch, batch.passes, self.head.module, head)
+            except Exception:
+                if not caught:
+                    raise
+            else:
+                if not caught:
+                    return result
+                del result
+        # A hook that had only watched has changed a tensor, so it gets what the plain computation would give it.
+        if torch.is_grad_enabled() and needs_all_ranks(self.model):
+            raise InputError(
+                f"Under fsdp a step cannot change its layout midway, but {next(iter(caught))} has begun to change "
+                "tensors. Register it only once it is to act, or have it always return a new tensor."
+            )
+        module = self.head.module
+        if isinstance(head, VocabularyHead):
+            head = replace(head, module=(module := nn.Identity()), transform=LogitTransform())
+        return self._run(replace(batch, reads_every_token=True), [[it] for it in batch.sequences], module, head)
+
+    @property
+    def _watchers(self) -> Watchers:
+        is_plain = self.planner.layout == "alone" and isinstance(self.head.module, nn.Identity)
+        return self.effects.watchers if self.effects and not is_plain else Watchers()
+
+    def _run(
+        self, batch: SequenceBatch, passes: list[list[TokenSequence]], module: nn.Module, head: Head[Scores]
+    ) -> tuple[Scores, list[Routing]]:
+        """Make the passes, and give `head` the input of `module` in each."""
         device, layout, planner = self.precision.device, batch.layout, self.planner
         scores, routings = [], []
         with self.precision.autocast():
-            for sequences in batch.passes:
+            for sequences in passes:
                 if layout == "alone" and planner.rope_limit:
                     self._reset_rope(sequences[0])
                 tokens = list(map(batch.tokens_read, sequences))
                 laid_out = lay_out(tokens, layout, device, planner.attention, planner.packing)
                 inputs = laid_out.model_inputs | ({"output_router_logits": True} if batch.routed else {})
-                states, output = head_input(self.model, self.head.module, inputs)
+                states, output = head_input(self.model, module, inputs)
                 scores.append(head(states, sequences, laid_out.places))
                 routings.append(Routing(output.get("router_logits", ()), laid_out.places))
                 del states, output  # before the next pass makes its own

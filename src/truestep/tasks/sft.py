@@ -27,7 +27,7 @@ from truestep.scoring.head import VocabularyHead
 from truestep.scoring.scores import TokenScores
 from truestep.tasks.base import Checkpointing, Context, Options
 from truestep.tasks.collated.collation import Collation, Columns, labelled_rows, pad_rows
-from truestep.tasks.collated.objective import DefaultLoss, ModelLoss
+from truestep.tasks.collated.objective import DefaultLoss
 from truestep.tasks.collated.task import CollatedTask, Predicted
 from truestep.tasks.sequences.objective import Scored, SequenceObjective, checked_losses
 from truestep.tasks.sequences.splitter import SequenceSplitter
@@ -101,6 +101,8 @@ class SFTTask(LanguageModelTask[SFTConfig]):
         self.collated = PaddedSFT(context, default_loss, _metrics_of_padded_rows)
         args, self._format_row = context.trainer.args, format_row
         self.collated.collates_raw_rows = args._skips_preparation and self.collated.trainer.data_collator is not None
+        self._own_loss: str | None = None
+        """What gives the model a loss of its own, if that is to be trained."""
         self._check_path(has_reference=loading.get("ref_model") is not None)
         self._check_preparation(args)
         super().__init__(context, model, may_see=self.collated.collates_raw_rows, **loading)
@@ -122,6 +124,7 @@ class SFTTask(LanguageModelTask[SFTConfig]):
             log.info(f"Layout of the model: padded rows with whole logits, for {reasons}.")
             return
         super().set_up()
+        self._choose_path()
         if self.collated.wants_predictions:
             log.info("Evaluation uses padded rows with whole logits, for compute_metrics.")
 
@@ -130,7 +133,7 @@ class SFTTask(LanguageModelTask[SFTConfig]):
         self.collated.router_loss = self.router_loss
 
     def begin_run(self) -> tuple[Objective, dict[str, Any]]:
-        self._check_path(has_reference=bool(self.reference))
+        self._choose_path()
         if not self._reasons_to_pad:
             return super().begin_run()
         objective, findings = self.collated.begin_run()
@@ -140,8 +143,12 @@ class SFTTask(LanguageModelTask[SFTConfig]):
         return None if self._reasons_to_pad else super().plan_memory(stored, checkpointing)
 
     def check_step(self, objective: Objective, work: Work, number: int) -> Objective:
-        check = self.collated.check_step if isinstance(objective, ModelLoss) else super().check_step
-        return check(objective, work, number)
+        if isinstance(objective, SequenceObjective):
+            if (checked := super().check_step(objective, work, number)) is objective:
+                return objective
+            self._choose_path()
+            return self.collated.begin_run()[0] if self._own_loss else checked
+        return self.collated.check_step(objective, work, number)
 
     def state_dict(self) -> dict[str, Any]:
         return self.collated.state_dict()
@@ -150,24 +157,28 @@ class SFTTask(LanguageModelTask[SFTConfig]):
         self.collated.load_state_dict(state)
 
     def evaluate(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, generation: Options) -> dict[str, Any]:
-        self._check_path(has_reference=bool(self.reference))
+        self._choose_path()
         if not (self._reasons_to_pad or self.collated.wants_predictions or generation):
             return super().evaluate(examples, None, {})
         figures = self.collated.evaluate(examples, ignore_keys, generation)
-        # Padded rows give the model's own loss, so another takes a second pass.
-        return figures | ({"loss": super().evaluate(examples, None, {})["loss"]} if self._changes_the_loss else {})
+        return figures | ({"loss": super().evaluate(examples, None, {})["loss"]} if self._needs_a_second_pass else {})
 
     def predict(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, generation: Options) -> Predicted:
+        self._choose_path()
         figures, results = self.collated.predict(examples, ignore_keys, generation)
-        if self._changes_the_loss and (statistics := examples.statistics):
+        if self._needs_a_second_pass and (statistics := examples.statistics):
             del figures["loss"]  # a test set need not have the columns that the loss reads
             if all(it in statistics.numbers and it not in statistics.not_numbers for it in self.columns_read(examples)):
                 figures["loss"] = super().evaluate(examples, None, {})["loss"]
         return figures, results
 
     def variants(self, examples: list[Any]) -> Iterator[Variant]:
-        self._check_path(has_reference=bool(self.reference))
+        self._choose_path()
         return self.collated.variants(examples) if self._reasons_to_pad else super().variants(examples)
+
+    @property
+    def trains_own_loss(self) -> bool:
+        return not self._changes_the_loss
 
     @property
     def default_loss(self) -> DefaultLoss:
@@ -176,6 +187,10 @@ class SFTTask(LanguageModelTask[SFTConfig]):
     @property
     def _reasons_to_pad(self) -> str:
         """Name what needs a batch, or its logits, in the usual form."""
+        return self._settings_that_pad or (f"the model's own loss ({self._own_loss})" if self._own_loss else "")
+
+    @property
+    def _settings_that_pad(self) -> str:
         trainer = self.collated.trainer
         reasons = {
             "data_collator": trainer.data_collator is not None,
@@ -191,6 +206,22 @@ class SFTTask(LanguageModelTask[SFTConfig]):
         """Name the setting, if any, under which the loss is not the model's own."""
         args = self.collated.trainer.args
         return "loss_type" if args._has_user_loss or args.loss_type == "dft" else args.weight_column and "weight_column"
+
+    @property
+    def _needs_a_second_pass(self) -> bool:
+        """Whether the loss that is trained may not be the one that padded rows give, which is the model's own."""
+        return not self._reasons_to_pad and bool(self._changes_the_loss or self.current_scorer().runs_users_code)
+
+    def _choose_path(self) -> None:
+        """Hand over to padded rows if the model, as it is now, has a loss of its own and no setting names another."""
+        args, before = self.args, self._own_loss
+        own = None if self._settings_that_pad or not self.trains_own_loss else self.current_scorer().own_loss
+        if own and not own.differs and (args.layout in ("tree", "packed") or args.max_tokens_per_micro_batch):
+            own = None  # it is taken for the cross-entropy that it was seen to equal
+        self._own_loss = own.source if own else None
+        self._check_path(has_reference=bool(self.reference))
+        if self._own_loss and not before:
+            log.info(f"Layout of the model: padded rows with whole logits, for {self._reasons_to_pad}.")
 
     def _check_path(self, *, has_reference: bool) -> None:
         args, reasons = self.collated.trainer.args, self._reasons_to_pad

@@ -34,6 +34,7 @@ class ReferenceInRun:
     def begin(self, checkpoint: Checkpoint | None) -> None:
         """Take over the scores, or the synced weights, of the run that is resumed."""
         reference, model = self.reference, self.reference.model
+        model.begin()
         if reference.settings.sync_steps:
             reference.forget()
             model.move_towards(self.policy, 0)  # which checks that it can

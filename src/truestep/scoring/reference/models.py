@@ -4,7 +4,7 @@ import copy
 import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +20,8 @@ from truestep.models.frozen import rounded_weights
 from truestep.models.precision import Precision
 from truestep.parallel.placing import between_steps, casts_experts, multiplied_weights, needs_all_ranks
 from truestep.parallel.tensors import local, placed_like, swap_values, whole
+from truestep.scoring.alterations import Alterations
+from truestep.scoring.hooks import digest_of
 from truestep.scoring.reference.identity import Digests, checksums, fingerprint, tensors_of
 from truestep.scoring.scorer import Scorer
 
@@ -49,6 +51,7 @@ class ReferenceModel(ABC):
         self._file: Path | None = None
         self._fingerprint: str | None = None
         self._checksums: list[int] | None = None
+        self._has_begun = False
         self.is_rounded = False
         """Whether it computes in bf16 even where the policy is made to compute in fp32."""
 
@@ -59,6 +62,19 @@ class ReferenceModel(ABC):
     @abstractmethod
     def scorer(self) -> Scorer:
         """Return the scorer, for use while the model is `present`."""
+
+    @abstractmethod
+    def follow(self, policy: Scorer) -> bool:
+        """Take in changes to the model's hooks and layers. Returns whether earlier scores may no longer hold."""
+
+    def begin(self) -> None:
+        """Note that training begins, so that later changes to the policy are not the reference's."""
+        self._has_begun = True
+
+    @property
+    @abstractmethod
+    def runs_users_code(self) -> bool:
+        """Whether its scores are known to depend on code that no fingerprint covers."""
 
     @abstractmethod
     def hold(self) -> None:
@@ -165,6 +181,23 @@ class EarlierPolicy(ReferenceModel):
 
     @contextmanager
     def present(self) -> Iterator[nn.Module]:
+        effects = self._policy.effects
+        with self._with_first_weights() as model, effects.restored(model) if effects else nullcontext():
+            yield model
+
+    def follow(self, policy: Scorer) -> bool:
+        if self._has_begun:
+            return False
+        before, self._policy = self._policy, policy
+        is_changed = bool(before.effects and policy.effects and not policy.effects.are_like(before.effects))
+        return is_changed and (before.runs_users_code or policy.runs_users_code)
+
+    @property
+    def runs_users_code(self) -> bool:
+        return self._policy.runs_users_code
+
+    @contextmanager
+    def _with_first_weights(self) -> Iterator[nn.Module]:
         model, current = self._policy.model, self._policys_weights()
         if any(getattr(module, "merged_adapters", None) for module in model.modules()):
             raise InputError(_CHANGED)
@@ -273,7 +306,7 @@ class OtherModel(ReferenceModel):
         precision: Precision,
         load_again: Load | None,
         place: Place,
-        probe: Callable[[PreTrainedModel], Scorer],
+        probe: Callable[..., Scorer],
         rounding: Rounding | None = None,
     ) -> None:
         super().__init__(processes, precision, load_again)
@@ -281,6 +314,8 @@ class OtherModel(ReferenceModel):
         self._home, self._is_placed, self.is_rounded = model.device, False, rounding is not None
         self._embeds_in_bf16 = next(model.get_input_embeddings().parameters()).dtype == torch.bfloat16
         self._scorer: Scorer | None = None
+        self._has_acted = False
+        self._look_at(model)
         can_be_rebuilt = not (getattr(model, "is_quantized", False) or needs_all_ranks(model))
         self._skeleton = _without_weights(model) if can_be_rebuilt else None
         if any(map(is_deferred, model.parameters())):  # while its files are sure to be there
@@ -288,7 +323,25 @@ class OtherModel(ReferenceModel):
 
     @property
     def name_in_cache(self) -> str:
-        return self.fingerprint + _IN_BF16 * (self.is_rounded and self._embeds_in_bf16)
+        # Only a pass tells whether a hook acts. Scores are stored under its code only if that was seen to watch.
+        return self.fingerprint + _IN_BF16 * (self.is_rounded and self._embeds_in_bf16) + self._hooks_digest
+
+    def follow(self, policy: Scorer) -> bool:
+        before = self._code
+        if self._model is not None:
+            self._look_at(self._model)
+        if is_changed := any(self._processes.gather("a check of the reference's hooks", self._code != before)):
+            self._skeleton = self._skeleton and _without_weights(self._model)
+        return is_changed
+
+    @property
+    def runs_users_code(self) -> bool:
+        return self._has_own_layers or self._has_acted or bool(self._scorer and self._scorer.runs_users_code)
+
+    def _look_at(self, model: PreTrainedModel) -> None:
+        found = Alterations(model)
+        self._code = [it.key for it in found.hooks], list(found.layers.values())
+        self._has_own_layers, self._hooks_digest = bool(found.layers), digest_of(found.hooks)
 
     def move_towards(self, policy: nn.Module, share: float) -> None:
         if self._rounding:  # sync_ref_model was set after the trainer was built, and mixing needs fp32
@@ -311,7 +364,7 @@ class OtherModel(ReferenceModel):
                 self.release()
 
     def scorer(self) -> Scorer:
-        self._scorer = self._scorer or self._probe(self._model)
+        self._scorer = self._probe(self._model, earlier=self._scorer)
         return self._scorer
 
     def hold(self) -> None:
@@ -331,6 +384,7 @@ class OtherModel(ReferenceModel):
 
     def release(self) -> None:
         if self._model is not None and (self._load_again or self._file):
+            self._has_acted = self.runs_users_code
             if self._skeleton is not None and not needs_all_ranks(self._model):
                 self._model.to(self._home)  # in case the user still holds it
             self._model, self._scorer, self._is_placed = None, None, False

@@ -73,6 +73,11 @@ class Reference:
         """Look up the log-prob of every trained token, in the order in which a `Scorer` gives them."""
         return torch.from_numpy(np.concatenate([self._scores[key_of(sequence)] for sequence in sequences]))
 
+    def follow(self, policy: Scorer) -> None:
+        """Drop the scores from before a change to the reference's hooks or layers."""
+        if self.model.follow(policy):
+            self.forget()
+
     def ensure(self, examples: Sequence[Example], processes: Processes) -> None:
         """Score the examples that are new. Each of the `processes` passes its own."""
         missing = self._missing(examples)
@@ -89,7 +94,7 @@ class Reference:
         folder = Path(self.settings.cache_dir or cache_folder()).expanduser() / "reference-v1"
         processes, cache = self._processes, ScoreFolder(folder / self.model.name_in_cache)
         wanted = {key_of(sequence) for sequence in sequences_of(missing)}
-        self._add([processes.from_main("the reference's cache", lambda: cache.read(wanted))])
+        self._add([processes.from_main("the reference's cache", lambda: self._read(cache, wanted))])
         cached, missing = len(missing) - len(self._missing(missing)), self._missing(missing)
         log.info(f"The reference: {len(missing):,} {self.settings.noun}s to score, {cached:,} from the cache.")
         if not missing:
@@ -105,16 +110,14 @@ class Reference:
                 turn = batches[start : start + processes.size]
                 own = self._scores_of(scorer, turn[processes.rank : processes.rank + 1])
                 added = self._add(processes.gather("the reference's scores", own))
-                if processes.is_main:
-                    cache.add(added)
+                self._write(cache, added)
                 advance(sum(len(batch.examples) for batch in turn))
 
     def keep_in(self, folder: Path) -> None:
         """Take the scores that are in a run's folder, and put there all that are or will be used."""
         self._runs_own = ScoreFolder(folder)
-        stored = self._processes.from_main("the run's reference scores", self._runs_own.read)
-        if self._processes.is_main:
-            self._runs_own.add({key: scores for key, scores in self._scores.items() if key not in stored})
+        stored = self._processes.from_main("the run's reference scores", partial(self._read, self._runs_own))
+        self._write(self._runs_own, {key: scores for key, scores in self._scores.items() if key not in stored})
         self._scores |= stored
 
     def forget(self) -> None:
@@ -127,9 +130,17 @@ class Reference:
     def _add(self, parts: list[Scores]) -> Scores:
         added = {key: scores for part in parts for key, scores in part.items() if key not in self._scores}
         self._scores |= added
-        if self._runs_own and self._processes.is_main:
-            self._runs_own.add(added)
+        if self._runs_own:
+            self._write(self._runs_own, added)
         return added
+
+    def _read(self, folder: ScoreFolder, wanted: set[bytes] | None = None) -> Scores:
+        return {} if self.model.runs_users_code else folder.read(wanted)
+
+    def _write(self, folder: ScoreFolder, scores: Scores) -> None:
+        """Store scores, unless they depend on a user's code, which a folder's name says nothing of."""
+        if self._processes.is_main and not self.model.runs_users_code:
+            folder.add(scores)
 
     def _plan(self, scorer: Scorer, examples: list[Example]) -> list[SequenceBatch]:
         args, plan = self.args, scorer.planner.plan

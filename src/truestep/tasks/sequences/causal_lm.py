@@ -1,7 +1,6 @@
 """Loading a causal language model with its tokenizer, its adapter and its reference."""
 
 import logging
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,7 +21,8 @@ from truestep.models.parts import tokenizer_of
 from truestep.models.precision import Precision, prepare_trained_weights
 from truestep.models.templates import adopt_template, training_rows
 from truestep.parallel.placing import between_steps, multiplied_weights, needs_all_ranks
-from truestep.scoring.probe import probe
+from truestep.scoring.effects import effects_of
+from truestep.scoring.probe import Rows, probe
 from truestep.scoring.reference.identity import Digests, digests_of
 from truestep.scoring.reference.models import EarlierPolicy, OtherModel, Place, ReferenceModel, Rounding
 from truestep.scoring.scorer import Scorer
@@ -92,22 +92,29 @@ class CausalLM:
         """What `run.json` must keep, for a resumed run to get the same tokens."""
         return {"template_date": self.tokenising.day.isoformat()} if self.tokenising.day else {}
 
-    def probed(self, model: PreTrainedModel, role: str = "model") -> Scorer:
-        """Find the fastest way to run the model that gives its plain result."""
+    def probed(
+        self, model: PreTrainedModel, role: str = "model", earlier: Scorer | None = None, rows: Rows = list
+    ) -> Scorer:
+        """Find the fastest way to run the model that gives its plain result. An `earlier` one is kept if it holds.
+
+        One rank alone may have a hook that only watches, so nothing is exchanged unless the model is probed.
+        """
+        known = earlier.effects if earlier else None
+        if earlier and known and known.alterations.are_current():
+            return earlier
         with between_steps(model):
-            if self._args.neftune_noise_alpha and self._args.layout == "auto" and role == "model":
-                scorer = self._probed_without_sharing(model)
-            else:
-                scorer = probe(model, self._precision, self._args.layout, role)
+            effects = effects_of(model, self._precision.device, known)
+            if earlier and known and effects.are_like(known):
+                return replace(earlier, effects=effects)
+            if earlier:
+                join().gather(f"a change to the {role}'s hooks or layers, which every rank must make")
+            if has_noise := bool(self._args.neftune_noise_alpha and self._args.layout == "auto" and role == "model"):
+                log.info("With neftune_noise_alpha each sequence has noise of its own, so no prefix is shared.")
+            scorer = probe(
+                model, self._precision, self._args.layout, role, effects=effects, rows=rows, may_share=not has_noise
+            )
             # Each rank works out its own shard of a step, which needs all to have one layout.
             return replace(scorer, planner=join().from_main("the choice of a layout", lambda: scorer.planner))
-
-    def _probed_without_sharing(self, model: PreTrainedModel) -> Scorer:
-        log.info("With neftune_noise_alpha each sequence has noise of its own, so no prefix is shared.")
-        for layout in ("packed", "padded"):
-            with suppress(InputError):
-                return probe(model, self._precision, layout)
-        raise InputError(f"neftune_noise_alpha needs packed or padded rows, and neither suits {type(model).__name__}.")
 
     def load(self, digests: Digests | None = None, *, may_round: bool = True) -> nn.Module:
         """Load the policy, whose weights may stay deferred. `digests` receives those of weights that are rounded."""

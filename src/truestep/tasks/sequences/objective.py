@@ -14,7 +14,7 @@ from truestep.data.examples import Example, sequences_of
 from truestep.distributed.base import Processes
 from truestep.errors import InputError
 from truestep.models.devices import sent_to
-from truestep.models.modes import DropoutSwitch
+from truestep.models.modes import DropoutSwitch, without_functional_dropout
 from truestep.objective import MicroBatch, Sums, Term
 from truestep.scoring.head import Head
 from truestep.scoring.planner import SequenceBatch
@@ -116,7 +116,7 @@ class SequenceObjective(Generic[Args]):
 
     @contextmanager
     def forward(self, batch: MicroBatch) -> Iterator[Sums]:
-        with self.scorer.ready_for(batch.inputs), self.dropout.off() if self.dropout else nullcontext():
+        with self.scorer.ready_for(batch.inputs), self._without_dropout() if self.dropout else nullcontext():
             scored, routings = self.score(batch.inputs, self.head)
             # A filler has no fields, and a loss need not be finite on it.
             sums = Sums({"filler": Term(scored.scores[0].sum(), None)}) if batch.inputs.is_filler else self.loss(scored)
@@ -131,3 +131,9 @@ class SequenceObjective(Generic[Args]):
         if self.reference and not batch.is_filler:
             theirs = sent_to(scores[0].device, self.reference.log_probs(batch.sequences))
         return Scored(batch.examples, scores, theirs), routings
+
+    @contextmanager
+    def _without_dropout(self) -> Iterator[None]:
+        assert self.dropout
+        with self.dropout.off(), without_functional_dropout() if self.scorer.runs_users_code else nullcontext():
+            yield

@@ -16,7 +16,7 @@ from truestep.data.sampling import Sampler
 from truestep.data.sets import ExampleSet, Prepared, checksum
 from truestep.distributed.agreement import require_same
 from truestep.engine.comparison import Variant
-from truestep.engine.loader import Loader
+from truestep.engine.loader import Loader, Work
 from truestep.engine.memory import MemoryPlan
 from truestep.engine.schedule import Schedule
 from truestep.errors import InputError, refuse_unsupported
@@ -25,12 +25,14 @@ from truestep.models.modes import DropoutSwitch
 from truestep.models.precision import Precision
 from truestep.objective import Objective
 from truestep.parallel.placing import between_steps
+from truestep.randomness import seeded
 from truestep.scoring.head import VocabularyHead
 from truestep.scoring.planner import Planner
 from truestep.scoring.reference.identity import Digests
 from truestep.scoring.reference.in_run import ReferenceInRun
 from truestep.scoring.reference.scores import Reference, ReferenceSettings
 from truestep.scoring.scorer import Scorer
+from truestep.scoring.trial import Ids
 from truestep.tasks.base import Checkpointing, Context, Options, Task
 from truestep.tasks.sequences.budgeting import Budgeting
 from truestep.tasks.sequences.causal_lm import CausalLM
@@ -42,6 +44,7 @@ log = logging.getLogger(__name__)
 
 Args = TypeVar("Args", bound=LanguageModelArguments)
 _UNBOUNDED = 2**62
+_ROWS_PROBED = 4
 
 
 class LanguageModelTask(Task[Args]):
@@ -68,6 +71,11 @@ class LanguageModelTask(Task[Args]):
         self._scorer: Scorer | None = None
         self._room: int | None = None
 
+    @property
+    def trains_own_loss(self) -> bool:
+        """Whether the method trains a loss that the model computes itself, where it has one."""
+        return False
+
     def reference_settings(self) -> ReferenceSettings | None:
         """Ask for a reference: the `ref_model`, or else the model as it was given. By default, only a `ref_model`."""
         return ReferenceSettings() if len(self.lm.sources) > 1 else None
@@ -75,29 +83,35 @@ class LanguageModelTask(Task[Args]):
     def objective(self) -> SequenceObjective[Args]:
         """Build the objective for the settings and the model as they are now."""
         args, settings = self.args, self.reference_settings()
-        if self._scorer is None or not self._scorer.was_probed_on(self.model):
-            if self.reference:
-                raise InputError(
-                    "trainer.model was replaced, or its head was, after the trainer had measured it. Build a new one."
-                )
-            self._scorer = self.lm.probed(self.model)
+        scorer = self.current_scorer()
         if settings:
             if self.reference is None:
                 raise InputError(
                     "This loss_type needs a reference, but the trainer was built without one. Build a new one."
                 )
             self.reference.args, self.reference.settings = args, settings
+            self.reference.follow(scorer)
         dropout = DropoutSwitch(self.model) if getattr(args, "disable_dropout", False) else None
         reference = self.reference if settings else None
         budget = args.max_tokens_per_micro_batch
-        return self.objective_class(self._scorer, args, budget, reference, self.router_loss, dropout)
+        return self.objective_class(scorer, args, budget, reference, self.router_loss, dropout)
+
+    def current_scorer(self) -> Scorer:
+        """Return the scorer, after probing the model again if it has been changed."""
+        earlier = self._scorer if self._scorer and self._scorer.was_probed_on(self.model) else None
+        if self.reference and not earlier:
+            raise InputError(
+                "trainer.model was replaced, or its head was, after the trainer had measured it. Build a new one."
+            )
+        self._scorer = self.lm.probed(self.model, earlier=earlier, rows=self._some_rows)
+        return self._scorer
 
     def set_up(self) -> None:
         settings = self.reference_settings()
         digests: Digests | None = {} if settings and len(self.lm.sources) == 1 else None
         with self.context.display.tidy():
             self.attach_model(model := self.lm.load(digests))
-            self._scorer = self.lm.probed(model)
+            self._scorer = self.current_scorer()
             if settings:
                 with between_steps(model):
                     frozen = self.lm.reference(self._scorer, digests or {}, self.place, bool(settings.sync_steps))
@@ -113,6 +127,9 @@ class LanguageModelTask(Task[Args]):
         check_columns(read, "train_dataset", self.train_set.statistics)
         for name, examples in self.context.eval_sets.items():
             check_columns(read, f"eval_dataset {name}".strip(), examples.statistics)
+        self._name_a_loss_left_out(objective.scorer)
+        for _, name, rate in () if objective.dropout else DropoutSwitch(self.model).besides_dropout()[:1]:
+            log.info(f"{name}={rate} makes training random. As with dropout, the draws follow the split.")
         findings: dict[str, object] = {"layout": asdict(objective.scorer.planner), **self.lm.findings}
         if objective.reference:
             findings["reference"] = objective.reference.model.fingerprint
@@ -166,6 +183,15 @@ class LanguageModelTask(Task[Args]):
             loader.splitter = replace(loader.splitter, room=self._room)
         return loader
 
+    def check_step(self, objective: Objective, work: Work, number: int) -> Objective:
+        if not isinstance(objective, SequenceObjective) or (scorer := self.current_scorer()) is objective.scorer:
+            return objective
+        dropout = objective.dropout and DropoutSwitch(self.model)  # of any new layers too
+        changed = replace(objective, scorer=scorer, dropout=dropout)
+        if scorer.own_loss != objective.scorer.own_loss:
+            self._name_a_loss_left_out(scorer)
+        return changed
+
     def after_step(self, step: int) -> None:
         if in_run := self._in_run:
             in_run.after_step(step)
@@ -202,6 +228,18 @@ class LanguageModelTask(Task[Args]):
             reference = scored_once or (own and Reference(own.model, args, own.settings, self.processes, change))
             changed = replace(objective, scorer=change(objective.scorer), reference=reference, token_budget=budget)
             yield Variant(name, changed, changed.splitter(examples, args.per_device_train_batch_size))
+
+    def _some_rows(self) -> list[Ids]:
+        with seeded(0):
+            examples = self.context.train_set.sample(_ROWS_PROBED) if self.context.train_set else []
+        return [it.ids for example in examples for it in getattr(example, "sequences", ())][:_ROWS_PROBED]
+
+    def _name_a_loss_left_out(self, scorer: Scorer) -> None:
+        if (own := scorer.own_loss) and own.differs and not self.trains_own_loss:
+            log.warning(
+                f"The model has a loss of its own ({own.source}), which is not trained: with these settings, "
+                f"{self.name.upper()} computes its loss from the logits alone."
+            )
 
     @property
     def _in_run(self) -> ReferenceInRun | None:
