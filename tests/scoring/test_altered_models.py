@@ -163,8 +163,8 @@ def test_the_tree_comes_back_when_a_hook_is_removed():
     run, gradients = built(model, callbacks=[At(2, lambda _: handle.remove())], max_steps=2)
     forwards = ForwardWatcher(model)
     run.train()
-    assert max(gap(gradients[0], hooked), gap(gradients[1], plain(model))) < 1e-5
     assert ["tree_pattern" in it for it in forwards.calls] == [False] * 4 + [True]
+    assert max(gap(gradients[0], hooked), gap(gradients[1], plain(model))) < 1e-5
 
 
 def test_a_layout_that_is_asked_for_is_measured_with_the_hooks():

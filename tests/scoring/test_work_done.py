@@ -31,7 +31,8 @@ def test_logits_are_made_only_where_a_token_is_trained():
     rows_seen = []
     run.model.lm_head.register_forward_hook(lambda _, __, logits: rows_seen.append(logits.shape[1]))
     run.evaluate(run.train_dataset)
-    assert rows_seen == [1, 2]  # the one row that the model's own forward pass is left with, then the two
+    # The new hook is tried twice. Then come the one row that the model's own forward pass is left with, and the two.
+    assert rows_seen[2:] == [1, 2]
 
 
 @pytest.mark.parametrize("layout", ["tree", "packed", "padded"])

@@ -23,7 +23,7 @@ class Alterations:
         """The modules that run code of the user's, with their names."""
         self._modules, self._weights = list(model.modules()), list(model.parameters())
         self._config = model.config.get_text_config()
-        self._attributes = list(map(vars, self._modules))
+        self._attributes: list[dict[str, Any]] = [vars(it) for it in self._modules]
         self._tables = [table_of(it, kind) for it in (None, *self._modules) for kind in (*KINDS, "_modules")]
         self._state = self._current_state()
 

@@ -3,12 +3,11 @@
 import hashlib
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as global_hooks
 
@@ -56,17 +55,23 @@ class Hook:
     def is_backward(self) -> bool:
         return "backward" in self.kind
 
-    def call(self, *given: Any, by_value: bool = False) -> tuple[Any, bool]:
-        """Return the hook's result, and whether it replaced or changed a tensor.
+    def call(self, *given: Any) -> tuple[Any, bool]:
+        """Return the hook's result, and whether it replaced or wrote to anything. It reads no values."""
+        before = _leaves(given)  # which keeps their ids in use
+        marks, result = _marks(before), self.function(*given)
+        return result, _marks(given) != marks or _marks(self.outcome(given, result)) != _marks(self.outcome(given))
 
-        Only `by_value`, which waits for the device, shows a change that is made through `data`.
-        """
-        tensors, marks = _tensors(given), _marks(given)
-        values = [it.clone() for it in tensors] if by_value else []
-        result = self.function(*given)
-        replaced = given[1] if self.is_backward else given[1:] if "pre" in self.kind else given[-1]
-        acts = _marks(given) != marks or (result is not None and _marks(result) != _marks(replaced))
-        return result, acts or not all(map(_are_equal, tensors, values))
+    def outcome(self, given: tuple[Any, ...], result: Any = None) -> Any:
+        """Return what the model goes on with after a call."""
+        return (
+            result
+            if result is not None
+            else given[1]
+            if self.is_backward
+            else given[1:]
+            if "pre" in self.kind
+            else given[-1]
+        )
 
 
 def users_hooks(model: nn.Module) -> list[Hook]:
@@ -103,7 +108,7 @@ def calling_through(hooks: Iterable[Hook], call: Callable[..., Any]) -> Iterator
 
     with ExitStack() as stack:
         for hook in hooks:
-            stack.callback(put, hook, table_of(hook.module, hook.kind).get(hook.key))  # type: ignore[arg-type]
+            stack.callback(put, hook, table_of(hook.module, hook.kind).get(hook.key, hook.function))
             put(hook, partial(call, hook))
         yield
 
@@ -122,7 +127,7 @@ def put_back(hooks: Iterable[Hook]) -> Iterator[None]:
         yield
 
 
-def skipping(hooks: Iterable[Hook]) -> Any:
+def skipping(hooks: Iterable[Hook]) -> AbstractContextManager[None]:
     return calling_through(hooks, lambda *_: None)
 
 
@@ -134,7 +139,7 @@ class Watchers:
     caught: set[Hook] = field(default_factory=set)
     """Those that have changed something since."""
 
-    def checked(self) -> Any:
+    def checked(self) -> AbstractContextManager[None]:
         return calling_through(self.hooks, self._call)
 
     def _call(self, hook: Hook, *given: Any) -> Any:
@@ -146,15 +151,15 @@ class Watchers:
         return result
 
 
-def _tensors(value: object) -> list[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
+    return [it for it in _leaves(value) if isinstance(it, Tensor)]
+
+
+def _leaves(value: object) -> list[object]:
     if isinstance(value, Mapping | tuple | list):
-        return [it for part in (value.values() if isinstance(value, Mapping) else value) for it in _tensors(part)]
-    return [value] if isinstance(value, Tensor) else []
+        return [it for part in (value.values() if isinstance(value, Mapping) else value) for it in _leaves(part)]
+    return [value]
 
 
 def _marks(value: object) -> list[tuple[int, int]]:
-    return [(id(it), 0 if it.is_inference() else it._version) for it in _tensors(value)]
-
-
-def _are_equal(tensor: Tensor, other: Tensor) -> bool:
-    return torch.equal(tensor.nan_to_num(), other.nan_to_num())
+    return [(id(it), it._version if isinstance(it, Tensor) and not it.is_inference() else 0) for it in _leaves(value)]

@@ -52,7 +52,7 @@ def probe(
     runs once in the run's precision, with its attention kernel and its fused layers.
     """
     device, config, name = precision.device, model.config.get_text_config(), type(model).__name__
-    own, effects = config._attn_implementation or "eager", effects or effects_of(model, device)
+    own, effects = config._attn_implementation or "eager", effects or effects_of(model, precision)
     with skipping(effects.untried):
         with torch.no_grad(), on_trial(model), norms_before_products(model) as norms:
             head = _measure_head(model, device, effects)
@@ -114,9 +114,9 @@ def _choose_layout(
 ) -> tuple[Planner, dict[str, str]]:
     """Find the first layout that passes, and why each one before it does not. No kernel here needs compiling."""
     alterations, alone = effects.alterations, Planner("alone")
-    if effects.acting and not is_asked:  # what a hook does may depend on the step, a rare token or the length
-        reason = f"{first_few(list(map(str, effects.acting)), ', ', shown=2)} may treat a token by its place in the row"
-        return alone, {"with others": reason}
+    if effects.by_row and not is_asked:
+        hooks = first_few(list(map(str, effects.by_row)), ", ", shown=2)
+        return alone, {"with others": f"a token's place or its row may matter to {hooks}"}
 
     further: list[Trial] = []
     if alterations.has_unknown_layers or effects.acting:

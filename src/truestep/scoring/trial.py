@@ -62,7 +62,7 @@ class Trial:
         self._rows, self._plain, self._plain_rows = list(rows), self._alone(self._sample), self._alone(rows)
 
         # The same shapes give the same rounding, except where other tokens decide how an expert's batch is made up.
-        has_experts = any("expert" in name for name, _ in model.named_modules())
+        has_experts = any("expert" in name or "moe" in name for name, _ in model.named_modules())
         self._rounds_apart = has_experts and is_coarse(model, precision)
 
     def is_random(self) -> bool:

@@ -221,7 +221,7 @@ class SFTTask(LanguageModelTask[SFTConfig]):
         self._own_loss = own.source if own else None
         self._check_path(has_reference=bool(self.reference))
         if self._own_loss and not before:
-            log.info(f"Layout of the model: padded rows with whole logits, for {self._reasons_to_pad}.")
+            log.info(f"The layout is instead padded rows with whole logits, for {self._reasons_to_pad}.")
 
     def _check_path(self, *, has_reference: bool) -> None:
         args, reasons = self.collated.trainer.args, self._reasons_to_pad
@@ -298,13 +298,14 @@ def _lengths(batch: Scored[TokenScores]) -> list[int]:
 
 
 def _metrics_of_padded_rows(inputs: Mapping[str, Any], output: Any) -> dict[str, tuple[Tensor, float]]:
-    if (labels := inputs.get("labels")) is None or (logits := output["logits"].detach()).shape[:-1] != labels.shape:
+    labels, logits = inputs.get("labels"), output.get("logits")  # a model's own loss may make no logits
+    if labels is None or logits is None or logits.shape[:-1] != labels.shape:
         return {}
     following = labels.roll(-1, dims=1).index_fill(1, labels.new_tensor([-1]), IGNORED_LABEL).flatten().cpu().numpy()
     if not len(places := np.flatnonzero(following != IGNORED_LABEL)):
         return {}
     head = VocabularyHead.of_logits(logits.shape[-1])
-    return _token_metrics(head.score(logits.flatten(0, 1), places, following[places]))
+    return _token_metrics(head.score(logits.detach().flatten(0, 1), places, following[places]))
 
 
 def _token_metrics(scores: TokenScores) -> dict[str, tuple[Tensor, float]]:

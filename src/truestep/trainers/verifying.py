@@ -14,7 +14,7 @@ from torch import nn
 from truestep.engine.comparison import Variant, compare_in_mode
 from truestep.models.modes import DropoutSwitch, overriding, without_functional_dropout
 from truestep.models.precision import split_tolerance
-from truestep.randomness import seeded
+from truestep.randomness import draw_apart, seeded
 
 log = logging.getLogger(__name__)
 
@@ -45,11 +45,18 @@ def _mode_to_compare_in(model: nn.Module, plain: Variant, weights: list[nn.Param
         @contextmanager
         def state(seed: int) -> Iterator[None]:
             with overriding(rates), seeded(seed):
+                draw_apart(next(model.parameters()).device, 0, seed)
                 yield
 
-        twins = [plain._replace(batches=plain.batches[:_BATCHES_REPEATED], state=partial(state, it)) for it in (0, 1)]
-        second = compare_in_mode(model, twins, weights, training=training)[1]
-        return gap if (gap := max(second.loss_gap, second.gradient_gap)) > threshold else 0
+        def gap_between(*seeds: int) -> float:
+            twins = [
+                plain._replace(batches=plain.batches[:_BATCHES_REPEATED], state=partial(state, it)) for it in seeds
+            ]
+            second = compare_in_mode(model, twins, weights, training=training)[1]
+            return max(second.loss_gap, second.gradient_gap)
+
+        # A GPU's kernels may add in any order, so even the same draws leave a gap.
+        return gap if (gap := gap_between(1, 2)) > threshold and gap > 3 * gap_between(1, 1) else 0
 
     if gap := noise(training=True):
         if noise(training=False):

@@ -103,7 +103,7 @@ class CausalLM:
         if earlier and known and known.alterations.are_current():
             return earlier
         with between_steps(model):
-            effects = effects_of(model, self._precision.device, known)
+            effects = effects_of(model, self._precision, known)
             if earlier and known and effects.are_like(known):
                 return replace(earlier, effects=effects)
             if earlier:

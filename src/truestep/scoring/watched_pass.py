@@ -1,0 +1,175 @@
+"""One plain pass, in which a user's hooks are tried, and the logits and the loss are followed to the model's output.
+
+It goes by whether a tensor is replaced or written to, more than by its values. So it also shows a term whose weight is
+0 for now, or one that applies only to a rare token.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import PreTrainedModel
+
+from truestep.data.examples import IGNORED_LABEL
+from truestep.models.modes import on_trial
+from truestep.models.parts import Signature
+from truestep.models.precision import Precision
+from truestep.nested import map_tensors
+from truestep.scoring.hooks import Hook, calling_through, is_library, is_users, tensors_in
+
+_LENGTH = 7
+_LONG_ROW, _MOST_VALUES = 4096, 2**24
+
+
+class _Seen(NamedTuple):
+    """A tensor, and how often it had been written to."""
+
+    tensor: Tensor
+    version: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> "_Seen":
+        return _Seen(tensor, tensor._version)
+
+    def is_still(self, value: object) -> bool:
+        return value is self.tensor and self.tensor._version == self.version
+
+
+class WatchedPass:
+    """Runs one short sequence with labels. Its attributes say what was seen."""
+
+    def __init__(self, model: PreTrainedModel, hooks: list[Hook], precision: Precision, *, training: bool) -> None:
+        self.acting: set[Hook] = set()
+        self.by_row: set[Hook] = set()
+        """The acting hooks that were not shown to treat each token by itself."""
+        self.raising: set[Hook] = set()
+        self._logits: list[_Seen] = []
+        self._losses: list[_Seen] = []
+        config = model.config.get_text_config()
+        ids = torch.linspace(config.vocab_size // 8, config.vocab_size // 2, _LENGTH, device=precision.device).long()[
+            None
+        ]
+        labels = ids.index_fill(1, ids.new_tensor([0, 1, 2]), IGNORED_LABEL)
+        inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
+        if getattr(config, "output_router_logits", False):  # that term has its own place in the objective
+            inputs["output_router_logits"] = False
+        self._labels, output = _Seen.of(labels.clone()), {}
+        with torch.no_grad(), on_trial(model, training=training), precision.autocast(), self._watching(model, hooks):
+            for more in ({"labels": self._labels.tensor}, {}):
+                with suppress(Exception):  # it may take no labels; any other fault shows again in training
+                    output = model(**inputs, **more, return_dict=True)
+                    break
+
+        logits, loss = (getattr(output, name, None) for name in ("logits", "loss"))
+        is_usual = any(it.is_still(loss) for it in self._losses)
+        self.touches_logits = not any(it.is_still(logits) for it in self._logits)
+        self.has_unknown_loss = isinstance(loss, Tensor) and not is_usual
+        self.adds_to_loss = self.has_unknown_loss and bool(self._losses)
+        self.loss_differs = self.has_unknown_loss and not _is_cross_entropy(loss, logits, labels)
+
+    @contextmanager
+    def _watching(self, model: PreTrainedModel, hooks: list[Hook]) -> Iterator[None]:
+        inner, head = Signature(model).model, model.get_output_embeddings()
+        with calling_through(hooks, self._call), ExitStack() as stack:
+            if head is not None:
+                stack.enter_context(head.register_forward_hook(lambda *it: self._logits.append(_Seen.of(it[-1]))))
+            if (usual := getattr(inner, "loss_function", None)) and not is_users(usual):
+                stack.enter_context(_with_loss_function(inner, self._recording(usual)))
+            for hook in (it for it in hooks if it.is_backward):
+                stack.enter_context(self._trying_backward(hook))
+            yield
+
+    def _call(self, hook: Hook, *given: Any) -> Any:
+        before = map_tensors(Tensor.clone, given)
+        try:
+            result, acts = hook.call(*given)
+        except Exception:
+            self.raising.add(hook)
+            return None
+        if acts or not _are_equal(before, given):  # a write through `data` leaves no other trace
+            self.acting.add(hook)
+            if hook.is_backward or not _goes_by_token(hook, before, hook.outcome(given, result)):
+                self.by_row.add(hook)
+        return result
+
+    def _trying_backward(self, hook: Hook) -> AbstractContextManager[object]:
+        """Call a backward hook on made-up gradients, since under FSDP2 a rank cannot make a backward pass alone."""
+
+        def call(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+            sides = inputs, output if isinstance(output, tuple) else (output,)
+            gradients = [tuple(map(_gradient_like, side)) for side in sides]
+            self._call(hook, module, *gradients["pre" in hook.kind :])
+
+        register = hook.module.register_forward_hook if hook.module else nn.modules.module.register_module_forward_hook
+        return register(call)
+
+    def _recording(self, usual: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def loss_function(logits: Tensor, labels: Tensor, *more: Any, **named: Any) -> Tensor:
+            loss = usual(logits, labels, *more, **named)
+            if is_library(sys._getframe(1).f_globals.get("__name__")):  # and so these are the family's own logits
+                self._logits.append(_Seen.of(logits))
+                self._losses += [_Seen.of(loss)] if self._labels.is_still(labels) else []
+            return loss
+
+        return loss_function
+
+
+@contextmanager
+def _with_loss_function(model: nn.Module, function: Callable[..., Tensor]) -> Iterator[None]:
+    before = {name: it for name, it in vars(model).items() if name == "_loss_function"}
+    vars(model)["_loss_function"] = function
+    try:
+        yield
+    finally:
+        del vars(model)["_loss_function"]
+        vars(model).update(before)
+
+
+def _goes_by_token(hook: Hook, given: tuple[Any, ...], outcome: object) -> bool:
+    """Tell whether a hook gives each token the same in two long rows, in which the tokens come in any order."""
+
+    def is_by_token(tensor: Tensor) -> bool:
+        return tensor.shape[:2] == (1, _LENGTH)
+
+    def spread(tensor: Tensor) -> Tensor:
+        return tensor[0][places.to(tensor.device)] if is_by_token(tensor) else tensor.clone()
+
+    try:
+        both = zip(tensors_in(hook.outcome(given)), tensors_in(outcome), strict=True)
+        changed = [new for old, new in both if not _are_equal(old, new)]
+        if not changed or not all(is_by_token(it) and it.ndim > 2 for it in changed):
+            return False  # it may do something else once its strength is no longer 0
+        widest = max(it.numel() // _LENGTH for it in tensors_in(given) if is_by_token(it))
+        length = max(min(_LONG_ROW, _MOST_VALUES // (2 * widest)), 2 * _LENGTH)
+        places = (torch.rand(2, length).square() * _LENGTH).long()  # uneven, so that a mean over them differs
+        long = map_tensors(spread, given)
+        found = hook.outcome(long, hook.function(*long))
+        # Against the size of what the hook does, so that a small effect is held to a small error.
+        effects = zip(tensors_in(hook.outcome(given)), tensors_in(outcome), tensors_in(found), strict=True)
+        return all(
+            (it - spread(new)).float().abs().max() <= 1e-3 * (new - old).float().abs().max()
+            for old, new, it in effects
+            if new.is_floating_point() and new.numel()
+        )
+    except Exception:  # it counts on the shapes of the pass
+        return False
+
+
+def _are_equal(first: object, second: object) -> bool:
+    pairs = zip(tensors_in(first), tensors_in(second), strict=True)
+    return all(torch.equal(one.nan_to_num(), other.nan_to_num()) for one, other in pairs)
+
+
+def _gradient_like(value: object) -> Tensor | None:
+    return torch.randn_like(value) if isinstance(value, Tensor) and value.is_floating_point() else None
+
+
+def _is_cross_entropy(loss: Any, logits: Any, labels: Tensor) -> bool:
+    if not isinstance(logits, Tensor) or logits.shape[:-1] != labels.shape or loss.numel() != 1:
+        return False
+    expected = functional.cross_entropy(logits[0, :-1].float(), labels[0, 1:], ignore_index=IGNORED_LABEL)
+    return torch.allclose(loss.float(), expected, rtol=1e-5 if loss.element_size() >= 4 else 1e-2)
