@@ -23,7 +23,6 @@ from truestep.scoring.scorer import attention_for, head_input
 from truestep.scoring.tree import sort_key
 
 Ids = NDArray[np.int32]
-Places = NDArray[np.int64]
 
 # Indices into ten tokens in the tree's order: a stranger, and a prompt with two answers. The altered set changes the
 # stranger and the first answer, which come before the second answer in every layout. It keeps the tokens at which they
@@ -47,7 +46,7 @@ class Trial:
         head: nn.Module,
         precision: Precision,
         rows: Sequence[Ids] = (),
-        state: Callable[[], AbstractContextManager[None]] = nullcontext,
+        state: Callable[[], AbstractContextManager[None]] | None = None,
     ) -> None:
         """Make the plain passes. `rows` are real sequences to compare too; `state` prepares the model for a pass."""
         self.model, self.head, self.precision, self._state = model, head, precision, state
@@ -64,6 +63,11 @@ class Trial:
         # The same shapes give the same rounding, except where other tokens decide how an expert's batch is made up.
         has_experts = any("expert" in name or "moe" in name for name, _ in model.named_modules())
         self._rounds_apart = has_experts and is_coarse(model, precision)
+        # Where more than attention may mix tokens, a leak can be too small for the states to show, and still be
+        # most of the gradient of the layer that leaks.
+        kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+        is_hybrid = any("linear" in it for it in kinds) or any(isinstance(it, nn.Conv1d) for it in model.modules())
+        self._needs_gradient = self._rounds_apart or is_hybrid or state is not None
 
     def is_random(self) -> bool:
         return _gap(torch.cat(self._alone(self._sample)), torch.cat(self._plain)) > 1e-5
@@ -78,7 +82,7 @@ class Trial:
         if has_pattern(planner.layout, planner.packing) and not self.windows_handled:
             return "it does not use transformers' attention interface"
         tolerance = 2e-2 if self._rounds_apart else 1e-5
-        if _gap(altered[-1], states[-1]) > tolerance or (self._rounds_apart and self._has_gradient_across(planner)):
+        if _gap(altered[-1], states[-1]) > tolerance or (self._needs_gradient and self._has_gradient_across(planner)):
             return "sequences would see each other"
         # The sequences are kept apart, so only its own answer can have changed this prompt.
         if _gap(altered[1][:_BEFORE_THE_CHANGE], states[1][:_BEFORE_THE_CHANGE]) > 10 * tolerance:
@@ -110,16 +114,21 @@ class Trial:
         return [self._states([it], Planner("alone"), self.precision)[0] for it in sequences]
 
     def _states(self, sequences: list[Ids], planner: Planner, precision: Precision) -> list[Tensor]:
-        states, places = self._run(sequences, planner, precision)
-        return [states[it] for it in places]
+        with self._pass(sequences, planner, precision) as (states, places):
+            return [states[it] for it in places]
 
-    def _run(self, sequences: list[Ids], planner: Planner, precision: Precision) -> tuple[Tensor, list[Places]]:
+    @contextmanager
+    def _pass(
+        self, sequences: list[Ids], planner: Planner, precision: Precision
+    ) -> Iterator[tuple[Tensor, list[NDArray[np.int64]]]]:
         laid_out = lay_out(sequences, planner.layout, precision.device, planner.attention, planner.packing)
         pattern = laid_out.pattern
         self.windows_handled = pattern.windows_used if pattern else set()
         self.kernels_used = pattern.kernels_used if pattern else set()
-        with self._state(), attention_for(self.model, planner.layout, planner.packing), precision.autocast():
-            return head_input(self.model, self.head, laid_out.model_inputs)[0].float().cpu(), laid_out.places
+        with (self._state or nullcontext)(), attention_for(self.model, planner.layout, planner.packing):
+            with precision.autocast():
+                states = head_input(self.model, self.head, laid_out.model_inputs)[0]
+            yield states.float().cpu(), laid_out.places
 
     def _has_gradient_across(self, planner: Planner) -> bool:
         """Tell whether the last sequence has a gradient in the others' embeddings. Rounding leaves a 0 at 0."""
@@ -132,11 +141,15 @@ class Trial:
         with between_steps(self.model):  # so that no weight gets a gradient
             frozen = [(weight, "requires_grad", False) for weight in self.model.parameters()]
         try:
-            with overriding(frozen), between_steps(self.model), torch.enable_grad():
-                with self.model.get_input_embeddings().register_forward_hook(take):
-                    states, (*others, own) = self._run(self._sample, planner, self.precision)
+            with (
+                overriding(frozen),
+                between_steps(self.model),
+                torch.enable_grad(),
+                self.model.get_input_embeddings().register_forward_hook(take),
+                self._pass(self._sample, planner, self.precision) as (states, (*others, own)),
+            ):
                 (states[own] * torch.randn(states[own].shape)).sum().backward()
-            gradient = cast(Tensor, embedded[0].grad).flatten(0, 1).cpu()
+            gradient = cast(Tensor, embedded[-1].grad).flatten(0, 1).cpu()
             return bool(gradient[np.setdiff1d(np.concatenate(others), own).tolist()].nan_to_num().any())
         except Exception:  # a kernel without a backward pass, in a model that is only evaluated
             return False
