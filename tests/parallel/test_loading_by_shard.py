@@ -37,7 +37,7 @@ from truestep.trainers import resuming
 @pytest.fixture
 def unprobed(monkeypatch):
     """The probe's passes take most of the time on several processes."""
-    monkeypatch.setattr(CausalLM, "probed", lambda _, model: Mock(model=model, parameters=model.parameters))
+    monkeypatch.setattr(CausalLM, "probed", lambda _, model, **__: Mock(model=model, own_loss=None))
 
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -8,7 +8,7 @@ import torch
 from peft import AdaLoraConfig, IA3Config, LoraConfig, get_peft_model
 from torch import nn
 from torch.nn import functional
-from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM, TrainerCallback
+from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback
 
 from support.models import tiny_model
 from support.oracle import dpo_loss, flat_gradient, gap, loss_and_gradient, sft_loss
@@ -59,7 +59,7 @@ def plain(model, loss=lambda it: sft_loss(it, ROWS)):
 def own_loss(model):
     """The model's own loss, for each row alone and weighted by its labels."""
     counts = [sum(label != -100 for label in row["labels"]) for row in ROWS]
-    losses = [model(**{name: torch.tensor([it]) for name, it in row.items()}).loss for row in ROWS]
+    losses = [model(**{name: torch.tensor([it]) for name, it in row.items()})["loss"] for row in ROWS]
     return sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
 
 
@@ -167,6 +167,36 @@ def test_the_tree_comes_back_when_a_hook_is_removed():
     assert max(gap(gradients[0], hooked), gap(gradients[1], plain(model))) < 1e-5
 
 
+def project_out(_, __, states):
+    direction = functional.normalize(torch.arange(32.0), dim=0).to(states)
+    return states - (states @ direction)[..., None] * direction
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("hook", "layout"),
+    [
+        (project_out, "tree"),
+        (lambda _, __, states: states + 0.5, "tree"),
+        (lambda _, __, states: states + 0.5 * (torch.arange(states.shape[1]) < 300)[:, None].to(states), "alone"),
+        (lambda _, __, states: states + states.mean(dim=1, keepdim=True) / 20, "alone"),
+        (lambda _, __, states: states + 0 * states.cumsum(dim=1), "alone"),  # as it is before a warm-up
+    ],
+)
+def test_only_a_hook_that_is_shown_to_treat_each_token_by_itself_keeps_the_tree(hook, layout, dtype):
+    model = tiny_model(initializer_range=0.02).to(dtype)
+    model.model.norm.register_forward_hook(hook)
+    assert probe(model, CPU, "auto").planner.layout == layout
+
+
+@pytest.mark.parametrize(("pool", "is_in_chunks"), [(torch.tanh, True), (lambda it: it.cumsum(1), False)])
+def test_a_head_of_the_users_runs_in_chunks_only_if_it_treats_each_token_by_itself(pool, is_in_chunks, said):
+    model = tiny_model()
+    model.lm_head = nn.Sequential(Pooling(nn.Identity(), pool), model.lm_head)
+    assert gap(trained(model)[0], plain(model)) < 1e-5
+    assert ("with the code of its head, makes its logits in a way" in said()) != is_in_chunks
+
+
 def test_a_layout_that_is_asked_for_is_measured_with_the_hooks():
     model = tiny_model()
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, states: states + 0.5)
@@ -189,13 +219,6 @@ def test_hooks_that_only_watch_cost_neither_the_tree_nor_a_warning(family, said,
     gradients = trained(model, callbacks=[At(2, watch)], max_steps=2)
     assert gap(gradients[1], expected) < 1e-5
     assert (forwards.layouts, said().count("Layout of"), warnings_in(caplog)) == ({"tree"}, 1, [])
-
-
-def switchable(model, where="model.layers.0.mlp"):
-    """Add a hook that does nothing until the list that is returned has an item."""
-    is_on = []
-    model.get_submodule(where).register_forward_hook(lambda *it: steer_late_tokens(*it) if is_on else None)
-    return is_on
 
 
 @pytest.mark.parametrize("where", ["model.layers.0.mlp", ""])
@@ -223,7 +246,7 @@ def weighting_a_rare_token(self, usual, labels, **inputs):
     if labels is not None:
         losses = functional.cross_entropy(output.logits[:, :-1].mT, labels[:, 1:], weights, reduction="sum")
         output.loss = losses / (labels[:, 1:] != -100).sum()
-        output = type(output)(loss=output.loss, logits=output.logits)
+        return {"loss": output.loss, "logits": output.logits}
     return output
 
 
@@ -408,20 +431,10 @@ def hybrid(family):
 @pytest.mark.parametrize("family", _HYBRIDS)
 def test_a_leak_beside_experts_is_caught_in_bf16(family, said):
     model, watcher = hybrid(family), GradientWatcher()
-    rows = [{"input_ids": ids, "labels": ids} for ids in ([10 + it, 50 + it, 90 + it] for it in range(6))]
-    loss = -torch.cat(
-        [
-            -functional.cross_entropy(
-                model(input_ids=torch.tensor([it["input_ids"]]), use_cache=False).logits[0, :-1].float(),
-                torch.tensor(it["labels"][1:]),
-                reduction="none",
-            )
-            for it in rows
-        ]
-    ).mean()
-    expected = plain(model, lambda _: loss)
+    rows = [{"input_ids": [10 + it, 50 + it, 90 + it], "labels": [-100, 50 + it, 90 + it]} for it in range(6)]
+    expected = plain(model, lambda it: sft_loss(it, rows))
     trainer("sft", rows, model, callbacks=[watcher], max_steps=1, per_device_train_batch_size=6).train()
-    ends = torch.tensor([it.numel() for it in model.parameters()]).tolist()
+    ends = [it.numel() for it in model.parameters()]
     gaps = [
         gap(*both) for both in zip(watcher.gradients[0].split(ends), expected.split(ends), strict=True) if both[1].any()
     ]
@@ -451,7 +464,7 @@ def scaling_subclass(scale):
 @pytest.mark.parametrize("alter", [lambda it: scaled_by(tiny_model(), it), scaling_subclass], ids=["hook", "subclass"])
 @pytest.mark.parametrize("has_ref_model", [False, True])
 def test_stored_scores_are_not_taken_for_those_of_an_altered_reference(alter, has_ref_model):
-    for reference in (tiny_model(), alter(2), alter(3), tiny_model()):
+    for reference in (alter(2), tiny_model(), alter(3)):
         model = tiny_model(seed=1) if has_ref_model else reference
         expected = dpo_loss(model, reference, PAIRS).item()
         run, _ = built(model, "dpo", ref_model=reference if has_ref_model else None)

@@ -1,7 +1,7 @@
 """What a model's alterations do: which hooks act, and whether the logits or the loss are the family's own."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from truestep.models.parts import Signature
 from truestep.models.precision import Precision
 from truestep.scoring.alterations import Alterations
+from truestep.scoring.as_if_trained import AsIfTrained
 from truestep.scoring.hooks import Hook, Watchers, is_users, put_back, skipping, users_hooks
 from truestep.scoring.watched_pass import WatchedPass
 
@@ -65,21 +66,25 @@ def effects_of(model: PreTrainedModel, precision: Precision, earlier: Effects | 
     if not (found.hooks or found.has_unknown_layers or has_own_term):
         return Effects(found)
 
-    passes = [WatchedPass(model, found.hooks, precision, training=training) for training in (True, False)]
+    with AsIfTrained(model).applied() if found.has_unknown_layers else nullcontext():
+        passes = [WatchedPass(model, found, precision, training=training) for training in (True, False)]
     acting = [hook for hook in found.hooks if any(hook in it.acting for it in passes)]
     by_row = [hook for hook in acting if any(hook in it.by_row for it in passes)]
     untried = [hook for hook in found.hooks if hook not in acting and any(hook in it.raising for it in passes)]
     watching = [hook for hook in found.hooks if hook not in acting]
     watchers = Watchers(watching, earlier.watchers.caught.intersection(watching) if earlier else set())
 
+    # The fast path bypasses all that comes after the head's input, so it matters whose code is in or around the head.
     head = model.get_output_embeddings()
-    in_head = set(head.modules()) if head is not None else set()
-    around = {None, model, *(it for it in model.modules() if head in it.modules())} - in_head
+    in_head = {None, *(head.modules() if head is not None else ())}
+    around = {None, model, *(it for it in model.modules() if head in it.modules())} - {head}
     code = [(it.module, str(it)) for it in acting] + [(it, f"the code of {name}") for it, name in found.layers.items()]
-    of_head = next((name for module, name in code if module in in_head or module is None), None)
     outer = next((name for module, name in code if module in around), None)
-    is_hooked = any(it.module in around for it in acting)
-    touched_by = of_head or (outer if is_hooked or any(it.touches_logits for it in passes) else None)
+    touched_by = next((str(it) for it in acting if it.module in in_head | around), None)
+    if any(it.has_head_by_row for it in passes):
+        touched_by = touched_by or "the code of its head"
+    if any(it.touches_logits for it in passes):
+        touched_by = touched_by or outer
 
     own = [it for it in passes if it.adds_to_loss or ((outer or has_own_term) and it.has_unknown_loss)]
     source = outer or ("its adapter" if found.has_unknown_layers else f"the code of {type(inner).__name__}")

@@ -20,6 +20,7 @@ from truestep.models.casts import autocast_dtype, compute_dtype
 from truestep.models.modes import in_mode, overriding
 from truestep.randomness import isolated
 from truestep.scoring import fused_layers, recognising
+from truestep.scoring.hooks import KINDS, is_users, table_of
 from truestep.scoring.in_place import FusedForward, can_add_in_place, is_plain, is_unaltered
 
 FusedLayer = Callable[[Any, Tensor], Tensor | None]
@@ -62,6 +63,8 @@ def fused_matrix_layers(model: nn.Module) -> FusedLayers:
 @contextmanager
 def using_fused_layers(fused: FusedLayers) -> Iterator[None]:
     """Swap the fused layers in, except where a module has changed since or a bypassed part has a hook."""
+    if any(is_users(hook) for kind in KINDS for hook in table_of(None, kind).values()):  # then every part has one
+        fused = FusedLayers()
     unpatched = [(file, own) for file, own in fused.rotaries.items() if vars(file)[_ROTARY] is own]
     with ExitStack() as stack, overriding((file, _ROTARY, partial(_rotary, own)) for file, own in unpatched):
         for module, (fused_layer, structure) in fused.modules.items():

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from truestep.models.modes import DropoutSwitch, attending_by, in_mode, is_flash
 from truestep.models.parts import Signature
 from truestep.models.precision import Precision
 from truestep.scoring import limits
+from truestep.scoring.as_if_trained import AsIfTrained
 from truestep.scoring.attention import kernel_for_trees
 from truestep.scoring.effects import Effects, effects_of
 from truestep.scoring.fusing import FusedLayers, find_fused_layers
@@ -27,7 +27,7 @@ from truestep.scoring.planner import Planner
 from truestep.scoring.recognising import norms_before_products
 from truestep.scoring.scorer import Scorer, head_input
 from truestep.scoring.scores import LogitTransform
-from truestep.scoring.trial import AsIfTrained, Ids, NotCausal, Trial
+from truestep.scoring.trial import Ids, NotCausal, Trial
 
 log = logging.getLogger(__name__)
 
@@ -118,14 +118,14 @@ def _choose_layout(
         hooks = first_few(list(map(str, effects.by_row)), ", ", shown=2)
         return alone, {"with others": f"a token's place or its row may matter to {hooks}"}
 
-    further: list[Trial] = []
+    trials = [trial]
     if alterations.has_unknown_layers or effects.acting:
-        further = _further_trials(trial, rows)
-        if further[-1].is_random():
+        trials.append(_further_trial(trial, rows, training=True))
+        if trials[-1].is_random():
             if not is_asked:
                 return alone, {"with others": "its layers draw random numbers in training mode, besides dropout"}
             log.warning("The model's layers draw random numbers in training mode, so it was probed in eval mode only.")
-            del further[-1]
+            trials[-1] = _further_trial(trial, rows, training=False)
 
     failures: dict[str, str] = {}
     for layout, packing in layouts:
@@ -134,7 +134,7 @@ def _choose_layout(
         planner = Planner(layout, attention="eager" if own == "eager" else "sdpa", packing=packing)
         try:
             failure = limits.failure_of_alora(alterations.invocations, layout)
-            failure = failure or next(filter(None, (it.failure(planner) for it in (trial, *further))), None)
+            failure = failure or next(filter(None, (it.failure(planner) for it in trials)), None)
         except NotCausal as error:
             if not (alterations.layers or effects.acting):
                 raise
@@ -147,12 +147,12 @@ def _choose_layout(
     return alone, failures
 
 
-def _further_trials(trial: Trial, rows: Rows) -> list[Trial]:
-    """Prepare trials for unknown code: with adapters that do something, on real rows, in eval and in training mode."""
+def _further_trial(trial: Trial, rows: Rows, *, training: bool) -> Trial:
+    """Prepare a trial for unknown code: on real rows too, and with adapters that do something."""
     model, noise, end = trial.model, AsIfTrained(trial.model), _ENDS_OF_A_ROW
 
     @contextmanager
-    def state(training: bool) -> Iterator[None]:
+    def state() -> Iterator[None]:
         with noise.applied(), in_mode(model, training=training), without_functional_dropout():
             model.get_input_embeddings().eval()  # NEFTune's noise is no fault of a layout
             yield
@@ -160,7 +160,7 @@ def _further_trials(trial: Trial, rows: Rows) -> list[Trial]:
     limit = limits.within_all(model.config.get_text_config(), most=8 * end)
     real = [it if len(it) <= 2 * end else np.concatenate([it[:end], it[-end:]]) for it in rows()]
     real = [it for it, total in zip(real, np.cumsum(list(map(len, real))), strict=True) if total <= limit]
-    return [Trial(model, trial.head, trial.precision, real, partial(state, it)) for it in (False, True)]
+    return Trial(model, trial.head, trial.precision, real, state)
 
 
 def _fastest_first(model: PreTrainedModel, own: str) -> Iterator[tuple[Layout, Packing]]:

@@ -64,10 +64,8 @@ class Scorer:
     @contextmanager
     def ready_for(self, batch: SequenceBatch) -> Iterator[None]:
         """Switch the attention and the fused layers in. Keep it open for the backward pass, which may rerun layers."""
-        hooks = self.effects.alterations.hooks if self.effects else ()
-        fused = FusedLayers() if any(it.module is None for it in hooks) else self.fused  # which would bypass modules
         attention = attention_for(self.model, batch.layout, self.planner.packing)
-        with attention, using_fused_layers(fused), self._watchers.checked():
+        with attention, using_fused_layers(self.fused), self._watchers.checked():
             yield
 
     def __call__(self, batch: SequenceBatch, head: Head[Scores]) -> tuple[Scores, list[Routing]]:

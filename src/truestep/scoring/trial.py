@@ -1,6 +1,5 @@
 """Compares a layout, or the fused layers, with the plain computation on a few short sequences."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import cast
@@ -15,7 +14,6 @@ from truestep.errors import InputError, one_line
 from truestep.models.modes import overriding
 from truestep.models.precision import Precision, is_coarse, split_tolerance
 from truestep.parallel.placing import between_steps
-from truestep.parallel.tensors import local
 from truestep.scoring.fusing import FusedLayers, using_fused_layers
 from truestep.scoring.layouts import has_pattern, lay_out
 from truestep.scoring.planner import Planner
@@ -70,7 +68,7 @@ class Trial:
         self._needs_gradient = self._rounds_apart or is_hybrid or state is not None
 
     def is_random(self) -> bool:
-        return _gap(torch.cat(self._alone(self._sample)), torch.cat(self._plain)) > 1e-5
+        return _gap(self._alone(self._sample[-1:])[0], self._plain[-1]) > 1e-5
 
     def failure(self, planner: Planner) -> str | None:
         """Say why the planner's layout does not suit the model, or return None if it does."""
@@ -153,30 +151,6 @@ class Trial:
             return bool(gradient[np.setdiff1d(np.concatenate(others), own).tolist()].nan_to_num().any())
         except Exception:  # a kernel without a backward pass, in a model that is only evaluated
             return False
-
-
-class AsIfTrained:
-    """Noise for each trained weight that is one number throughout, as an adapter's is that starts as a no-op."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        with between_steps(model):
-            weights = [it for it in model.parameters() if it.requires_grad and local(it).numel()]
-            self._constant = [(it, least) for it in weights if (least := local(it).min()) == local(it).max()]
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        try:
-            with between_steps(self._model):
-                draws = torch.Generator(next(self._model.parameters()).device).manual_seed(0)
-                for weight, _ in self._constant:
-                    noise = torch.empty_like(local(weight)).normal_(generator=draws)
-                    local(weight).data.add_(noise, alpha=0.2 / math.sqrt(math.prod(weight.shape[1:])))
-            yield
-        finally:
-            with between_steps(self._model):
-                for weight, value in self._constant:
-                    local(weight).data.fill_(value)
 
 
 def _reason(error: Exception) -> str:

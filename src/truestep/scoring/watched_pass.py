@@ -5,8 +5,9 @@ It goes by whether a tensor is replaced or written to, more than by its values. 
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,10 +20,11 @@ from truestep.models.modes import on_trial
 from truestep.models.parts import Signature
 from truestep.models.precision import Precision
 from truestep.nested import map_tensors
-from truestep.scoring.hooks import Hook, calling_through, is_library, is_users, tensors_in
+from truestep.scoring.alterations import Alterations
+from truestep.scoring.by_token import are_equal, goes_by_token
+from truestep.scoring.hooks import Hook, calling_through, is_library, is_users
 
 _LENGTH = 7
-_LONG_ROW, _MOST_VALUES = 4096, 2**24
 
 
 class _Seen(NamedTuple):
@@ -42,41 +44,48 @@ class _Seen(NamedTuple):
 class WatchedPass:
     """Runs one short sequence with labels. Its attributes say what was seen."""
 
-    def __init__(self, model: PreTrainedModel, hooks: list[Hook], precision: Precision, *, training: bool) -> None:
+    def __init__(self, model: PreTrainedModel, found: Alterations, precision: Precision, *, training: bool) -> None:
         self.acting: set[Hook] = set()
         self.by_row: set[Hook] = set()
         """The acting hooks that were not shown to treat each token by itself."""
         self.raising: set[Hook] = set()
+        self.has_head_by_row = False
+        self._own_layers = set(found.layers)
         self._logits: list[_Seen] = []
         self._losses: list[_Seen] = []
+
         config = model.config.get_text_config()
-        ids = torch.linspace(config.vocab_size // 8, config.vocab_size // 2, _LENGTH, device=precision.device).long()[
-            None
-        ]
+        ids = torch.linspace(config.vocab_size // 8, config.vocab_size // 2, _LENGTH).long()[None].to(precision.device)
         labels = ids.index_fill(1, ids.new_tensor([0, 1, 2]), IGNORED_LABEL)
         inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
         if getattr(config, "output_router_logits", False):  # that term has its own place in the objective
             inputs["output_router_logits"] = False
-        self._labels, output = _Seen.of(labels.clone()), {}
-        with torch.no_grad(), on_trial(model, training=training), precision.autocast(), self._watching(model, hooks):
-            for more in ({"labels": self._labels.tensor}, {}):
-                with suppress(Exception):  # it may take no labels; any other fault shows again in training
-                    output = model(**inputs, **more, return_dict=True)
-                    break
+        self._labels, loss, logits, has_failed = _Seen.of(labels.clone()), None, None, False
+        with (
+            torch.no_grad(),
+            on_trial(model, training=training),
+            precision.autocast(),
+            self._watching(model, found.hooks),
+        ):
+            try:
+                loss, logits = _loss_and_logits(model(**inputs, labels=self._labels.tensor, return_dict=True))
+            except Exception:  # it may take no labels; any other fault shows again in the probe
+                with suppress(Exception):
+                    logits = _loss_and_logits(model(**inputs, return_dict=True))[1]
+                    has_failed = "labels" in Signature(model).arguments  # its loss needs more than these inputs
 
-        logits, loss = (getattr(output, name, None) for name in ("logits", "loss"))
-        is_usual = any(it.is_still(loss) for it in self._losses)
+        is_unknown = isinstance(loss, Tensor) and not any(it.is_still(loss) for it in self._losses)
         self.touches_logits = not any(it.is_still(logits) for it in self._logits)
-        self.has_unknown_loss = isinstance(loss, Tensor) and not is_usual
-        self.adds_to_loss = self.has_unknown_loss and bool(self._losses)
-        self.loss_differs = self.has_unknown_loss and not _is_cross_entropy(loss, logits, labels)
+        self.has_unknown_loss = is_unknown or has_failed
+        self.adds_to_loss = is_unknown and bool(self._losses)
+        self.loss_differs = is_unknown and not _is_cross_entropy(loss, logits, labels)
 
     @contextmanager
     def _watching(self, model: PreTrainedModel, hooks: list[Hook]) -> Iterator[None]:
         inner, head = Signature(model).model, model.get_output_embeddings()
         with calling_through(hooks, self._call), ExitStack() as stack:
             if head is not None:
-                stack.enter_context(head.register_forward_hook(lambda *it: self._logits.append(_Seen.of(it[-1]))))
+                stack.enter_context(head.register_forward_hook(self._see_head))
             if (usual := getattr(inner, "loss_function", None)) and not is_users(usual):
                 stack.enter_context(_with_loss_function(inner, self._recording(usual)))
             for hook in (it for it in hooks if it.is_backward):
@@ -90,11 +99,17 @@ class WatchedPass:
         except Exception:
             self.raising.add(hook)
             return None
-        if acts or not _are_equal(before, given):  # a write through `data` leaves no other trace
+        if acts or not are_equal(before, given):  # a write through `data` leaves no other trace
             self.acting.add(hook)
-            if hook.is_backward or not _goes_by_token(hook, before, hook.outcome(given, result)):
+            outcomes = hook.outcome(before), hook.outcome(given, result)
+            if hook.is_backward or not goes_by_token(partial(_outcome_of, hook), before, *outcomes, _LENGTH):
                 self.by_row.add(hook)
         return result
+
+    def _see_head(self, head: nn.Module, inputs: tuple[Any, ...], logits: Tensor) -> None:
+        self._logits.append(_Seen.of(logits))
+        if not self._own_layers.isdisjoint(head.modules()):
+            self.has_head_by_row |= not goes_by_token(head.forward, inputs, torch.zeros_like(logits), logits, _LENGTH)
 
     def _trying_backward(self, hook: Hook) -> AbstractContextManager[object]:
         """Call a backward hook on made-up gradients, since under FSDP2 a rank cannot make a backward pass alone."""
@@ -129,39 +144,16 @@ def _with_loss_function(model: nn.Module, function: Callable[..., Tensor]) -> It
         vars(model).update(before)
 
 
-def _goes_by_token(hook: Hook, given: tuple[Any, ...], outcome: object) -> bool:
-    """Tell whether a hook gives each token the same in two long rows, in which the tokens come in any order."""
-
-    def is_by_token(tensor: Tensor) -> bool:
-        return tensor.shape[:2] == (1, _LENGTH)
-
-    def spread(tensor: Tensor) -> Tensor:
-        return tensor[0][places.to(tensor.device)] if is_by_token(tensor) else tensor.clone()
-
-    try:
-        both = zip(tensors_in(hook.outcome(given)), tensors_in(outcome), strict=True)
-        changed = [new for old, new in both if not _are_equal(old, new)]
-        if not changed or not all(is_by_token(it) and it.ndim > 2 for it in changed):
-            return False  # it may do something else once its strength is no longer 0
-        widest = max(it.numel() // _LENGTH for it in tensors_in(given) if is_by_token(it))
-        length = max(min(_LONG_ROW, _MOST_VALUES // (2 * widest)), 2 * _LENGTH)
-        places = (torch.rand(2, length).square() * _LENGTH).long()  # uneven, so that a mean over them differs
-        long = map_tensors(spread, given)
-        found = hook.outcome(long, hook.function(*long))
-        # Against the size of what the hook does, so that a small effect is held to a small error.
-        effects = zip(tensors_in(hook.outcome(given)), tensors_in(outcome), tensors_in(found), strict=True)
-        return all(
-            (it - spread(new)).float().abs().max() <= 1e-3 * (new - old).float().abs().max()
-            for old, new, it in effects
-            if new.is_floating_point() and new.numel()
-        )
-    except Exception:  # it counts on the shapes of the pass
-        return False
+def _outcome_of(hook: Hook, *given: Any) -> Any:
+    return hook.outcome(given, hook.function(*given))
 
 
-def _are_equal(first: object, second: object) -> bool:
-    pairs = zip(tensors_in(first), tensors_in(second), strict=True)
-    return all(torch.equal(one.nan_to_num(), other.nan_to_num()) for one, other in pairs)
+def _loss_and_logits(output: Any) -> tuple[Any, Any]:
+    if isinstance(output, Mapping):
+        return output.get("loss"), output.get("logits")
+    parts = list(output) if isinstance(output, tuple | list) else [output]
+    first, second, *_ = *parts, None, None
+    return (first, second) if isinstance(first, Tensor) and not first.ndim else (None, first)
 
 
 def _gradient_like(value: object) -> Tensor | None:

@@ -164,7 +164,7 @@ class SFTTask(LanguageModelTask[SFTConfig]):
         return figures | ({"loss": super().evaluate(examples, None, {})["loss"]} if self._needs_a_second_pass else {})
 
     def predict(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, generation: Options) -> Predicted:
-        self._choose_path()
+        self._look_for_own_loss()
         figures, results = self.collated.predict(examples, ignore_keys, generation)
         if self._needs_a_second_pass and (statistics := examples.statistics):
             del figures["loss"]  # a test set need not have the columns that the loss reads
@@ -213,13 +213,16 @@ class SFTTask(LanguageModelTask[SFTConfig]):
         return not self._reasons_to_pad and bool(self._changes_the_loss or self.current_scorer().runs_users_code)
 
     def _choose_path(self) -> None:
+        self._look_for_own_loss()
+        self._check_path(has_reference=bool(self.reference))
+
+    def _look_for_own_loss(self) -> None:
         """Hand over to padded rows if the model, as it is now, has a loss of its own and no setting names another."""
         args, before = self.args, self._own_loss
         own = None if self._settings_that_pad or not self.trains_own_loss else self.current_scorer().own_loss
         if own and not own.differs and (args.layout in ("tree", "packed") or args.max_tokens_per_micro_batch):
             own = None  # it is taken for the cross-entropy that it was seen to equal
         self._own_loss = own.source if own else None
-        self._check_path(has_reference=bool(self.reference))
         if self._own_loss and not before:
             log.info(f"The layout is instead padded rows with whole logits, for {self._reasons_to_pad}.")
 
