@@ -234,6 +234,17 @@ def test_a_hook_that_watches_at_first_is_honoured_once_it_acts(where, said):
     assert said().count("has begun to change tensors") == 1
 
 
+def test_a_hook_that_clamps_a_tensors_gradient_is_named_and_then_honoured(said):
+    def hook(_, __, states):
+        if states.requires_grad:
+            states.register_hook(lambda it: it.clamp(-1e-3, 1e-3))
+
+    model = tiny_model()
+    model.model.layers[0].mlp.register_forward_hook(hook)
+    assert gap(trained(model, max_steps=2)[1], plain(model)) < 1e-5
+    assert "From the next micro-batch on, each sequence runs alone: the hook hook on model.layers.0.mlp" in said()
+
+
 def with_z_loss(self, usual, labels, **inputs):
     output = usual(labels=labels, **inputs)
     if labels is not None:
@@ -401,10 +412,11 @@ def test_dropout_that_is_written_as_a_function_is_turned_off_where_dropout_is(ca
     assert ("Layout of the model: tree." in said(), warnings_in(caplog)) == (True, [])
 
 
-def test_verify_names_what_is_random_in_training_mode(said):
+def test_verify_names_what_is_random_in_training_mode(said, capsys):
     run = built(tiny_model("phimoe", router_jitter_noise=0.2, num_local_experts=4, sliding_window=None))[0]
     run.verify()
     assert "In training mode router_jitter_noise=0.2 makes the model random: two plain passes differ by" in said()
+    assert capsys.readouterr().out.count("same*") == 3
     run.train()
     assert "router_jitter_noise=0.2 makes training random" in said()
     built(subclassed(with_noise))[0].verify()
@@ -503,20 +515,25 @@ def test_the_reference_keeps_the_hooks_that_the_model_had_when_training_began(pr
 @pytest.mark.parametrize("fsdp", [False, True])
 def test_all_ranks_follow_a_change_and_one_alone_may_watch(fsdp):
     def train(rank):
-        watch = At(2, lambda it: rank or it.model.layers[0].register_forward_hook(lambda *_: None))
-        callbacks = [watch, At(3, CHANGES["late tokens"]), At(4, CHANGES["forward"])]
-        gradients = trained(tiny_model(), callbacks=callbacks, max_steps=4, per_device_train_batch_size=2, fsdp=fsdp)
-        run = built(hybrid("jamba"), per_device_train_batch_size=2, fsdp=fsdp)[0]
-        assert all(weight.requires_grad and weight.grad is None for weight in run.model.parameters())
-        forwards = ForwardWatcher(run.model)
-        run.train()
-        return gradients, forwards.layouts
+        is_on, model = [], tiny_model()
+        model.model.layers[0].mlp.register_forward_hook(lambda *it: steer_the_last(*it) if is_on else None)
+        watch = At(1, lambda it: rank or it.model.layers[0].register_forward_hook(lambda *_: None))
+        callbacks = [watch, At(2, CHANGES["forward"]), At(3, is_on.append)]
+        gradients = trained(model, callbacks=callbacks, max_steps=4, per_device_train_batch_size=2, fsdp=fsdp)
+        if fsdp:  # where the test for a leak makes a backward pass outside a step
+            run = built(hybrid("jamba"), per_device_train_batch_size=2, fsdp=fsdp)[0]
+            assert all(weight.requires_grad and weight.grad is None for weight in run.model.parameters())
+            forwards = ForwardWatcher(run.model)
+            run.train()
+            assert forwards.layouts == {"padded"}
+        return gradients
 
-    (gradients, layouts), model = values(2, train)[0], tiny_model()
-    assert layouts == {"padded"}
-    for gradient, change in zip(gradients[1:], [id, CHANGES["late tokens"], CHANGES["forward"]], strict=True):
-        change(model)
-        assert gap(gradient, plain(model)) < 1e-5
+    (first, second, third, fourth), model = values(2, train)[0], tiny_model()
+    assert gap(first, plain(model)) < 1e-5
+    CHANGES["forward"](model)
+    assert gap(second, plain(model)) < 1e-5
+    model.model.layers[0].mlp.register_forward_hook(steer_the_last)
+    assert max(gap(it, plain(model)) for it in ([fourth] if fsdp else [third, fourth])) < 1e-5
 
 
 def test_a_hook_that_acts_on_one_rank_only_is_named():

@@ -10,10 +10,12 @@ from transformers import PreTrainedModel
 
 from truestep.models.parts import Signature
 from truestep.models.precision import Precision
+from truestep.parallel.placing import needs_all_ranks
 from truestep.scoring.alterations import Alterations
 from truestep.scoring.as_if_trained import AsIfTrained
-from truestep.scoring.hooks import Hook, Watchers, is_users, put_back, skipping, users_hooks
+from truestep.scoring.hooks import Hook, is_users, put_back, skipping, users_hooks
 from truestep.scoring.watched_pass import WatchedPass
+from truestep.scoring.watchers import Watchers
 
 
 class OwnLoss(NamedTuple):
@@ -41,6 +43,9 @@ class Effects:
         """Whether the model's config and weights do not say all about its output."""
         return bool(self.acting or self.watchers.caught or self.alterations.layers)
 
+    def are_current(self) -> bool:
+        return not self.watchers.need_another_trial and self.alterations.are_current()
+
     def are_like(self, other: "Effects") -> bool:
         """Tell whether what a probe found for one holds for the other."""
         mine, theirs = (
@@ -58,8 +63,12 @@ class Effects:
 
 def effects_of(model: PreTrainedModel, precision: Precision, earlier: Effects | None = None) -> Effects:
     """Look at the model as it is now. One without alterations, or with the `earlier` ones, is not run."""
-    found = Alterations(model)
-    if earlier and (found.hooks, found.structure) == (earlier.alterations.hooks, earlier.alterations.structure):
+    found, known = Alterations(model), earlier.watchers if earlier else Watchers()
+    is_as_it_was = earlier and (found.hooks, found.structure) == (
+        earlier.alterations.hooks,
+        earlier.alterations.structure,
+    )
+    if earlier and is_as_it_was and not known.need_another_trial:
         return replace(earlier, alterations=found)
     inner, config = Signature(model).model, model.config.get_text_config()
     has_own_term = getattr(config, "z_loss_coefficient", 0) or is_users(getattr(inner, "loss_function", len))
@@ -72,7 +81,8 @@ def effects_of(model: PreTrainedModel, precision: Precision, earlier: Effects | 
     by_row = [hook for hook in acting if any(hook in it.by_row for it in passes)]
     untried = [hook for hook in found.hooks if hook not in acting and any(hook in it.raising for it in passes)]
     watching = [hook for hook in found.hooks if hook not in acting]
-    watchers = Watchers(watching, earlier.watchers.caught.intersection(watching) if earlier else set())
+    caught, in_lockstep = (it.intersection(watching) for it in (known.caught, known.caught_in_lockstep))
+    watchers = Watchers(watching, needs_all_ranks(model), caught, in_lockstep)
 
     # The fast path bypasses all that comes after the head's input, so it matters whose code is in or around the head.
     head = model.get_output_embeddings()

@@ -1,7 +1,6 @@
 """A user's hooks on a model: finding them, and seeing which of them change what they are given."""
 
 import hashlib
-import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -10,8 +9,6 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules import module as global_hooks
-
-log = logging.getLogger(__name__)
 
 KINDS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _LIBRARIES = {
@@ -129,26 +126,6 @@ def put_back(hooks: Iterable[Hook]) -> Iterator[None]:
 
 def skipping(hooks: Iterable[Hook]) -> AbstractContextManager[None]:
     return calling_through(hooks, lambda *_: None)
-
-
-@dataclass(frozen=True)
-class Watchers:
-    """The hooks that changed nothing when they were tried. That proves nothing of later calls, so those are checked."""
-
-    hooks: Collection[Hook] = ()
-    caught: set[Hook] = field(default_factory=set)
-    """Those that have changed something since."""
-
-    def checked(self) -> AbstractContextManager[None]:
-        return calling_through(self.hooks, self._call)
-
-    def _call(self, hook: Hook, *given: Any) -> Any:
-        result, acts = hook.call(*given)
-        if acts and hook not in self.caught:
-            self.caught.add(hook)
-            since = "From the next micro-batch on" if hook.is_backward else "From this pass on"
-            log.warning(f"{since}, each sequence runs alone, with whole logits: {hook} has begun to change tensors.")
-        return result
 
 
 def tensors_in(value: object) -> list[Tensor]:

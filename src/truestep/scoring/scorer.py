@@ -13,17 +13,15 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from truestep.data.examples import TokenSequence
-from truestep.errors import InputError
 from truestep.models.precision import Precision
-from truestep.parallel.placing import needs_all_ranks
 from truestep.scoring.attention import attending_over_trees
 from truestep.scoring.effects import Effects, OwnLoss
 from truestep.scoring.fusing import FusedLayers, using_fused_layers
 from truestep.scoring.head import Head, VocabularyHead
-from truestep.scoring.hooks import Watchers
 from truestep.scoring.layouts import Layout, Packing, has_pattern, lay_out
 from truestep.scoring.planner import Planner, SequenceBatch
 from truestep.scoring.scores import LogitTransform, Scores, joined
+from truestep.scoring.watchers import Watchers
 
 
 class Routing(NamedTuple):
@@ -70,23 +68,17 @@ class Scorer:
 
     def __call__(self, batch: SequenceBatch, head: Head[Scores]) -> tuple[Scores, list[Routing]]:
         """Run the model and `head`. Returns the scores of the sequences in their order, and each pass's routing."""
-        caught = self._watchers.caught
-        if not caught:
+        if not (watchers := self._watchers).need_plain_passes:
             try:
                 result = self._run(batch, batch.passes, self.head.module, head)
             except Exception:
-                if not caught:
+                if not watchers.need_plain_passes:
                     raise
             else:
-                if not caught:
+                if not watchers.need_plain_passes:
                     return result
                 del result
         # A hook that had only watched has changed a tensor, so it gets what the plain computation would give it.
-        if torch.is_grad_enabled() and needs_all_ranks(self.model):
-            raise InputError(
-                f"Under fsdp a step cannot change its layout midway, but {next(iter(caught))} has begun to change "
-                "tensors. Register it only once it is to act, or have it always return a new tensor."
-            )
         module = self.head.module
         if isinstance(head, VocabularyHead):
             head = replace(head, module=(module := nn.Identity()), transform=LogitTransform())

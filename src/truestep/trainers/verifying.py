@@ -31,7 +31,7 @@ def verified(model: nn.Module, variants: list[Variant], *, prints: bool) -> list
         log.warning(caveat)
     rows = [it._asdict() | {"same": max(it.loss_gap, it.gradient_gap) <= tolerance} for it in outcomes]
     if prints:
-        _show(rows)
+        _show(rows, has_caveat=caveat is not None)
     return rows
 
 
@@ -73,10 +73,11 @@ def _mode_to_compare_in(model: nn.Module, plain: Variant, weights: list[nn.Param
     return True, None
 
 
-def _show(rows: Iterable[Mapping[str, Any]]) -> None:
+def _show(rows: Iterable[Mapping[str, Any]], *, has_caveat: bool) -> None:
     figures = (Column(title, justify="right") for title in ("micro-batches", "loss", "loss gap", "gradient gap"))
     table = Table("one step, computed", *figures, "", box=SIMPLE_HEAD, show_edge=False)
+    same, table.caption = ("same*", "* apart from the noise that the warning names") if has_caveat else ("same", None)
     for number, row in enumerate(rows):
-        gaps = [f"{row['loss_gap']:.1e}", f"{row['gradient_gap']:.1e}", "same" if row["same"] else "DIFFERS"]
+        gaps = [f"{row['loss_gap']:.1e}", f"{row['gradient_gap']:.1e}", same if row["same"] else "DIFFERS"]
         table.add_row(row["name"], str(row["micro_batches"]), f"{row['loss']:.6f}", *(gaps if number else ()))
     Console(force_jupyter=False, markup=False, width=100).print(table)

@@ -100,7 +100,7 @@ class CausalLM:
         One rank alone may have a hook that only watches, so nothing is exchanged unless the model is probed.
         """
         known = earlier.effects if earlier else None
-        if earlier and known and known.alterations.are_current():
+        if earlier and known and known.are_current():
             return earlier
         with between_steps(model):
             effects = effects_of(model, self._precision, known)
