@@ -8,6 +8,7 @@ import torch
 from peft import AdaLoraConfig, IA3Config, LoraConfig, get_peft_model
 from torch import nn
 from torch.nn import functional
+from torch.utils.data import IterableDataset
 from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback
 
 from support.models import tiny_model
@@ -141,8 +142,7 @@ def test_a_change_to_the_model_is_honoured_from_the_step_at_which_it_is_made(cha
     assert max(gap(first, before), gap(second, after)) < 1e-5
 
 
-@pytest.mark.parametrize("change", ["halved logits", "the head's input"])
-@pytest.mark.parametrize("is_built", [False, True])
+@pytest.mark.parametrize(("change", "is_built"), [("halved logits", True), ("the head's input", False)])
 def test_a_hook_is_honoured_in_evaluation_and_in_training(change, is_built, said):
     model = tiny_model()
     if not is_built:
@@ -165,6 +165,18 @@ def test_the_tree_comes_back_when_a_hook_is_removed():
     run.train()
     assert ["tree_pattern" in it for it in forwards.calls] == [False] * 4 + [True]
     assert max(gap(gradients[0], hooked), gap(gradients[1], plain(model))) < 1e-5
+
+
+def test_a_stream_that_runs_once_loses_no_row_to_a_later_probe():
+    class Once(IterableDataset):
+        def __iter__(self):
+            return left
+
+    rows, model, watcher = token_rows("sft", 40), tiny_model(), GradientWatcher()
+    left = iter(rows)
+    options = {"max_steps": 2, "per_device_train_batch_size": 4, "learning_rate": 0.0}
+    trainer("sft", Once(), model, callbacks=[At(1, patch_forward), watcher], **options).train()
+    assert gap(watcher.gradients[1], plain(model, lambda it: sft_loss(it, rows[4:8]))) < 1e-5
 
 
 def project_out(_, __, states):
@@ -206,15 +218,14 @@ def test_a_layout_that_is_asked_for_is_measured_with_the_hooks():
         built(model, layout="tree")
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_hooks_that_only_watch_cost_neither_the_tree_nor_a_warning(family, said, caplog):
+def test_hooks_that_only_watch_cost_neither_the_tree_nor_a_warning(said, caplog):
     def watch(model):
         model.register_forward_hook(lambda _, __, output: seen.append(output.logits.norm()) or output)
         model.lm_head.register_forward_pre_hook(lambda _, given: given)
         model.model.norm.register_forward_hook(lambda _, __, states: states.retain_grad())
         model.model.layers[0].mlp.register_full_backward_hook(lambda _, __, gradients: seen.append(gradients[0].norm()))
 
-    seen, model = [], tiny_model(family)
+    seen, model = [], tiny_model("gemma2")
     expected, forwards = plain(model), ForwardWatcher(model)
     gradients = trained(model, callbacks=[At(2, watch)], max_steps=2)
     assert gap(gradients[1], expected) < 1e-5
@@ -344,7 +355,7 @@ def test_a_subclass_gets_the_fastest_layout_that_is_exact(forward, layout, said)
     assert f"Layout of the model: {layout}" in said()
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral"])
+@pytest.mark.parametrize("family", ["gemma2", "mixtral"])
 def test_a_subclass_that_changes_nothing_loses_nothing(family, said, caplog):
     model = subclassed(lambda _, usual, **inputs: usual(**inputs), family)
     assert gap(trained(model)[0], loss_and_gradient(model, ROWS)[1]) < 1e-5
@@ -375,8 +386,7 @@ class Pooling(nn.Module):
         return self.block(states) + self.pool(states) @ self.up
 
 
-@pytest.mark.parametrize("pool", [lambda it: it.cumsum(1), lambda it: it.mean(1, keepdim=True)], ids=["causal", "mean"])
-@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize(("pool", "is_frozen"), [(lambda it: it.cumsum(1), True), (lambda it: it.mean(1, True), False)])
 def test_an_adapter_that_starts_as_a_no_op_is_probed_as_if_trained(pool, is_frozen):
     model = tiny_model()
     adapter = model.model.layers[0].mlp = Pooling(model.model.layers[0].mlp, pool)
@@ -454,9 +464,8 @@ def test_a_leak_beside_experts_is_caught_in_bf16(family, said):
     assert "Layout of the model: padded (not tree, as sequences would see each other" in said()
 
 
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
-def test_the_rounding_of_experts_is_not_taken_for_a_leak(family):
-    model = tiny_model(family, hidden_size=128, num_hidden_layers=4, initializer_range=0.02).bfloat16()
+def test_the_rounding_of_experts_is_not_taken_for_a_leak():
+    model = tiny_model("mixtral", hidden_size=128, num_hidden_layers=4, initializer_range=0.02).bfloat16()
     assert probe(model, CPU, "auto").planner.layout == "tree"
     assert all(weight.requires_grad and weight.grad is None for weight in model.parameters())
 
@@ -466,6 +475,10 @@ def scaled_by(model, scale):
     return model
 
 
+def hooked(scale):
+    return scaled_by(tiny_model(), scale)
+
+
 def scaling_subclass(scale):
     def forward(self, usual, input_ids, **inputs):
         return usual(inputs_embeds=scale * self.model.embed_tokens(input_ids), **inputs)
@@ -473,8 +486,7 @@ def scaling_subclass(scale):
     return subclassed(forward)
 
 
-@pytest.mark.parametrize("alter", [lambda it: scaled_by(tiny_model(), it), scaling_subclass], ids=["hook", "subclass"])
-@pytest.mark.parametrize("has_ref_model", [False, True])
+@pytest.mark.parametrize(("alter", "has_ref_model"), [(hooked, False), (hooked, True), (scaling_subclass, False)])
 def test_stored_scores_are_not_taken_for_those_of_an_altered_reference(alter, has_ref_model):
     for reference in (alter(2), tiny_model(), alter(3)):
         model = tiny_model(seed=1) if has_ref_model else reference

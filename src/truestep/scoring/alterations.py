@@ -43,6 +43,9 @@ class Alterations:
         """Tell whether the model is as it was. This runs at every step, so its loops are the interpreter's own."""
         return self._current_state() == self._state
 
+    def are_like(self, other: "Alterations") -> bool:
+        return (self.hooks, self.structure) == (other.hooks, other.structure)
+
     @contextmanager
     def with_its_forwards(self) -> Iterator[None]:
         """Give each module, for a while, the `forward` of the user's that was set on it then, or none."""

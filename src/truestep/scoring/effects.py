@@ -48,10 +48,11 @@ class Effects:
 
     def are_like(self, other: "Effects") -> bool:
         """Tell whether what a probe found for one holds for the other."""
-        mine, theirs = (
-            (it.alterations.structure, it.acting, it.by_row, it.logits_touched_by, it.own_loss) for it in (self, other)
-        )
-        return mine == theirs
+        return self._findings == other._findings
+
+    @property
+    def _findings(self) -> tuple[object, ...]:
+        return self.alterations.structure, self.acting, self.by_row, self.logits_touched_by, self.own_loss
 
     @contextmanager
     def restored(self, model: nn.Module) -> Iterator[None]:
@@ -64,11 +65,7 @@ class Effects:
 def effects_of(model: PreTrainedModel, precision: Precision, earlier: Effects | None = None) -> Effects:
     """Look at the model as it is now. One without alterations, or with the `earlier` ones, is not run."""
     found, known = Alterations(model), earlier.watchers if earlier else Watchers()
-    is_as_it_was = earlier and (found.hooks, found.structure) == (
-        earlier.alterations.hooks,
-        earlier.alterations.structure,
-    )
-    if earlier and is_as_it_was and not known.need_another_trial:
+    if earlier and found.are_like(earlier.alterations) and not known.need_another_trial:
         return replace(earlier, alterations=found)
     inner, config = Signature(model).model, model.config.get_text_config()
     has_own_term = getattr(config, "z_loss_coefficient", 0) or is_users(getattr(inner, "loss_function", len))

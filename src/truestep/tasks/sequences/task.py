@@ -230,8 +230,12 @@ class LanguageModelTask(Task[Args]):
             yield Variant(name, changed, changed.splitter(examples, args.per_device_train_batch_size))
 
     def _some_rows(self) -> list[Ids]:
+        dataset = self.context.train_set
+        # Once training has begun, a stream would lose the rows that are read from it here.
+        if dataset is None or (self._scorer and not isinstance(dataset, Prepared)):
+            return []
         with seeded(0):
-            examples = self.context.train_set.sample(_ROWS_PROBED) if self.context.train_set else []
+            examples = dataset.sample(_ROWS_PROBED)
         return [it.ids for example in examples for it in getattr(example, "sequences", ())][:_ROWS_PROBED]
 
     def _name_a_loss_left_out(self, scorer: Scorer) -> None:
