@@ -418,3 +418,15 @@ def test_sft_names_that_division_too(said):
     options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
     trainer("sft", token_rows("sft", 8), subclass=subclass, **options).train()
     assert "8 times too small" in said()
+
+
+def test_measuring_again_during_a_run_takes_no_rows_from_a_stream():
+    class Hooking(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            model.register_forward_hook(lambda *_: None)
+
+    it, read = task("sequence classification"), []
+    stream = (read.append(row) or row for row in it.rows * 50)
+    options = {"eval_dataset": it.rows, "eval_strategy": "steps", "eval_steps": 1, "max_steps": 2}
+    train(it.model, stream, (2, 2), callbacks=[Hooking()], **options)
+    assert len(read) == 64

@@ -66,23 +66,32 @@ class Streamed:
         self.statistics: DataStatistics | None = None
         self._sampled: tuple[list[Row | Example], Callable[[int], list[Row | Example]]] | None = None
 
+        self._opening: list[Row | Example] = []
+        """The first rows of a pass that is under way, from which reading more would take rows."""
+
     def selections(self, order: StepOrder, epoch: int) -> Iterator[list[Any]]:
         """Yield the rows of each step of the epoch."""
         head, read = self._sampled if self._sampled and epoch == 0 else ([], self._reader(epoch))
         self._sampled, size = None, order.step_size
-        for position in count():
-            selection, head = head[:size] + read(size - len(head)), head[size:]
-            if len(selection) < (size if order.drop_last else 1):
-                if position == 0:
-                    raise InputError(f"{self._name} gave no step's worth of rows in epoch {epoch + 1}.")
-                return
-            yield selection
+        try:
+            for position in count():
+                selection, head = head[:size] + read(size - len(head)), head[size:]
+                if len(selection) < (size if order.drop_last else 1):
+                    if position == 0:
+                        raise InputError(f"{self._name} gave no step's worth of rows in epoch {epoch + 1}.")
+                    return
+                self._opening = self._opening or [*selection, *head]
+                yield selection
+        finally:
+            self._opening = []
 
     def fetch(self, selection: list[Any]) -> list[Any]:
         return selection
 
     def sample(self, size: int) -> list[Any]:
         """Read the first rows. They are kept for the next pass, as a stream may not give them twice."""
+        if self._opening:
+            return self._opening[:size]
         head, read = self._sampled = self._sampled or ([], self._reader(0))
         head += read(size - len(head))
         if not head:

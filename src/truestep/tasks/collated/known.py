@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from torch import nn
 
 from truestep.models.parts import Signature
+from truestep.scoring.hooks import is_users
 
-_LIBRARIES = ("torch.", "transformers.", "peft.", "bitsandbytes.", "accelerate.", "wandb.", "truestep.")
 # Each is one mean or sum over a tensor of labels. Detection, segmentation and pretraining losses are not.
 _TASK_HEAD = re.compile(
     r"(For(CausalLM|MaskedLM|ConditionalGeneration|QuestionAnswering|MultipleChoice|CTC|\w+Classification)"
@@ -18,8 +18,8 @@ _TASK_HEAD = re.compile(
 def has_known_loss(model: nn.Module) -> bool:
     """Tell whether the model is one of transformers' standard task heads, as it was written."""
     model = Signature(model).model
-    forward = type(model).forward
-    is_standard = forward.__module__.startswith("transformers.") and _TASK_HEAD.search(forward.__qualname__[:-8])
+    owner = next(it for it in type(model).__mro__ if "forward" in vars(it))
+    is_standard = owner.__module__.startswith("transformers.") and _TASK_HEAD.search(owner.__name__)
     has_own_criterion = any(type(module).__name__.endswith("Loss") for module in model.modules())
     return bool(is_standard) and not (alterations(model) or has_own_criterion or any(users_modules(model)))
 
@@ -27,14 +27,11 @@ def has_known_loss(model: nn.Module) -> bool:
 def alterations(model: nn.Module) -> list[str]:
     """Name what has been set on the model itself that can change its loss. It is quick enough for every step."""
     base = Signature(model).model
-    hooks = [hook for module in {model, base} for hook in module._forward_hooks.values() if _is_users(hook)]
-    replaced = {"forward", "_loss_function"} & vars(base).keys()
+    hooks = [hook for module in {model, base} for hook in module._forward_hooks.values() if is_users(hook)]
+    replaced = [name for name in ("forward", "_loss_function") if is_users(vars(base).get(name))]
     return sorted([*replaced, *(getattr(hook, "__qualname__", type(hook).__name__) for hook in hooks)])
 
 
 def users_modules(model: nn.Module) -> Iterator[nn.Module]:
-    return (module for module in model.modules() if _is_users(type(module).forward))
-
-
-def _is_users(code: object) -> bool:
-    return not (getattr(code, "__module__", None) or "").startswith(_LIBRARIES)
+    """Yield the modules whose `forward` is the user's, or a checkpoint's remote code."""
+    return (it for it in model.modules() if is_users(type(it).forward) or "transformers_modules" in type(it).__module__)

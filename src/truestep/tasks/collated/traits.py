@@ -31,7 +31,7 @@ def traits_of(inputs: Mapping[str, Any], label_names: Collection[str]) -> set[Tr
 def _traits(name: str, value: object) -> Iterator[Trait]:
     if isinstance(value, list | tuple):
         for part in value[:_MOST_CLASSES]:
-            if isinstance(part, list | tuple) or getattr(part, "ndim", 0):
+            if isinstance(part, list | tuple) or getattr(part, "ndim", 0) > 0:
                 yield f"length of {name}", len(part)
             if not isinstance(part, list | tuple):
                 yield from _traits(name, part)
