@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +15,13 @@ from transformers.utils import ModelOutput
 from truestep.data.examples import TokenSequence
 from truestep.models.precision import Precision
 from truestep.scoring.attention import attending_over_trees
+from truestep.scoring.effects import Effects, OwnLoss
 from truestep.scoring.fusing import FusedLayers, using_fused_layers
 from truestep.scoring.head import Head, VocabularyHead
 from truestep.scoring.layouts import Layout, Packing, has_pattern, lay_out
 from truestep.scoring.planner import Planner, SequenceBatch
-from truestep.scoring.scores import Scores, joined
+from truestep.scoring.scores import LogitTransform, Scores, joined
+from truestep.scoring.watchers import Watchers
 
 
 class Routing(NamedTuple):
@@ -40,6 +42,17 @@ class Scorer:
     planner: Planner
     precision: Precision
     fused: FusedLayers = field(default_factory=FusedLayers)
+    effects: Effects | None = None
+    """What the user's alterations did when the model was probed."""
+
+    @property
+    def own_loss(self) -> OwnLoss | None:
+        return self.effects.own_loss if self.effects else None
+
+    @property
+    def runs_users_code(self) -> bool:
+        """Whether the scores depend on more than the model's config and weights."""
+        return bool(self.effects and self.effects.changes_scores)
 
     def was_probed_on(self, model: PreTrainedModel) -> bool:
         """Tell whether this model was probed, with the same head. Resizing the embeddings may replace that."""
@@ -49,21 +62,47 @@ class Scorer:
     @contextmanager
     def ready_for(self, batch: SequenceBatch) -> Iterator[None]:
         """Switch the attention and the fused layers in. Keep it open for the backward pass, which may rerun layers."""
-        with attention_for(self.model, batch.layout, self.planner.packing), using_fused_layers(self.fused):
+        attention = attention_for(self.model, batch.layout, self.planner.packing)
+        with attention, using_fused_layers(self.fused), self._watchers.checked():
             yield
 
     def __call__(self, batch: SequenceBatch, head: Head[Scores]) -> tuple[Scores, list[Routing]]:
         """Run the model and `head`. Returns the scores of the sequences in their order, and each pass's routing."""
+        if not (watchers := self._watchers).need_plain_passes:
+            try:
+                result = self._run(batch, batch.passes, self.head.module, head)
+            except Exception:
+                if not watchers.need_plain_passes:
+                    raise
+            else:
+                if not watchers.need_plain_passes:
+                    return result
+                del result
+        # A hook that had only watched has changed a tensor, so it gets what the plain computation would give it.
+        module = self.head.module
+        if isinstance(head, VocabularyHead):
+            head = replace(head, module=(module := nn.Identity()), transform=LogitTransform())
+        return self._run(replace(batch, reads_every_token=True), [[it] for it in batch.sequences], module, head)
+
+    @property
+    def _watchers(self) -> Watchers:
+        is_plain = self.planner.layout == "alone" and isinstance(self.head.module, nn.Identity)
+        return self.effects.watchers if self.effects and not is_plain else Watchers()
+
+    def _run(
+        self, batch: SequenceBatch, passes: list[list[TokenSequence]], module: nn.Module, head: Head[Scores]
+    ) -> tuple[Scores, list[Routing]]:
+        """Make the passes, and give `head` the input of `module` in each."""
         device, layout, planner = self.precision.device, batch.layout, self.planner
         scores, routings = [], []
         with self.precision.autocast():
-            for sequences in batch.passes:
+            for sequences in passes:
                 if layout == "alone" and planner.rope_limit:
                     self._reset_rope(sequences[0])
                 tokens = list(map(batch.tokens_read, sequences))
                 laid_out = lay_out(tokens, layout, device, planner.attention, planner.packing)
                 inputs = laid_out.model_inputs | ({"output_router_logits": True} if batch.routed else {})
-                states, output = head_input(self.model, self.head.module, inputs)
+                states, output = head_input(self.model, module, inputs)
                 scores.append(head(states, sequences, laid_out.places))
                 routings.append(Routing(output.get("router_logits", ()), laid_out.places))
                 del states, output  # before the next pass makes its own
