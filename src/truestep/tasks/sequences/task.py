@@ -124,6 +124,7 @@ class LanguageModelTask(Task[Args]):
 
     def load_as(self, class_name: str | None) -> None:
         if self.lm.turn_to_language_model(class_name):
+            self.reference = self._scorer = None
             self.set_up()
 
     def begin_run(self) -> tuple[Objective, dict[str, Any]]:
