@@ -106,3 +106,29 @@ def test_the_users_optimizer_is_left_alone_and_the_user_is_told(said):
     trained(Unfreezing(), model=model, optimizers=(optimizer, None))
     assert torch.equal(flat_weights(model.model.layers[0]), flat_weights(partly_frozen().model.layers[0]))
     assert said().count("unfrozen, but not in your optimizer") == 1
+
+
+class FreezesAtFirst(TrainerCallback):
+    def on_train_begin(self, args, state, control, model, **_):
+        model.model.layers[1].mlp.up_proj.requires_grad_(False)
+
+    def on_step_end(self, args, state, control, model, optimizer, **_):
+        if state.global_step == 2:
+            model.model.layers[1].mlp.up_proj.requires_grad_()
+            optimizer.add_param_group({"params": model.lm_head.requires_grad_().parameters(), "lr": 0.05})
+
+
+@pytest.mark.parametrize("schedule", [None, "lambda", "one cycle"])
+def test_a_callback_that_sets_things_up_again_does_not_undo_a_resume(schedule):
+    def run(resume=None):
+        optimizer = torch.optim.AdamW((model := partly_frozen()).model.layers[1].mlp.parameters(), 0.01)
+        schedules = torch.optim.lr_scheduler
+        if schedule == "lambda":
+            own = optimizer, schedules.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+        else:
+            own = (optimizer, schedules.OneCycleLR(optimizer, 0.01, total_steps=6)) if schedule else (None, None)
+        return trained(FreezesAtFirst(), resume, model, optimizers=own)
+
+    unbroken = run()
+    for step in (3, 2, 1):
+        assert torch.equal(run(f"out/checkpoint-{step}"), unbroken), step

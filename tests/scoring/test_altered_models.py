@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 import torch
-from peft import AdaLoraConfig, IA3Config, LoraConfig, get_peft_model
+from peft import AdaLoraConfig, IA3Config, LoHaConfig, LoraConfig, get_peft_model
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import IterableDataset
@@ -552,3 +552,9 @@ def test_a_hook_that_acts_on_one_rank_only_is_named():
         trained(tiny_model(), callbacks=[At(1, lambda it: rank and CHANGES["late tokens"](it))], global_batch_size=4)
 
     assert all("a change to the model's hooks or layers" in str(it.error) for it in outcomes(2, train))
+
+
+def test_an_adapters_rare_dropout_is_not_taken_for_a_leak(said):
+    adapter = LoHaConfig(target_modules=["q_proj", "v_proj"], module_dropout=0.1, task_type="CAUSAL_LM")
+    trainer("sft", token_rows("sft", 4), peft_config=adapter)
+    assert "Layout of the model: tree." in said()

@@ -60,7 +60,7 @@ def by_class(features, logits, labels, weight):
 
 
 def by_row(features, logits, labels, weight):
-    return weight @ functional.cross_entropy(logits, labels, reduction="none") / weight.sum()
+    return weight.float() @ functional.cross_entropy(logits, labels, reduction="none") / weight.sum()
 
 
 def by_class_by_hand(features, logits, labels, weight):
@@ -242,7 +242,7 @@ def test_one_crowded_picture_shows_that_a_detection_loss_couples_rows(said, coun
     assert ("step 2 was off" in said()) == (count == 200)
 
 
-RARE = rows(400, label=lambda n: 2 if n == 26 else n % 2, weight=lambda n: 10.0 if n == 26 else 1.0)
+RARE = rows(400, label=lambda n: 2 if n == 26 else n % 2, weight=lambda n: 10 if n == 26 else 1)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -257,6 +257,24 @@ def test_a_step_with_a_new_class_is_checked_before_it_is_taken(said, workers):
     assert said().count(COUPLES) == 1
     assert "step 4 was off" in said()
     assert recorded()["exact"] is False
+
+
+def test_weights_that_differ_only_in_the_eval_set_are_exact_there():
+    data = rows(8, weight=lambda n: 1.0 + n)
+    _, run = train(model := Classifier(by_row), rows(8, weight=lambda n: 1.0), (2, 4), per_device_eval_batch_size=3)
+    assert run.evaluate(data)["eval_loss"] == pytest.approx(model(**pad(data))["loss"].item(), rel=1e-5)
+
+
+def test_the_ignore_index_of_extractive_qa_is_not_taken_for_class_weights():
+    it = task("extractive QA")
+    long = [
+        row | {"start_positions": 20 + n, "end_positions": 29}
+        for n, row in enumerate([{"input_ids": [5] * 30, "attention_mask": [1] * 30}] * 4)
+    ]
+    _, run = train(
+        it.model, it.rows, (2, 4), subclass=dividing(Trainer, lambda loss, *_: loss), per_device_eval_batch_size=1
+    )
+    assert run.evaluate(long)["eval_loss"] == pytest.approx(it.model(**pad(long)).loss.item(), rel=1e-5)
 
 
 @pytest.mark.parametrize("launch", ["alone", "ddp", "fsdp"])
@@ -287,10 +305,13 @@ def test_a_coupling_that_begins_later_is_found_and_a_resumed_run_remembers_it(sa
     assert torch.equal(weights(resume="out/checkpoint-183"), unbroken)
 
 
-def test_a_hook_that_makes_a_standard_loss_couple_rows_is_found(said):
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_hook_that_makes_a_standard_loss_couple_rows_is_found(said, is_inside):
     class Hooking(hf.TrainerCallback):
         def on_step_begin(self, args, state, control, model, **_):
-            if state.global_step == 1:
+            if state.global_step == 1 and is_inside:
+                model.bert.pooler.register_forward_hook(lambda _, __, it: it - it.mean(0))
+            elif state.global_step == 1:
                 model.register_forward_hook(lambda _, __, it: {"loss": it.loss + it.logits.mean(0).square().sum()})
 
     it = task("sequence classification")
@@ -403,6 +424,7 @@ def dividing(base, divide):
         (2, lambda loss, args, _: (loss + loss) * (1 / args.gradient_accumulation_steps), "2 times too small"),
         (8, lambda loss, args, _: loss / 8, "ends with a division by 8"),
         (4, lambda loss, args, rows: loss * rows / args.per_device_train_batch_size, "divides by per_device_train"),
+        (8, lambda loss, args, _: (loss + loss) * 0.125, "ends with a division by 8"),
         (2, lambda loss, args, _: (loss + 3 * loss) / 2, None),
         (3, lambda loss, args, rows: loss * rows / rows, None),
         (1, lambda loss, args, _: loss / args.gradient_accumulation_steps, None),
@@ -430,3 +452,57 @@ def test_measuring_again_during_a_run_takes_no_rows_from_a_stream():
     options = {"eval_dataset": it.rows, "eval_strategy": "steps", "eval_steps": 1, "max_steps": 2}
     train(it.model, stream, (2, 2), callbacks=[Hooking()], **options)
     assert len(read) == 64
+
+
+def test_that_division_is_named_where_the_probe_cannot_run(said):
+    subclass = dividing(Trainer, lambda loss, args, _: loss / args.gradient_accumulation_steps)
+    train(Classifier(plain), rows(8), (1, 8), subclass=subclass, data_collator=lambda it: pad([dict(*it)]))
+    assert "unchecked" in said()
+    assert "8 times too small" in said()
+
+
+class Meter:
+    rows = 0
+
+
+def test_what_a_loss_sets_up_once_is_set_up_once_and_its_objects_see_only_real_rows():
+    class Own(hf.BertForSequenceClassification):
+        def forward(self, input_ids, attention_mask, labels):
+            return super().forward(input_ids, attention_mask, labels=labels, output_hidden_states=True)
+
+    class SettingUp(Trainer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.is_hooked, self.meter, self.norm = False, Meter(), nn.BatchNorm1d(3)
+            self.view = torch.zeros(3).unsqueeze(0)
+
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            if not self.is_hooked:
+                self.is_hooked = bool(model.classifier.register_forward_hook(lambda *_: None))
+            outputs = model(**inputs)
+            assert len(outputs.hidden_states) == 2  # for which transformers adds hooks once
+            self.meter.rows += len(outputs.logits)
+            self.norm(outputs.logits.detach())
+            self.view += 1
+            return outputs.loss
+
+    it = task("sequence classification")
+    _, run = train(Own(it.model.config), it.rows, (2, 4), subclass=SettingUp)
+    assert recorded()["exact"] is True
+    assert len(run.model.classifier._forward_hooks) == 1
+    assert (run.meter.rows, run.norm.num_batches_tracked, run.view.tolist()) == (8, 4, [[4, 4, 4]])
+
+
+def test_a_loss_of_0_and_a_sequence_as_long_as_the_batch_are_not_taken_for_coupling(said):
+    class TimeMajor(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.rnn = nn.Embedding(50, 4), nn.RNN(4, 3)
+
+        def forward(self, input_ids, labels):
+            return {"loss": functional.cross_entropy(self.rnn(self.embedding(input_ids.T))[0][-1], labels)}
+
+    train(TimeMajor(), [{"input_ids": [n + 1] * 6, "labels": n % 3} for n in range(8)], (2, 4))
+    assert recorded()["exact"] is True
+    train(Classifier(lambda _, logits, *__: (logits.exp().log() - logits).square().mean()), rows(8), (2, 4))
+    assert COUPLES not in said()

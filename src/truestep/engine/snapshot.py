@@ -41,6 +41,7 @@ def write_trainer_state(loop: Loop, folder: Path) -> None:
 
 def write_training_state(loop: Loop, folder: Path, processes: Processes, task_state: dict[str, Any]) -> None:
     stepper, optimizer, model = loop.stepper, loop.stepper.optimizer, loop.stepper.model
+    stepper.trained.fit_schedule()  # to a group that a callback has just added
     content = {
         "optimizer": write_optimizer(optimizer, model, folder, processes),
         "changed_weights": stepper.trained.state_dict(),

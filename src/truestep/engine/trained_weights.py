@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from truestep.checkpoint.optimizer import outside_weights
 from truestep.engine.optimizers import decay_groups
@@ -24,12 +24,13 @@ class TrainedWeights:
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, schedule: LRScheduler, decay: float | None) -> None:
         self._model, self._optimizer, self._schedule, self._decay = uncompiled(model), optimizer, schedule, decay
-        self._at_first = {name: weight.requires_grad for name, weight in self._model.named_parameters()}
+        self._at_first = {name for name, weight in self._model.named_parameters() if weight.requires_grad}
         self._held_at_first = set(weights_of(optimizer))
         self._known = {weight for weight in self._model.parameters() if weight.requires_grad}
         self._group_count = len(optimizer.param_groups)
         self._changed: set[str] = set()
-        """The names of the weights that a checkpoint had as changed."""
+        """The names of the weights that have been changed at some step."""
+        self._restored: dict[Tensor, bool] = {}
 
     def follow(self) -> list[Tensor]:
         """Take in the weights that have been unfrozen since the last step, and return all that are trained now."""
@@ -41,9 +42,10 @@ class TrainedWeights:
             widen(weight for weight in new.values() if weight in rounded)
             if missing := {name: it for name, it in new.items() if it not in held}:
                 self._add(missing)
-        if self._changed:  # a callback that starts afresh may have added again what was restored
+        self._changed |= trained.keys() ^ self._at_first
+        if self._restored:  # a callback that starts afresh may have added again what was restored
             self._keep_only_once()
-        self._fit_schedule()
+        self.fit_schedule()
         return list(trained.values())
 
     def state_dict(self) -> dict[str, bool]:
@@ -52,7 +54,7 @@ class TrainedWeights:
         return {
             name: weight.requires_grad
             for name, weight in self._model.named_parameters()
-            if weight.requires_grad != self._at_first.get(name) or weight in joined or name in self._changed
+            if weight.requires_grad != (name in self._at_first) or weight in joined or name in self._changed
         }
 
     def restore(self, changed: dict[str, bool], groups: list[dict[str, Any]]) -> None:
@@ -61,7 +63,9 @@ class TrainedWeights:
             return
         optimizer, self._changed = self._optimizer, set(changed)
         weights = outside_weights(optimizer, self._model) | dict(self._model.named_parameters())
-        moved = {weights[name].requires_grad_(is_trained) for name, is_trained in changed.items()}
+        self._restored = {weights[name]: is_trained for name, is_trained in changed.items()}
+        moved = set(self._restored)
+        self.freeze_as_restored()
         widen(moved & rounded_weights(self._model).keys())
         homes = {it: group for group in optimizer.param_groups for it in group["params"] if it not in moved}
         first_rate = optimizer.param_groups[0].get("initial_lr")
@@ -72,8 +76,13 @@ class TrainedWeights:
             if home is None and first_rate and stored.get("initial_lr") == groups[0].get("initial_lr"):
                 home = stored | {"initial_lr": first_rate}  # which follows learning_rate as it is set now
             optimizer.add_param_group((home or stored) | {"params": members})
-        self._fit_schedule(anew=True)
+        self.fit_schedule(anew=True)
         self._tolerate_adding_again(moved.intersection(weights_of(optimizer)))
+
+    def freeze_as_restored(self) -> None:
+        """Set which weights are trained, also after a callback's `on_train_begin` has set them as for step 1."""
+        for weight, is_trained in self._restored.items():
+            weight.requires_grad_(is_trained)
 
     def _tolerate_adding_again(self, restored: set[Tensor]) -> None:
         """Let a callback that starts afresh add the weights that have been restored, which PyTorch would refuse."""
@@ -103,12 +112,17 @@ class TrainedWeights:
         for group in self._optimizer.param_groups:
             group["params"] = list(dict.fromkeys(group["params"]))
 
-    def _fit_schedule(self, *, anew: bool = False) -> None:
+    def fit_schedule(self, *, anew: bool = False) -> None:
         """Have the schedule treat a further group as it does the first, from that group's own learning rate."""
         groups = self._optimizer.param_groups
         for schedule in (self._schedule, *getattr(self._schedule, "_schedulers", ())):
-            if (rates := getattr(schedule, "base_lrs", None)) and (anew or len(rates) != len(groups)):
-                rates[:] = [group.setdefault("initial_lr", group["lr"]) for group in groups]
             for name in _ONE_A_GROUP:
                 if isinstance(values := getattr(schedule, name, None), list):
                     values[len(groups) :] = values[:1] * (len(groups) - len(values))
+            if (rates := getattr(schedule, "base_lrs", None)) and (anew or len(rates) != len(groups)):
+                for group in (it for it in groups if "initial_lr" not in it):
+                    group |= {key: it for key, it in groups[0].items() if key not in (*group, "param_names")}
+                    group["initial_lr"] = group["lr"]
+                    if isinstance(schedule, LambdaLR):
+                        group["lr"] = group["lr"] * schedule.lr_lambdas[0](schedule.last_epoch)
+                rates[:] = [group["initial_lr"] for group in groups]

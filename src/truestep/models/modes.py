@@ -105,13 +105,20 @@ class DropoutSwitch:
     """Turns dropout off without eval mode, which would turn activation checkpointing off too."""
 
     def __init__(self, model: nn.Module) -> None:
+        modules = list(model.modules())
         # Attention's dropout is a bare number, on the module or on the config.
         self._rates: list[tuple[object, str, float]] = [
             (owner, name, rate)
-            for owner in [*model.modules(), *configs_of(model)]
+            for owner in [*modules, *configs_of(model)]
             for name, rate in vars(owner).items()
             if isinstance(rate, float) and rate > 0
             if _NOISE_RATE.search(name) or (name == "p" and isinstance(owner, _DROPOUT_MODULES))
+        ]
+        self._by_adapter = [  # as LoHa keeps them
+            (module, name, dict.fromkeys(rates, 0.0))
+            for module in modules
+            for name, rates in vars(module).items()
+            if name.endswith("dropout") and type(rates) is dict and all(isinstance(it, float) for it in rates.values())
         ]
 
     def of_attention(self) -> list[str]:
@@ -124,7 +131,7 @@ class DropoutSwitch:
         return [it for it in self._rates if "jitter" in it[1]]
 
     def off(self) -> AbstractContextManager[None]:
-        return overriding((owner, name, 0.0) for owner, name, _ in self._rates)
+        return overriding([*((owner, name, 0.0) for owner, name, _ in self._rates), *self._by_adapter])
 
 
 def without_functional_dropout() -> AbstractContextManager[None]:

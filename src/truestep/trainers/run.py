@@ -94,6 +94,7 @@ class Run:
             snapshot.restore_loop(loop, is_from_settings=self.is_from_settings)
         trainer._callbacks.emit("on_train_begin")
         if snapshot:
+            self.trained.freeze_as_restored()
             snapshot.restore_random_state(rank, self.device)
         return loop
 

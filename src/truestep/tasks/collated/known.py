@@ -1,7 +1,7 @@
 """Tells transformers' standard losses from all others, of which nothing is known beyond what trials show."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 
@@ -17,17 +17,17 @@ _TASK_HEAD = re.compile(
 
 def has_known_loss(model: nn.Module) -> bool:
     """Tell whether the model is one of transformers' standard task heads, as it was written."""
-    model = Signature(model).model
+    is_altered, model = alterations(model, model.modules()), Signature(model).model
     owner = next(it for it in type(model).__mro__ if "forward" in vars(it))
     is_standard = owner.__module__.startswith("transformers.") and _TASK_HEAD.search(owner.__name__)
     has_own_criterion = any(type(module).__name__.endswith("Loss") for module in model.modules())
-    return bool(is_standard) and not (alterations(model) or has_own_criterion or any(users_modules(model)))
+    return bool(is_standard) and not (is_altered or has_own_criterion or any(users_modules(model)))
 
 
-def alterations(model: nn.Module) -> list[str]:
-    """Name what has been set on the model itself that can change its loss. It is quick enough for every step."""
+def alterations(model: nn.Module, modules: Iterable[nn.Module]) -> list[str]:
+    """Name the user's replacements on the model, and forward hooks on its `modules`. It is quick to do each step."""
     base = Signature(model).model
-    hooks = [hook for module in {model, base} for hook in module._forward_hooks.values() if is_users(hook)]
+    hooks = [hook for module in modules for hook in module._forward_hooks.values() if is_users(hook)]
     replaced = [name for name in ("forward", "_loss_function") if is_users(vars(base).get(name))]
     return sorted([*replaced, *(getattr(hook, "__qualname__", type(hook).__name__) for hook in hooks)])
 

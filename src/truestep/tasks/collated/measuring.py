@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from truestep.config.training import TrainingArguments
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 _ROWS_SEARCHED = (64, 1024)  # the second only if the first are all alike
 _ROWS_TRIED = 10
 _ROUNDING = 2e-6  # a gap so small that no other weighting need be tried
+_NO_LOSS = 1e-6  # below this, as where a student is still its teacher, all is rounding
 _COUNTS = ("examples", "label_tokens", "shifted_label_tokens")
 COUPLED = (
     "This loss couples rows: it depends on which examples share a micro-batch (as with BatchNorm, in-batch negatives, "
@@ -108,6 +110,8 @@ def measure_averaging(objective: ModelLoss, examples: ExampleSet, args: Training
             found = attempt(partial(probe.measure, [groups[0][:2]]), 2)
     except Unmeasurable as reason:
         log.warning(f"The loss is taken to average over {expected}, unchecked: {reason}.")
+        if not is_known:
+            warn_of_own_division(probe.trials, [first], args)
         return Averaging(expected)
     if found.exact and are_alike and found.mean.weights not in found.weights.columns:
         found = replace(found, exact=None, gap=None)
@@ -121,7 +125,9 @@ def means_to_try(expected: Mean, batch: MicroBatch, weights: Weights) -> list[Me
     classes.sort(key=lambda it: it.startswith("shifted") != expected.unit.startswith("shifted"))
     by_classes, by_columns = ([Mean(expected.unit, it) for it in names] for names in (classes, weights.columns))
     by_counts = [Mean(unit) for unit in (*_COUNTS, "nothing") if unit in (*batch.counts, "nothing")]
-    return list(dict.fromkeys([*by_classes[:1], expected, *by_counts, *by_classes, *by_columns]))
+    # An ignore index alone is no sign of a weighted mean: in extractive QA it is the batch's width.
+    likeliest = by_classes[: weights.of_classes is not None]
+    return list(dict.fromkeys([*likeliest, expected, *by_counts, *by_classes, *by_columns]))
 
 
 @dataclass
@@ -142,7 +148,9 @@ class _Probe:
         [whole], parts = cuttings[0][0], cuttings[0][-1]
         trials = self.trials.without_noise(whole)
         if not math.isfinite((first := (trials or self.trials).run([whole])).loss):
-            raise Unmeasurable("on the rows tried, it has no labels or is not finite")
+            raise Unmeasurable("on the rows tried, it is not finite")
+        if abs(first.loss) < _NO_LOSS:
+            raise Unmeasurable("on the rows tried, it has no labels or is 0")
         if trials is None:
             found = Averaging(self._sum_or_mean(first.loss, parts), weights=weights)
         else:
@@ -150,8 +158,10 @@ class _Probe:
         if self.is_known:
             return found
         if trials and found.exact:
+            with suppress(Unmeasurable):
+                found = attempt(partial(self._with_unequal_weights, trials, split, groups[0], found), whole.size)
             with suppress(Unmeasurable):  # it needs a whole backward pass, and so more memory
-                self.influence = attempt(partial(trials.influence, whole), whole.size)
+                self.influence = attempt(partial(self._influence, trials, split, groups[0]), whole.size)
         if trials and found.mean.weights:  # some losses weigh only in training
             is_alike = trials.gap(replace(trials, training=False).run([whole]), first) <= trials.tolerance
             found = replace(found, weighs_in_evaluation=is_alike)
@@ -192,7 +202,34 @@ class _Probe:
         with seeded(0):
             batch = objective.splitter.collate(group)
         self.trials.changed(compute_loss=watched).run([batch], weights=[])
-        return Weights(watcher.found, weight_columns(batch.inputs, objective.splitter.label_names))
+        return replace(watcher.found or Weights(), columns=weight_columns(batch.inputs, objective.splitter.label_names))
+
+    def _with_unequal_weights(self, trials: Trials, split: Collation, group: list[Any], found: Averaging) -> Averaging:
+        """Look again with made-up weights, since equal ones cannot tell a weighted mean from a plain one."""
+
+        def collator(rows: list[Any]) -> dict[str, Any]:
+            inputs, shares = dict(split.collator(rows)), torch.linspace(0.2, 1, len(rows))
+            return inputs | {
+                name: (inputs[name].movedim(0, -1) * shares).movedim(-1, 0).to(inputs[name]) for name in names
+            }
+
+        with seeded(0):
+            inputs = split.collate(group).inputs
+        names = [name for name in split.weights.columns if inputs[name].is_floating_point() and "mask" not in name]
+        if not names or found.mean.weights or self.args.loss_averages_over != "auto":
+            return found
+        gaps = dict(
+            self._gaps(trials, split, [self._cuttings(replace(split, collator=collator, together=True), group)])
+        )
+        best = min(gaps, key=gaps.__getitem__)
+        is_weighted = best.weights in names and gaps[best] <= trials.tolerance < gaps.get(found.mean, 0)
+        return replace(found, mean=best) if is_weighted else found
+
+    def _influence(self, trials: Trials, split: Collation, group: list[Any]) -> float:
+        """Measure it at two batch sizes, since an axis that is as long as the batch may be taken for its rows."""
+        with seeded(0):
+            batches = [split.collate(rows) for rows in (group, [*group, group[1]])]
+        return trials.influence(batches[0]) and trials.influence(batches[1])
 
     def _cuttings(self, split: Collation, group: list[Any]) -> list[list[MicroBatch]]:
         """Cut a group whole and in parts. BatchNorm needs two rows in a part, as may a loss that is never given one."""

@@ -1,6 +1,7 @@
 """Notices a foreign loss that scales itself for the split, which the engine does already."""
 
 import logging
+import math
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def warn_of_own_division(trials: Trials, batches: list[MicroBatch], args: TrainingArguments) -> None:
-    """Warn if the loss follows a setting of the split. `batches` are of unequal sizes."""
+    """Warn if the loss follows a setting of the split. `batches` are one, or several of unequal sizes."""
     steps, is_a_sum = args.gradient_accumulation_steps, trials.objective.unit == "nothing"
     is_split = args._step_size > args.per_device_train_batch_size
     with suppress(Unmeasurable):
@@ -28,7 +29,8 @@ def warn_of_own_division(trials: Trials, batches: list[MicroBatch], args: Traini
             )
         if steps > 1 and not is_a_sum:
             is_certain = _halves_with("gradient_accumulation_steps", trials, batches[0], args)
-            if is_certain or _ends_by_dividing(steps, trials, batches):
+            # Many losses are halved, and a single batch may have as many rows or tokens as there are steps.
+            if is_certain or (steps > 2 and len(batches) > 1 and _ends_by_dividing(steps, trials, batches)):
                 subject = "divides by" if is_certain else f"ends with a division by {steps}, which may be meant as"
                 log.warning(
                     f"The loss {subject} gradient_accumulation_steps. truestep averages a step's micro-batches itself, "
@@ -52,10 +54,15 @@ def _ends_by_dividing(number: int, trials: Trials, batches: list[MicroBatch]) ->
         loss = trials.objective.compute_loss(*args, **kwargs)
         last = loss[0] if isinstance(loss, tuple) else loss
         node: Any = getattr(last.loss if isinstance(last, LossReport) else last, "grad_fn", None)
-        divisor = node._saved_other if node and node.name().startswith("DivBackward") else None
-        # A Python number is saved as a tensor on the CPU. A sum that is divided is more likely a mean of its terms.
-        is_number = divisor is not None and (not isinstance(divisor, Tensor) or divisor.is_cpu) and divisor == number
-        found.append(bool(is_number) and not (number <= 4 and node.next_functions[0][0].name().startswith("Add")))
+        name = node.name() if node else ""
+        other = node._saved_other if name.startswith(("DivBackward", "MulBackward")) else None
+        # A Python number is saved as a tensor on the CPU.
+        is_number = not isinstance(other, Tensor) or other.is_cpu
+        found.append(
+            other is not None
+            and is_number
+            and math.isclose(float(other), number if "Div" in name else 1 / number, rel_tol=1e-6)
+        )
         return loss
 
     attempt(partial(trials.changed(compute_loss=watched).run, batches), batches[0].size)

@@ -79,8 +79,9 @@ class Rechecks:
         if found:
             gap, mean = found
             earlier = " Earlier steps may have been affected." if number > 1 else ""
+            cause = "This loss is a weighted mean, which the first trials did not show" if mean.weights else COUPLED
             warning = (
-                f"{COUPLED}: grouped in another way, step {number} was off by {gap:.2%}. From that step on, your "
+                f"{cause}: grouped in another way, step {number} was off by {gap:.2%}. From that step on, your "
                 f"micro-batches are kept as they are, and weighted as if it averaged over {mean}.{earlier}"
             )
             self._go_back(warning, gap, mean)

@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from typing import Any, Protocol, cast
 
 import torch
+from torch import nn
 from transformers import EvalPrediction, default_data_collator
 
 from truestep.config.training import TrainingArguments
@@ -27,7 +28,7 @@ from truestep.randomness import isolated, seeded
 from truestep.tasks.base import Context, Host, Options, Task
 from truestep.tasks.collated import cutting
 from truestep.tasks.collated.collation import Collation, Columns, consecutive
-from truestep.tasks.collated.known import alterations, has_known_loss, users_modules
+from truestep.tasks.collated.known import alterations, has_known_loss
 from truestep.tasks.collated.measuring import Averaging, measure_averaging
 from truestep.tasks.collated.no_trace import leaving_no_trace
 from truestep.tasks.collated.objective import DefaultLoss, Describe, ModelLoss, shifts_labels
@@ -63,6 +64,7 @@ class CollatedTask(Task[TrainingArguments]):
         self._default_loss, self._describe = default_loss, describe
         self._averaging: Averaging | None = None
         self._rechecks: Rechecks | None = None
+        self._modules: list[nn.Module] = []
         self._is_known = False
         """Whether the loss was one of transformers' standard ones when it was last measured."""
         self._measured_for: tuple[object, ...] = ()
@@ -137,7 +139,7 @@ class CollatedTask(Task[TrainingArguments]):
                 f"A step has {batches} of your micro-batches, which are kept whole for this loss, so not all "
                 f"{size} processes have work. Lower per_device_train_batch_size."
             )
-        self._rechecks = None
+        self._rechecks, self._modules = None, list(self.model.modules())
         if averaging.sizes and averaging.exact is not False:
             self._rechecks = Rechecks(objective, averaging, args, self.processes, self._is_known, set(averaging.traits))
             if not self._is_known:
@@ -286,13 +288,16 @@ class CollatedTask(Task[TrainingArguments]):
         trainer, rows = self.trainer, self.context.train_set
         code = [getattr(it, "__self__", it) for it in (trainer.data_collator, trainer.compute_loss_func)]
         dataset = [rows.source] if isinstance(rows, Indexed) else []
-        with between_steps(self.model), leaving_no_trace([trainer, *code, *dataset, *users_modules(self.model)]):
+        with between_steps(self.model), leaving_no_trace([trainer, *code, *dataset]):
             vars(trainer)["log"] = lambda *_, **__: None
             yield
 
     @property
     def _alterations(self) -> list[str]:
-        return [*alterations(self.model), *["compute_loss_func"] * (self.trainer.compute_loss_func is not None)]
+        return [
+            *alterations(self.model, self._modules),
+            *["compute_loss_func"] * (self.trainer.compute_loss_func is not None),
+        ]
 
     def _trimming(self, objective: ModelLoss) -> Trimming | None:
         """Cut where the user did not ask for it only a known loss. Any other may weight a row that no trial had."""

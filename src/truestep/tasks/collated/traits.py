@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor
 
 Trait = tuple[str, float | str]
@@ -38,7 +39,7 @@ def _traits(name: str, value: object) -> Iterator[Trait]:
     elif isinstance(value, Mapping):
         for key, part in value.items():
             yield from _traits(f"{name}.{key}", [part])
-    elif isinstance(value, Tensor):
+    elif isinstance(value, Tensor) and value.layout == torch.strided:
         if value.ndim > 1 and value.is_floating_point() and value.shape[-1] > 1 and "weight" not in name:
             return  # targets such as boxes, which differ in every row
         values = value.flatten()[:: value.numel() // _VALUES_READ + 1].unique()

@@ -18,17 +18,25 @@ CLASS_WEIGHTS, SHIFTED_CLASS_WEIGHTS = "class_weights", "shifted_class_weights"
 class Weights:
     """Totals a batch's weights before its pass, so that the engine can divide by the step's total as by any count."""
 
-    of_classes: Tensor | None = None
     columns: Sequence[str] = ()
+    of_classes: Tensor | None = None
+    ignored: int = IGNORED_LABEL
+    """A label that weighs 0, as the negative ones do."""
 
     def totals(self, inputs: Mapping[str, Any], labels: Any, rows: int) -> dict[str, float]:
         # An eval set may lack a column, and then each row weighs 1.
         totals = {name: _sum(it) if isinstance(it := inputs.get(name), Tensor) else rows for name in self.columns}
-        if self.of_classes is not None and isinstance(labels, Tensor):
-            totals[CLASS_WEIGHTS] = _weight_of(labels, self.of_classes)
+        if (self.of_classes is not None or self.ignored != IGNORED_LABEL) and isinstance(labels, Tensor):
+            totals[CLASS_WEIGHTS] = self._weight_of(labels)
             if labels.ndim == 2:
-                totals[SHIFTED_CLASS_WEIGHTS] = _weight_of(labels[:, 1:], self.of_classes)
+                totals[SHIFTED_CLASS_WEIGHTS] = self._weight_of(labels[:, 1:])
         return totals
+
+    def _weight_of(self, labels: Tensor) -> float:
+        classes, weights = labels.cpu().long(), torch.ones(0) if self.of_classes is None else self.of_classes
+        classes = classes[(classes >= 0) & (classes != self.ignored)]
+        listed = classes[classes < len(weights)]
+        return _sum(weights[listed]) + len(classes) - len(listed)
 
 
 def weight_columns(inputs: Mapping[str, Any], label_names: Collection[str]) -> list[str]:
@@ -36,15 +44,16 @@ def weight_columns(inputs: Mapping[str, Any], label_names: Collection[str]) -> l
     return [
         name
         for name, it in inputs.items()
-        if isinstance(it, Tensor) and it.ndim and name not in label_names and bool((it >= 0).all())
+        if isinstance(it, Tensor) and it.ndim and it.layout == torch.strided and name not in label_names
         if "weight" in name or "mask" in name or (it.is_floating_point() and it.numel() == len(it))
+        if (it >= 0).all()
     ]
 
 
 class ClassWeightWatcher(TorchFunctionMode):
-    """Notes the weights of the first mean cross-entropy that has any. An ignored class weighs 0."""
+    """Notes the class weights and the ignore index of the first mean cross-entropy that has either of its own."""
 
-    found: Tensor | None = None
+    found: Weights | None = None
 
     def __torch_function__(
         self, function: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None
@@ -52,16 +61,10 @@ class ClassWeightWatcher(TorchFunctionMode):
         options = kwargs or {}  # both functions pass on everything but the scores and the targets by name
         is_a_mean = function in (functional.cross_entropy, functional.nll_loss) and options.get("reduction") == "mean"
         if is_a_mean and self.found is None and not args[1].is_floating_point():
-            given, ignored, classes = options["weight"], options["ignore_index"], args[0].shape[args[0].ndim > 1]
+            given, ignored = options["weight"], options["ignore_index"]
             if given is not None or ignored != IGNORED_LABEL:
-                weights = torch.ones(classes) if given is None else given.detach().cpu()
-                self.found = weights.double() * (torch.arange(classes) != ignored)
+                self.found = Weights((), None if given is None else given.detach().to("cpu", copy=True), ignored)
         return function(*args, **options)
-
-
-def _weight_of(labels: Tensor, weights: Tensor) -> float:
-    classes = labels.cpu().long()
-    return _sum(weights[classes[(classes >= 0) & (classes < len(weights))]])
 
 
 def _sum(weights: Tensor) -> float:
