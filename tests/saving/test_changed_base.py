@@ -16,6 +16,7 @@ from support.processes import values
 from support.saving import (
     CAUSAL,
     ENCODER,
+    HAS_OLDER_TRANSFORMERS,
     Steered,
     assert_gives,
     assert_resumes_and_keeps_the_best,
@@ -196,7 +197,8 @@ def test_add_adapter_with_a_head_to_save(name):
         return CAUSAL.trainer(unfreeze(model, "model.norm") if name == "mine" else model, "sft", **options)
 
     assert_loads_and_merges(expected := assert_resumes_and_keeps_the_best(build))
-    assert_gives(CAUSAL.load("out"), expected)
+    if not HAS_OLDER_TRANSFORMERS:  # whose own loading of an adapter loses `modules_to_save`
+        assert_gives(CAUSAL.load("out"), expected)
 
 
 def test_under_fsdp():

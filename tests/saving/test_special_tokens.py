@@ -7,7 +7,7 @@ from peft import LoraConfig
 
 from support.models import tiny_model
 from support.runs import trainer
-from support.saving import CAUSAL, gemma3, merge, store
+from support.saving import CAUSAL, HAS_OLDER_TRANSFORMERS, gemma3, merge, store
 from support.text import tokenizer
 
 NAMES = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -23,6 +23,9 @@ def tokens_of(model):
     return [[getattr(it, name) for name in NAMES] for it in (model.config.get_text_config(), model.generation_config)]
 
 
+@pytest.mark.skipif(
+    HAS_OLDER_TRANSFORMERS, reason="it drops a BOS that only the model has, and passes over a text config"
+)
 @pytest.mark.parametrize(
     ("objective", "model", "has_bos"),
     [("any", "others", True), ("sft", "several ends", False), ("dpo", "none", True), ("any", "vision-language", True)],

@@ -17,6 +17,8 @@ _SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "n
 _TEXT = _SIZES | {"vocab_size": VOCABULARY_SIZE, "num_key_value_heads": 4, "head_dim": 8, "initializer_range": 0.15}
 _TOWER = _SIZES | {"num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
 
+HAS_OLDER_TRANSFORMERS = tuple(map(int, hf.__version__.split(".")[:2])) < (5, 27)
+
 
 def qwen3_5(layer_types=("linear_attention", "full_attention")):
     linear = {f"linear_{it}_head_dim": 8 for it in ("key", "value")}
