@@ -7,7 +7,7 @@ GPU_CHECK_JSON ?= runs/gpu-check.json
 GPU_CHECK_FLAGS ?=
 WHEELS ?= .wheels
 
-.PHONY: setup demo test test-real test-adapters test-lowest test-installs lint docs bench bench-quick bench-own-loss gpu-check gpu-wheels results soak constraints
+.PHONY: setup demo test test-slow test-real test-adapters test-lowest test-installs lint docs bench bench-quick bench-own-loss gpu-check gpu-wheels results soak constraints
 
 setup: $(INSTALLED)
 
@@ -24,6 +24,9 @@ test: setup
 
 test-real: setup
 	$(BIN)/pytest -m real -s
+
+test-slow: setup
+	$(BIN)/pytest --numprocesses 2 -m slow
 
 test-adapters: setup
 	$(BIN)/pytest --numprocesses 2 -m "" tests/saving

@@ -40,6 +40,7 @@ def gpu_check(flags, without):
     return json.loads(found.read_text())
 
 
+@pytest.mark.slow
 def test_every_part_runs_without_trl():
     results = gpu_check("--workloads dialogue-pairs 16k-tokens --trials 1", [*OPTIONAL, "datasets", "trl"])
     assert {test["outcome"] for it in results["tests"].values() for test in it["tests"].values()} == {"skipped"}
@@ -50,6 +51,7 @@ def test_every_part_runs_without_trl():
     assert all(it["loss_gap"] < 1e-3 for it in results["figures"].values())
 
 
+@pytest.mark.slow
 def test_trl_is_tuned_and_has_the_same_losses():
     results = gpu_check("--parts speed --workloads short-pairs short-sft --trials 2", OPTIONAL)
     figures = results["figures"].values()

@@ -171,6 +171,7 @@ def test_a_kill_after_any_write_of_a_save_leaves_a_run_that_resumes():
 
 
 @pytest.mark.parametrize(("kills", "size", "fsdp"), [(6, 1, False), (3, 2, True)])
+@pytest.mark.slow
 def test_a_short_soak(kills, size, fsdp):
     soak = runpy.run_path(str(SOAK))["soak"]
     soak.__globals__["STEPS"] = 10

@@ -130,6 +130,7 @@ def test_an_unpicklable_result_is_named_on_all_processes():
 
 @ddp_and_fsdp
 @pytest.mark.parametrize("settings", [{"eval_use_gather_object": True}, {}, {"eval_do_concat_batches": False}], ids=str)
+@pytest.mark.slow
 def test_yolos_shows_the_metric_what_it_shows_on_one_process(settings, fsdp):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}

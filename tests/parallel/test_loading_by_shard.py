@@ -71,6 +71,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_three_ranks_load_and_train_the_model_of_one_process(case, said):
     family, prepare = CASES[case]
     model = tiny_model(family).bfloat16()

@@ -53,6 +53,7 @@ def test_a_confident_token_keeps_its_small_gradient_in_bf16():
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.slow
 def test_4096_tokens_with_a_large_vocabulary_take_under_600_mb(name):
     """Whole, their logits alone would take 2,458 MB."""
     linear, states = nn.Linear(16, 150_000, bias=False), torch.randn(4096, 16, requires_grad=True)
