@@ -12,10 +12,10 @@ class LossReport:
 
     Args:
         loss: The micro-batch's loss.
-        terms: Added to the loss, and logged by name. Each is averaged as `loss` is, or is given as `(value, unit)`
-            with one of the units of `loss_averages_over`.
-        metrics: Only logged. Each is a tensor with one value an item, a `(sum, weight)`, or a scalar averaged as
-            `loss` is.
+        terms: Added to the loss, and logged by name. Each is a mean over the loss's unit, without its weights, or is
+            given as `(value, unit)` with one of the units of `loss_averages_over`.
+        metrics: Only logged. Each is a tensor with one value an item, a `(sum, weight)`, or a scalar that is a mean
+            over the loss's unit.
 
     Example:
         return LossReport(outputs.loss, metrics={"accuracy": outputs.logits.argmax(-1) == labels})
