@@ -12,19 +12,28 @@ IGNORED_LABEL = -100
 
 
 class TokenSequence:
-    """Token ids, and a mask of those to train."""
+    """Token ids, a mask of those to train, and any weights that the data gives their losses."""
 
-    __slots__ = ("ids", "trained")
+    __slots__ = ("ids", "trained", "weights")
 
-    def __init__(self, ids: ArrayLike, trained: ArrayLike) -> None:
+    def __init__(self, ids: ArrayLike, trained: ArrayLike, weights: ArrayLike | None = None) -> None:
         self.ids: NDArray[np.int32] = np.array(ids, dtype=np.int32)
         self.trained: NDArray[np.bool_] = np.array(trained, dtype=np.bool_)
+        self.weights: NDArray[np.float32] | None = None if weights is None else np.array(weights, dtype=np.float32)
+        """One for each token. None stands for all ones."""
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, part: slice) -> "TokenSequence":
-        return TokenSequence(self.ids[part], self.trained[part])
+        return TokenSequence(self.ids[part], self.trained[part], None if self.weights is None else self.weights[part])
+
+    def weighted(self, factor: float) -> "TokenSequence":
+        return self if factor == 1 else TokenSequence(self.ids, self.trained, self.weights_or_ones * factor)
+
+    @property
+    def weights_or_ones(self) -> NDArray[np.float32]:
+        return np.ones(len(self), dtype=np.float32) if self.weights is None else self.weights
 
     @property
     def targets(self) -> NDArray[np.int64]:
