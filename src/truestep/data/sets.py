@@ -1,7 +1,6 @@
 """The two kinds of dataset that steps are drawn from: those with an index, and streams."""
 
-from collections.abc import Callable, Iterable, Iterator, Sized
-from itertools import count, islice
+from collections.abc import Callable, Iterable, Sized
 from typing import Any, Literal
 
 import numpy as np
@@ -10,11 +9,11 @@ from torch.utils.data import IterableDataset
 from truestep.data.encoding.statistics import DataStatistics
 from truestep.data.examples import Example
 from truestep.data.rows import Row, place_in_list
-from truestep.data.sampling import StepOrder
+from truestep.data.streams import Streamed
 from truestep.distributed.agreement import digest, require_same
 from truestep.distributed.base import Processes
 from truestep.errors import InputError
-from truestep.randomness import Draws, seeded
+from truestep.randomness import seeded
 
 _ROWS_COMPARED = 32  # of a dataset that reads or transforms its rows
 
@@ -53,67 +52,6 @@ class Indexed(Prepared):
     def fetch(self, selection: list[Any]) -> list[Any]:
         fetch_many = getattr(self._items, "__getitems__", None) or super().fetch
         return [_row(self._name, *pair) for pair in zip(selection, fetch_many(selection), strict=True)]
-
-
-class Streamed:
-    """A user's stream, read in its own order by each training process."""
-
-    def __init__(self, dataset: Iterable[Any], name: str, seed: int) -> None:
-        self._dataset, self._name, self._seed = dataset, name, seed
-        self.count = len(dataset) if isinstance(dataset, Sized) else None
-        self.is_fixed = False
-        self.summary: dict[str, Any] | None = None
-        self.statistics: DataStatistics | None = None
-        self._sampled: tuple[list[Row | Example], Callable[[int], list[Row | Example]]] | None = None
-
-        self._opening: list[Row | Example] = []
-        """The first rows of a pass that is under way, from which reading more would take rows."""
-
-    def selections(self, order: StepOrder, epoch: int) -> Iterator[list[Any]]:
-        """Yield the rows of each step of the epoch."""
-        head, read = self._sampled if self._sampled and epoch == 0 else ([], self._reader(epoch))
-        self._sampled, size = None, order.step_size
-        try:
-            for position in count():
-                selection, head = head[:size] + read(size - len(head)), head[size:]
-                if len(selection) < (size if order.drop_last else 1):
-                    if position == 0:
-                        raise InputError(f"{self._name} gave no step's worth of rows in epoch {epoch + 1}.")
-                    return
-                self._opening = self._opening or [*selection, *head]
-                yield selection
-        finally:
-            self._opening = []
-
-    def fetch(self, selection: list[Any]) -> list[Any]:
-        return selection
-
-    def sample(self, size: int) -> list[Any]:
-        """Read the first rows. They are kept for the next pass, as a stream may not give them twice."""
-        if self._opening:
-            return self._opening[:size]
-        head, read = self._sampled = self._sampled or ([], self._reader(0))
-        head += read(size - len(head))
-        if not head:
-            raise InputError(f"{self._name} is empty: it has no rows.")
-        return head[:size]
-
-    def _items(self) -> Iterator[Row | Example]:
-        return (_row(self._name, *pair) for pair in enumerate(self._dataset))
-
-    def _reader(self, epoch: int) -> Callable[[int], list[Row | Example]]:
-        """Start a pass with random numbers of its own, so that a stream shuffles itself alike on all ranks."""
-        if hasattr(self._dataset, "set_epoch"):
-            self._dataset.set_epoch(epoch)
-        draws = Draws(self._seed, epoch)
-        with draws.resumed():
-            rows = self._items()
-
-        def read(size: int) -> list[Row | Example]:
-            with draws.resumed():
-                return list(islice(rows, max(0, size)))
-
-        return read
 
 
 ExampleSet = Prepared | Streamed

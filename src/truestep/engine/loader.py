@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from truestep.data.sampling import Sampler, StepOrder
 from truestep.data.sets import ExampleSet, Prepared
 from truestep.data.step_shards import Step
+from truestep.data.streams import Bookmark
 from truestep.distributed.base import Processes
 from truestep.engine.stopping import outlast_signals
 from truestep.objective import MicroBatch, Splitter, StepShard
@@ -37,6 +37,8 @@ class Work:
     """Fetches those of all ranks, with the same random draws on each."""
     cut_again: Callable[[], "Work"]
     """Prepares the same step anew, with the splitter that the loader has by then."""
+    bookmark: Bookmark | None = None
+    """Where a stream can be taken up by a run that resumes after this step."""
 
 
 @dataclass
@@ -53,14 +55,14 @@ class Loader:
     rotates: bool = False
     """Whether to rotate the rank that gets a step's first micro-batch, which balances an evaluation."""
 
-    def epoch(self, epoch: int, start: int = 0) -> Generator[Work]:
+    def epoch(self, epoch: int, start: int = 0, bookmark: Bookmark | None = None) -> Generator[Work]:
         """Yield the work of each step of an epoch, from position `start`. `splitter` may be replaced meanwhile."""
-        requests, waiting = self._requests(epoch, start), deque[_Request]()
+        requests, waiting = self._requests(epoch, start, bookmark), deque[tuple[_Request, Bookmark | None]]()
 
         def unanswered() -> Iterator[_Request]:
-            yield from list(waiting)  # which workers had prepared with an earlier splitter
-            for request in requests:
-                waiting.append(request)
+            yield from [request for request, _ in waiting]  # which workers had prepared with an earlier splitter
+            for request, after in requests:
+                waiting.append((request, after))
                 yield request
 
         splitter, earlier = None, 0
@@ -75,7 +77,7 @@ class Loader:
                 worker_init_fn=outlast_signals,
                 **({} if self.collect else self.worker_options),  # workers would have steps collected ahead of time
             ):
-                yield (work := self._work(waiting.popleft(), earlier, shard))
+                yield (work := self._work(*waiting.popleft(), earlier, shard))
                 earlier += work.example_count
                 if splitter is not self.splitter:
                     break
@@ -91,30 +93,35 @@ class Loader:
         fetch = list if self.collect else self.examples.fetch
         return _Preparation(fetch, self.splitter, self.batch_size, self.processes.size, self.examples.is_fixed)
 
-    def _work(self, request: _Request, earlier: int, shard: StepShard | None = None) -> Work:
+    def _work(self, request: _Request, bookmark: Bookmark | None, earlier: int, shard: StepShard | None = None) -> Work:
         (seeds, selection, _), (places, batches) = request, shard or self._preparation[request]
         fetch = partial(_fetch, self._preparation.fetch, selection)
         whole_step = seeded(*seeds)(partial(fetch, range(len(selection))))
-        indices, again = [earlier + place for place in places], partial(self._work, request, earlier)
-        return Work(batches, indices, partial(fetch, places), len(selection), whole_step, again)
+        indices, again = [earlier + place for place in places], partial(self._work, request, bookmark, earlier)
+        return Work(batches, indices, partial(fetch, places), len(selection), whole_step, again, bookmark)
 
-    def _requests(self, epoch: int, start: int) -> Iterator[_Request]:
+    def _requests(
+        self, epoch: int, start: int, bookmark: Bookmark | None
+    ) -> Iterator[tuple[_Request, Bookmark | None]]:
         """Decide what is in each step. Workers only prepare it, so their number changes nothing."""
         dealt = 0
-        for position, selection in enumerate(self._selections(epoch, start), start):
+        for position, (selection, after) in enumerate(self._selections(epoch, start, bookmark), start):
             seeds = self.seed, epoch, position
             if self.collect:
                 with seeded(*seeds):
                     selection = self.collect(self.examples.fetch(selection))
-            yield seeds, selection, (self.processes.rank - dealt) % self.processes.size
+            yield (seeds, selection, (self.processes.rank - dealt) % self.processes.size), after
             dealt += -(-len(selection) // self.batch_size) if self.rotates else 0
 
-    def _selections(self, epoch: int, start: int) -> Iterator[list[Any]]:
+    def _selections(
+        self, epoch: int, start: int, bookmark: Bookmark | None
+    ) -> Iterator[tuple[list[Any], Bookmark | None]]:
         sampler = self.sampler
         if isinstance(self.examples, Prepared):
-            return (sampler.indices(epoch, position) for position in range(start, sampler.steps_per_epoch or 0))
+            positions = range(start, sampler.steps_per_epoch or 0)
+            return ((sampler.indices(epoch, position), None) for position in positions)
         assert isinstance(sampler, StepOrder), "a stream has no index for another sampler to use"
-        return islice(self.examples.selections(sampler, epoch), start, None)  # a stream must be read up to there
+        return self.examples.selections(sampler, epoch, start, bookmark)
 
 
 class Ahead:

@@ -11,6 +11,7 @@ from typing import cast
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from transformers.optimization import GreedyLR
 
+from truestep.data.streams import Bookmark
 from truestep.engine.callbacks import Callbacks
 from truestep.engine.loader import Ahead, Loader, Work
 from truestep.engine.schedule import Schedule, note_if_best, watched_value
@@ -68,6 +69,8 @@ class Loop:
     """Returns the work to do, which may have been cut anew."""
     after_step: Callable[[], None]
 
+    bookmark: Bookmark | None = None
+    """The place in a stream that goes with `position`."""
     is_told_to_stop: bool = False
     _request: StopRequest = field(default_factory=StopRequest)
     _is_saved: bool = False
@@ -116,7 +119,7 @@ class Loop:
         callbacks.emit("on_epoch_begin")
         position.is_in_epoch = True
         self._run_pending()
-        with closing(self.loader.epoch(position.epoch, position.steps_in_epoch)) as steps:
+        with closing(self.loader.epoch(position.epoch, position.steps_in_epoch, self.bookmark)) as steps:
             ahead = Ahead(steps, self.loader.looks_ahead)
             while not (callbacks.control.should_epoch_stop or callbacks.control.should_training_stop):
                 if (work := ahead.take()) is None:
@@ -133,7 +136,7 @@ class Loop:
     def _advance(self, result: StepResult, work: Work) -> None:
         """Move the learning rate, the state and the progress past a step, and note what is due."""
         state, position = self.callbacks.state, self.position
-        self._is_saved = False
+        self._is_saved, self.bookmark = False, work.bookmark
         if not self._schedule_follows_a_metric:
             with warnings.catch_warnings(action="ignore") if result.totals.loss is None else nullcontext():
                 self.lr_scheduler.step()  # which complains if the optimizer has not stepped yet

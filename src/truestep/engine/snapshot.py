@@ -17,6 +17,7 @@ from transformers import TrainerState
 from truestep.checkpoint.optimizer import check_optimizer, outside_weights, read_optimizer, write_optimizer
 from truestep.checkpoint.weights import read_weights
 from truestep.config.training import RunArguments
+from truestep.data.streams import Bookmark
 from truestep.distributed.base import Processes
 from truestep.engine.loop import Loop, Position
 from truestep.engine.memory import MemoryPlan
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 # The others follow from the settings, which a resumed run may change.
 _PROGRESS = ("epoch", "global_step", "num_input_tokens_seen", "log_history", "best_metric", "best_global_step")
+_NOT_PLAIN = (pickle.PickleError, AttributeError, TypeError)
 
 
 def write_trainer_state(loop: Loop, folder: Path) -> None:
@@ -49,6 +51,7 @@ def write_training_state(loop: Loop, folder: Path, processes: Processes, task_st
         "schedule": {"class": type(loop.lr_scheduler).__name__, "state": loop.lr_scheduler.state_dict()},
         "loss_scaler": stepper.loss_scaler.state_dict(),
         "place": vars(loop.position),
+        "stream": _storable(loop.bookmark),
         "random": processes.gather("the random states", random_state(stepper.device)),
         "memory": {
             "layout": _layout_of_loop(loop),
@@ -60,17 +63,31 @@ def write_training_state(loop: Loop, folder: Path, processes: Processes, task_st
         "task": task_state,
     }
     if processes.is_main:
-        buffer = io.BytesIO()
         try:
-            torch.save(content, buffer)
-            torch.load(io.BytesIO(buffer.getvalue()), "cpu", weights_only=True)
-        except (pickle.PickleError, AttributeError, TypeError) as error:
+            stored = _serialised(content)
+        except _NOT_PLAIN as error:
             raise TruestepError(
                 "The state of the optimizer, the schedule or the task holds objects that cannot be loaded without "
                 "running code. Make it of tensors and plain values, or set save_only_model=True. "
                 f"{one_line(error):.400}"
             ) from error
-        (folder / "training.pt").write_bytes(buffer.getvalue())
+        (folder / "training.pt").write_bytes(stored)
+
+
+def _serialised(content: object) -> bytes:
+    """Serialise a value, and raise one of `_NOT_PLAIN` if loading it would mean running code."""
+    torch.save(content, buffer := io.BytesIO())
+    torch.load(io.BytesIO(buffer.getvalue()), "cpu", weights_only=True)
+    return buffer.getvalue()
+
+
+def _storable(bookmark: Bookmark | None) -> Bookmark | None:
+    """Leave out a stream's state that is not made of plain values. Its rows are then passed over instead."""
+    try:
+        _serialised(bookmark)
+    except _NOT_PLAIN:
+        return bookmark and bookmark | {"mark": None}
+    return bookmark
 
 
 @dataclass
@@ -127,6 +144,7 @@ class Snapshot:
         if (memory := content["memory"])["layout"] == _layout_of_loop(loop):
             stepper.memory.limit = memory["limit"]
             stepper.memory.has_started_checkpointing = memory["checkpointing"] and stepper.memory.start_checkpointing()
+        loop.bookmark = content.get("stream")
         loop.callbacks.restore(json.loads(content["callbacks"]))
 
     def memory_plan(self, args: RunArguments, processes: Processes, unit: str) -> MemoryPlan | None:

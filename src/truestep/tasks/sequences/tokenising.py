@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
@@ -22,7 +22,7 @@ from truestep.data.encoding.rendering import prints_date
 from truestep.data.encoding.statistics import DataStatistics
 from truestep.data.encoding.streams import StreamedExamples
 from truestep.data.encoding.summary import tree_tokens
-from truestep.data.examples import Example, sequences_of
+from truestep.data.examples import Example
 from truestep.data.formats.catalog import Format
 from truestep.data.reading.tables import Reading, Table, read_table
 from truestep.data.rows import row_count
@@ -80,8 +80,7 @@ class Tokenising:
             if table.is_stream:
                 return self._streamed(table, name, recipe)
 
-        vocabulary = self._tokenizer and (len(self._tokenizer), self._tokenizer.chat_template)
-        require_same_data(name, table.count, lambda: digest([vocabulary, table.contents().digest]), join())
+        require_same_data(name, table.count, lambda: digest([self._vocabulary, table.contents().digest]), join())
         examples: Sequence[Example]
         if recipe.keeps_columns:
             examples, (facts, prompts) = join().from_main(f"the tokens of {name}", lambda: self._listed(table, recipe))
@@ -149,19 +148,15 @@ class Tokenising:
         if recipe.shuffle_seed is not None:
             raise InputError("shuffle_dataset cannot be used with a stream. Shuffle the stream itself.")
 
-        def begin() -> tuple[Iterator[Example], DataStatistics]:
-            preparation = Preparation(recipe, table)
-            return self._fitting(preparation.examples()), preparation.statistics
-
-        stream = StreamedExamples(table.parts[0].source, begin, table.name, self._args._order_seed)
-        first = sequences_of(stream.sample(_STREAMED_EXAMPLES_CHECKED))  # so that mistakes show before weights load
-        require_same_data(name, None, lambda: digest([(it.ids, it.trained) for it in first]), join())
+        processes = join()
+        require_same_data(name, None, lambda: digest(self._vocabulary), processes)
+        stream = StreamedExamples(table, recipe, self._args._order_seed, processes, lambda it: self._check_fit([it]))
+        stream.sample(_STREAMED_EXAMPLES_CHECKED)  # so that mistakes show before weights load
         return stream
 
-    def _fitting(self, examples: Iterator[Example]) -> Iterator[Example]:
-        for example in examples:
-            self._check_fit([example])
-            yield example
+    @property
+    def _vocabulary(self) -> object:
+        return self._tokenizer and (len(self._tokenizer), self._tokenizer.chat_template)
 
     def _check_fit(self, examples: list[Example]) -> None:
         for source in self._sources:
