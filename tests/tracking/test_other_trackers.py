@@ -9,6 +9,7 @@ import pytest
 from support.runs import StopAt, history, trainer
 from support.text import rows
 from truestep import InputError
+from truestep.tracking.session import chosen
 from truestep.tracking.trackers import guard
 
 
@@ -39,9 +40,11 @@ def test_mlflow(tmp_path, monkeypatch):
     import mlflow
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.setenv("MLFLOW_TAGS", '{"team": "search", "round": 2}')
+    (client := mlflow.MlflowClient()).rename_experiment("0", "Renamed")
     losses, eval_losses = stopped_and_resumed(report_to="mlflow", run_name="mine")
-    client = mlflow.MlflowClient()
     [run] = client.search_runs(["0"])
+    assert (run.data.tags["team"], run.data.tags["round"], len(client.search_experiments())) == ("search", "2", 1)
     assert (run.info.run_name, run.info.status, run.data.params["learning_rate"]) == ("mine", "FINISHED", "0.1")
     assert [(it.step, it.value) for it in client.get_metric_history(run.info.run_id, "loss")] == losses
     assert [(it.step, it.value) for it in client.get_metric_history(run.info.run_id, "eval_loss")] == eval_losses
@@ -51,6 +54,27 @@ def test_mlflow(tmp_path, monkeypatch):
         last.close()
         assert (found := client.get_run(users.info.run_id)).info.status == "RUNNING"
         assert found.data.metrics["loss"] == history(last)[-1]
+        assert found.data.tags["team"] == "search"
+
+        monkeypatch.setenv("MLFLOW_NESTED_RUN", "true")
+        monkeypatch.setenv("MLFLOW_FLATTEN_PARAMS", "1")
+        nested = {"lr_scheduler_type": "cosine", "lr_scheduler_kwargs": {"num_cycles": 2}, "overwrite_output_dir": True}
+        children = []
+        for most in ("", "3"):
+            monkeypatch.setenv("MLFLOW_MAX_LOG_PARAMS", most)
+            (last := sft(report_to="mlflow", max_steps=1, **nested)).train()
+            last.close()
+            children.append(client.search_runs(["0"], f"tags.mlflow.parentRunId = '{users.info.run_id}'")[0])
+        assert (children[0].info.status, children[0].data.params["lr_scheduler_kwargs.num_cycles"]) == ("FINISHED", "2")
+        assert len(children[1].data.params) == 3
+
+
+def test_mlflows_variables_are_checked_before_any_work(monkeypatch):
+    monkeypatch.setenv("MLFLOW_TAGS", "team=search")
+    with pytest.raises(InputError, match="MLFLOW_TAGS must be a JSON object"):
+        sft(report_to="mlflow")
+    monkeypatch.setenv("DISABLE_MLFLOW_INTEGRATION", "TRUE")
+    assert chosen(sft(report_to="mlflow").args) == []
 
 
 class Mine:

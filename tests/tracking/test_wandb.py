@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from support.text import rows
 from support.wandb import mock_server, offline_runs
 from truestep import InputError, SFTConfig
 from truestep.cli.main import main
+from truestep.distributed.joining import join
 from truestep.tracking.session import chosen
 
 TEXTS = rows("text", 8)
@@ -216,6 +218,18 @@ def test_watching_and_logging_the_model(monkeypatch):
         for it in run.of("artifact")
         if it.type == "model"
     )
+
+
+def test_the_other_ranks_wait_for_an_artifact_that_outlasts_ddp_timeout(monkeypatch):
+    monkeypatch.setenv("WANDB_LOG_MODEL", "end")
+    monkeypatch.setattr(wandb.Artifact, "add_dir", lambda *_: time.sleep(2.5) or Path("added").touch())
+
+    class Impatient(TrainerCallback):
+        def on_train_end(self, *_, **__):
+            join().set_timeout(1.5)
+
+    assert values(2, lambda _: sft(report_to="wandb", max_steps=1, callbacks=[Impatient]).train().global_step) == [1, 1]
+    assert Path("added").exists()
 
 
 def test_an_early_crash_is_on_record_and_no_secret_is(model_folder):

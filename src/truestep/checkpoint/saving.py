@@ -1,7 +1,6 @@
 """Writes a run's models. Files are staged and then moved into place, and another run's are replaced only if asked."""
 
 import filecmp
-import json
 import os
 import re
 import secrets
@@ -17,14 +16,9 @@ from torch import Tensor
 
 from truestep.checkpoint.finding import REPLACED, checkpoints_in, run_of, serial_of
 from truestep.checkpoint.manifest import sync
+from truestep.checkpoint.model_files import MODEL_FILE, base_of_adapter, superseded
 from truestep.errors import InputError, TruestepError, first_few, one_line
 
-_MODEL_FILE = re.compile(
-    r"((pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?)|adapter_config\.json"
-    r"|beside_adapter\.safetensors"
-)
-_ADAPTER_EXTRA = re.compile(r"base_changes\.json")
-_TOKENIZER_EXTRA = re.compile(r"chat_template\.jinja|(added_tokens|special_tokens_map)\.json")
 STAGING = ".staging-"
 
 Writer = Callable[[Path], object]
@@ -134,7 +128,7 @@ class Saver:
         return [path.name for path in checkpoints_in(self.folder) if path not in known]
 
     def _foreign_model_files(self, folder: Path) -> list[Path]:
-        return [] if folder.resolve() in self._own_folders else _entries(folder, _MODEL_FILE)
+        return [] if folder.resolve() in self._own_folders else _entries(folder, MODEL_FILE)
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
@@ -144,16 +138,10 @@ def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
 
 
 def _superseded(folder: Path, staged: Path) -> list[Path]:
-    """List the files of an earlier model that the staged ones do not replace by name."""
-    earlier = _entries(folder, _MODEL_FILE)
-    if (adapter := staged / "adapter_config.json").exists():
-        base = json.loads(adapter.read_text(encoding="utf-8")).get("base_model_name_or_path")
-        if base and Path(base).resolve() == folder.resolve():
-            return []  # the adapter is of no use without them
-    if earlier and (staged / "tokenizer_config.json").exists():
-        earlier += _entries(folder, _TOKENIZER_EXTRA)
-    earlier += _entries(folder, _ADAPTER_EXTRA)
-    return [path for path in earlier if not (staged / path.name).exists()]
+    base = base_of_adapter(staged)
+    holds_the_base = bool(base and Path(base).resolve() == folder.resolve())
+    present, new = ([path.name for path in it.iterdir()] for it in (folder, staged))
+    return [folder / name for name in superseded(present, new, holds_the_base=holds_the_base)]
 
 
 def _entries(folder: Path, name: re.Pattern[str]) -> list[Path]:

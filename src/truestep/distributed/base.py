@@ -57,6 +57,11 @@ class Processes:
     def set_timeout(self, seconds: float) -> None:
         """Set how long to wait for a rank that is alive but does not join a collective."""
 
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Wrap work of this rank alone, such as an upload, for which the others wait however long it takes."""
+        yield
+
     @property
     def is_whole(self) -> bool:
         """Whether the ranks can still run collectives."""

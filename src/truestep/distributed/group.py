@@ -9,6 +9,7 @@ import os
 import pickle
 import re
 import sys
+import threading
 import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
@@ -26,6 +27,8 @@ from truestep.errors import InputError, NonFiniteError, TruestepError, one_line
 _HEADER_BYTES, _INLINE_BYTES = 4096, 3584
 _SECONDS_TO_REPORT = 5  # after which the others are taken to be stuck
 _SECONDS_TO_STOP = 10  # for a rank that has heard of a failure, before it is ended by force
+_SECONDS_BETWEEN_NOTICES = 60  # at most
+_NEVER = timedelta(days=365)
 _RELAYED_AS_THEY_ARE = {kind.__name__: kind for kind in (InputError, NonFiniteError, TruestepError)}
 
 
@@ -38,6 +41,8 @@ class _Header(NamedTuple):
     request: Hashable = None
     failure: str | None = None
     """The name of the error, with its message as the payload."""
+    is_busy: bool = False
+    """Whether this is only a notice that the rank will come later, after which all exchange their headers again."""
 
 
 class Group(Processes):
@@ -55,7 +60,8 @@ class Group(Processes):
         # A group of their own keeps exchanges off the GPU, and out of the order of DDP's and FSDP's collectives.
         self._control_group: Any = distributed.new_group(backend="gloo", timeout=self._timeout)
         atexit.register(self._leave)
-        self._is_in_a_call = False
+        self._is_in_a_call = self._is_busy = False
+        self._notice: Any = None
         self._relayed: TruestepError | None = None
         self._watchdog = Watchdog()
         self._watchdog.start(self.rank, lambda value: self.gather("start-up", value), self._stop_if_stuck)
@@ -97,6 +103,21 @@ class Group(Processes):
         if self._watchdog.failure:
             raise _error_of(self._watchdog.failure)
 
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        if self._is_busy:
+            yield
+            return
+        self._is_busy, is_done = True, threading.Event()
+        thread = threading.Thread(target=self._send_notices, args=(is_done,), name="truestep busy", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            is_done.set()
+            thread.join()
+            self._is_busy = False
+
     @property
     def is_whole(self) -> bool:
         return not self._watchdog.failure
@@ -128,10 +149,25 @@ class Group(Processes):
         return headers
 
     def _all_gather(self, header: _Header) -> list[_Header]:
+        own, slots = self._tensors(header)
+        while True:
+            distributed.all_gather(slots, own, group=self._control_group)
+            headers = [_Header(*pickle.loads(it.numpy().data)) for it in slots]
+            if not any(it.is_busy for it in headers):
+                return headers
+
+    def _tensors(self, header: _Header) -> tuple[torch.Tensor, list[torch.Tensor]]:
         own = torch.frombuffer(bytearray(pickle.dumps(tuple(header)).ljust(_HEADER_BYTES)), dtype=torch.uint8)
-        headers = [torch.empty_like(own) for _ in range(self.size)]
-        distributed.all_gather(headers, own, group=self._control_group)
-        return [_Header(*pickle.loads(it.numpy().data)) for it in headers]
+        return own, [torch.empty_like(own) for _ in range(self.size)]
+
+    def _send_notices(self, is_done: threading.Event) -> None:
+        """Start the others' timeout anew, again and again. A notice is not waited for, as they may be elsewhere."""
+        options = distributed.distributed_c10d.AllgatherOptions()
+        options.timeout = _NEVER
+        while not is_done.wait(min(_SECONDS_BETWEEN_NOTICES, self._timeout.total_seconds() / 4)) and self.is_whole:
+            if self._notice is None or self._notice.is_completed():
+                own, slots = self._tensors(_Header(is_busy=True))
+                self._notice = self._control_group.allgather([slots], [own], options)
 
     def _broadcast(self, payload: bytes, size: int, sender: int) -> bytearray:
         data = bytearray(payload if sender == self.rank else size)

@@ -9,16 +9,20 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import CommitInfo, CommitOperationAdd, HfApi
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.errors import HfHubHTTPError
 
+from truestep.checkpoint.model_files import base_of_adapter, superseded
 from truestep.checkpoint.saving import STAGING, explaining_failure
 from truestep.config.training import RunArguments
 from truestep.distributed.base import Processes
-from truestep.errors import InputError, TruestepError, one_line, suggestion
+from truestep.errors import InputError, TruestepError, first_few, one_line, suggestion
 from truestep.publishing.card import CARD, CardDetails, is_model_card, is_users_own
+from truestep.publishing.retrying import retried
 from truestep.tracking import secrets
 
 log = logging.getLogger(__name__)
@@ -27,6 +31,11 @@ _TOKENIZER_FILE = re.compile(
     r"|(vocab|merges)\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model|chat_template\.jinja"
     r"|(source|target)\.spm|bpe\.codes"
 )
+# What transformers uploads of a checkpoint, and would resume from together with the new weights.
+_TRAINING_STATE = re.compile(
+    r"(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth|trainer_state\.json|training_args\.bin"
+)
+_RETRIES_TO_OPEN, _RETRIES_TO_COMMIT = 4, 6
 
 
 class Saved(NamedTuple):
@@ -45,13 +54,10 @@ class Repository:
         name = args.hub_model_id or args._folder.resolve().name
         private = args.hub_private_repo if private is None else private
         with _explaining(f"The repository {name} cannot be created or opened on the Hub"):
-            self.name = name = self._api.create_repo(name, private=private, exist_ok=True).repo_id
-            is_exposed = private and not self._api.model_info(name).private
-            if not is_exposed and (branch := self._revision) and branch != "main" and not branch.startswith("refs/"):
-                self._api.create_branch(name, branch=branch, exist_ok=True)
+            self.name, is_exposed = retried(partial(self._create, name, private), _RETRIES_TO_OPEN)
         if is_exposed:
             raise InputError(
-                f"A private repository is asked for, but {name} exists and is public. Make it private first."
+                f"A private repository is asked for, but {self.name} exists and is public. Make it private first."
             )
 
     def commit(self, saved: Saved, links: Path, card: bytes, message: str, places: Sequence[str]) -> CommitInfo:
@@ -59,10 +65,43 @@ class Repository:
         with _explaining(f"The model is saved in {saved.folder}, but could not be uploaded to {self.name}"):
             files = [CommitOperationAdd(place + name, links / name) for place in places for name in saved.files]
             files.append(CommitOperationAdd(CARD, card))
-            message = secrets.hidden(message)
-            commit = self._api.create_commit(self.name, files, commit_message=message, revision=self._revision)
-        log.info(f"Uploaded the model to {self.name}.")
+
+            def attempt() -> tuple[CommitInfo, list[str]]:
+                # Listed anew each time, since a commit whose answer was lost may have deleted them.
+                stale = self._stale_files(saved.files, base_of_adapter(links), places)
+                operations: list[Any] = [*files, *(CommitOperationDelete(name, is_folder=False) for name in stale)]
+                options: dict[str, Any] = {"commit_message": secrets.hidden(message), "revision": self._revision}
+                return self._api.create_commit(self.name, operations, **options), stale
+
+            commit, stale = retried(attempt, _RETRIES_TO_COMMIT)
+        deleted = f", and deleted an earlier one's {first_few(stale, ', ')}" if stale else ""
+        log.info(f"Uploaded the model to {self.name}{deleted}.")
         return commit
+
+    def _create(self, name: str, private: bool | None) -> tuple[str, bool]:
+        """Return the repository's full name, and whether it is public although it should not be."""
+        name = self._api.create_repo(name, private=private, exist_ok=True).repo_id
+        is_exposed = bool(private and not self._api.model_info(name).private)
+        if not is_exposed and (branch := self._revision) and branch != "main" and not branch.startswith("refs/"):
+            self._api.create_branch(name, branch=branch, exist_ok=True)
+        return name, is_exposed
+
+    def _stale_files(self, new: list[str], base: str | None, places: Sequence[str]) -> list[str]:
+        """List the repository's files that would be loaded together with the new ones, in each of the places."""
+        try:
+            everything = self._api.list_repo_files(self.name, revision=self._revision)
+        except HfHubHTTPError as error:
+            if error.response.status_code == 404:  # it has no commit yet
+                return []
+            raise
+        stale = []
+        for place in places:
+            present = [name.removeprefix(place) for name in everything if name.startswith(place)]
+            holds_the_base = not place and (base or "").lower() == self.name.lower()
+            names = superseded(present, new, holds_the_base=holds_the_base)
+            names += filter(_TRAINING_STATE.fullmatch, present) if place else []
+            stale += [place + name for name in names]
+        return stale
 
 
 def tokenizer_files(folder: Path) -> list[str]:
@@ -163,10 +202,12 @@ class Publisher:
     def finish(self) -> None:
         """Wait for all uploads."""
         if self._repository:
-            self._worker.submit(lambda: None).result()  # whose turn comes after every upload's callbacks
+            with self.processes.busy():
+                self._worker.submit(lambda: None).result()  # whose turn comes after every upload's callbacks
 
     def _open(self, args: RunArguments, **where: Any) -> Repository:
-        self._repository = Repository(args, **where)
+        with self.processes.busy():
+            self._repository = Repository(args, **where)
         self.repository_name = self._repository.name
         return self._repository
 

@@ -9,7 +9,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import ClassVar
@@ -20,7 +20,7 @@ from truestep.tracking import secrets
 from truestep.tracking.console import printable
 from truestep.tracking.trackers.base import Tracker, UsersTracker
 from truestep.tracking.trackers.guard import Guard
-from truestep.tracking.trackers.mlflow import MLflow
+from truestep.tracking.trackers.mlflow import MLflow, is_set
 from truestep.tracking.trackers.tensorboard import TensorBoard
 from truestep.tracking.trackers.wandb import WandB, is_a_run, users_run
 
@@ -71,6 +71,7 @@ class Session:
     def __init__(self, args: RunArguments, processes: Processes) -> None:
         secrets.learn(vars(args))
         self.args, self._is_main, self._pid = args, processes.is_main, os.getpid()
+        self._busy: Callable[[], AbstractContextManager[None]] = processes.busy
         self.log_file = LogFile()
         self.run_ids: dict[str, str] = {}
         self.is_claimed = False
@@ -106,21 +107,24 @@ class Session:
         self._listen()
         self.run_ids |= run_ids or {}
         for tracker in chosen(self.args) if self._is_main else ():
-            if run_id := tracker.open(self.run_ids.get(tracker.name)):
-                self.run_ids[tracker.name] = run_id
+            with self._busy():
+                if run_id := tracker.open(self.run_ids.get(tracker.name)):
+                    self.run_ids[tracker.name] = run_id
             self._guards.append(Guard(tracker))
         atexit.register(self._close_at_exit)  # after the trackers' own handlers, so that it runs before them
 
     def send(self, act: Callable[[Tracker], object], *, is_slow: bool = False) -> None:
         for guard in self._guards:
-            guard.call(act, _SECONDS_FOR_FILES if is_slow else None)
+            with self._busy() if is_slow else nullcontext():
+                guard.call(act, _SECONDS_FOR_FILES if is_slow else None)
 
     def close(self, *, failed: bool = False) -> None:
         if self.is_open:
             Session._open = None
             atexit.unregister(self._close_at_exit)
             for guard in self._guards:
-                guard.finish(failed, _SECONDS_FOR_FILES if guard.tracker.name == "wandb" else 60)
+                with self._busy():
+                    guard.finish(failed, _SECONDS_FOR_FILES if guard.tracker.name == "wandb" else 60)
             self._guards = []
 
     @contextmanager
@@ -143,7 +147,8 @@ class Session:
 
     def _check_and_sweep(self) -> dict[str, object]:
         """Check that the trackers can work, and return the settings that a W&B sweep asks for."""
-        wandb = next((it for it in chosen(self.args) if isinstance(it, WandB)), None)
+        with self._busy():  # W&B may prompt for a login
+            wandb = next((it for it in chosen(self.args) if isinstance(it, WandB)), None)
         if wandb is None and self.args.wandb_init_kwargs:
             log.warning("wandb_init_kwargs has no effect: W&B is off.")
         if wandb is None or not wandb.is_in_a_sweep:
@@ -160,6 +165,7 @@ class Session:
 
     def _close_at_exit(self) -> None:
         if os.getpid() == self._pid:
+            self._busy = nullcontext  # no rank waits any more, and no thread can be started
             self.close(failed=getattr(sys, "last_value", None) is not None)
 
 
@@ -176,7 +182,7 @@ def chosen(args: RunArguments) -> list[Tracker]:
         trackers.append(WandB(args, given_run))
     if "tensorboard" in names:
         trackers.append(TensorBoard(args._folder))
-    if "mlflow" in names:
+    if "mlflow" in names and not is_set("DISABLE_MLFLOW_INTEGRATION"):
         trackers.append(MLflow(args.run_name))
     return trackers
 

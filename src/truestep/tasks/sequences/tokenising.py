@@ -125,7 +125,7 @@ class Tokenising:
             if key and (found := store.find(key, names)):
                 log.info(f"{table.name}: the tokens come from the cache.")
                 return found
-            with self._display.counter("tokenising", table.count) as advance:
+            with processes.busy(), self._display.counter("tokenising", table.count) as advance:
                 preparation = Preparation(recipe, table, advance)
                 return store.write(key, names, preparation.examples(), preparation.manifest)
 
@@ -140,7 +140,7 @@ class Tokenising:
 
     def _listed(self, table: Table, recipe: TokenRecipe) -> tuple[list[Example], store.Manifest]:
         """Tokenise into memory, since the columns that a collator wants may hold any object."""
-        with self._display.counter("tokenising", table.count) as advance:
+        with join().busy(), self._display.counter("tokenising", table.count) as advance:
             preparation = Preparation(recipe, table, advance)
             return list(preparation.examples()), preparation.manifest()
 
