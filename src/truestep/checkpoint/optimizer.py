@@ -16,6 +16,7 @@ from truestep.parallel.storage import load_tensors, save_tensors
 
 _FOLDER = "optimizer"
 _ABOUT_THE_MACHINE = ("params", "param_names", "fused", "foreach", "capturable")
+_QUANTISED_STATE = "__bnb_optimizer_quant_state__"
 
 
 def write_optimizer(optimizer: Optimizer, model: nn.Module, folder: Path, processes: Processes) -> dict[str, Any]:
@@ -24,7 +25,7 @@ def write_optimizer(optimizer: Optimizer, model: nn.Module, folder: Path, proces
     weights = dict(zip(names, weights_of(optimizer), strict=True))
     tensors, others = {}, defaultdict[str, dict[str, object]](dict)
     for number, state in saved["state"].items():
-        for key, value in state.items():
+        for key, value in _unwrapped(state).items():
             if isinstance(value, Tensor) and not value.is_sparse:
                 tensors[f"{names[number]}:{key}"] = value
             else:
@@ -76,6 +77,15 @@ def outside_weights(optimizer: Optimizer, model: nn.Module) -> dict[str, Tensor]
     """Return the weights that the optimizer trains although the model does not hold them."""
     weights = weights_of(optimizer)
     return {name: it for name, it in zip(_names(optimizer, model), weights, strict=True) if name.startswith("#")}
+
+
+def _unwrapped(state: dict[str, Any]) -> dict[str, Any]:
+    """Take bitsandbytes' tensors out of the dict that it hides them in, which it does not need to load them."""
+    state = dict(state)
+    for key, tensor in state.pop(_QUANTISED_STATE, {}).items():
+        # All weights share one quantisation map, and a file cannot hold a tensor under two names.
+        state[key] = tensor.clone() if key.startswith("qmap") else tensor
+    return state
 
 
 def _names(optimizer: Optimizer, model: nn.Module) -> list[str]:
