@@ -31,11 +31,34 @@ def current_launch() -> Launch:
         rank = _number("RANK", _number("SLURM_PROCID"))
         return Launch(rank, _number("WORLD_SIZE"), _number("LOCAL_RANK", _number("SLURM_LOCALID", rank)))
     # Not SLURM_NTASKS, which a batch script has too, although only `srun` starts that many.
-    if "SLURM_STEP_NUM_TASKS" in os.environ:
+    if "SLURM_STEP_NUM_TASKS" in os.environ and not _is_in_sruns_shell():
         return Launch(_number("SLURM_PROCID"), _number("SLURM_STEP_NUM_TASKS"), _number("SLURM_LOCALID"))
     if _number("OMPI_COMM_WORLD_SIZE", 1) > 1:
         raise InputError("mpirun gives no address for the rendezvous. Use torchrun or srun, or set their variables.")
     return Launch()
+
+
+def unused_slurm_tasks() -> int:
+    """Count the tasks that SLURM has allotted besides this process, if it runs alone in spite of them."""
+    if current_launch().size > 1 or "WORLD_SIZE" in os.environ:
+        return 0
+    is_a_step = "SLURM_STEP_NUM_TASKS" in os.environ and not _is_in_sruns_shell()
+    return 0 if is_a_step else max(_number("SLURM_NTASKS", 1), _number("SLURM_STEP_NUM_TASKS", 1)) - 1
+
+
+def _is_in_sruns_shell() -> bool:
+    """Tell whether this command was typed into the shell of `srun --pty`, which only the first task has.
+
+    The variables cannot tell, as an `srun` in that shell hands them on. But a shell gives each typed command a process
+    group of its own, and the tasks of a plain `srun` have no terminal.
+    """
+    if "SLURM_PTY_PORT" not in os.environ or _number("SLURM_PROCID"):
+        return False
+    try:
+        task = int(os.environ["SLURM_TASK_PID"])
+        return os.getpgid(task) != os.getpgrp() and os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/")
+    except (KeyError, ValueError, OSError):  # so the task is not this process, nor one that waits for it
+        return True
 
 
 def rendezvous_variables(launch: Launch) -> dict[str, str]:

@@ -27,7 +27,8 @@ class Watchdog:
     def start(self, rank: int, gather: Callable[[object], list[Any]], on_failure: Callable[[str], None]) -> None:
         """Connect the ranks and watch them. `on_failure` is called once, on a thread of its own."""
         self._peers = _connect(rank, gather)
-        os.register_at_fork(after_in_child=self._close)  # or a loader worker would keep a dead process's socket open
+        if hasattr(os, "register_at_fork"):  # or a loader worker would keep a dead process's socket open
+            os.register_at_fork(after_in_child=self._close)
         threading.Thread(target=self._watch, args=(on_failure,), name="truestep watchdog", daemon=True).start()
 
     def report(self, failure: str) -> None:

@@ -12,7 +12,7 @@ from truestep.config.base import own_values
 from truestep.config.training import RunArguments
 from truestep.distributed.agreement import require_same
 from truestep.distributed.base import Processes
-from truestep.distributed.launch import current_launch, launch_refusals
+from truestep.distributed.launch import current_launch, launch_refusals, unused_slurm_tasks
 from truestep.errors import InputError, suggestion
 from truestep.tasks.sequences.causal_lm import ONLY_AN_ADAPTER
 from truestep.tracking.run_files import as_json
@@ -37,6 +37,11 @@ _MAY_DIFFER = (
 def launch_is_honoured(args: RunArguments) -> None:
     if refusals := "\n".join(launch_refusals()):
         raise InputError(refusals)
+    if unused := unused_slurm_tasks():
+        log.warning(
+            f"SLURM has allotted {unused + 1} tasks, but only this process was started, so it trains alone. "
+            "For several, put `srun` or `torchrun` before the command."
+        )
     if args._shards and current_launch().size == 1:
         log.info("fsdp has no effect: there is one process.")
     launchers = {
