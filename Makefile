@@ -7,7 +7,7 @@ GPU_CHECK_JSON ?= runs/gpu-check.json
 GPU_CHECK_FLAGS ?=
 WHEELS ?= .wheels
 
-.PHONY: setup demo test test-slow test-real test-adapters test-lowest test-installs lint docs bench bench-quick bench-own-loss gpu-check gpu-wheels results soak constraints
+.PHONY: setup demo test test-slow test-real test-adapters test-lowest test-installs lint fuzz docs bench bench-quick bench-own-loss gpu-check gpu-wheels results soak constraints
 
 setup: $(INSTALLED)
 
@@ -23,7 +23,7 @@ test: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-real: setup
-	$(BIN)/pytest -m real -s
+	HF_HUB_OFFLINE=0 $(BIN)/pytest -m real -s
 
 test-slow: setup
 	$(BIN)/pytest --numprocesses 2 -m slow
@@ -47,6 +47,9 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+fuzz: setup
+	PYTHONPATH=tests $(BIN)/python -m fuzzing $(FUZZ)
 
 bench: setup
 	$(BIN)/python benchmarks/against_trl.py $(DATA) $(BENCH_FLAGS)

@@ -3,6 +3,7 @@ import logging
 import os
 import signal
 
+os.environ.setdefault("HF_HUB_OFFLINE", "1")  # so that no test reaches out by accident
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports every trainer that is built
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false", "WANDB_MODE": "offline"}
 os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # page faults would take most of the time of the memory tests
