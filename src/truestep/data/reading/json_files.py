@@ -5,53 +5,30 @@ ijson cannot do this: it gives no line numbers, refuses pandas' `NaN`, and canno
 
 import json
 import re
-import reprlib
-from collections import Counter
 from contextlib import suppress
-from pathlib import Path
+from itertools import islice
 from typing import IO
 
 from truestep.config.roles import KNOWN, normal
 from truestep.data.reading.text_files import TextFile
-from truestep.data.rows import MAX_CHARACTERS, MAX_DEPTH, TOO_DEEP, TOO_LARGE, Records, RowError, check_depth
+from truestep.data.reading.values import DECODER, check_value_count
+from truestep.data.reading.values import parse_json as parse_json
+from truestep.data.rows import MAX_CHARACTERS, MAX_VALUES, TOO_LARGE, TOO_MANY_VALUES, Records, RowError
 from truestep.errors import InputError
 
 _CHUNK = 1 << 18
+_LARGEST_CHUNK = 1 << 20  # so that little is decoded beyond what has been checked
 _VISIBLE = re.compile(r"[^\s\ufeff]")  # files that were joined have byte order marks inside
 _LONGEST_LITERAL = 12
-
-
-def _without_repeated_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    if len(record := dict(pairs)) < len(pairs):
-        repeated = min(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
-        raise RowError(f"field {repeated!r} appears twice in {reprlib.repr(record)}")
-    return record
-
-
-class _RowDecoder(json.JSONDecoder):
-    """Decodes JSON, and raises a `RowError` if it is nested deeper than a row may be."""
-
-    def raw_decode(self, s: str, idx: int = 0) -> tuple[object, int]:
-        try:
-            value, end = super().raw_decode(s, idx)
-        except RecursionError:
-            raise RowError(TOO_DEEP) from None
-        if s.count("[", idx, end) + s.count("{", idx, end) > MAX_DEPTH:
-            check_depth(value)
-        return value, end
-
-
-# pandas writes NaN for a missing value.
-_DECODER = _RowDecoder(
-    object_pairs_hook=_without_repeated_keys, parse_constant=lambda name: None if name == "NaN" else float(name)
-)
-parse_json = _DECODER.decode
+_ITEMS_EXAMINED = 3
+# An export with a row for each message tells by these which dialogue a row is of.
+_OF_A_MESSAGE_TABLE = {"parent_id", "parent", "conversation_id", "session_id", "thread_id", "chat_id", "dialogue_id"}
 
 
 class _Scanner:
     """Feeds the decoder from a window on the file, and counts lines."""
 
-    def __init__(self, file: IO[str], path: Path) -> None:
+    def __init__(self, file: IO[str], path: str) -> None:
         self._file, self._text, self._at, self._indent = file, "", 0, 0
         self.path, self.line = path, 1
 
@@ -73,28 +50,33 @@ class _Scanner:
         """Decode the next value. After a RowError, the scanner is still at its start."""
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
+                value, end = DECODER.raw_decode(self._text, self._at)
                 if end + _LONGEST_LITERAL < len(self._text) or not self._read_more():
                     break
+                del value
             except json.JSONDecodeError as error:
                 may_go_on = error.msg.startswith("Unterminated") or error.pos + _LONGEST_LITERAL > len(self._text)
                 problem = self._describe(error)
                 if may_go_on and len(self._text) - self._at > MAX_CHARACTERS:
                     raise RowError(TOO_LARGE) from None
+                if may_go_on:
+                    check_value_count(self._text, self._at)
                 if not (may_go_on and self._read_more()):
                     raise RowError(problem) from None
             except ValueError:
                 raise RowError("a number has too many digits") from None
         if end - self._at > MAX_CHARACTERS:
             raise RowError(TOO_LARGE)
+        check_value_count(self._text, self._at, end)
         self._move_to(end)
         return value
 
-    def skip_record(self) -> None:
-        """Move to the next line that opens an object and is indented no further than this one."""
+    def skip_record(self, *, lists_too: bool) -> None:
+        """Move to the next line that opens an object, or a list too, and is indented no further than this one."""
         margin = self._text[self._text.rfind("\n", 0, self._at) + 1 : self._at]
         self._indent = max(self._indent, 0 if margin.strip() else len(margin))  # the margin may have been let go
-        opening = re.compile(rf"\n[ \t]{{0,{self._indent}}}(?=\{{)")
+        openers = r"[{\[]" if lists_too else "[{]"
+        opening = re.compile(rf"\n[ \t]{{0,{self._indent}}}(?={openers})")
         while not (found := opening.search(self._text, self._at)):
             self._move_to(max(self._at, len(self._text) - 1 - self._indent))
             if not self._read_more():
@@ -112,29 +94,62 @@ class _Scanner:
         self._at = place
 
     def _read_more(self) -> bool:
-        if more := self._file.read(max(_CHUNK, len(self._text) - self._at)):
+        if more := self._file.read(min(max(_CHUNK, len(self._text) - self._at), _LARGEST_CHUNK)):
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)
 
 
 def json_records(source: TextFile) -> Records:
-    """Yield the rows of an array, one object, an array under one key of an object, or objects one after another."""
-    is_wrapped = _is_wrapped(source)
+    """Yield the rows of an array, one object, an array under one key of an object, or objects one after another.
+
+    A bare list of messages, in place of an object, is the row `{"messages": [...]}`.
+    """
+    for line, value in _values(source):
+        is_dialogue = isinstance(value, list) and any(map(_is_message, value))
+        yield line, {"messages": value} if is_dialogue else value
+
+
+def _values(source: TextFile) -> Records:
+    is_wrapped, holds_arrays = _is_wrapped(source), _holds_arrays_of_rows(source)
     with source.open() as file:
-        scanner = _Scanner(file, source.path)
+        scanner = _Scanner(file, str(source.path))
         if is_wrapped:
             yield from _wrapped(scanner)
-        opens_with_array = scanner.peek() == "["
         while first := scanner.peek():
             line = scanner.line
-            if first == "[" and opens_with_array:
+            if first == "[" and holds_arrays:
                 yield from _array(scanner)
             elif not scanner.take(","):
                 try:
                     yield line, scanner.value()
                 except RowError as problem:
                     yield line, problem
-                    scanner.skip_record()
+                    scanner.skip_record(lists_too=first == "[")
+
+
+def _holds_arrays_of_rows(source: TextFile) -> bool:
+    """Tell whether the file opens with an array that holds rows, and is not itself a dialogue."""
+    with source.open() as file:
+        scanner = _Scanner(file, str(source.path))
+        if scanner.peek() != "[":
+            return False
+        count = 0
+        with suppress(InputError):  # it is reported when the rows are read
+            for _, item in islice(_array(scanner), _ITEMS_EXAMINED):
+                if not _is_message(item, strictly=True):
+                    return True
+                count += 1
+        return not count
+
+
+def _is_message(item: object, *, strictly: bool = False) -> bool:
+    """Tell whether an item has a speaker and words. `strictly`, it has nothing that would make it a row of a table."""
+    if not isinstance(item, dict):
+        return False
+    names = set(map(normal, item))
+    if names.isdisjoint(("role", "from")) or names.isdisjoint(("content", "value", "parts", "tool_calls")):
+        return False
+    return not strictly or names.isdisjoint(KNOWN | _OF_A_MESSAGE_TABLE)
 
 
 def _array(scanner: _Scanner) -> Records:
@@ -158,13 +173,13 @@ def _required_value(scanner: _Scanner) -> object:
 def _is_wrapped(source: TextFile) -> bool:
     """Tell whether the file is one object that holds the rows, and is not a row itself."""
     with source.open() as file:
-        scanner = _Scanner(file, source.path)
+        scanner = _Scanner(file, str(source.path))
         try:
             if scanner.peek() != "{" or not isinstance(whole := scanner.value(), dict) or scanner.peek():
                 return False
         except RowError as problem:
             with suppress(InputError):  # what is too large for a row is a wrapper if rows are found in it
-                return str(problem) == TOO_LARGE and any(_wrapped(scanner))
+                return str(problem) in (TOO_LARGE, TOO_MANY_VALUES) and any(_wrapped(scanner))
             return False
     holders = [key for key, value in whole.items() if isinstance(value, list) and value and _is_row(key, value[0])]
     return bool(holders) and not any(normal(key) in KNOWN for key in whole if key not in holders)
@@ -172,6 +187,8 @@ def _is_wrapped(source: TextFile) -> bool:
 
 def _is_row(key: str, item: object) -> bool:
     """Tell whether an item of the array under `key` is a row, and not a tool or a message."""
+    if isinstance(item, list):
+        return normal(key) in ("data", "rows", "train", "conversations", "dialogues") and any(map(_is_message, item))
     if not isinstance(item, dict) or normal(key) in ("tools", "functions"):
         return False
     return {"role", "from"}.isdisjoint(map(normal, item))
@@ -180,10 +197,11 @@ def _is_row(key: str, item: object) -> bool:
 def _wrapped(scanner: _Scanner) -> Records:
     """Yield the rows under one key of an object."""
     scanner.take("{")
-    holder = None
+    holder, passed_over = None, 0
     while not scanner.take("}"):
         key = str(_required_value(scanner))
         scanner.take(":")
+        passed_over += 1
         if scanner.peek() != "[":
             _required_value(scanner)
         else:
@@ -197,4 +215,8 @@ def _wrapped(scanner: _Scanner) -> Records:
                     holder = key
                 if key == holder:
                     yield line, item
+                elif (passed_over := passed_over + 1) > MAX_VALUES:
+                    break
+        if passed_over > MAX_VALUES or (key != holder and normal(key) in KNOWN):
+            raise InputError(f"{scanner.path}, line {scanner.line}: {TOO_LARGE}, or {MAX_VALUES:,} keys and values.")
         scanner.take(",")
