@@ -30,7 +30,7 @@ def test_a_list_a_dataset_and_a_file_train_alike():
         ("sft", {"messages": "why"}, "field 'messages' must be a list of messages, not 'why'"),
         ("sft", {"messages": [user("why"), {"role": "assistant"}]}, r"field 'messages\[1\].content' must be text"),
         ("sft", {"messages": [{"speaker": "human", "value": "why"}]}, r"field 'messages\[0\]' must be a message"),
-        ("sft", {"messages": [assistant("no") | {"weight": 0.5}]}, r"field 'messages\[0\].weight' must be 0 or 1"),
+        ("sft", {"messages": [assistant("no") | {"weight": -1}]}, r"field 'messages\[0\].weight' must be a number"),
         ("sft", {"messages": [user([{"type": "image_url"}])]}, "field .* has a part of type 'image_url'"),
         ("sft", {"messages": [user("\ud83d"), assistant("no")]}, r"field 'messages\[0\].content' holds half of a"),
         ("sft", {"text": "why"}, "field 'messages' is missing"),

@@ -17,7 +17,8 @@ class Inspect:
     examples: int = setting(3, "How many examples to show.", least=0)
 
     def run(self) -> int:
-        from truestep.cli.inputs import first_rows, holds_pairs, read_inputs
+        from truestep.cli.inputs import first_rows, read_inputs
+        from truestep.data.formats.columns import holds_pairs
         from truestep.tracking.console import show_messages
 
         show_messages()

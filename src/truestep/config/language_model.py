@@ -33,7 +33,9 @@ class LanguageModelArguments(RunArguments):
     max_length: int | None = setting(1024, "Cut sequences, or split plain text, at this many tokens.", least=2)
     truncation_mode: Literal["keep_start", "keep_end"] = setting("keep_start", "Which end of a long sequence stays.")
     columns: str | None | dict[str, str] = setting(  # noqa: RUF036, as `HfArgumentParser` fails on the usual order
-        None, "Which column plays which role, as in prompt=Question,completion=Answer. Unset: told by their names."
+        None,
+        "Which column plays which role, as in prompt=Question,completion=Answer. Also train=, weight= and ignore=. "
+        "Unset: told by their names.",
     )
     encoding: str | None = setting(None, "Of data files with no byte order mark. Unset: UTF-8, UTF-16 or Windows-1252.")
     as_chat: bool | None = setting(
@@ -67,15 +69,19 @@ class LanguageModelArguments(RunArguments):
         for name, column in pairs:
             if not isinstance(column, str) or not column.strip():
                 raise ValueError(f"{name!r} has no column. Write role=column, as in prompt=Question,completion=Answer")
-            if (role := role_named(name)) in chosen:
+            if (role := role_named(name)) not in chosen:
+                chosen[role] = column.strip()
+            elif role == "ignore":
+                chosen[role] += f",{column.strip()}"
+            else:
                 raise ValueError(f"the {role} is named twice")
-            chosen[role] = column.strip()
         return chosen
 
     def _conflicts(self) -> Iterator[str]:
         yield from super()._conflicts()
         try:
-            _ = self._columns
+            if "weight" in self._columns and self.weight_column:
+                yield "columns and weight_column both name the rows' weights. Give one of them."
         except ValueError as problem:
             yield f"columns: {problem}."
         try:

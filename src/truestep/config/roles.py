@@ -1,6 +1,9 @@
 """The names that people give to columns, by the role that a column plays."""
 
+import json
 import re
+import shlex
+from collections.abc import Mapping
 from functools import lru_cache
 
 ALIASES: dict[str, tuple[str, ...]] = {
@@ -15,9 +18,23 @@ ALIASES: dict[str, tuple[str, ...]] = {
     "history": ("history",),
     "tools": ("tools", "functions"),
     "chat_template_kwargs": ("chat_template_kwargs",),
+    "tool_config": ("toolconfig", "tool_config"),
+    "reasoning": (
+        *("reasoning", "reasoning_content", "reasoning_trace", "thinking", "think", "thought", "thoughts"),
+        *("cot", "complex_cot", "long_cot", "chain_of_thought", "rationale"),
+    ),
+    "answer_a": ("answer_a", "response_a", "output_a", "completion_a", "conversation_a"),
+    "answer_b": ("answer_b", "response_b", "output_b", "completion_b", "conversation_b"),
+    "winner": ("winner", "preference", "preferred", "better", "choice", "vote", "better_response_id"),
 }
+ABOUT_TRAINING = ("train", "weight", "ignore")
+"""What `--columns` can also say of a column, in any format: it picks the rows, weights them, or is not read."""
+
+_ORDINARY_WORDS = ("reasoning", "winner")  # their names are too common to tell a header from data
 KNOWN = frozenset(
-    {name for names in ALIASES.values() for name in names} | {"input_ids", "prompt_ids", "chosen_ids", "rejected_ids"}
+    {name for role, names in ALIASES.items() if role not in _ORDINARY_WORDS for name in names}
+    | {"input_ids", "prompt_ids", "chosen_ids", "rejected_ids", "chosen_messages", "rejected_messages"}
+    | {"contents", "text_input", "input_text", "output_text", "message_id", "parent_id"}
 )
 
 
@@ -29,7 +46,25 @@ def normal(name: object) -> str:
 
 def role_named(name: str) -> str:
     """Return the role that `--columns` means by a name. `input` is the context, as in Alpaca."""
-    for role in ("context", *ALIASES):
-        if normal(name) in ALIASES[role]:
+    for role in ("context", *ALIASES, *ABOUT_TRAINING):
+        if normal(name) in ALIASES.get(role, (role,)):
             return role
-    raise ValueError(f"{name!r} is not a role. The roles are {', '.join(ALIASES)}")
+    raise ValueError(f"{name!r} is not a role. The roles are {', '.join([*ALIASES, *ABOUT_TRAINING])}")
+
+
+def ignored_columns(chosen: Mapping[str, str]) -> list[str]:
+    """List the columns that `ignore` names. It is the one role that may have several."""
+    return chosen["ignore"].split(",") if "ignore" in chosen else []
+
+
+def columns_flag(chosen: Mapping[str, str], **more: object) -> str:
+    """Spell the `--columns` that adds `more` to what is chosen already, ready to be pasted into a shell."""
+    roles = {role: column for role, column in chosen.items() if column not in more.values()}
+    roles |= {role: str(column) for role, column in more.items()}
+    roles.pop("ignore", None)
+    ignored = [*ignored_columns(chosen), *([str(more["ignore"]).replace(",", " ")] if "ignore" in more else [])]
+    if any("," in column for column in roles.values()):
+        text = json.dumps(roles | ({"ignore": ",".join(ignored)} if ignored else {}), ensure_ascii=False)
+    else:
+        text = ",".join([*map("=".join, roles.items()), *(f"ignore={column}" for column in ignored)])
+    return f"`--columns {shlex.quote(text)}`"

@@ -28,10 +28,10 @@ class Side:
         if not self._choice:
             self._choice.append(self._choose(table, recogniser))
         held = self._choice[0]
-        return (read for read in rows if held[read.number - 1] == self.is_held)
+        return (read for read, is_held in zip(rows, held, strict=False) if is_held == self.is_held)
 
     def _choose(self, table: Table, recogniser: Recogniser) -> NDArray[np.bool_]:
-        """Return the mask of held-out rows. Bad rows stay on the training side, where they are reported."""
+        """Return the mask of held-out rows. Rows with no content stay on the training side, which reports them."""
         keys, is_good = array("q"), bytearray()
         for read in recogniser.rows(table):
             is_good.append(read.content is not None)

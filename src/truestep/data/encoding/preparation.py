@@ -9,24 +9,30 @@ import numpy as np
 
 from truestep.config.roles import normal
 from truestep.data.encoding import store
+from truestep.data.encoding.answers import has_an_empty_answer, weighs_a_question, why_nothing_is_trained
 from truestep.data.encoding.encoder import Encoder
 from truestep.data.encoding.packing import pack
 from truestep.data.encoding.recipe import TokenRecipe
-from truestep.data.encoding.statistics import DataStatistics, looks_like_weights, number_in
+from truestep.data.encoding.statistics import DataStatistics, number_in
 from truestep.data.encoding.summary import Summariser
 from truestep.data.encoding.tokenizer_calls import Batcher, Plan
 from truestep.data.examples import Example, TokenSequence
-from truestep.data.formats.catalog import Completions, Content, Dialogue, Text, prompt_of
 from truestep.data.formats.columns import Read, Recogniser
+from truestep.data.formats.content import Content, Dialogue, Text, prompt_of
 from truestep.data.formats.fields import as_text
-from truestep.data.formats.messages import has_null_argument
+from truestep.data.formats.other_columns import OtherColumns
+from truestep.data.formats.tools import has_null_argument
 from truestep.data.reading.tables import Record, Table
-from truestep.data.rows import RowError, row_count
+from truestep.data.rows import MAX_BYTES_HELD, RowError, bytes_held, row_count
 from truestep.data.sampling import permutation
 from truestep.errors import InputError, suggestion
 
 _MAYBE_FILLED_IN = "a tool call has a null argument, which Arrow may have filled in (store arguments as JSON text)"
 _BATCH_ROWS, _BATCH_CHARACTERS = 128, 1_000_000
+_ASKS_FOR_A_QUESTION = (
+    "a turn that is not the assistant's is marked to be trained, but only the assistant's turns are "
+    "(--assistant_only_loss false trains every turn)"
+)
 _ONLY_THE_ASSISTANT = (
     "only the assistant's turns are trained, unlike in TRL. assistant_only_loss=False trains every token."
 )
@@ -45,9 +51,14 @@ class Preparation:
         self.recipe, self.table, self.truncate = recipe, table, recipe.truncation
         self.advance, self._is_lazy = advance or (lambda _: None), advance is None
         self.statistics = DataStatistics(recipe.truncation.max_length, recipe.defers_numbers)
-        self.recogniser, self._batcher = Recogniser(recipe.formats, recipe.columns), Batcher(recipe.tokenizer)
+        obeys_flags = not (recipe.defers_numbers or recipe.keeps_columns)
+        own_reader = self._formatted if recipe.format_row else None
+        self.recogniser = Recogniser(recipe.formats, recipe.columns, recipe.weight_column, obeys_flags, own_reader)
+        self._batcher = Batcher(recipe.tokenizer)
         options = recipe.completion_only, recipe.assistant_only, recipe.as_chat, recipe.day
         self.encoder, self._summariser = Encoder(recipe.tokenizer, *options), Summariser()
+        self._longest_dropped = 0
+        """The tokens of the longest row that is dropped for its length."""
         self._prompt_keys = array("q")
         """A hash of each kept row's prompt, to find those that another dataset has too."""
 
@@ -67,7 +78,7 @@ class Preparation:
 
     def _tokenised(self) -> Iterator[Example]:
         """Yield each row's examples. Bad rows raise once all are counted, or at the first if the pass is lazy."""
-        statistics, batch, size, is_empty = self.statistics, [], 0, True
+        statistics, batch, size, held, is_empty = self.statistics, [], 0, 0, True
         is_from_arrow = not self.recipe.format_row and any(part.is_arrow for part in self.table.parts)
         for read in map(self._with_weight_named, self._rows()):
             statistics.rows += 1
@@ -76,13 +87,14 @@ class Preparation:
             if (plan := self._plan(read)) is not None:
                 batch.append((read, plan))
                 size += sum(map(len, plan.texts))
-            elif self._is_lazy and not self.recipe.skips_bad_rows:
+                held += bytes_held(read.record.fields)
+            elif self._is_lazy and not self.recipe.skips_bad_rows and not read.is_left_out:
                 break
-            if len(batch) >= _BATCH_ROWS or size >= _BATCH_CHARACTERS:
+            if len(batch) >= _BATCH_ROWS or size >= _BATCH_CHARACTERS or held >= MAX_BYTES_HELD:
                 for example in self._finish(batch):
                     is_empty = False
                     yield example
-                batch, size = [], 0
+                batch, size, held = [], 0, 0
         last = list(self._finish(batch))
         files = self.table.data_files
         statistics.cautions = [file.caution for file in files if file.caution]
@@ -93,10 +105,6 @@ class Preparation:
         yield from last
 
     def _rows(self) -> Iterator[Read]:
-        if self.recipe.format_row:
-            records = (record for part in self.table.parts for record in part.records())
-            yield from (self._formatted(number, record) for number, record in enumerate(records, 1))
-            return
         rows = self.recogniser.rows(self.table, self._note_shape)
         yield from self.table.side.select(rows, self.table, self.recogniser) if self.table.side else rows
 
@@ -107,32 +115,31 @@ class Preparation:
             return read._replace(record=read.record._replace(fields={**fields, column: fields[alike[0]]}))
         return read
 
-    def _note_shape(self, name: str, unused: list[str]) -> None:
-        statistics, weight = self.statistics, self.recipe.weight_column and normal(self.recipe.weight_column)
+    def _note_shape(self, name: str, others: OtherColumns) -> None:
+        statistics = self.statistics
         statistics.formats = list(dict.fromkeys([*statistics.formats, name]))
-        unused = [] if self.recipe.keeps_columns else [str(it) for it in unused if normal(it) != weight]
-        statistics.unused = list(dict.fromkeys([*statistics.unused, *unused]))
+        statistics.doubts |= others.doubts
+        if not self.recipe.keeps_columns:
+            statistics.unused = list(dict.fromkeys([*statistics.unused, *others.unused]))
 
-    def _formatted(self, number: int, record: Record) -> Read:
-        if number == 1:  # the function may use any column, but not as weights
-            self._note_shape("formatting_func", list(filter(looks_like_weights, record.fields)))
-        if record.problem or not self.recipe.format_row:
-            return Read(number, record, None, record.problem)
+    def _formatted(self, record: Record) -> Text:
+        assert self.recipe.format_row
         try:
             text = self.recipe.format_row(dict(record.fields))
         except Exception as error:
             if not self.recipe.skips_bad_rows:
                 raise InputError(f"{record.origin}: formatting_func raised {error!r:.200}.") from error
-            return Read(number, record, None, f"formatting_func raised {error!r:.200}")
+            raise RowError(f"formatting_func raised {error!r:.200}") from None
         if not isinstance(text, str):
             raise InputError(f"{record.origin}: formatting_func must return text, not {text!r:.80}.")
-        try:
-            return Read(number, record, Text(as_text(text, "text")), None)
-        except RowError as problem:
-            return Read(number, record, None, str(problem))
+        return Text(as_text(text, "text"))
 
     def _plan(self, read: Read) -> Plan | None:
         statistics, encoder, origin = self.statistics, self.encoder, read.record.origin
+        if read.is_left_out:
+            statistics.drop(str(read.problem), origin)
+            self.advance(1)
+            return None
         try:
             if read.content is None:
                 raise RowError(read.problem)
@@ -145,11 +152,17 @@ class Preparation:
             statistics.add("bad_rows", f"{origin}: {problem}")
             self.advance(1)
             return None
-        for remark in sorted(encoder.remarks):
+        for remark in sorted({*encoder.remarks, *read.remarks}):
             statistics.add(remark, origin)
+        if (
+            not encoder.trains_whole_dialogues
+            and not self.recipe.needs_every_sequence
+            and weighs_a_question(read.content)
+        ):
+            statistics.add(_ASKS_FOR_A_QUESTION, origin)
         if encoder.style not in statistics.styles:
             statistics.styles.append(encoder.style)
-        if _has_an_empty_answer(read.content):
+        if has_an_empty_answer(read.content):
             statistics.add("empty_answer_rows", origin)
         is_by_default = encoder.assistant_only is None and not encoder.trains_whole_dialogues
         if not statistics.notes and is_by_default and isinstance(read.content, Dialogue) and not plan.are_plain:
@@ -169,11 +182,16 @@ class Preparation:
             kept = self.truncate.max_prompt_length
             statistics.add(f"the prompt is cut to its last max_prompt_length={kept} tokens", origin)
             whole = [sequence[surplus:] for sequence in whole]
+        whole = [sequence.weighted(read.weight) for sequence in whole]
         is_long = limit is not None and max(map(len, whole), default=0) > limit
         sequences = tuple(it for it in map(self.truncate, whole) if it.trained_count)
         groups, needs_all = [sequences], self.recipe.needs_every_sequence
         if not sequences or (needs_all and len(sequences) < len(whole)):
-            statistics.add("dropped_rows", origin)
+            if whole and (all if needs_all else any)(it.trained_count for it in whole):
+                statistics.drop(f"with no token to train{statistics.within}", origin)
+                self._longest_dropped = max(self._longest_dropped, *map(len, whole))
+            else:
+                statistics.drop(why_nothing_is_trained(read.content), origin)
             return []
         if is_long and limit and self.truncate.splits_text and isinstance(read.content, Text):
             statistics.add("split_rows", origin)
@@ -202,17 +220,12 @@ class Preparation:
                 raise InputError(heading + places + (f"\nThat is every row of {name}." if bad > 1 else ""))
             raise InputError(f"{heading}{places}\n--on_bad_row skip drops and counts such rows.")
         if is_empty:
-            raise InputError(f"{name}: none of its {statistics.rows:,} rows has a token to train{statistics.within}.")
-
-
-def _has_an_empty_answer(content: Content) -> bool:
-    if isinstance(content, Dialogue):
-        turns = content.messages
-    elif not isinstance(content, Completions):
-        return False
-    elif isinstance(content.prompt, str):
-        return not all(map(str.strip, content.completions))
-    else:
-        turns = [turn for completion in content.completions for turn in completion]
-    answers = (it for it in turns if it["role"] == "assistant" and it.get("weight") != 0)
-    return any(not it["content"].strip() and "tool_calls" not in it for it in answers)
+            causes = [f"{row_count(count)} {reason}" for reason, count in statistics.drops.items()]
+            causes += [f"{row_count(bad)} that cannot be read"] if bad else []
+            advice = list(statistics.doubts.values())
+            if statistics.max_length and self._longest_dropped:
+                advice.insert(0, f"`--max_length {self._longest_dropped}` leaves room for the answers.")
+            summary = (
+                f"{name}: none of its {statistics.rows:,} rows has a token to train. It has {', and '.join(causes)}."
+            )
+            raise InputError(" ".join([summary, *advice]))

@@ -3,26 +3,24 @@
 import logging
 import reprlib
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from truestep.config.roles import normal
+from truestep.data.formats.fields import number
 from truestep.data.rows import RowError, row_count
 from truestep.errors import first_few
 
 log = logging.getLogger(__name__)
 
 _KEPT = 5
-_BOOLEANS = {"true": 1, "false": 0}
+_DROPPED = "dropped: "
 _EVENTS = {
     "bad_rows": "Skipped {rows} that cannot be read:\n{places}",
     "identical_rows": "In {rows}, chosen and rejected are the same{within}: {places}.",
     "empty_answer_rows": "In {rows}, an answer is empty: {places}.",
     "split_rows": "Split {rows} of plain text into pieces of max_length={max_length}: {places}.",
     "cut_rows": "Cut {rows} to max_length={max_length}: {places}.",
-    "dropped_rows": "Dropped {rows} with no token to train{within}: {places}.",
 }
 
 
@@ -37,10 +35,12 @@ class DataStatistics:
     formats: list[str] = field(default_factory=list)
     styles: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
+    doubts: dict[str, str] = field(default_factory=dict)
+    """A warning for each column that is not used, though it looks as if it should be."""
     notes: list[str] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)
     events: dict[str, list[Any]] = field(default_factory=dict)
-    """For one of `_EVENTS`, or a remark: how many rows, then the first few of them."""
+    """For one of `_EVENTS`, a reason to drop rows, or a remark: how many rows, then the first few of them."""
     numbers: dict[str, int] = field(default_factory=dict)
     """The columns with a number in the first kept row, each with a checksum of its numbers in all rows."""
     not_numbers: dict[str, str] = field(default_factory=dict)
@@ -63,6 +63,10 @@ class DataStatistics:
         if len(entry) <= _KEPT:
             entry.append(place)
 
+    def drop(self, reason: str, place: str) -> None:
+        """Count a sound row that is not trained. The reason completes "Dropped 3 rows ..."."""
+        self.add(_DROPPED + reason, place)
+
     def rename_places(self, renamed: Callable[[str], str]) -> None:
         """Name the files as they are called now, since cached tokens may come from a copy."""
         self.events = {event: [it[0], *map(renamed, it[1:])] for event, it in self.events.items()}
@@ -70,7 +74,12 @@ class DataStatistics:
         self.not_numbers = {column: renamed(it) for column, it in self.not_numbers.items()}
 
     def count(self, event: str) -> int:
-        return self.events.get(event, [0])[0]
+        return sum(self.drops.values()) if event == "dropped_rows" else self.events.get(event, [0])[0]
+
+    @property
+    def drops(self) -> dict[str, int]:
+        """The number of dropped rows, by their reason."""
+        return {event.removeprefix(_DROPPED): it[0] for event, it in self.events.items() if event.startswith(_DROPPED)}
 
     def places(self, event: str, separator: str = "; ", shown: int = 3) -> str:
         count, *first = self.events[event]
@@ -78,7 +87,7 @@ class DataStatistics:
 
     @property
     def counts(self) -> dict[str, int]:
-        return {"rows": self.rows} | {event: self.count(event) for event in _EVENTS}
+        return {"rows": self.rows} | {event: self.count(event) for event in (*_EVENTS, "dropped_rows")}
 
     @property
     def within(self) -> str:
@@ -94,34 +103,29 @@ class DataStatistics:
             rows = row_count(self.count(event))
             places = self.places(event, "\n", _KEPT) if event == "bad_rows" else self.places(event)
             details = {"rows": rows, "places": places, "within": self.within, "max_length": self.max_length}
-            yield event, _EVENTS[event].format(**details) if event in _EVENTS else f"In {rows}, {event}: {places}."
+            if event.startswith(_DROPPED):
+                yield event, f"Dropped {rows} {event.removeprefix(_DROPPED)}: {places}."
+            else:
+                yield event, _EVENTS[event].format(**details) if event in _EVENTS else f"In {rows}, {event}: {places}."
 
     def tell_findings(self, name: str) -> None:
-        tell_unused(name, [it for it in self.unused if not (self.defers_numbers and it in self.numbers)])
+        self.tell_unused(name, lambda column: not (self.defers_numbers and column in self.numbers))
         for note in self.notes:
             log.info(f"{name}: {note}")
         for sentence in (*self.cautions, *(sentence for _, sentence in self.warnings())):
             log.warning(sentence)
 
-
-def tell_unused(name: str, columns: Sequence[str]) -> None:
-    """Log the columns of a dataset that nothing reads, with a warning for one that looks like weights."""
-    if others := [repr(it) for it in columns if not looks_like_weights(it)]:
-        log.info(f"{name}: these fields are not used: {first_few(others, ', ', shown=10)}.")
-    for column in filter(looks_like_weights, columns):
-        log.warning(f"{name}: {column!r} does not weight the rows. If it should, set weight_column={column!r}.")
-
-
-def looks_like_weights(column: str) -> bool:
-    return normal(column) in ("weight", "weights", "sample_weight", "loss_weight")
+    def tell_unused(self, name: str, is_unread: Callable[[str], bool]) -> None:
+        """Log the columns that nothing reads, with a warning for each that looks as if it should be."""
+        if unused := [repr(column) for column in self.unused if is_unread(column)]:
+            log.info(f"{name}: these fields are not used: {first_few(unused, ', ', shown=10)}.")
+        for column in filter(is_unread, self.doubts):
+            log.warning(f"{name}: {self.doubts[column]}")
 
 
 def number_in(fields: Mapping[str, Any], name: str) -> float:
-    """Read a number that fp32 can hold, or text that spells one or a boolean, as a CSV cell does."""
     if name not in fields:
         raise RowError(f"field {name!r} is missing")
-    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
-        value = _BOOLEANS.get(it.strip().lower(), it) if isinstance(it := fields[name], str) else it
-        if abs(number := float(value)) < 3.4e38:
-            return number
+    if (found := number(fields[name])) is not None:
+        return found
     raise RowError(f"field {name!r} must be a number, not {reprlib.repr(fields[name])}")

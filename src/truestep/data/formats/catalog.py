@@ -1,58 +1,20 @@
-"""The formats that rows come in, and the four kinds of content that they all reduce to."""
+"""The registry of the shapes that rows come in."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import takewhile
-from typing import Any
 
-import numpy as np
-
-from truestep.data.examples import IGNORED_LABEL, shared_length
-from truestep.data.formats import fields as read
+from truestep.config.roles import ALIASES
+from truestep.data.formats import dialogues, pairs, tokens, trees, votes
+from truestep.data.formats.content import Completions, Content, Dialogue, Text, TokenIds
 from truestep.data.formats.fields import Fields
-from truestep.data.formats.messages import Message, holds_messages, messages, template_arguments, transcript, turn
-from truestep.data.rows import RowError
+from truestep.data.formats.pairs import PAIR
 
-_FOR_TEMPLATE = ("tools", "chat_template_kwargs")
-_AROUND_A_PROMPT = ("context", "system", "history", *_FOR_TEMPLATE)
-_PER_TOKEN = ("labels", "attention_mask", "completion_mask", "assistant_masks", "position_ids")
-_PAIR = ("chosen", "rejected")
+__all__ = ["Completions", "Content", "Dialogue", "Format", "Text", "TokenIds"]
 
-
-@dataclass(frozen=True)
-class Text:
-    text: str
-
-
-@dataclass(frozen=True)
-class Dialogue:
-    messages: list[Message]
-    template_arguments: dict[str, Any]
-    is_from_text: bool = False
-    """Whether it was built from text columns, so that a model without a template can train on it as plain text."""
-
-
-@dataclass(frozen=True)
-class Completions:
-    """A prompt with one completion, or with the chosen and the rejected one. All text, or all messages."""
-
-    prompt: Any
-    completions: tuple[Any, ...]
-    template_arguments: dict[str, Any]
-    is_from_text: bool = False
-
-
-@dataclass(frozen=True)
-class TokenIds:
-    """One sequence of a pretokenised row."""
-
-    ids: list[int]
-    labelled: list[bool]
-    masks: dict[str, list[int]] = field(default_factory=dict)
-
-
-Content = Text | Dialogue | Completions | tuple[TokenIds, ...]
+_FOR_TEMPLATE = ("tools", "tool_config", "chat_template_kwargs")
+_AROUND_MESSAGES = ("system", *_FOR_TEMPLATE)
+_AROUND_A_PROMPT = ("context", "history", *_AROUND_MESSAGES)
 
 
 @dataclass(frozen=True)
@@ -63,206 +25,167 @@ class Format:
     read: Callable[[Fields], Content]
     """Makes the content from the row's values, keyed by role."""
     optional: tuple[str, ...] = _FOR_TEMPLATE
-    names: Mapping[str, str] = field(default_factory=dict)
-    """The one column name that a role accepts. Roles not listed accept any of their aliases."""
+    names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The column names of a role, where they are not its usual ones. The first is preferred."""
+    fits: Callable[[Fields], bool] | None = None
+    """Tells this shape by a row's values, where its columns' names are those of another."""
+    regroup: Callable[[trees.Numbered, trees.ByRole], trees.Numbered] | None = None
+    """Turns the rows into others, keyed by role, where a row is more or less than one dialogue."""
+    is_pair: bool = False
+    is_basic: bool = False
+    """Whether messages offer it to a user whose rows have no known shape."""
+    as_chat: bool | None = None
+    """The value of that setting under which alone it applies."""
 
     @property
     def name(self) -> str:
-        return " + ".join(self.names.get(role, role) for role in self.roles)
+        return " + ".join(self.names_of(role)[0] for role in self.roles)
+
+    def names_of(self, role: str) -> tuple[str, ...]:
+        return self.names.get(role) or ALIASES.get(role, (role,))
 
 
-def _exact_names(*roles: str) -> dict[str, str]:
-    return {role: role for role in roles}
+def _only(*roles: str) -> dict[str, tuple[str, ...]]:
+    return {role: (role,) for role in roles}
 
 
 def completions_format(*names: str) -> Format:
     """Describe rows with a `prompt` and a completion under each of `names`: all text, or all messages."""
-    return Format(("prompt", *names), partial(_completions, names=names), names=_exact_names("prompt", *names))
+    read = partial(dialogues.completions, names=names)
+    return Format(("prompt", *names), read, names=_only("prompt", *names), is_basic=True)
+
+
+def _sides(first: str, second: str) -> dict[str, tuple[str, ...]]:
+    stems = [name.removesuffix("_a") for name in ALIASES["answer_a"]]
+    return {
+        role: tuple(f"{stem}{gap}{side}" for stem in stems for gap in ("_", ""))
+        for role, side in zip(votes.ANSWERS, (first, second), strict=True)
+    }
+
+
+def _vote(first: str, second: str) -> Format:
+    read, optional = partial(votes.named_winner, sides=(first, second)), ("prompt", "model_a", "model_b")
+    names = _sides(first, second)
+    return _pair((*votes.ANSWERS, "winner"), read, (*optional, *_AROUND_A_PROMPT), names)
+
+
+_ANSWERED = ("prompt", "completion")
+_GEMINI = {"messages": ("contents",), "system": ("systemInstruction", "system_instruction", "system")}
+_WITH_ROLE = {"utterance": trees.UTTERANCE}
+
+_text = Format(("text",), dialogues.text, (), _only("text"), is_basic=True)
+_dialogue = partial(Format, ("messages",), read=dialogues.dialogue, optional=("reasoning", *_AROUND_MESSAGES))
+_answer = partial(Format, _ANSWERED, dialogues.prompt_with_answer, ("reasoning", *_AROUND_A_PROMPT))
+_tree = partial(Format, read=dialogues.dialogue, optional=())
+_pair = partial(Format, is_pair=True)
+_two_answers = partial(_pair, ("prompt", *PAIR), pairs.after_prompt, _AROUND_A_PROMPT)
+
+SHAPES: dict[str, list[Format]] = {
+    "Tokens": [
+        Format(("input_ids",), tokens.sequences, (*tokens.PER_TOKEN, "loss_mask", "seq_lengths"), is_basic=True)
+    ],
+    "Prompt and completion": [
+        replace(completions_format("completion"), optional=("reasoning", *_FOR_TEMPLATE), as_chat=False),
+        _answer(_only(*_ANSWERED), is_basic=True, as_chat=True),
+    ],
+    "Exchanges": [_dialogue(read=dialogues.exchanges, fits=dialogues.has_exchanges)],
+    "Messages with authors": [_dialogue(names={"system": ("context", "system")}, fits=dialogues.has_authors)],
+    "Messages": [_dialogue(names=_only("messages"), is_basic=True)],
+    "Linked messages": [
+        _tree(
+            ("message_id", "role", "utterance"),
+            optional=("parent_id",),
+            names=_WITH_ROLE
+            | {"message_id": ("message_id", "id"), "parent_id": ("parent_id", "parent", "parent_message_id")},
+            fits=trees.has_parent,
+            regroup=trees.linked,
+        ),
+        _tree(
+            ("conversation_id", "role", "utterance"),
+            names=_WITH_ROLE | {"conversation_id": ("conversation_id", "dialogue_id", "chat_id", "thread_id")},
+            fits=trees.is_message,
+            regroup=trees.linked,
+        ),
+    ],
+    "Nested messages": [
+        _tree(("prompt",), names=_only("prompt"), fits=trees.has_root, regroup=trees.nested),
+        _tree(("role", "utterance", "replies"), names=_WITH_ROLE, fits=trees.is_message, regroup=trees.nested),
+    ],
+    "Text": [_text],
+    "Conversations": [_dialogue(is_basic=True)],
+    "Question and answer": [
+        _answer({"prompt": ("instruction",), "completion": ("output",)}, is_basic=True),
+        _answer(is_basic=True),
+        _answer({"prompt": ("text_input", "input_text"), "completion": ("output", "output_text")}),
+    ],
+    "Contents": [_dialogue(names=_GEMINI, fits=dialogues.has_turns)],
+    "Segments": [Format(("segments",), dialogues.segments, ())],
+    # Pairs
+    "Token pairs": [_pair(("prompt_ids", "chosen_ids", "rejected_ids"), tokens.pair, is_basic=True)],
+    "Prompt and pair": [
+        _pair(("prompt", *PAIR), pairs.as_in_trl, names=_only("prompt", *PAIR), is_basic=True, as_chat=False),
+        _two_answers(_only("prompt", *PAIR), is_basic=True, as_chat=True),
+    ],
+    "Question and pair": [
+        _two_answers({"prompt": ("instruction",)} | _only(*PAIR), is_basic=True),
+        _pair(("messages", *PAIR), pairs.after_messages, _AROUND_MESSAGES, is_basic=True),
+        _two_answers(is_basic=True),
+    ],
+    "Two dialogues": [
+        _pair(PAIR, pairs.implicit_prompt, is_basic=True, as_chat=False),
+        _pair(PAIR, pairs.transcripts, is_basic=True, as_chat=True),
+        _pair(
+            PAIR,
+            pairs.after_any_prompt,
+            ("prompt", *_AROUND_MESSAGES),
+            {"prompt": ("prompt_messages", "prompt", "messages")} | {side: (f"{side}_messages",) for side in PAIR},
+        ),
+    ],
+    "Rejected response": [
+        _pair(
+            ("messages", "rejected"),
+            pairs.dialogue_with_rejected,
+            _AROUND_MESSAGES,
+            {"rejected": ("rejected_response", "rejected_messages")},
+        ),
+        _two_answers({"chosen": ALIASES["completion"], "rejected": ("rejected_response",)}),
+    ],
+    "Candidates": [_pair(("messages",), pairs.candidates, _AROUND_MESSAGES, fits=pairs.has_candidates)],
+    "Scored completions": [_pair(("messages", "completions"), pairs.scored_completions, _AROUND_MESSAGES, _GEMINI)],
+    "Vote": [
+        _vote("a", "b"),
+        _vote("0", "1"),
+        _vote("1", "2"),
+        _pair(
+            ("prompt", *votes.ANSWERS, "winner"),
+            votes.first_is_better,
+            names={"prompt": ("history",), "answer_a": ("human_ref_a",), "answer_b": ("human_ref_b",)}
+            | {"winner": ("labels",)},
+        ),
+    ],
+    "Two scores": [
+        _pair(
+            (*votes.ANSWERS, "score_a", "score_b"),
+            votes.higher_score,
+            ("prompt", "winner_tie", *_AROUND_A_PROMPT),
+            {f"score_{side}": (f"winner_model_{side}", f"score_{side}", f"rating_{side}") for side in "ab"},
+        )
+    ],
+}
+"""Each shape with its variants, in order of precedence, since a row may have the columns of several."""
 
 
 def sft_formats(text_field: str = "text", as_chat: bool | None = None) -> list[Format]:
-    """List the formats of SFT in order of precedence, since a row may have the fields of several."""
-    tokens = Format(("input_ids",), _tokens, (*_PER_TOKEN, "seq_lengths"))
-    plain = Format(("text",), lambda fields: Text(read.text(fields, "text")), (), {"text": text_field})
     if text_field != "text":
-        return [tokens, plain]
-    roles = ("prompt", "completion")
-    exchange = partial(Format, roles, _prompt_with_answer, _AROUND_A_PROMPT)
-    dialogue = partial(Format, ("messages",), _dialogue, ("system", *_FOR_TEMPLATE))
-    exchanges = [exchange({"prompt": "instruction", "completion": "output"}), exchange()]
-    return [
-        tokens,
-        exchange(_exact_names(*roles)) if as_chat else completions_format("completion"),
-        dialogue(_exact_names("messages")),
-        *([dialogue(), *exchanges, plain] if as_chat else [plain, dialogue(), *exchanges]),
-    ]
+        return [*SHAPES["Tokens"], replace(_text, names={"text": (text_field,)})]
+    formats = _formats(as_chat, is_pair=False)
+    return [*(it for it in formats if it is not _text), _text] if as_chat else formats
 
 
 def pair_formats(as_chat: bool | None = None) -> list[Format]:
-    roles = ("prompt", *_PAIR)
-    answered = partial(Format, roles, _prompt_with_pair, _AROUND_A_PROMPT)
-    return [
-        Format(("prompt_ids", "chosen_ids", "rejected_ids"), _token_pair),
-        answered(_exact_names(*roles)) if as_chat else completions_format(*_PAIR),
-        answered({"prompt": "instruction"} | _exact_names(*_PAIR)),
-        Format(("messages", *_PAIR), _messages_with_pair, ("system", *_FOR_TEMPLATE)),
-        answered(),
-        Format(_PAIR, _transcripts if as_chat else _pair_with_implicit_prompt),
-    ]
+    return _formats(as_chat, is_pair=True)
 
 
-def prompt_of(content: Content) -> object:
-    """Return a row's prompt, in a form that is equal for rows that ask the same."""
-    if isinstance(content, tuple):
-        first = content[0]
-        marks = np.array([first.labelled, *first.masks.values()]).all(axis=0)
-        return first.ids[: int(np.argmax(marks)) or None] if marks.size else []
-    if isinstance(content, Text):
-        return content.text
-    prompt = content.messages[:-1] or content.messages if isinstance(content, Dialogue) else content.prompt
-    if isinstance(prompt, str):
-        # An implicit prompt ends with whatever words its two answers happen to open with.
-        return prompt.rpartition("\n\nAssistant:")[0] or prompt
-    return prompt[0]["content"] if len(prompt) == 1 else [message["content"] for message in prompt]
-
-
-def _with_system(fields: Fields, turns: list[Message]) -> list[Message]:
-    if not (system := read.optional_text(fields, "system")) or turn("system", system) in turns[:1]:
-        return turns
-    if turns[0]["role"] == "system":
-        raise RowError("field 'system' differs from the system turn that the messages open with")
-    return [turn("system", system), *turns]
-
-
-def _dialogue(fields: Fields) -> Dialogue:
-    return Dialogue(_with_system(fields, messages(fields, "messages")), template_arguments(fields))
-
-
-def _all_text_or_all_messages(fields: Fields, *names: str) -> list[Any]:
-    if holds_messages(read.required(fields, names[0])):
-        return [messages(fields, name, may_be_one=True) for name in names]
-    return [read.text(fields, name) for name in names]
-
-
-def _completions(fields: Fields, names: tuple[str, ...]) -> Completions:
-    if _repeats_its_prompt(fields, names):
-        return _pair_with_implicit_prompt(fields)
-    if not holds_messages(read.required(fields, "prompt")) and all(holds_messages(fields.get(it)) for it in names):
-        if names == _PAIR:
-            return _prompt_with_pair(fields)
-        fields = {**fields, "prompt": [turn("user", read.text(fields, "prompt"))]}
-    prompt, *completions = _all_text_or_all_messages(fields, "prompt", *names)
-    if isinstance(prompt, list):
-        return Completions(prompt, _without_prompt(prompt, completions), template_arguments(fields))
-    return Completions(prompt, tuple(completions), template_arguments(fields))
-
-
-def _without_prompt(prompt: list[Message], completions: list[list[Message]]) -> tuple[list[Message], ...]:
-    are_whole = all(len(it) > len(prompt) and it[: len(prompt)] == prompt for it in completions)
-    return tuple(it[len(prompt) :] if are_whole else it for it in completions)
-
-
-def _repeats_its_prompt(fields: Fields, names: tuple[str, ...]) -> bool:
-    """Detect UltraFeedback's format: two whole dialogues, with the user's turn repeated as a text prompt."""
-    if names != _PAIR or not isinstance(fields.get("prompt"), str) or not holds_messages(fields.get("chosen")):
-        return False
-    return any(it["content"] == fields["prompt"] for it in messages(fields, "chosen", may_be_one=True)[:-1])
-
-
-def _pair_with_implicit_prompt(fields: Fields) -> Completions:
-    chosen, rejected = _all_text_or_all_messages(fields, *_PAIR)
-    if isinstance(chosen, str):
-        split = len(chosen[: shared_length(chosen, rejected)].removesuffix(" "))
-        split *= any(map(str.isspace, chosen[: split + 1]))  # less than a word in common is chance
-    else:
-        split = len(list(takewhile(lambda turns: turns[0] == turns[1], zip(chosen[:-1], rejected[:-1], strict=False))))
-    if split == 0:
-        raise RowError("field 'prompt' is missing, and 'chosen' and 'rejected' do not start with a shared one")
-    return Completions(chosen[:split], (chosen[split:], rejected[split:]), template_arguments(fields))
-
-
-def _transcripts(fields: Fields) -> Completions:
-    """Read a pair of whole texts as dialogues, if both mark their speakers."""
-    turns = {name: transcript(it) for name in _PAIR if isinstance(it := fields.get(name), str)}
-    return _pair_with_implicit_prompt({**fields, **turns} if all(turns.values()) else fields)
-
-
-def _prompt_turns(fields: Fields) -> tuple[list[Message], Fields]:
-    """Return the turns before the answer, and the fields with OpenAI's nested `messages` and `tools` lifted out."""
-    prompt = read.required(fields, "prompt")
-    if isinstance(prompt, str) and prompt.lstrip().startswith(('{"messages":', "{'messages':")):
-        prompt = read.unpacked(prompt, "prompt", "an object with 'messages'")
-    if isinstance(prompt, Mapping) and "messages" in prompt:
-        fields = {**fields, "prompt": prompt["messages"], "tools": prompt.get("tools") or fields.get("tools")}
-    if holds_messages(fields["prompt"]):
-        return _with_system(fields, messages(fields, "prompt", may_be_one=True)), fields
-
-    turns = []
-    expected = "a list of [question, answer] pairs"
-    history = [] if fields.get("history") is None else read.unpacked(fields["history"] or [], "history", expected)
-    if not isinstance(history, list) or not all(isinstance(item, list | tuple) and len(item) == 2 for item in history):
-        raise read.wrong_shape("history", expected, history)
-    for question, answer in history:
-        turns += [turn("user", read.as_text(question, "history")), turn("assistant", read.as_text(answer, "history"))]
-    request = read.text(fields, "prompt"), read.optional_text(fields, "context")
-    return _with_system(fields, [*turns, turn("user", "\n\n".join(part for part in request if part))]), fields
-
-
-def _answer(fields: Fields, name: str, *, may_be_packed: bool = True) -> list[Message]:
-    value = read.required(fields, name)
-    if holds_messages(value) and (may_be_packed or not isinstance(value, str)):
-        return messages(fields, name, may_be_one=True)
-    return [turn("assistant", read.as_text(value, name))]
-
-
-def _prompt_with_answer(fields: Fields) -> Dialogue | Completions:
-    prompt, fields = _prompt_turns(fields)
-    if holds_messages(fields["prompt"]):
-        return Completions(prompt, _without_prompt(prompt, [_answer(fields, "completion")]), template_arguments(fields))
-    answer = _answer(fields, "completion", may_be_packed=False)
-    return Dialogue([*prompt, *answer], template_arguments(fields), is_from_text=True)
-
-
-def _prompt_with_pair(fields: Fields) -> Completions:
-    prompt, fields = _prompt_turns(fields)
-    return _pair(prompt, fields, is_from_text=not holds_messages(fields["prompt"]))
-
-
-def _messages_with_pair(fields: Fields) -> Completions:
-    return _pair(_with_system(fields, messages(fields, "messages")), fields, is_from_text=False)
-
-
-def _pair(prompt: list[Message], fields: Fields, *, is_from_text: bool) -> Completions:
-    answers = _without_prompt(prompt, [_answer(fields, name) for name in _PAIR])
-    if all(len(answer) > 1 and answer[0]["role"] in ("system", "user") for answer in answers):
-        return _pair_with_implicit_prompt(fields)  # each is a whole dialogue
-    return Completions(prompt, answers, template_arguments(fields), is_from_text)
-
-
-def _tokens(fields: Fields) -> tuple[TokenIds, ...]:
-    ids = np.array(read.integers(fields, "input_ids"), dtype=np.int64)
-    given = [name for name in _PER_TOKEN if fields.get(name) is not None]
-    columns = {name: np.array(read.integers(fields, name, len(ids)), dtype=np.int64) for name in given}
-    labels = columns.pop("labels", ids)
-    if np.any((labels != ids) & (labels != IGNORED_LABEL)):
-        raise RowError(f"field 'labels' must hold the token of 'input_ids' at the same place, or {IGNORED_LABEL}")
-    unpadded = np.flatnonzero(columns.pop("attention_mask", np.ones_like(ids)))
-
-    restarts = np.flatnonzero(columns.pop("position_ids", np.ones_like(ids))[unpadded][1:] == 0) + 1
-    lengths = np.diff([0, *restarts, len(unpadded)]).tolist()
-    if fields.get("seq_lengths") is not None:
-        lengths = read.integers(fields, "seq_lengths")
-    if sum(lengths) != len(unpadded) or min(lengths, default=-1) < 0:
-        raise read.wrong_shape("seq_lengths", f"lengths that add up to {len(unpadded)}", lengths)
-    is_labelled = labels != IGNORED_LABEL
-    return tuple(
-        TokenIds(
-            ids[at].tolist(), is_labelled[at].tolist(), {name: mask[at].tolist() for name, mask in columns.items()}
-        )
-        for at in np.split(unpadded, np.cumsum(lengths)[:-1])
-    )
-
-
-def _token_pair(fields: Fields) -> tuple[TokenIds, ...]:
-    prompt, *answers = (read.integers(fields, name) for name in ("prompt_ids", "chosen_ids", "rejected_ids"))
-    return tuple(TokenIds(prompt + answer, [False] * len(prompt) + [True] * len(answer)) for answer in answers)
+def _formats(as_chat: bool | None, *, is_pair: bool) -> list[Format]:
+    every = (it for variants in SHAPES.values() for it in variants)
+    return [it for it in every if it.is_pair == is_pair and it.as_chat in (None, bool(as_chat))]

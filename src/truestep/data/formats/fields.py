@@ -1,15 +1,28 @@
 """Reads one field of a row as text, a list or token ids, or raises a `RowError` that says why it cannot."""
 
-import ast
 import reprlib
-import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from truestep.data.reading.json_files import parse_json
-from truestep.data.rows import MAX_CHARACTERS, TOO_LARGE, RowError, check_depth
+from truestep.data.reading.values import parse_json, parse_python
+from truestep.data.rows import MAX_CHARACTERS, TOO_LARGE, RowError
 
 Fields = Mapping[str, Any]
+
+_BOOLEANS = {"true": 1, "false": 0}
+
+
+class LeftOut(RowError):
+    """A sound row is not to be trained. The message completes "Dropped 3 rows ..."."""
+
+
+class Unwanted(RowError):
+    """A field that the row can do without is at fault, so that ignoring its column is a way out."""
+
+    def __init__(self, role: str, problem: str) -> None:
+        super().__init__(f"field {role!r} {problem}")
+        self.role = role
 
 
 def required(fields: Fields, name: str) -> object:
@@ -43,6 +56,40 @@ def optional_text(fields: Fields, name: str) -> str:
     return "" if fields.get(name) is None else text(fields, name)
 
 
+def number(value: Any) -> float | None:
+    """Read a number that fp32 can hold, or text that spells one or a boolean, as a CSV cell does. Otherwise None."""
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        found = float(_BOOLEANS.get(value.strip().lower(), value) if isinstance(value, str) else value)
+        if abs(found) < 3.4e38:
+            return found
+    return None
+
+
+def weight(value: object, name: str) -> float:
+    if (found := number(value)) is None or found < 0:
+        raise wrong_shape(name, "a number of at least 0", value)
+    return found
+
+
+def is_empty(value: object) -> bool:
+    """Tell whether a value is null, a blank cell, or the NaN that pandas has for those."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and value != value)
+
+
+def without_nulls(item: object) -> dict[str, Any]:
+    """Drop the keys that Arrow fills in from other objects, as None. What is no object has no keys."""
+    return {key: value for key, value in item.items() if value is not None} if isinstance(item, Mapping) else {}
+
+
+def objects(fields: Fields, name: str, expected: str) -> list[dict[str, Any]]:
+    value = unpacked(required(fields, name), name, expected)
+    if not isinstance(value, list | tuple) or not value or not all(isinstance(item, Mapping) for item in value):
+        raise wrong_shape(name, expected, value)
+    return list(map(without_nulls, value))
+
+
 def unpacked(value: object, name: str, expected: str) -> object:
     """Parse a list or a mapping that is stored as JSON or as pandas' Python text. An array becomes a list."""
     if not isinstance(value, str):
@@ -53,10 +100,8 @@ def unpacked(value: object, name: str, expected: str) -> object:
         return parse_json(as_text(value, name))
     except ValueError as error:
         try:
-            with warnings.catch_warnings(action="error"):
-                check_depth(parsed := ast.literal_eval(value.strip()))
-            return parsed
-        except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            return parse_python(value)
+        except ValueError:
             raise RowError(f"field {name!r} must be {expected}, but its text is not valid JSON ({error})") from None
 
 

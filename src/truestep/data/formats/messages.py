@@ -1,19 +1,22 @@
-"""Converts messages and tools, as OpenAI and ShareGPT write them, to the form that chat templates take."""
+"""Converts messages, as each tool writes them, to the form that chat templates take."""
 
+import math
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from difflib import get_close_matches
 from functools import lru_cache
-from typing import Any
 
-from truestep.config.roles import normal
-from truestep.data.formats.fields import Fields, as_text, required, unpacked, wrong_shape
-from truestep.data.reading.json_files import parse_json
+from truestep.config.roles import ALIASES, normal
+from truestep.data.formats.content import Message
+from truestep.data.formats.fields import Fields, as_text, required, unpacked, weight, without_nulls, wrong_shape
+from truestep.data.formats.flags import WEIGHTS, plain_name
+from truestep.data.formats.parts import read_parts
+from truestep.data.formats.tools import tool_calls
 from truestep.data.rows import RowError, check_depth
 
-Message = dict[str, Any]
-
+STATED_REASONING = "stated_reasoning"
+"""The key of reasoning that is to be trained under any template. The other keys are a template's own."""
+REASONING_KEYS = (STATED_REASONING, "reasoning_content", "thinking", "reasoning")
 USUAL_ROLES = frozenset({"system", "developer", "user", "assistant", "tool", "ipython"})
 _ROLES = {
     **dict.fromkeys(["human", "prompter"], "user"),
@@ -21,10 +24,9 @@ _ROLES = {
     **dict.fromkeys(["observation", "function", "function_response", "tool_response"], "tool"),
     "tool_call": "function_call",
 }
-_KEYS = {"from": "role", "value": "content"} | {
-    key: key for key in ("role", "content", "weight", "name", "tool_calls", "tool_call_id", "function_call")
+_KEYS = {"from": "role", "value": "content", "tool_call": "function_call"} | {
+    key: key for key in ("role", "content", "name", "tool_calls", "tool_call_id", "function_call")
 }
-_TEXT_PARTS = ("text", "input_text", "output_text")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
 _NAMES_A_SPEAKER = re.compile(
     rf"""["'](role|from)["']\s*:\s*["']\s*({"|".join(sorted({*USUAL_ROLES, *_ROLES}))})\s*["']""", re.IGNORECASE
@@ -51,7 +53,15 @@ def messages(fields: Fields, name: str, *, may_be_one: bool = False) -> list[Mes
         value = [value] if may_be_one and isinstance(value, Mapping) else value
     if not isinstance(value, list | tuple) or not value:
         raise wrong_shape(name, "a list of messages", value)
-    return [_message(item, f"{name}[{index}]") for index, item in enumerate(value)]
+    turns: list[Message] = []
+    for index, item in enumerate(value):
+        if type(item) is dict and len(item) == 2:  # nearly all are this plain, and there may be millions
+            role, content = item.get("role"), item.get("content")
+            if type(role) is str and role in USUAL_ROLES and type(content) is str:
+                turns.append({"role": role, "content": as_text(content, f"{name}[{index}].content")})
+                continue
+        _add(turns, item, f"{name}[{index}]")
+    return turns
 
 
 def transcript(text: str) -> list[Message] | None:
@@ -62,18 +72,50 @@ def transcript(text: str) -> list[Message] | None:
     return [turn(_role(speaker), said.strip()) for speaker, said in zip(parts[::2], parts[1::2], strict=True)]
 
 
-def _message(item: object, name: str) -> Message:
-    if type(item) is dict and len(item) == 2:  # nearly all are this plain, and there may be millions
-        role, content = item.get("role"), item.get("content")
-        if type(role) is str and role in USUAL_ROLES and type(content) is str:
-            return {"role": role, "content": as_text(content, f"{name}.content")}
+def role_of(written: object) -> str | None:
+    """Return the usual name of a speaker, or None for one that is not known."""
+    return role if isinstance(written, str) and (role := _role(written)) in USUAL_ROLES else None
+
+
+def _add(turns: list[Message], item: object, name: str) -> None:
+    """Append the turns that one item stands for. A tool's results are turns of their own."""
+    message = _with_usual_keys(item, name)
+    is_call = message["role"] == "function_call"
+    if is_call:
+        message |= {"role": "assistant", "tool_calls": message.pop("content", None) or "nothing"}
+    elif "function_call" in message:
+        message["tool_calls"] = message.pop("function_call")
+    calls = tool_calls(given, f"{name}.tool_calls") if (given := message.pop("tool_calls", None)) else []
+    if "candidates" in message and "content" not in message:
+        raise RowError(f"field '{name}' has 'candidates', which only a pair's last turn may have, in dpo")
+
+    may_be_silent = calls or any(key in message for key in REASONING_KEYS)
+    parts = read_parts(message.get("content", "" if may_be_silent else None), f"{name}.content")
+    message["content"] = parts.text
+    if calls or parts.calls:
+        message["tool_calls"] = calls + parts.calls
+    if parts.reasoning:
+        message[STATED_REASONING] = parts.reasoning
+    if parts.flags:
+        message.setdefault("train_detail", parts.flags)
+
+    turns += parts.results
+    if is_call and turns and _can_take_calls(turns[-1], message):
+        turns[-1] = message | turns[-1] | {"tool_calls": turns[-1].get("tool_calls", []) + calls}
+    elif parts.text or "tool_calls" in message or not parts.results:
+        turns.append(message)
+
+
+def _with_usual_keys(item: object, name: str) -> Message:
     if isinstance(item, str) and item.startswith("{"):
         item = unpacked(item, name, "a message")
-
-    # Arrow gives every message the keys of all the others, as None, and templates test for presence.
-    present = {key: value for key, value in item.items() if value is not None} if isinstance(item, Mapping) else {}
+    present = without_nulls(item)  # templates test for a key's presence
     message = {_KEYS.get(normal(key), key): value for key, value in present.items()}
     message |= {key: present[key] for key in ("role", "content") if key in present}
+    if "content" not in message and "parts" in message:  # Gemini, where the role may be left out
+        message = {"role": "user", "content": message.pop("parts")} | message
+    if "role" not in message and "author" in message:
+        message["role"] = message.pop("author")
     if not isinstance(message.get("role"), str):
         raise wrong_shape(name, "a message with 'role' and 'content'", item)
     check_depth(message)
@@ -81,60 +123,20 @@ def _message(item: object, name: str) -> Message:
     # Templates print or skip a role that they do not know, and its turns would go untrained.
     if meant := _misspelling_of(role):
         raise wrong_shape(f"{name}.role", repr(meant), role)
-    if message.get("weight", 1) not in (0, 1):
-        raise wrong_shape(f"{name}.weight", "0 or 1", message["weight"])
 
-    if role == "function_call":
-        message |= {"role": "assistant", "tool_calls": message.pop("content", None) or "nothing"}
-    elif "function_call" in message:
-        message["tool_calls"] = message.pop("function_call")
-    if calls := message.pop("tool_calls", None):
-        message["tool_calls"] = _tool_calls(calls, f"{name}.tool_calls")
-    return message | {"content": _content(message.get("content", "" if calls else None), f"{name}.content")}
+    if weights := [key for key in message if plain_name(key) in WEIGHTS]:
+        message["weight"] = math.prod([weight(message.pop(key), f"{name}.{key}") for key in weights])
+    if not any(key in message for key in REASONING_KEYS):
+        thoughts = [key for key, it in message.items() if normal(key) in ALIASES["reasoning"] and isinstance(it, str)]
+        if thoughts and role in ("assistant", "function_call"):
+            message[STATED_REASONING] = as_text(message.pop(thoughts[0]), f"{name}.{thoughts[0]}")
+    return message
 
 
-def _content(content: object, name: str) -> str:
-    if not isinstance(content, list):
-        return as_text(content, name)
-    for part in content:
-        if isinstance(part, Mapping) and part.get("type") not in _TEXT_PARTS:
-            raise RowError(f"field {name!r} has a part of type {part.get('type')!r:.40}, and only text can be trained")
-    return "".join(as_text(part.get("text") if isinstance(part, Mapping) else part, name) for part in content)
-
-
-def has_null_argument(value: object) -> bool:
-    if isinstance(value, list):
-        return bool(value) and isinstance(value[0], dict) and any(map(has_null_argument, value))
-    if not isinstance(value, dict):
-        return False
-    if isinstance(arguments := value.get("arguments"), dict):
-        return None in arguments.values()
-    return any(has_null_argument(part) for part in value.values() if isinstance(part, list | dict))
-
-
-def _tool_calls(calls: object, name: str) -> list[Mapping[str, object]]:
-    calls = unpacked(calls, name, "a list of calls")
-    return [_tool_call(call, name) for call in (calls if isinstance(calls, list | tuple) else [calls])]
-
-
-def _tool_call(call: object, name: str) -> Mapping[str, object]:
-    if not isinstance(call := _as_function(unpacked(call, name, "a list of calls")), Mapping):
-        raise wrong_shape(name, "a list of calls", call)
-    function = call.get("function")
-    # OpenAI has the arguments as JSON text, which a template would quote a second time.
-    if isinstance(function, Mapping) and isinstance(function.get("arguments"), str):
-        with suppress(ValueError):
-            if isinstance(arguments := parse_json(function["arguments"]), dict):
-                return {**call, "function": {**function, "arguments": arguments}}
-    return call
-
-
-def _as_function(described: object) -> object:
-    """Wrap a bare `{"name": ...}` as OpenAI's `{"type": "function", "function": ...}`."""
-    if not isinstance(described, Mapping) or "name" not in described or {"type", "function"} & set(described):
-        return described
-    identity = {"id": described["id"]} if "id" in described else {}
-    return identity | {"type": "function", "function": {key: it for key, it in described.items() if key != "id"}}
+def _can_take_calls(earlier: Message, call: Message) -> bool:
+    """Tell whether a call that is written as a turn of its own belongs to the turn before, with nothing lost."""
+    shared_keys = earlier.keys() & call.keys() - {"content", "tool_calls"}
+    return all(earlier[key] == call[key] for key in shared_keys)
 
 
 @lru_cache(maxsize=256)
@@ -147,20 +149,3 @@ def _role(written: str) -> str:
 def _misspelling_of(role: str) -> str | None:
     nearest = get_close_matches(role, ["assistant", "system"], n=1, cutoff=0.85)
     return nearest[0] if nearest and nearest[0] != role else None
-
-
-def template_arguments(fields: Fields) -> dict[str, Any]:
-    """Return a row's tools and `chat_template_kwargs`, as keyword arguments for the chat template."""
-    arguments, tools = fields.get("chat_template_kwargs"), fields.get("tools")
-    if arguments is None and tools is None:
-        return {}
-    arguments = {} if arguments in (None, "") else unpacked(arguments, "chat_template_kwargs", "a mapping")
-    if not isinstance(arguments, Mapping):
-        raise wrong_shape("chat_template_kwargs", "a mapping", arguments)
-    tools = [] if tools is None or (isinstance(tools, str) and not tools) else unpacked(tools, "tools", "a list")
-    if not isinstance(tools, list | tuple):
-        raise wrong_shape("tools", "a list, or a list as JSON text", tools)
-    check_depth([tools, arguments])
-    described = [_as_function(unpacked(tool, "tools", "a list of objects")) for tool in tools]
-    # Arrow fills in the arguments of other rows as None, which would hide a template's defaults.
-    return ({"tools": described} if described else {}) | {key: it for key, it in arguments.items() if it is not None}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from truestep.data.encoding.statistics import DataStatistics, tell_unused
+from truestep.data.encoding.statistics import DataStatistics
 from truestep.data.examples import Example, sequences_of
 from truestep.data.sets import ExampleSet
 from truestep.errors import InputError, suggestion
@@ -61,7 +61,7 @@ def check_columns(columns: Collection[str], name: str, statistics: DataStatistic
             raise InputError(f"The loss reads the column {column!r}, which the first row of {name} lacks.{hint}")
     if statistics.defers_numbers:
         statistics.defers_numbers = False
-        tell_unused(name, [it for it in statistics.unused if it in statistics.numbers.keys() - columns])
+        statistics.tell_unused(name, lambda column: column in statistics.numbers and column not in columns)
 
 
 def _made_up(objective: SequenceObjective[Any], examples: Sequence[Example]) -> Scored[TokenScores]:

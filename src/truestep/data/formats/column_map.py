@@ -1,0 +1,114 @@
+"""Finds the column that plays each role of a format, and reads rows by them."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
+
+from truestep.config.roles import columns_flag, normal
+from truestep.data.formats.catalog import Format
+from truestep.data.formats.content import Content
+from truestep.data.formats.fields import Fields, LeftOut, Unwanted
+from truestep.data.rows import RowError
+
+_ABSENT = object()
+
+
+def columns_by_role(row_format: Format, columns: Sequence[str], named: Mapping[str, str]) -> dict[str, list[str]]:
+    """List the columns that could play each of the format's roles. `named` are those that the user has named."""
+    found = {role: [column] for role, column in named.items()}
+    for role in (*row_format.roles, *row_format.optional):
+        if role not in found:
+            taken = {normal(name) for names in found.values() for name in names}
+            found[role] = _candidates(role, row_format, [name for name in columns if normal(name) not in taken])
+    return found
+
+
+def _candidates(role: str, row_format: Format, columns: list[str]) -> list[str]:
+    names = row_format.names_of(role)
+    if role in row_format.names and names[0] in columns:
+        return [names[0]]
+    # Rows may spell one name in several ways. Two spellings in one row are found when it is read.
+    wanted = set(map(normal, names))
+    found = {normal(column): column for column in reversed(columns) if normal(column) in wanted}
+    if role == "prompt" and "instruction" in found:
+        found.pop("input", None)  # Alpaca's context
+    return list(reversed(found.values()))
+
+
+def ambiguity(rivals: Mapping[str, Sequence[str]], chosen: Mapping[str, str]) -> str:
+    """Say that these roles each have several columns, and how to settle them all."""
+    causes = [f"{' and '.join(map(repr, names))} could each be the {role}" for role, names in rivals.items()]
+    flag = columns_flag(chosen, **{role: names[0] for role, names in rivals.items()})
+    return f"{', and '.join(causes)}. Choose one, as in {flag}"
+
+
+class ColumnMap:
+    """A format, with the column that plays each of its roles. The `hidden` columns, by normal name, play none."""
+
+    def __init__(
+        self,
+        row_format: Format,
+        sources: dict[str, str],
+        chosen: Mapping[str, str],
+        hidden: Collection[str],
+        has_cells: bool,
+    ) -> None:
+        self.format, self.sources = row_format, sources
+        self._chosen, self._hidden, self._has_cells = chosen, hidden, has_cells
+        self._exact = {*chosen.values(), *(names[0] for names in row_format.names.values())}
+        self._paths = lru_cache(maxsize=1000)(self._find_paths)
+        self.name = " + ".join(sources[role] for role in row_format.roles)
+
+    def uses(self, column: str) -> bool:
+        return any(path[0] == column for path in self._paths((column,)).values())
+
+    def by_role(self, fields: Fields) -> Fields:
+        values = {}
+        for role, path in self._paths(tuple(fields)).items():
+            value = fields[path[0]]
+            for step in path[1:]:
+                value = value.get(step, _ABSENT) if isinstance(value, Mapping) else _ABSENT
+            if self._has_cells and isinstance(value, str) and not value.strip():
+                value = None  # a cell has no other way to say that it holds nothing
+            if value is not _ABSENT:
+                values[role] = value
+        return values
+
+    def fits(self, fields: Fields) -> bool:
+        try:
+            return self.format.fits is None or self.format.fits(self.by_role(fields))
+        except RowError:
+            return False
+
+    def read(self, fields: Fields) -> Content:
+        values = fields if self.format.regroup else self.by_role(fields)
+        try:
+            return self.format.read(values)
+        except LeftOut:
+            raise
+        except RowError as problem:
+            message = re.sub(r"^field '(\w+)", lambda it: f"field '{self.sources.get(it[1], it[1])}", str(problem))
+            if isinstance(problem, Unwanted):
+                column = self._paths(tuple(fields))[problem.role][0]
+                message += f". {columns_flag(self._chosen, ignore=column)} leaves the column out"
+            raise RowError(re.sub("is null$", "is empty", message) if self._has_cells else message) from None
+
+    def _find_paths(self, header: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
+        """Find the keys that lead to each role's value in rows with this header, whose case may vary by row."""
+        visible = tuple(key for key in header if normal(key) not in self._hidden)
+        roles = (*self.format.roles, *self.format.optional)
+        return {role: path for role in roles if (path := self._path(role, header if role in self._chosen else visible))}
+
+    def _path(self, role: str, header: tuple[str, ...]) -> tuple[str, ...]:
+        source = self.sources.get(role)
+        if source in self._exact and source in header:
+            return (source,)
+        taken = {normal(it) for other, it in self.sources.items() if other != role}
+        names = {normal(source)} if source else set(map(normal, self.format.names_of(role))) - taken
+        matches = [key for key in header if normal(key) in names]
+        if len(matches) > 1:
+            raise RowError(ambiguity({role: matches}, self._chosen))
+        if not matches and source and "." in source:
+            first, *steps = source.split(".")
+            return next(((key, *steps) for key in header if normal(key) == normal(first)), ())
+        return tuple(matches)

@@ -1,0 +1,55 @@
+"""Obeys the fields of a turn that say whether to train it, and names those that only might."""
+
+from collections.abc import Iterator, Mapping
+
+from truestep.config.roles import columns_flag, ignored_columns, normal
+from truestep.data.formats.content import Message
+from truestep.data.formats.fields import is_empty, number
+from truestep.data.formats.flags import ORDERS, WEIGHTS, flag_meaning, may_be_about_training, plain_name, truth
+
+_NO_FLAGS = frozenset({"role", "content", "weight", "name", "tool_calls", "tool_call_id"})
+_DETAILS = ("train_detail", "training_detail")
+
+
+def weigh_turn(turn: Message, chosen: Mapping[str, str], *, obeys_verdicts: bool) -> Iterator[str]:
+    """Fold the turn's flags into its `weight`, in place. Yields what the user should be told."""
+    ignored, is_answer = set(map(normal, ignored_columns(chosen))), turn["role"] == "assistant"
+    for key, value in list(turn.items()):
+        if key in _NO_FLAGS or normal(key) in ignored or is_empty(value):
+            continue
+        factor = _weight_of_all_parts(value) if key in _DETAILS else None
+        meaning = flag_meaning(key, [value], beside_an_answer=is_answer and obeys_verdicts)
+        if meaning is not None:
+            factor = float(truth(value) == meaning)
+        if factor is not None:
+            turn["weight"] = turn.get("weight", 1) * factor
+            del turn[key]
+            if not factor and key not in _DETAILS and plain_name(key) not in ORDERS:
+                yield f"an answer is not trained, as its {key!r} says ({columns_flag(chosen, ignore=key)} trains it)"
+        elif key in _DETAILS:
+            yield (
+                "a turn's flags ask to train only a part of it, which is not obeyed: all of an answer is trained "
+                f"({columns_flag(chosen, ignore=key)} silences this)"
+            )
+        elif may_be_about_training(key, [value]):
+            yield (
+                f"a turn's {key!r:.40} may say whether or how much to train it, but is not obeyed "
+                f"(a turn's 'weight' is, and {columns_flag(chosen, ignore=key)} silences this)"
+            )
+
+
+def _weight_of_all_parts(details: object) -> float | None:
+    """Return the weight that the flags on a turn's parts give them all, or None if they differ."""
+    if not isinstance(details, list) or not all(isinstance(part, Mapping) for part in details):
+        return None
+    weights = set(map(_weight_of_part, details))
+    return weights.pop() if len(weights) == 1 else None
+
+
+def _weight_of_part(part: Mapping[str, object]) -> float | None:
+    weight = 1.0
+    for key, value in part.items():
+        if (found := number(value)) is None or found < 0:
+            return None
+        weight *= found if key in WEIGHTS else bool(found) == ORDERS[key] if key in ORDERS else 1
+    return weight
