@@ -56,6 +56,7 @@ def _print_json(examples: ExampleSet) -> None:
         # A sequence's first token is never trained, since nothing comes before it.
         sequences = [
             {"input_ids": it.ids.tolist(), "trained": [0, *it.trained[1:].astype(int).tolist()]}
+            | ({} if it.weights is None else {"weights": it.weights.tolist()})
             for it in example.sequences
         ]
         print(json.dumps({"row": example.row or None, "sequences": sequences}))
@@ -100,6 +101,8 @@ def _figures(summary: dict[str, Any], method: str) -> Iterator[str]:
             yield f"{label:<26}{summary[key]:>14,}"
     yield f"{'  trained':<26}{trained:>14,}  {trained / tokens:.0%}"
     yield f"{'  saved by the tree':<26}{saved:>14,}  {saved / tokens:.0%}"
+    if summary.get("is_weighted"):
+        yield "The data weights the losses of some tokens. --json shows by how much."
 
 
 def _histogram(lengths: dict[str, Any], block: str) -> Iterator[str]:

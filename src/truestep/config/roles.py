@@ -6,6 +6,13 @@ import shlex
 from collections.abc import Mapping
 from functools import lru_cache
 
+
+def answer_names(side: str) -> tuple[str, ...]:
+    """List the names of one of the two answers that a vote is about, such as `response_a` or `output1`."""
+    stems = ("answer", "response", "output", "completion", "conversation")
+    return tuple(f"{stem}{gap}{side}" for stem in stems for gap in ("_", ""))
+
+
 ALIASES: dict[str, tuple[str, ...]] = {
     "prompt": ("prompt", "instruction", "question", "q", "query", "input", "problem", "user", "human"),
     "completion": ("completion", "output", "response", "answer", "a", "solution", "assistant"),
@@ -23,8 +30,8 @@ ALIASES: dict[str, tuple[str, ...]] = {
         *("reasoning", "reasoning_content", "reasoning_trace", "thinking", "think", "thought", "thoughts"),
         *("cot", "complex_cot", "long_cot", "chain_of_thought", "rationale"),
     ),
-    "answer_a": ("answer_a", "response_a", "output_a", "completion_a", "conversation_a"),
-    "answer_b": ("answer_b", "response_b", "output_b", "completion_b", "conversation_b"),
+    "answer_a": answer_names("a"),
+    "answer_b": answer_names("b"),
     "winner": ("winner", "preference", "preferred", "better", "choice", "vote", "better_response_id"),
 }
 ABOUT_TRAINING = ("train", "weight", "ignore")
@@ -57,7 +64,7 @@ def ignored_columns(chosen: Mapping[str, str]) -> list[str]:
     return chosen["ignore"].split(",") if "ignore" in chosen else []
 
 
-def columns_flag(chosen: Mapping[str, str], **more: object) -> str:
+def columns_flag(chosen: Mapping[str, str], /, **more: object) -> str:
     """Spell the `--columns` that adds `more` to what is chosen already, ready to be pasted into a shell."""
     roles = {role: column for role, column in chosen.items() if column not in more.values()}
     roles |= {role: str(column) for role, column in more.items()}

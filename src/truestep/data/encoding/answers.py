@@ -13,9 +13,9 @@ def why_nothing_is_trained(content: Content | None) -> str:
         return "in which no token is marked to be trained" if isinstance(content, tuple) else "with no text to train"
     weights = [[turn.get("weight", 1) for turn in side if turn["role"] == "assistant"] for side in sides]
     if not all(weights):
-        return "with no answer, that is, no turn of the assistant's to train"
+        return "with no answer (no turn is the assistant's)"
     if not all(map(any, weights)):
-        return "with no answer to train, as each has a weight of 0 or a flag against it"
+        return "with no answer to train (each has a weight of 0, or a flag against it)"
     return "of whose answer the chat template renders nothing"
 
 

@@ -29,10 +29,8 @@ from truestep.errors import InputError, suggestion
 
 _MAYBE_FILLED_IN = "a tool call has a null argument, which Arrow may have filled in (store arguments as JSON text)"
 _BATCH_ROWS, _BATCH_CHARACTERS = 128, 1_000_000
-_ASKS_FOR_A_QUESTION = (
-    "a turn that is not the assistant's is marked to be trained, but only the assistant's turns are "
-    "(--assistant_only_loss false trains every turn)"
-)
+_WEIGHS_A_QUESTION = "a turn that is not the assistant's is marked to be trained, but only the assistant's turns are"
+_TRAINS_EVERY_TURN = " (`--assistant_only_loss false` trains every turn)"
 _ONLY_THE_ASSISTANT = (
     "only the assistant's turns are trained, unlike in TRL. assistant_only_loss=False trains every token."
 )
@@ -154,12 +152,8 @@ class Preparation:
             return None
         for remark in sorted({*encoder.remarks, *read.remarks}):
             statistics.add(remark, origin)
-        if (
-            not encoder.trains_whole_dialogues
-            and not self.recipe.needs_every_sequence
-            and weighs_a_question(read.content)
-        ):
-            statistics.add(_ASKS_FOR_A_QUESTION, origin)
+        if not encoder.trains_whole_dialogues and weighs_a_question(read.content):
+            statistics.add(_WEIGHS_A_QUESTION + _TRAINS_EVERY_TURN * isinstance(read.content, Dialogue), origin)
         if encoder.style not in statistics.styles:
             statistics.styles.append(encoder.style)
         if has_an_empty_answer(read.content):

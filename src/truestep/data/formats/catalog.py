@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from truestep.config.roles import ALIASES
+from truestep.config.roles import ALIASES, answer_names
 from truestep.data.formats import dialogues, pairs, tokens, trees, votes
 from truestep.data.formats.content import Completions, Content, Dialogue, Text, TokenIds
 from truestep.data.formats.fields import Fields
@@ -55,18 +55,11 @@ def completions_format(*names: str) -> Format:
     return Format(("prompt", *names), read, names=_only("prompt", *names), is_basic=True)
 
 
-def _sides(first: str, second: str) -> dict[str, tuple[str, ...]]:
-    stems = [name.removesuffix("_a") for name in ALIASES["answer_a"]]
-    return {
-        role: tuple(f"{stem}{gap}{side}" for stem in stems for gap in ("_", ""))
-        for role, side in zip(votes.ANSWERS, (first, second), strict=True)
-    }
-
-
 def _vote(first: str, second: str) -> Format:
-    read, optional = partial(votes.named_winner, sides=(first, second)), ("prompt", "model_a", "model_b")
-    names = _sides(first, second)
-    return _pair((*votes.ANSWERS, "winner"), read, (*optional, *_AROUND_A_PROMPT), names)
+    """Describe votes on two answers whose columns' names end in `first` and `second`."""
+    read = partial(votes.named_winner, sides=(first, second))
+    names = {"answer_a": answer_names(first), "answer_b": answer_names(second)}
+    return _pair((*votes.ANSWERS, "winner"), read, ("prompt", "model_a", "model_b", *_AROUND_A_PROMPT), names)
 
 
 _ANSWERED = ("prompt", "completion")
@@ -153,7 +146,7 @@ SHAPES: dict[str, list[Format]] = {
     "Candidates": [_pair(("messages",), pairs.candidates, _AROUND_MESSAGES, fits=pairs.has_candidates)],
     "Scored completions": [_pair(("messages", "completions"), pairs.scored_completions, _AROUND_MESSAGES, _GEMINI)],
     "Vote": [
-        _vote("a", "b"),
+        replace(_vote("a", "b"), names={}, is_basic=True),
         _vote("0", "1"),
         _vote("1", "2"),
         _pair(

@@ -1,7 +1,7 @@
 """The names and values of fields that say whether, or how much, to train a row or a turn."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 
 from truestep.config.roles import normal
@@ -72,6 +72,9 @@ def may_be_about_training(name: object, values: Collection[object]) -> bool:
         return False  # NeMo's way to say that only the answers are trained
     if name in WEIGHTS or name in ORDERS or re.search(r"(^|_)(weights|mask|train_detail|training_detail)$", name):
         return name != "attention_mask"
+    if objects := [value for value in values if isinstance(value, Mapping)]:  # such as `metadata`
+        inner = ((key, it) for key, it in objects[0].items() if it is not None and not isinstance(it, Mapping))
+        return name in VERDICTS or any(may_be_about_training(key, [it]) for key, it in inner)
     if name not in VERDICTS and name not in _VAGUE and not _TELLING_WORDS.search(name):
         return False
     if re.search(r"_(chosen|rejected)|(chosen|rejected)_", name) and not name.startswith(("is_", "was_")):
@@ -79,7 +82,7 @@ def may_be_about_training(name: object, values: Collection[object]) -> bool:
     numbers = {it for value in values if (it := number(value)) is not None}
     if "label" in name and len(numbers) > 2 and all(map(float.is_integer, numbers)):
         return False  # classes
-    return bool(numbers) or any(truth(value) is not None for value in values)
+    return 2 * sum(number(value) is not None or truth(value) is not None for value in values) >= len(values)
 
 
 def _word(value: object) -> str:

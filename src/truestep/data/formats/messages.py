@@ -12,7 +12,7 @@ from truestep.data.formats.fields import Fields, as_text, required, unpacked, we
 from truestep.data.formats.flags import WEIGHTS, plain_name
 from truestep.data.formats.parts import read_parts
 from truestep.data.formats.tools import tool_calls
-from truestep.data.rows import RowError, check_depth
+from truestep.data.rows import MAX_CHARACTERS, RowError, check_depth
 
 STATED_REASONING = "stated_reasoning"
 """The key of reasoning that is to be trained under any template. The other keys are a template's own."""
@@ -58,7 +58,9 @@ def messages(fields: Fields, name: str, *, may_be_one: bool = False) -> list[Mes
         if type(item) is dict and len(item) == 2:  # nearly all are this plain, and there may be millions
             role, content = item.get("role"), item.get("content")
             if type(role) is str and role in USUAL_ROLES and type(content) is str:
-                turns.append({"role": role, "content": as_text(content, f"{name}[{index}].content")})
+                if not content.isascii() or len(content) > MAX_CHARACTERS:
+                    as_text(content, f"{name}[{index}].content")
+                turns.append({"role": role, "content": content})
                 continue
         _add(turns, item, f"{name}[{index}]")
     return turns
@@ -94,15 +96,16 @@ def _add(turns: list[Message], item: object, name: str) -> None:
     message["content"] = parts.text
     if calls or parts.calls:
         message["tool_calls"] = calls + parts.calls
-    if parts.reasoning:
-        message[STATED_REASONING] = parts.reasoning
+    if any(parts.thoughts):
+        message[STATED_REASONING] = "".join(parts.thoughts)
     if parts.flags:
         message.setdefault("train_detail", parts.flags)
 
     turns += parts.results
     if is_call and turns and _can_take_calls(turns[-1], message):
-        turns[-1] = message | turns[-1] | {"tool_calls": turns[-1].get("tool_calls", []) + calls}
-    elif parts.text or "tool_calls" in message or not parts.results:
+        turns[-1].setdefault("tool_calls", []).extend(calls)
+        turns[-1] = message | turns[-1]
+    elif message["content"] or "tool_calls" in message or not parts.results:
         turns.append(message)
 
 
@@ -135,7 +138,7 @@ def _with_usual_keys(item: object, name: str) -> Message:
 
 def _can_take_calls(earlier: Message, call: Message) -> bool:
     """Tell whether a call that is written as a turn of its own belongs to the turn before, with nothing lost."""
-    shared_keys = earlier.keys() & call.keys() - {"content", "tool_calls"}
+    shared_keys = (earlier.keys() & call.keys()) - {"content", "tool_calls"}
     return all(earlier[key] == call[key] for key in shared_keys)
 
 

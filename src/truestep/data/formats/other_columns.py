@@ -79,14 +79,14 @@ class OtherColumns:
                 if (said := truth(value)) is None:
                     raise self._wrong(column, "true or false", value)
                 if said != trains:
-                    raise LeftOut(f"whose {column!r} says not to train them ({self._ignoring(column)} trains them)")
+                    raise LeftOut(f"that {column!r} rules out ({self._ignoring(column)} trains such rows)")
         weight = 1.0
         for column in self._weights:
             if not is_empty(value := fields.get(column)):
                 if (factor := number(value)) is None or factor < 0:
                     raise self._wrong(column, "a number of at least 0", value)
                 if factor == 0:
-                    raise LeftOut(f"whose {column!r} is 0 ({self._ignoring(column)} trains them)")
+                    raise LeftOut(f"whose {column!r} is 0 ({self._ignoring(column)} trains such rows)")
                 if factor != 1 and "weight" not in self._chosen:
                     remark(f"the loss is multiplied by {column!r} ({self._ignoring(column)} stops that)")
                 weight *= factor

@@ -14,17 +14,21 @@ from truestep.data.rows import RowError
 
 @dataclass
 class Parts:
-    text: str = ""
-    reasoning: str = ""
+    texts: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
     calls: list[Mapping[str, object]] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
     flags: list[dict[str, Any]] = field(default_factory=list)
     """What each part says about training it, if any part says something."""
 
+    @property
+    def text(self) -> str:
+        return "".join(self.texts)
+
 
 def read_parts(content: object, name: str) -> Parts:
     if not isinstance(content, list):
-        return Parts(as_text(content, name))
+        return Parts([as_text(content, name)])
     parts = Parts()
     for item in content:
         part = without_nulls(item) if isinstance(item, Mapping) else {"text": item}
@@ -46,12 +50,12 @@ def _text(parts: Parts, part: Fields, name: str) -> None:
     if part.get("thought") is True:
         _reasoning(parts, part, name)
     else:
-        parts.text += as_text(_first(part, "text", "value", "content"), name)
+        parts.texts.append(as_text(_first(part, "text", "value", "content"), name))
 
 
 def _reasoning(parts: Parts, part: Fields, name: str) -> None:
     part = without_nulls(part.get("reasoningText")) or part
-    parts.reasoning += as_text(_first(part, "text", "value", "thinking", "reasoning", "content"), name)
+    parts.thoughts.append(as_text(_first(part, "text", "value", "thinking", "reasoning", "content"), name))
 
 
 def _call(parts: Parts, part: Fields, name: str) -> None:

@@ -104,55 +104,49 @@ class Recognition:
         return True
 
     def _why_none_of(self, formats: Sequence[Format]) -> str:
-        def missing(candidate: Format) -> list[str]:
+        nearest = self._nearest(formats)
+        found = columns_by_role(nearest, self._columns, self._named)
+        lacks = [role for role in nearest.roles if not found[role]]
+        is_near = 0 < len(lacks) < len(nearest.roles)
+        cause = f"field {nearest.names_of(lacks[0])[0]!r} is missing" if is_near else "no known format"
+        if is_near and lacks == ["completion"] and not self.has_format(pair_formats()):
+            cause += ", so there is no answer to train"
+        fields = f"The rows have the fields {_listed(self._all_columns)}, and need one of: {_names(formats)}."
+        return " ".join([f"{cause}.", fields, *self._advice(nearest, found, lacks)])
+
+    def _nearest(self, formats: Sequence[Format]) -> Format:
+        """Find the format of which the most columns are there, or else the first with a prompt."""
+
+        def nearness(candidate: Format) -> tuple[int, bool]:
             found = columns_by_role(candidate, self._columns, self._named)
-            return [role for role in candidate.roles if not found[role]]
+            return sum(bool(found.get(role)) for role in {*candidate.roles, "prompt"}), "prompt" in candidate.roles
 
-        def nearness(candidate: Format) -> int:
-            return len(candidate.roles) - len(missing(candidate)) if candidate.is_basic or candidate.is_pair else 0
+        usable = list(filter(self._takes_named, formats))
+        return max([it for it in usable if it.is_basic] or usable, key=nearness)
 
-        usable = [it for it in formats if self._takes_named(it) and not it.fits]
-        nearest = max(usable, key=nearness, default=formats[0])
-        if not nearness(nearest):
-            nearest = max((it for it in usable if "prompt" in it.roles and it.is_basic), key=_size, default=nearest)
-            nearest = nearest if "prompt" in nearest.roles else next(reversed(usable), nearest)
-        lacks, found = missing(nearest), columns_by_role(nearest, self._columns, self._named)
-        lacked = f"field {nearest.names_of(lacks[0])[0]!r} is missing" if nearness(nearest) and lacks else None
-        state = (
-            f"{lacked or 'no known format'}. The rows have the fields {_listed(self._all_columns)}, "
-            f"and need one of: {_names(formats)}."
-        )
-
-        wants_pairs = any(it.is_pair for it in formats)
-        if not wants_pairs and self.has_format(pair_formats()):
-            better = columns_by_role(pair_formats()[1], self._columns, {})["chosen"]
-            flag = better and columns_flag(self._chosen, completion=better[0])
-            alone = f" {flag} trains only the chosen answers." if better and lacks == ["completion"] else ""
-            return f"{state} They are pairs of answers, which dpo trains.{alone}"
-        spare = len(self._columns) - sum(bool(found[role]) for role in nearest.roles)
-        is_nested = any(isinstance(value, Mapping) for value in self._head[0].fields.values())
-        header = " If the first row is no header, add one." if self._part.has_cells else ""
-        if spare >= len(lacks) or is_nested:
-            flag = columns_flag(self._chosen, **dict.fromkeys(lacks, "NAME"))
-            return f"{state} Say which is which with --columns, as in {flag}.{header}"
-        if wants_pairs and self.has_format(sft_formats()):
-            return f"{state} No row has two answers to compare. They are rows for sft."
-        if lacked and "prompt" not in lacks:
-            return f"{state} There is a prompt, but no {'pair of answers' if wants_pairs else 'answer'} to train."
-        if not wants_pairs and len(self._columns) == 1 and not self._named:
-            flag = columns_flag(self._chosen, text=self._columns[0])
-            return f"{state} {flag} trains the column as plain text.{header}"
-        return state + header
+    def _advice(self, nearest: Format, found: dict[str, list[str]], lacks: list[str]) -> Iterator[str]:
+        if not nearest.is_pair and self.has_format(pair_formats()):
+            yield "They are pairs of answers, which dpo trains."
+            better = [name for name in self._columns if normal(name) in ALIASES["chosen"]]
+            if better and lacks == ["completion"]:
+                yield f"{columns_flag(self._chosen, completion=better[0])} trains only the chosen answers."
+            return
+        spare = [name for name in self._columns if not any(name in found[role] for role in nearest.roles)]
+        has_objects = any(isinstance(self._head[0].fields.get(name), Mapping) for name in spare)
+        if lacks and (len(spare) >= len(lacks) or has_objects):
+            yield f"Say which is which, as in {columns_flag(self._chosen, **dict.fromkeys(lacks, 'NAME'))}."
+        elif len(self._columns) == len(spare) == 1 and not nearest.is_pair and holds_prose(self._values(spare[0])):
+            yield f"{columns_flag(self._chosen, text=spare[0])} trains the column as plain text."
+        if nearest.is_pair and self.has_format(sft_formats()):
+            yield "If the rows have only one answer each, sft trains them."
+        if self._part.has_cells and len(lacks) == len(nearest.roles):
+            yield "If the first row is no header, add one."
 
 
 def filled_columns(records: list[Record], has_cells: bool) -> list[str]:
     """List the columns that have a value in at least one record."""
     items = (item for record in records for item in record.fields.items())
     return list(dict.fromkeys(name for name, it in items if it is not None and not (has_cells and it == "")))
-
-
-def _size(row_format: Format) -> int:
-    return len(row_format.roles)
 
 
 def _is_an_option(answers: Sequence[str], columns: list[str]) -> bool:

@@ -17,7 +17,7 @@ def weigh_turn(turn: Message, chosen: Mapping[str, str], *, obeys_verdicts: bool
     for key, value in list(turn.items()):
         if key in _NO_FLAGS or normal(key) in ignored or is_empty(value):
             continue
-        factor = _weight_of_all_parts(value) if key in _DETAILS else None
+        factor = _weight_of_all_parts(value, len(turn["content"])) if key in _DETAILS else None
         meaning = flag_meaning(key, [value], beside_an_answer=is_answer and obeys_verdicts)
         if meaning is not None:
             factor = float(truth(value) == meaning)
@@ -38,11 +38,15 @@ def weigh_turn(turn: Message, chosen: Mapping[str, str], *, obeys_verdicts: bool
             )
 
 
-def _weight_of_all_parts(details: object) -> float | None:
+def _weight_of_all_parts(details: object, length: int) -> float | None:
     """Return the weight that the flags on a turn's parts give them all, or None if they differ."""
     if not isinstance(details, list) or not all(isinstance(part, Mapping) for part in details):
         return None
     weights = set(map(_weight_of_part, details))
+    spans = [(number(part.get("begin_offset")), number(part.get("end_offset"))) for part in details]
+    covered = [end - start + 1 for start, end in spans if start is not None and end is not None]
+    if covered and sum(covered) < length:
+        weights.add(0)  # of what no span names
     return weights.pop() if len(weights) == 1 else None
 
 
