@@ -6,15 +6,24 @@ from difflib import get_close_matches
 from importlib import import_module
 from typing import Any, TypeVar
 
+from truestep.urls import without_passwords
+
 T = TypeVar("T")
 
 
 class TruestepError(Exception):
     """The base of truestep's errors. Its one argument is a message that says all that the user needs."""
 
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(without_passwords(it) if isinstance(it, str) else it for it in arguments))
+
 
 class InputError(TruestepError, ValueError):
     """A setting, a model or the data cannot be used as given."""
+
+
+class LimitError(InputError):
+    """A file or a setting is past one of the stated limits on size and nesting."""
 
 
 class NonFiniteError(TruestepError, FloatingPointError):
@@ -43,7 +52,8 @@ def explaining(failure: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise InputError(f"{failure}: {one_line(error)}") from error
+        is_safe = without_passwords(str(error)) == str(error)  # a traceback would print the cause too
+        raise InputError(f"{failure}: {one_line(error)}") from (error if is_safe else None)
 
 
 def attempt(problems: list[str], call: Callable[..., T], /, *positional: object, **named: object) -> T | None:

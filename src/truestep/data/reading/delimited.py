@@ -12,7 +12,7 @@ from typing import IO
 
 from truestep.data.reading.headers import Header, Rows, find_header, is_blank, named_rows
 from truestep.data.reading.text_files import TextFile
-from truestep.data.rows import MAX_CHARACTERS, TOO_LARGE, Records, RowError
+from truestep.data.rows import MAX_CHARACTERS, MAX_VALUES, TOO_LARGE, TOO_MANY_VALUES, Records, RowError
 
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"
@@ -63,10 +63,10 @@ def _rows(file: IO[str], separator: str, *, skips_space: bool = False) -> Rows:
     """Parse the rows. The lines that a misplaced quote took in are read again, so that it costs only its own row."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS + 1))
     parse = partial(csv.reader, delimiter=separator, strict=True, skipinitialspace=skips_space)
-    line, unread = 1, deque[str]()
+    line, unread, read_again = 1, deque[str](), 0
     while True:
         taken: list[str] = []
-        lines, used = _lines(file, unread, taken), 1
+        lines, used = _lines(file, separator, unread, taken), 1
         try:
             cells: list[str] | RowError = next(parse(lines))
             used = len(taken)
@@ -86,19 +86,23 @@ def _rows(file: IO[str], separator: str, *, skips_space: bool = False) -> Rows:
                         used = len(taken)
                 reach = f"; the cell seems to end on line {line + used - 1}" if used > 1 else ""
                 cells = RowError(f"a double quote is not closed, or is not doubled inside a cell ({error}){reach}")
+        # Where every line opens a quote that runs to the end, reading again would take quadratic time.
+        if len(taken) > used and (read_again := read_again + len(taken) - used) > MAX_VALUES + 10 * line:
+            cells, used = RowError(f"{cells}; lines {line} to {line + len(taken) - 1} go with it"), len(taken)
         if isinstance(cells, RowError) or not (is_blank(cells) or (line == 1 and _SEP_LINE.match(taken[0]))):
             yield line, cells
         unread.extendleft(reversed(taken[used:]))
         line += used
 
 
-def _lines(file: IO[str], unread: deque[str], taken: list[str]) -> Iterator[str]:
+def _lines(file: IO[str], separator: str, unread: deque[str], taken: list[str]) -> Iterator[str]:
     """Yield the lines for one record, the `unread` ones first, and add each to `taken`."""
-    size = 0
+    size = values = 0
     while line := unread.popleft() if unread else file.readline(MAX_CHARACTERS + 1):
         taken.append(line)
-        if (size := size + len(line)) > MAX_CHARACTERS:
+        size, values = size + len(line), values + line.count(separator) + 1
+        if size > MAX_CHARACTERS or values > MAX_VALUES:
             while line and not line.endswith("\n"):
                 line = file.readline(_HEAD_CHARACTERS)
-            raise RowError(TOO_LARGE)
+            raise RowError(TOO_LARGE if size > MAX_CHARACTERS else TOO_MANY_VALUES)
         yield line

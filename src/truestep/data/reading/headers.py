@@ -6,7 +6,7 @@ from itertools import dropwhile, islice, zip_longest
 from typing import NamedTuple
 
 from truestep.config.roles import ALIASES, KNOWN, normal
-from truestep.data.rows import Records, RowError
+from truestep.data.rows import MAX_COLUMNS, TOO_WIDE, Records, RowError
 
 _ROWS_SEARCHED = 50
 
@@ -69,6 +69,12 @@ def named_rows(rows: Rows, header: Header, notes: set[str], separator: str | Non
         width = len(names)
         if isinstance(cells, RowError):
             yield line, cells
+            if header_cells is None and line == header.line and header.rows and len(header.rows[0]) > MAX_COLUMNS:
+                return  # or else a row of data would be taken for the header
+        elif len(cells) > MAX_COLUMNS and _width(cells) > MAX_COLUMNS:
+            yield line, RowError(TOO_WIDE)
+            if header_cells is None:
+                return
         elif header_cells is None:
             names = _column_names(header_cells := cells[: _width(cells)])
         elif separator and len(cells) != width and (len(cells) < width or _width(cells) > width):

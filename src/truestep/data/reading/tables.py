@@ -8,19 +8,19 @@ import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from truestep.config.roles import KNOWN, normal
-from truestep.data.reading.files import DataFile, find_files, has_data_suffix
-from truestep.data.reading.text_files import open_bytes
-from truestep.data.rows import RowError, place_in_list
+from truestep.data.reading.files import DataFile
+from truestep.data.reading.finding import find_files, has_data_suffix
+from truestep.data.reading.unpacking import Location, open_bytes
+from truestep.data.rows import MAX_COLUMNS, TOO_WIDE, RowError, place_in_list
 from truestep.errors import InputError, explaining, first_few, library
 
 if TYPE_CHECKING:
     from datasets import Dataset  # type: ignore[import-untyped, unused-ignore]
-
-    from truestep.data.holdout import Side
 
 T = TypeVar("T")
 
@@ -44,8 +44,12 @@ class Part:
     name: str
     source: Any
     """A `DataFile`, or an iterable or indexable of rows."""
-    files: tuple[Path, ...] = ()
+    files: tuple[Location, ...] = ()
     """The files that hold all of its rows, if any do. They are hashed in place of the rows."""
+    span: range | None = None
+    """The rows to take, if not all."""
+    columns: tuple[str, ...] | None = None
+    """The columns to keep, if not all."""
 
     @property
     def has_cells(self) -> bool:
@@ -59,11 +63,13 @@ class Part:
     def records(self) -> Iterator[Record]:
         is_file = isinstance(self.source, DataFile)
         values = self.source.records() if is_file else ((0, row) for row in _each_row(self.source))
-        for index, (line, value) in enumerate(values):
+        start, stop = (0, None) if self.span is None else (self.span.start, self.span.stop)
+        for index, (line, value) in islice(enumerate(values), start, stop):
             place = f"row {index + 1}" if is_file else place_in_list(index)
             origin = f"{self.name}, {place} (line {line})" if line else f"{self.name}, {place}"
             if isinstance(value, dict | Mapping):
-                yield Record(value, origin)
+                fields = value if self.columns is None else {it: value[it] for it in self.columns if it in value}
+                yield Record(fields, origin) if len(fields) <= MAX_COLUMNS else Record({}, origin, TOO_WIDE)
             elif isinstance(value, RowError):
                 yield Record({}, origin, str(value))
             else:
@@ -73,7 +79,7 @@ class Part:
     def contents(self) -> Contents:
         """Hash the files, or else the rows. It is cached here, since the two sides of a split share their parts."""
         options = self.source.options if isinstance(self.source, DataFile) else None
-        hasher, is_complete = hashlib.sha256(repr(options).encode()), True
+        hasher, is_complete = hashlib.sha256(repr([options, self.span, self.columns]).encode()), True
 
         def plain(value: object) -> object:
             nonlocal is_complete
@@ -86,7 +92,7 @@ class Part:
 
         for path in self.files:
             with open_bytes(path, decompress=False) as file:
-                hasher.update(hashlib.file_digest(file, "sha256").digest())
+                hasher.update(hashlib.file_digest(file, "sha256").digest())  # type: ignore[arg-type]
         for row in () if self.files else _each_row(self.source):
             try:
                 hasher.update(json.dumps(row, default=plain).encode())
@@ -95,19 +101,27 @@ class Part:
         return Contents(hasher.hexdigest()[:32], is_complete)
 
 
+class Selection(Protocol):
+    """Picks a table's rows from those of its parts, once they are read. Its `repr` is in the cache's key."""
+
+    def select(self, rows: Iterator[Any], table: "Table", recogniser: Any) -> Iterator[Any]: ...
+
+
 @dataclass
 class Table:
     name: str
     parts: Sequence[Part]
-    side: "Side | None" = None
+    side: Selection | None = None
     """The side of a train and eval split, if only its rows belong to this table."""
+    streams: bool = False
+    """Whether it is read as the steps reach it, whatever its parts are."""
 
     @cached_property
     def is_stream(self) -> bool:
         source = self.parts[0].source
         # Torch's streams inherit a `__getitem__` that only raises.
         is_torch_stream = any(kind.__name__ == "IterableDataset" for kind in type(source).__mro__)
-        return not isinstance(source, DataFile) and (is_torch_stream or not _is_indexed(source))
+        return self.streams or (not isinstance(source, DataFile) and (is_torch_stream or not _is_indexed(source)))
 
     @property
     def data_files(self) -> list[DataFile]:
@@ -120,7 +134,7 @@ class Table:
     @property
     def count(self) -> int | None:
         """The number of rows, if it is known without reading them."""
-        sources = [part.source for part in self.parts]
+        sources = [part.source if part.span is None else part.span for part in self.parts]
         return sum(map(len, sources)) if not self.side and all(isinstance(it, Sized) for it in sources) else None
 
     def contents(self) -> Contents:
@@ -139,6 +153,8 @@ class Reading:
     default_splits: tuple[str, ...] = ("train",)
     config: str | None = None
     streams: bool = False
+    kind: str | None = None
+    """The kind of the files, in place of what their endings say."""
 
 
 def read_table(source: object, name: str, reading: Reading | None = None) -> Table:
@@ -149,7 +165,7 @@ def read_table(source: object, name: str, reading: Reading | None = None) -> Tab
     if isinstance(names, list | tuple) and names and all(isinstance(it, str | os.PathLike) for it in names):
         if names is source and _is_prose(os.fspath(names[0])):
             raise InputError(f"{name} is a list of texts. Pass rows with named fields, as in {{'text': ...}}.")
-        parts = [part for it in names for part in _parts(os.fspath(it), reading or Reading())]
+        parts = [part for it in names for part in parts_named(os.fspath(it), reading or Reading())]
         if len(parts) > 1 and reading and reading.streams:
             raise InputError("--dataset_streaming takes one hub dataset.")
         return Table(first_few([os.fspath(it) for it in names], " + ", shown=3), parts)
@@ -171,9 +187,9 @@ def _is_prose(name: str) -> bool:
     return " " in name and not (os.path.exists(name) or has_data_suffix(name.partition("#")[0]))
 
 
-def _parts(name: str, reading: Reading) -> list[Part]:
+def parts_named(name: str, reading: Reading) -> list[Part]:
     folder = Path(os.path.expanduser(name))
-    is_saved = any(os.path.isfile(folder / marker) for marker in ("state.json", "dataset_dict.json"))
+    is_saved = is_saved_dataset(folder)
     # A folder with splits, as `datasets` lays one out, is read by that library.
     if is_hub_name(name) or (folder.is_dir() and not is_saved and (reading.split or reading.config)):
         return [Part(name, _from_hub(name, reading))]
@@ -182,12 +198,16 @@ def _parts(name: str, reading: Reading) -> list[Part]:
         raise InputError(f"{given[0]} is for a hub dataset, but {name} is on this machine.")
     if is_saved:
         dataset = _from_disk(folder, reading)
-        return [Part(name, dataset, tuple(Path(it["filename"]) for it in dataset.cache_files))]
+        return [Part(name, dataset, tuple(Location(Path(it["filename"])) for it in dataset.cache_files))]
     known = KNOWN | set(map(normal, reading.expected_columns))
     return [
-        Part(f"{path}#{sheet}" if sheet else str(path), DataFile(path, sheet, reading.encoding, known), (path,))
-        for path, sheet in find_files(name)
+        Part(f"{it}#{sheet}" if sheet else str(it), DataFile(it, sheet, reading.encoding, known, reading.kind), (it,))
+        for it, sheet in find_files(name)
     ]
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    return any(os.path.isfile(folder / marker) for marker in ("state.json", "dataset_dict.json"))
 
 
 def has_splits(name: str) -> bool:

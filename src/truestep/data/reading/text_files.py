@@ -1,21 +1,19 @@
-"""Opens a file, gzipped or not, as bytes or as text.
+"""Opens a file as text.
 
 The encoding is not left to charset-normalizer, which refuses some Western files and misreads ones of mixed encodings.
 """
 
 import codecs
-import gzip
 import io
 import re
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import filterfalse
-from pathlib import Path
 from typing import IO
 
-from truestep.errors import InputError, one_line
+from truestep.data.reading.unpacking import Location, open_bytes
+from truestep.errors import InputError
 
 _BOMS = {
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
@@ -35,20 +33,8 @@ _NOT_WESTERN = re.compile(
 )
 
 
-@contextmanager
-def open_bytes(path: Path, *, decompress: bool = True) -> Iterator[io.BufferedReader | gzip.GzipFile]:
-    """Open a file, and decompress it if it is gzipped. A failure to read it becomes an `InputError`."""
-    try:
-        with open(path, "rb") as raw:
-            yield gzip.GzipFile(fileobj=raw) if decompress and raw.peek(2)[:2] == b"\x1f\x8b" else raw
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path} is a damaged or unfinished gzip file: {one_line(error)}.") from None
-    except OSError as error:
-        raise InputError(f"The data file {path} cannot be read: {error.strerror or one_line(error)}.") from None
-
-
 class TextFile:
-    def __init__(self, path: Path, encoding: str | None) -> None:
+    def __init__(self, path: Location, encoding: str | None) -> None:
         self.path, self._given = path, encoding
         self.caution = ""
         """A warning that names the encoding, if it was guessed."""

@@ -1,0 +1,124 @@
+"""Reads Parquet in batches that are sized beforehand, since a few bytes of it can stand for gigabytes."""
+
+from typing import IO, Any, NamedTuple
+
+import pyarrow as pa  # type: ignore[import-untyped, unused-ignore]
+import pyarrow.compute as pc  # type: ignore[import-untyped, unused-ignore]
+import pyarrow.parquet as pq  # type: ignore[import-untyped, unused-ignore]
+
+from truestep.data.reading.parquet_pages import page_sizes
+from truestep.data.reading.unpacking import Location, check_unpacked_size, open_seekable
+from truestep.data.rows import (
+    MAX_BYTES_HELD,
+    MAX_CHARACTERS,
+    MAX_COLUMNS,
+    MAX_DEPTH,
+    MAX_VALUES,
+    TOO_DEEP,
+    TOO_LARGE,
+    TOO_MANY_VALUES,
+    TOO_WIDE,
+    Records,
+    RowError,
+)
+from truestep.errors import InputError, LimitError, one_line
+
+_BATCH_ROWS = 256
+_MAX_PAGES = 200_000_000
+_BYTES_OF_A_VALUE = 16  # while Arrow decodes it
+
+
+class _Plan(NamedTuple):
+    batch_rows: int
+    kept_coded: list[str]
+    """The columns to read with their dictionary, as one row of them may repeat a long text any number of times."""
+
+
+def parquet_records(location: Location) -> Records:
+    with open_seekable(location) as file:
+        try:
+            metadata = pq.read_metadata(file)
+            columns = [metadata.schema.column(index) for index in range(metadata.num_columns)]
+            if len(columns) > MAX_COLUMNS:
+                raise LimitError(f"{location}: {TOO_WIDE}.")
+            if any(it.max_definition_level > 2 * MAX_DEPTH for it in columns):  # a list takes two
+                raise LimitError(f"{location}: {TOO_DEEP}.")
+            for index in range(metadata.num_row_groups):
+                plan = _plan(file, metadata.row_group(index), columns, location)
+                options = {"metadata": metadata, "read_dictionary": plan.kept_coded}
+                table = pq.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False, **options)
+                for batch in table.iter_batches(plan.batch_rows, [index], use_threads=False):
+                    yield from _rows(batch)
+        except InputError:
+            raise
+        except Exception as error:  # pyarrow raises many kinds
+            raise InputError(f"{location} cannot be read as Parquet: {one_line(error)}") from None
+
+
+def _plan(file: IO[bytes], group: Any, columns: list[Any], location: Location) -> _Plan:
+    """Check a row group against the limits, and decide how to read it."""
+    chunks = [group.column(index) for index in range(group.num_columns)]
+    if not group.num_rows:
+        return _Plan(_BATCH_ROWS, [])
+    if (values := sum(it.num_values for it in chunks)) > group.num_rows * MAX_VALUES:
+        raise LimitError(f"{location}: {TOO_MANY_VALUES}.")
+    in_lists = sum(it.num_values - group.num_rows for it in chunks)
+    check_unpacked_size(location, sum(it.total_uncompressed_size for it in chunks) + in_lists * _BYTES_OF_A_VALUE)
+
+    open_pages, kept_coded = 0, []
+    for column, chunk in zip(columns, chunks, strict=True):
+        start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)))
+        pages = list(page_sizes(file, start, chunk.total_compressed_size))
+        dictionary = sum(size for is_dictionary, size in pages if is_dictionary)
+        open_pages += dictionary + max((size for is_dictionary, size in pages if not is_dictionary), default=0)
+        is_mostly_dictionary = dictionary * 2 > chunk.total_uncompressed_size
+        if column.max_repetition_level and column.physical_type == "BYTE_ARRAY" and is_mostly_dictionary:
+            kept_coded += [column.path] if dictionary * chunk.num_values > MAX_BYTES_HELD else []
+    if open_pages > _MAX_PAGES:
+        raise LimitError(
+            f"{location} has pages that unpack to {open_pages // 10**6:,} MB at once, and the limit is "
+            f"{_MAX_PAGES // 10**6} MB. A record may have {MAX_CHARACTERS:,} characters; if none has more, write the "
+            "file with a smaller row_group_size."
+        )
+    # No single text is longer than its page.
+    by_text, by_values = 2 * MAX_BYTES_HELD // max(open_pages, 1), MAX_VALUES * group.num_rows // max(values, 1)
+    return _Plan(max(1, min(_BATCH_ROWS, by_text, by_values)), kept_coded)
+
+
+def _rows(batch: Any) -> Records:
+    """Convert a batch to Python's objects, a few rows at a time if it is large."""
+    sizes = [_size(column) for column in batch.columns]
+    values, characters = sum(it[0] for it in sizes), sum(it[1] for it in sizes)
+    if values <= MAX_VALUES and characters <= MAX_CHARACTERS:
+        yield from ((0, row) for row in batch.to_pylist())
+    elif (half := batch.num_rows // 2) > 0:
+        yield from _rows(batch.slice(0, half))
+        yield from _rows(batch.slice(half))
+    else:
+        yield 0, RowError(TOO_MANY_VALUES if values > MAX_VALUES else TOO_LARGE)
+
+
+def _size(array: Any) -> tuple[int, int]:
+    """Count the keys and values, and the characters, that an array would have in Python."""
+    if isinstance(array, pa.ExtensionArray):
+        return _size(array.storage)
+    if isinstance(array, pa.MapArray):
+        start, end = array.offsets[0].as_py(), array.offsets[-1].as_py()
+        parts = [array.values[start:end]]
+    elif hasattr(array, "flatten"):  # a struct or a list
+        parts = array.flatten() if isinstance(array, pa.StructArray) else [array.flatten()]
+    else:
+        is_coded = isinstance(array, pa.DictionaryArray)
+        if (lengths := _lengths(array.dictionary if is_coded else array)) is None:
+            return len(array), 0
+        return len(array), pc.sum(lengths.take(array.indices) if is_coded else lengths).as_py() or 0
+    sizes = [_size(part) for part in parts]
+    keys = len(array) * len(parts) if isinstance(array, pa.StructArray) else 0
+    return len(array) + keys + sum(it[0] for it in sizes), sum(it[1] for it in sizes)
+
+
+def _lengths(array: Any) -> Any:
+    if pa.types.is_string(array.type) or pa.types.is_large_string(array.type):
+        # Counting characters is slower than counting bytes, and matters only near the limit.
+        return pc.utf8_length(array) if array.nbytes > MAX_CHARACTERS else pc.binary_length(array)
+    return None
