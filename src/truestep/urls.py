@@ -1,7 +1,7 @@
 """Finds the passwords and tokens inside URLs. Every pattern takes time in proportion to the text."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 HIDDEN = "<hidden>"
@@ -31,7 +31,7 @@ def passwords_in(text: str) -> Iterator[tuple[int, int]]:
 
 def without_passwords(value: Any) -> Any:
     """Return text, or JSON-like data, with `<hidden>` for each password and token inside a URL."""
-    if isinstance(value, Mapping):
+    if type(value) is dict:
         return {without_passwords(key): without_passwords(part) for key, part in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(without_passwords, value))

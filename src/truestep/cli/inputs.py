@@ -1,13 +1,16 @@
 """The datasets that a command names."""
 
+import os
+from dataclasses import replace
 from itertools import islice
 
 from truestep.cli.job import Job
-from truestep.compat.datasets import get_dataset
+from truestep.compat.mixtures import read_mixture
 from truestep.config.roles import ALIASES, normal
 from truestep.data.formats.columns import ROWS_EXAMINED, head_of
-from truestep.data.holdout import hold_out
+from truestep.data.reading.files import DataFile
 from truestep.data.reading.tables import Part, Reading, Table, has_splits, read_table
+from truestep.errors import InputError, LimitError
 
 
 def read_inputs(job: Job) -> tuple[Table, Table | None]:
@@ -22,10 +25,9 @@ def read_inputs(job: Job) -> tuple[Table, Table | None]:
     train_split, test_split = job.dataset_train_split, job.dataset_test_split
     needs_eval_rows = settings.eval_strategy != "no" and not (job.eval_data or job.eval_fraction)
     if job.mixture.datasets:
-        splits = get_dataset(job.mixture)
-        train_rows = read_table(splits["train"], "datasets")
-        if "test" in splits:
-            return train_rows, read_table(splits["test"], "datasets (test)")
+        train_rows, held_out = read_mixture(job.mixture, Reading(settings.encoding, expected))
+        if held_out:
+            return train_rows, held_out
     else:
         if isinstance(job.data, str) and has_splits(job.data):  # as TRL's scripts take them
             train_split, test_split = train_split or "train", test_split or ("test" if needs_eval_rows else None)
@@ -33,6 +35,8 @@ def read_inputs(job: Job) -> tuple[Table, Table | None]:
             train_split = train_split or "train"
         train_rows = table(job.data, "--data", train_split, "train", is_data=True)
     if job.eval_fraction:
+        from truestep.data.holdout import hold_out  # late, so that `check_limits` does not wait for transformers
+
         return hold_out(train_rows, job.eval_fraction, settings._order_seed)
     if not (job.eval_data or (job.data and test_split)):
         return train_rows, None
@@ -50,5 +54,30 @@ def holds_pairs(table: Table, chosen: dict[str, str]) -> bool:
 
 
 def first_rows(stream: Table) -> Table:
-    rows = list(islice(stream.parts[0].source, ROWS_EXAMINED))
-    return Table(f"{stream.name} (the first {len(rows):,} rows)", [Part(stream.name, rows)])
+    """Take a stream's first rows, as a table that is no stream."""
+    parts, count = [], 0
+    for part in stream.parts:
+        if isinstance(part.source, DataFile):
+            start = part.span.start if part.span else 0
+            size = sum(1 for _ in islice(part.records(), ROWS_EXAMINED - count))
+            parts.append(replace(part, span=range(start, start + size)))
+        else:
+            rows = list(islice(part.source, ROWS_EXAMINED - count))
+            parts.append(Part(part.name, rows, columns=part.columns))
+            size = len(rows)
+        if (count := count + size) == ROWS_EXAMINED:
+            break
+    return Table(f"{stream.name} (the first {count:,} rows)", parts)
+
+
+def check_limits(job: Job) -> None:
+    """Refuse a local file whose start is past a limit, before importing torch takes its time and memory."""
+    names = [name for it in (job.data, job.eval_data or []) for name in ([it] if isinstance(it, str) else it)]
+    for name in [*names, *(entry.path for entry in job.mixture.datasets or ())]:
+        try:
+            if os.path.isfile(name.partition("#")[0]):
+                next(read_table(name, "--data", Reading(job.settings.encoding)).parts[0].records(), None)
+        except LimitError:
+            raise
+        except InputError:  # it is met again once the trackers are open, so that it is on record
+            pass

@@ -56,6 +56,9 @@ class Job:
     ref_model: str | None = setting(None, "Hub name or folder of the reference. Unset: the model as it starts.")
 
     def run(self) -> int:
+        from truestep.cli.inputs import check_limits
+
+        check_limits(self)
         from truestep.cli.train import train  # late, as in every command, so that `--help` does not wait for torch
 
         return train(self)

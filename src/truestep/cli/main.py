@@ -7,12 +7,14 @@ from truestep.cli.job import Job
 from truestep.cli.options import parse
 from truestep.distributed.joining import join
 from truestep.errors import InputError, TruestepError
+from truestep.tracking import secrets
 
 _EXIT_FAILED, _EXIT_MISTAKE, _EXIT_INTERRUPTED, _EXIT_TERMINATED = 1, 2, 130, 143
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     processes = None
+    secrets.learn({})
     try:
         job = parse(sys.argv[1:] if arguments is None else arguments)
         with (processes := join(job.settings.ddp_timeout) if isinstance(job, Job) else join()).calling("the command"):

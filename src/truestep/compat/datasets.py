@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from truestep.config import upstream
 from truestep.config.base import Settings, raise_all
-from truestep.config.values import setting, untyped_value
-from truestep.errors import InputError, attempt, explaining, library
+from truestep.config.limits import check_size
+from truestep.config.values import quoted, setting, untyped_value
+from truestep.errors import InputError, attempt
 
 if TYPE_CHECKING:
     from datasets import DatasetDict, IterableDatasetDict  # type: ignore[import-untyped]
-
-_SPLIT_SEED = 42  # fixed, so that all processes and a resumed run hold the same rows out
 
 OF_BUFFERS = upstream.without_effect("buffers are not synchronised during a step", ignore_bias_buffers=False)
 
@@ -37,13 +36,13 @@ class ScriptArguments(Settings):
 
 @dataclass
 class DatasetConfig(Settings):
-    """One dataset of a mixture. Each argument is a field with its help; the first five go to `load_dataset`.
+    """One dataset of a mixture. Each argument is a field with its help; see docs/data-files.md.
 
     Example:
         DatasetConfig("json", data_files="chats.jsonl", columns=["messages"])
     """
 
-    path: str = setting("", "Hub name, folder or file format.")
+    path: str = setting("", "What `--data` takes, or a file format with `data_files`.")
     name: str | None = setting(None, "Its configuration.")
     data_dir: str | None = setting(None, "The folder within it.")
     data_files: Any = setting(None, "The files within it.")
@@ -96,32 +95,22 @@ class DatasetMixtureConfig(Settings):
 
 def _as_config(entry: object) -> DatasetConfig:
     if isinstance(entry, str):  # from a flag
-        entry = untyped_value(entry) if entry.lstrip().startswith("{") else {"path": entry}
+        entry = untyped_value(entry, "it") if entry.lstrip().startswith("{") else {"path": entry}
     if dataclasses.is_dataclass(entry):
         entry = vars(entry)
+    check_size("it", entry)
     if not isinstance(entry, Mapping):
-        raise InputError(f"it must be a name or a mapping with a `path`, not {entry!r:.80}.")
+        raise InputError(f"it must be a name or a mapping with a `path`, not {quoted(entry, 80)}.")
     return DatasetConfig(**{str(name): value for name, value in entry.items()})
 
 
 def get_dataset(mixture_config: DatasetMixtureConfig) -> "DatasetDict | IterableDatasetDict":
     """Load the datasets of `mixture_config` and join them as the split `train`, less a `test` if it asks for one."""
     mixture_config.validate()
-    if not (entries := mixture_config.datasets):
+    if not mixture_config.datasets:
         raise InputError("The mixture has no datasets.")
-    datasets, parts = library("datasets", "A mixture of datasets"), []
-    for entry in entries:
-        place = {name: getattr(entry, name) for name in ("name", "data_dir", "data_files", "split")}
-        with explaining(f"datasets: {entry.path} cannot be read"):
-            dataset = datasets.load_dataset(entry.path, **place, streaming=mixture_config.streaming)
-            parts.append(dataset if entry.columns is None else dataset.select_columns(entry.columns))
-    if entries[0].fraction is not None:
-        # As many rows as there can be with no row taken twice.
-        scale = min(len(part) / entry.fraction for part, entry in zip(parts, entries, strict=True) if entry.fraction)
-        parts = [part.take(round(scale * entry.fraction)) for part, entry in zip(parts, entries, strict=True)]
-    with explaining("datasets: they cannot be joined"):
-        joined = datasets.concatenate_datasets(parts)
-    if not (size := mixture_config.test_split_size):
-        return (datasets.IterableDatasetDict if mixture_config.streaming else datasets.DatasetDict)(train=joined)
-    with explaining("test_split_size does not fit the mixture"):
-        return joined.train_test_split(test_size=size if size < 1 else int(size), seed=_SPLIT_SEED)
+    from truestep.compat.mixtures import load_mixture  # late, so that `--help` does not wait for the readers
+    from truestep.tracking.console import show_messages
+
+    show_messages()
+    return load_mixture(mixture_config)

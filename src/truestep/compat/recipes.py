@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 import yaml
 
-from truestep.errors import InputError, one_line, suggestion
+from truestep.config.limits import MAX_FILE_BYTES, check_yaml
+from truestep.errors import InputError, LimitError, one_line, suggestion
+from truestep.tracking import secrets
 
 
 class Recipe(NamedTuple):
@@ -24,14 +26,23 @@ def read_recipe(file: str | None, known: Collection[str], aliases: Mapping[str, 
         return Recipe({}, [], [])
     path = Path(file)
     try:
-        text = path.expanduser().read_bytes()
-        content, document = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
+        with open(os.path.expanduser(path), "rb") as opened:
+            text = opened.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise InputError(f"--config: {path} cannot be read: {error.strerror}.") from None
-    except (yaml.YAMLError, ValueError) as error:  # the latter for an impossible date
-        raise InputError(f"--config: {path} is not valid YAML: {one_line(error)}") from None
+    if len(text) > MAX_FILE_BYTES:
+        raise LimitError(f"--config: {path} is larger than the limit of {MAX_FILE_BYTES:,} bytes.")
+    try:
+        check_yaml(f"--config: {path}", text)
+        content, document = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
+    except LimitError:
+        raise
+    except Exception as error:  # besides its own errors, PyYAML raises many for a value that does not fit its tag
+        raise InputError(f"--config: {path} is not valid YAML: {_problem(error)}") from None
     if not isinstance(content, dict) or document is None:
         raise InputError(f"--config: {path} must hold settings as `name: value` lines.")
+
+    secrets.learn(content)  # before a message can quote one
 
     def name_of(key: object) -> str:
         name = str(key).replace("-", "_")
@@ -51,3 +62,11 @@ def read_recipe(file: str | None, known: Collection[str], aliases: Mapping[str, 
         f"{places.get(it, path)}: {it!r} is not a setting.{suggestion(it, known)}" for it in values if it not in known
     ]
     return Recipe(values, unknown, problems)
+
+
+def _problem(error: Exception) -> str:
+    """Describe a mistake by its place. PyYAML's own message quotes a piece of the line, which may hold a password."""
+    if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
+        context = f"{error.context} from line {error.context_mark.line + 1}, " if error.context_mark else ""
+        return f"{context}{error.problem} at line {mark.line + 1}, column {mark.column + 1}."
+    return one_line(error)

@@ -7,9 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, ClassVar
 
+from truestep.config.limits import check_size
 from truestep.config.upstream import UpstreamSetting
 from truestep.config.values import Field, checked, declarations, kinds_of
 from truestep.errors import InputError, suggestion
+from truestep.urls import without_passwords
 
 
 class _ChecksKeywords(type):
@@ -56,6 +58,8 @@ class Settings(metaclass=_ChecksKeywords):
 
         Trainers call this again, since scripts assign to fields after construction.
         """
+        for name in self._upstream_settings:
+            check_size(name, getattr(self, name))
         problems, faults, fields = list(self._take_upstream_settings()), {}, declared_fields(self)
         for name, field in fields.items():
             try:
@@ -156,7 +160,9 @@ def own_values(settings: Settings) -> dict[str, Any]:
 
 
 def without_token(value: object) -> object:
-    return {key: part for key, part in value.items() if key != "token"} if isinstance(value, dict) else value
+    """Return a setting's value without a hub token, and with the passwords in its URLs hidden."""
+    kept = {key: part for key, part in value.items() if key != "token"} if isinstance(value, dict) else value
+    return without_passwords(kept)
 
 
 def changed_names(settings: Settings) -> list[str]:

@@ -19,7 +19,9 @@ from typing import Any, Literal, TypeAlias, TypeVar, Union, cast, get_args, get_
 
 import yaml
 
-from truestep.errors import InputError
+from truestep.config.limits import check_size, check_yaml, too_deep
+from truestep.errors import InputError, LimitError
+from truestep.urls import without_passwords
 
 T = TypeVar("T")
 Field: TypeAlias = dataclasses.Field[Any]
@@ -86,19 +88,38 @@ class Flag(argparse.Action):
         first = kinds_of(kind_of(field))[0] if field in declarations else bool
         super().__init__(option_strings, dest, default=field.default, help=given["help"], metavar=given.get("metavar"))
         self.nargs, self.const = ("?", True) if first is bool else ("+" if get_origin(first) is list else None, None)
-        self._convert = partial(checked, field) if field in declarations else untyped_value
+        self._convert = partial(checked, field) if field in declarations else partial(untyped_value, name=dest)
 
     def __call__(self, parser: object, namespace: object, values: object, option_string: str | None = None) -> None:
-        with suppress(InputError):  # the settings class refuses it, together with every other mistake
+        try:
             values = self._convert(values)
+        except LimitError:
+            raise
+        except InputError:  # the settings class refuses it, together with every other mistake
+            pass
         setattr(namespace, self.dest, values)
 
 
-def untyped_value(text: object) -> object:
+def untyped_value(text: object, name: str) -> object:
     """Read the text of a flag that has no declared type as YAML."""
-    with suppress(yaml.YAMLError, ValueError):
-        return yaml.safe_load("null" if text == "None" else text) if isinstance(text, str) else text
-    return text
+    if not isinstance(text, str):
+        return text
+    try:
+        check_yaml(name, text)
+        return yaml.safe_load("null" if text == "None" else text)
+    except LimitError:
+        raise
+    except Exception:  # besides its own errors, PyYAML raises many for a value that does not fit its tag
+        return text
+
+
+def quoted(value: object, length: int = 300) -> str:
+    """Quote the start of a value in a message. Passwords go first, since one that is cut could not be found."""
+    try:
+        text = repr(without_passwords(value))
+    except ValueError:
+        return "a number of thousands of digits"
+    return text if len(text) <= length else f"{text[:length]}..."
 
 
 def kind_of(field: Field) -> object:
@@ -122,10 +143,14 @@ def choices_of(annotation: object) -> Iterator[str]:
 
 def checked(field: Field, value: object) -> object:
     """Convert a value to the field's type and check its bounds, or raise an `InputError` that names the field."""
+    check_size(field.name, value)
     try:
         value = _convert(value, kind_of(field))
+    except RecursionError:  # JSON's decoder stops itself, far beyond the limit
+        raise too_deep(field.name) from None
     except ValueError:
-        raise InputError(f"{field.name} must be {_describe(kind_of(field))}, not {value!r}.") from None
+        raise InputError(f"{field.name} must be {_describe(kind_of(field))}, not {quoted(value)}.") from None
+    check_size(field.name, value)  # it may have been text
     for words, bound in declarations[field].bounds.items():
         if bound is not None and isinstance(value, int | float) and not _BOUNDS[words](value, bound):
             raise InputError(f"{field.name} must be {words} {bound}, not {value}.")
@@ -137,7 +162,7 @@ def _convert(value: object, annotation: object) -> object:
     value = value.value if isinstance(value, enum.Enum) else value
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     for kind in sorted(kinds_of(annotation), key=lambda kind: kind is not NoneType):
-        with suppress(TypeError, ValueError):
+        with suppress(TypeError, ValueError, OverflowError):
             return _convert_to(kind, value)
     raise ValueError
 

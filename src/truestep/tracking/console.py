@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from truestep.distributed.launch import current_launch
-from truestep.tracking.secrets import hidden
+from truestep.tracking.secrets import hidden, hide_in_logs
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -27,6 +27,7 @@ class _ConsoleHandler(logging.Handler):
 
 def show_messages() -> None:
     """Send the `truestep` logger to the console, unless the user has given it a handler. Rank 0 speaks for all."""
+    hide_in_logs()
     logger = logging.getLogger("truestep")
     if not logger.handlers:
         logger.addHandler(_ConsoleHandler())

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from truestep.errors import InputError
+from truestep.urls import without_passwords
 
 _MOST_POINTS = 2000  # in a line; a chart has no more pixels
 
@@ -22,8 +23,9 @@ def write_report(folders: Sequence[Path], path: Path) -> None:
         "\n".join(assets.joinpath(name).read_text(encoding="utf-8") for name in names)
         for names in (("uPlot.min.css", "report.css"), ("uPlot.iife.min.js", "report.js"))
     )
+    # An older run's record may hold a password.
     # With no `<` in it, the data cannot end its element. The script then sets it only as text.
-    data = json.dumps(runs).replace("<", "\\u003c")
+    data = json.dumps(without_passwords(runs)).replace("<", "\\u003c")
     page = f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">

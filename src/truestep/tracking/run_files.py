@@ -15,6 +15,8 @@ from typing import Any
 
 from truestep.errors import InputError
 from truestep.tracking.report import read_lines, write_report
+from truestep.tracking.secrets import hidden
+from truestep.urls import without_passwords
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +46,7 @@ class RunFiles:
 
     def add_to_record(self, facts: Mapping[str, Any]) -> None:
         """Add to `run.json`."""
-        self._record |= facts
+        self._record |= hidden(facts)
         self._write("run.json", json.dumps(self._record, indent=2) + "\n")
 
     def append(self, row: Mapping[str, Any]) -> None:
@@ -115,17 +117,18 @@ def plain(value: object) -> Any:
 
 
 def as_json(value: object) -> Any:
-    """Convert any metric or option to what JSON can hold, which includes no NaN."""
+    """Convert any metric or option to what JSON can hold, which includes no NaN, with no password in its URLs."""
     if isinstance(value := plain(value), Mapping):
-        return {str(name): as_json(part) for name, part in value.items()}
+        return {without_passwords(str(name)): as_json(part) for name, part in value.items()}
     if isinstance(value, list | tuple | set):
         return [as_json(part) for part in (sorted(value, key=str) if isinstance(value, set) else value)]
     if isinstance(value, float) and not math.isfinite(value):
         return None
     if isinstance(value, str | int | float | None):
-        return value
+        return without_passwords(value)
     # Some objects have an address in their `str`, which would make equal settings look different.
-    return getattr(value, "__qualname__", type(value).__name__) if " at 0x" in str(value) else str(value)
+    text = getattr(value, "__qualname__", type(value).__name__) if " at 0x" in str(value) else str(value)
+    return without_passwords(text)
 
 
 def _line(row: Mapping[str, Any]) -> str:

@@ -92,7 +92,7 @@ class DataFile:
             return parquet_records(self.path)
         if self.kind == "lines":
             return _lines(self._text)
-        return json_records(self._text) if self.kind == "json" else _documents(self._text)
+        return json_records(self._text, self._known) if self.kind == "json" else _documents(self._text)
 
 
 def _lines(source: TextFile) -> Records:

@@ -5,11 +5,11 @@ ijson cannot do this: it gives no line numbers, refuses pandas' `NaN`, and canno
 
 import json
 import re
+from collections.abc import Collection
 from contextlib import suppress
-from itertools import islice
 from typing import IO
 
-from truestep.config.roles import KNOWN, normal
+from truestep.config.roles import ALIASES, KNOWN, normal
 from truestep.data.reading.text_files import TextFile
 from truestep.data.reading.values import DECODER, check_value_count
 from truestep.data.reading.values import parse_json as parse_json
@@ -20,7 +20,8 @@ _CHUNK = 1 << 18
 _LARGEST_CHUNK = 1 << 20  # so that little is decoded beyond what has been checked
 _VISIBLE = re.compile(r"[^\s\ufeff]")  # files that were joined have byte order marks inside
 _LONGEST_LITERAL = 12
-_ITEMS_EXAMINED = 3
+_WORDS_OF_A_MESSAGE = ("content", "value", "parts", "tool_calls")
+_NOT_OF_ROWS = ("tools", "functions", "conversation", "dialogue", "segments", "replies")
 # An export with a row for each message tells by these which dialogue a row is of.
 _OF_A_MESSAGE_TABLE = {"parent_id", "parent", "conversation_id", "session_id", "thread_id", "chat_id", "dialogue_id"}
 
@@ -99,18 +100,18 @@ class _Scanner:
         return bool(more)
 
 
-def json_records(source: TextFile) -> Records:
+def json_records(source: TextFile, known: Collection[str]) -> Records:
     """Yield the rows of an array, one object, an array under one key of an object, or objects one after another.
 
     A bare list of messages, in place of an object, is the row `{"messages": [...]}`.
     """
-    for line, value in _values(source):
+    for line, value in _values(source, known):
         is_dialogue = isinstance(value, list) and any(map(_is_message, value))
         yield line, {"messages": value} if is_dialogue else value
 
 
-def _values(source: TextFile) -> Records:
-    is_wrapped, holds_arrays = _is_wrapped(source), _holds_arrays_of_rows(source)
+def _values(source: TextFile, known: Collection[str]) -> Records:
+    is_wrapped, holds_arrays = _is_wrapped(source), _holds_arrays_of_rows(source, known)
     with source.open() as file:
         scanner = _Scanner(file, str(source.path))
         if is_wrapped:
@@ -127,29 +128,25 @@ def _values(source: TextFile) -> Records:
                     scanner.skip_record(lists_too=first == "[")
 
 
-def _holds_arrays_of_rows(source: TextFile) -> bool:
-    """Tell whether the file opens with an array that holds rows, and is not itself a dialogue."""
+def _holds_arrays_of_rows(source: TextFile, known: Collection[str]) -> bool:
+    """Tell whether the file opens with an array of rows. A list of messages that have no `known` column is not."""
     with source.open() as file:
         scanner = _Scanner(file, str(source.path))
         if scanner.peek() != "[":
             return False
-        count = 0
         with suppress(InputError):  # it is reported when the rows are read
-            for _, item in islice(_array(scanner), _ITEMS_EXAMINED):
-                if not _is_message(item, strictly=True):
-                    return True
-                count += 1
-        return not count
+            while scanner.peek() == "[":
+                for _, item in _array(scanner):
+                    return not _is_message(item) or not {*known, *_OF_A_MESSAGE_TABLE}.isdisjoint(_names(item))
+        return True
 
 
-def _is_message(item: object, *, strictly: bool = False) -> bool:
-    """Tell whether an item has a speaker and words. `strictly`, it has nothing that would make it a row of a table."""
-    if not isinstance(item, dict):
-        return False
-    names = set(map(normal, item))
-    if names.isdisjoint(("role", "from")) or names.isdisjoint(("content", "value", "parts", "tool_calls")):
-        return False
-    return not strictly or names.isdisjoint(KNOWN | _OF_A_MESSAGE_TABLE)
+def _names(item: object) -> set[str]:
+    return set(map(normal, item)) if isinstance(item, dict) else set()
+
+
+def _is_message(item: object) -> bool:
+    return not (names := _names(item)).isdisjoint(("role", "from")) and not names.isdisjoint(_WORDS_OF_A_MESSAGE)
 
 
 def _array(scanner: _Scanner) -> Records:
@@ -189,9 +186,9 @@ def _is_row(key: str, item: object) -> bool:
     """Tell whether an item of the array under `key` is a row, and not a tool or a message."""
     if isinstance(item, list):
         return normal(key) in ("data", "rows", "train", "conversations", "dialogues") and any(map(_is_message, item))
-    if not isinstance(item, dict) or normal(key) in ("tools", "functions"):
+    if not isinstance(item, dict) or normal(key) in _NOT_OF_ROWS:
         return False
-    return {"role", "from"}.isdisjoint(map(normal, item))
+    return _names(item).isdisjoint(("role", "from", "parts", *(["author"] if normal(key) == "messages" else [])))
 
 
 def _wrapped(scanner: _Scanner) -> Records:
@@ -217,6 +214,6 @@ def _wrapped(scanner: _Scanner) -> Records:
                     yield line, item
                 elif (passed_over := passed_over + 1) > MAX_VALUES:
                     break
-        if passed_over > MAX_VALUES or (key != holder and normal(key) in KNOWN):
-            raise InputError(f"{scanner.path}, line {scanner.line}: {TOO_LARGE}, or {MAX_VALUES:,} keys and values.")
+        if passed_over > MAX_VALUES or (holder is None and normal(key) in KNOWN - {*ALIASES["system"]}):
+            raise InputError(f"{scanner.path}, line {scanner.line}: {TOO_MANY_VALUES}.")  # it is one row after all
         scanner.take(",")

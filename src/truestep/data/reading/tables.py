@@ -6,7 +6,7 @@ import os
 import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -92,7 +92,7 @@ class Part:
 
         for path in self.files:
             with open_bytes(path, decompress=False) as file:
-                hasher.update(hashlib.file_digest(file, "sha256").digest())  # type: ignore[arg-type]
+                hasher.update(hashlib.file_digest(file, "sha256").digest())  # type: ignore[call-overload]
         for row in () if self.files else _each_row(self.source):
             try:
                 hasher.update(json.dumps(row, default=plain).encode())
@@ -137,6 +137,10 @@ class Table:
         sources = [part.source if part.span is None else part.span for part in self.parts]
         return sum(map(len, sources)) if not self.side and all(isinstance(it, Sized) for it in sources) else None
 
+    def stand_for(self, dataset: "Dataset") -> None:
+        """Have `read_table` give this table for a dataset of the same rows, for as long as that is unchanged."""
+        dataset._truestep_table = (dataset._fingerprint, self)
+
     def contents(self) -> Contents:
         """Identify the rows by a digest of each part. A stream has none, as it may be endless."""
         found = [Contents("", False) if self.is_stream else part.contents for part in self.parts]
@@ -161,6 +165,9 @@ def read_table(source: object, name: str, reading: Reading | None = None) -> Tab
     """Make a table of paths, a hub dataset's name or rows in Python. Messages call the last of these `name`."""
     if isinstance(source, Table):
         return source
+    fingerprint, table = getattr(source, "__dict__", {}).get("_truestep_table", (None, None))
+    if table and fingerprint == getattr(source, "_fingerprint", None) and not getattr(source, "_format_type", None):
+        return replace(table, name=name)
     names = [source] if isinstance(source, str | os.PathLike) else source
     if isinstance(names, list | tuple) and names and all(isinstance(it, str | os.PathLike) for it in names):
         if names is source and _is_prose(os.fspath(names[0])):

@@ -61,7 +61,7 @@ def open_bytes(location: Location, *, decompress: bool = True) -> Iterator[IO[by
     packing = "zip" if location.member else None
     try:
         with ExitStack() as stack:
-            file: Any = stack.enter_context(_open_member(location) if location.member else open(location.path, "rb"))
+            file: Any = stack.enter_context(_open_as_stored(location))
             head = file.peek(16) if decompress else b""
             for name, (mark, unpacker) in _COMPRESSIONS.items():
                 if re.match(mark, head):
@@ -152,5 +152,5 @@ class _ClosesItself(io.BufferedReader):
         self.close()
 
 
-def _open_member(location: Location) -> IO[bytes]:
-    return archive_at(location.path).open_member(location.member or "")
+def _open_as_stored(location: Location) -> IO[bytes]:
+    return archive_at(location.path).open_member(location.member) if location.member else location.path.open("rb")
