@@ -8,9 +8,12 @@ from truestep.cli.job import Job
 from truestep.compat.mixtures import read_mixture
 from truestep.config.roles import ALIASES, normal
 from truestep.data.formats.columns import ROWS_EXAMINED, head_of
+from truestep.data.reading import finding
 from truestep.data.reading.files import DataFile
 from truestep.data.reading.tables import Part, Reading, Table, has_splits, read_table
 from truestep.errors import InputError, LimitError
+
+_SMALL_FILE = 2_000_000
 
 
 def read_inputs(job: Job) -> tuple[Table, Table | None]:
@@ -71,13 +74,20 @@ def first_rows(stream: Table) -> Table:
 
 
 def check_limits(job: Job) -> None:
-    """Refuse a local file whose start is past a limit, before importing torch takes its time and memory."""
+    """Refuse a small file that stands for too much, before importing torch takes its time and memory.
+
+    Any other mistake, and any note, comes again once the trackers and the log are open.
+    """
     names = [name for it in (job.data, job.eval_data or []) for name in ([it] if isinstance(it, str) else it)]
-    for name in [*names, *(entry.path for entry in job.mixture.datasets or ())]:
-        try:
-            if os.path.isfile(name.partition("#")[0]):
+    finding.log.disabled = True
+    try:
+        for name in [*names, *(entry.path for entry in job.mixture.datasets or ())]:
+            path = os.path.expanduser(name.partition("#")[0])
+            if os.path.isfile(path) and os.path.getsize(path) < _SMALL_FILE:
                 next(read_table(name, "--data", Reading(job.settings.encoding)).parts[0].records(), None)
-        except LimitError:
-            raise
-        except InputError:  # it is met again once the trackers are open, so that it is on record
-            pass
+    except LimitError:
+        raise
+    except InputError:
+        pass
+    finally:
+        finding.log.disabled = False

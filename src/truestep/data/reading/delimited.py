@@ -74,6 +74,9 @@ def _rows(file: IO[str], separator: str, *, skips_space: bool = False) -> Rows:
             return
         except RowError as problem:
             cells = problem
+            if not _look_like_rows(taken[1:_LINES_OF_A_CELL], separator):  # as they do after a stray quote
+                used = len(taken) + _skip_to_closing_quote(file, unread, sum(it.count('"') for it in taken))
+                cells = RowError(f"{problem}; it ends on line {line + used - 1}") if used > 1 else problem
         except csv.Error as error:
             # Files with tabs or pipes are often written with no quoting, so that a quote is just a character.
             if separator in f"\t|{_NO_SEPARATOR}" and len(taken) == 1 and "end of data" not in str(error):
@@ -93,6 +96,19 @@ def _rows(file: IO[str], separator: str, *, skips_space: bool = False) -> Rows:
             yield line, cells
         unread.extendleft(reversed(taken[used:]))
         line += used
+
+
+def _look_like_rows(lines: list[str], separator: str) -> bool:
+    widths = {line.count(separator) for line in lines if line.strip()}
+    return not lines or (len(widths) == 1 and widths != {0})
+
+
+def _skip_to_closing_quote(file: IO[str], unread: deque[str], quotes: int) -> int:
+    """Pass over the rest of a cell that is too large, lest its lines pass for rows. Returns how many they are."""
+    count = 0
+    while quotes % 2 and (line := unread.popleft() if unread else file.readline(MAX_CHARACTERS)):
+        quotes, count = quotes + line.count('"'), count + line.endswith("\n")
+    return count
 
 
 def _lines(file: IO[str], separator: str, unread: deque[str], taken: list[str]) -> Iterator[str]:

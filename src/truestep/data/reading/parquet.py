@@ -6,7 +6,7 @@ import pyarrow as pa  # type: ignore[import-untyped, unused-ignore]
 import pyarrow.compute as pc  # type: ignore[import-untyped, unused-ignore]
 import pyarrow.parquet as pq  # type: ignore[import-untyped, unused-ignore]
 
-from truestep.data.reading.parquet_pages import page_sizes
+from truestep.data.reading.parquet_sizes import Group, footer_size, page_sizes, row_groups
 from truestep.data.reading.unpacking import Location, check_unpacked_size, open_seekable
 from truestep.data.rows import (
     MAX_BYTES_HELD,
@@ -24,7 +24,7 @@ from truestep.data.rows import (
 from truestep.errors import InputError, LimitError, one_line
 
 _BATCH_ROWS = 256
-_MAX_PAGES = 200_000_000
+_MAX_FOOTER, _MAX_PAGES = 16_000_000, 200_000_000
 _BYTES_OF_A_VALUE = 16  # while Arrow decodes it
 
 
@@ -37,14 +37,16 @@ class _Plan(NamedTuple):
 def parquet_records(location: Location) -> Records:
     with open_seekable(location) as file:
         try:
+            if footer_size(file) > _MAX_FOOTER:
+                raise LimitError(f"{location} has a footer larger than the limit of {_MAX_FOOTER // 10**6} MB.")
             metadata = pq.read_metadata(file)
             columns = [metadata.schema.column(index) for index in range(metadata.num_columns)]
             if len(columns) > MAX_COLUMNS:
                 raise LimitError(f"{location}: {TOO_WIDE}.")
             if any(it.max_definition_level > 2 * MAX_DEPTH for it in columns):  # a list takes two
                 raise LimitError(f"{location}: {TOO_DEEP}.")
-            for index in range(metadata.num_row_groups):
-                plan = _plan(file, metadata.row_group(index), columns, location)
+            for index, group in enumerate(row_groups(file)):
+                plan = _plan(file, group, columns, location)
                 options = {"metadata": metadata, "read_dictionary": plan.kept_coded}
                 table = pq.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False, **options)
                 for batch in table.iter_batches(plan.batch_rows, [index], use_threads=False):
@@ -55,25 +57,23 @@ def parquet_records(location: Location) -> Records:
             raise InputError(f"{location} cannot be read as Parquet: {one_line(error)}") from None
 
 
-def _plan(file: IO[bytes], group: Any, columns: list[Any], location: Location) -> _Plan:
+def _plan(file: IO[bytes], group: Group, columns: list[Any], location: Location) -> _Plan:
     """Check a row group against the limits, and decide how to read it."""
-    chunks = [group.column(index) for index in range(group.num_columns)]
-    if not group.num_rows:
+    if not group.rows:
         return _Plan(_BATCH_ROWS, [])
-    if (values := sum(it.num_values for it in chunks)) > group.num_rows * MAX_VALUES:
+    if (values := sum(it.values for it in group.chunks)) > group.rows * MAX_VALUES:
         raise LimitError(f"{location}: {TOO_MANY_VALUES}.")
-    in_lists = sum(it.num_values - group.num_rows for it in chunks)
-    check_unpacked_size(location, sum(it.total_uncompressed_size for it in chunks) + in_lists * _BYTES_OF_A_VALUE)
+    in_lists = sum(it.values - group.rows for it in group.chunks)
+    check_unpacked_size(location, sum(it.unpacked for it in group.chunks) + in_lists * _BYTES_OF_A_VALUE)
 
     open_pages, kept_coded = 0, []
-    for column, chunk in zip(columns, chunks, strict=True):
-        start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)))
-        pages = list(page_sizes(file, start, chunk.total_compressed_size))
+    for column, chunk in zip(columns, group.chunks, strict=True):
+        pages = list(page_sizes(file, chunk))
         dictionary = sum(size for is_dictionary, size in pages if is_dictionary)
         open_pages += dictionary + max((size for is_dictionary, size in pages if not is_dictionary), default=0)
-        is_mostly_dictionary = dictionary * 2 > chunk.total_uncompressed_size
+        is_mostly_dictionary = dictionary * 2 > chunk.unpacked
         if column.max_repetition_level and column.physical_type == "BYTE_ARRAY" and is_mostly_dictionary:
-            kept_coded += [column.path] if dictionary * chunk.num_values > MAX_BYTES_HELD else []
+            kept_coded += [column.path] if dictionary * chunk.values > MAX_BYTES_HELD else []
     if open_pages > _MAX_PAGES:
         raise LimitError(
             f"{location} has pages that unpack to {open_pages // 10**6:,} MB at once, and the limit is "
@@ -81,7 +81,7 @@ def _plan(file: IO[bytes], group: Any, columns: list[Any], location: Location) -
             "file with a smaller row_group_size."
         )
     # No single text is longer than its page.
-    by_text, by_values = 2 * MAX_BYTES_HELD // max(open_pages, 1), MAX_VALUES * group.num_rows // max(values, 1)
+    by_text, by_values = 2 * MAX_BYTES_HELD // max(open_pages, 1), MAX_VALUES * group.rows // max(values, 1)
     return _Plan(max(1, min(_BATCH_ROWS, by_text, by_values)), kept_coded)
 
 

@@ -2,6 +2,7 @@
 
 import datetime
 import re
+import sys
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -128,7 +129,8 @@ def _shown(cell: "ReadOnlyCell") -> str | _CellError:
 
 def _number(value: float, number_format: str) -> str:
     general = str(value) if isinstance(value, int) else f"{value:.15g}"
-    if not (found := _NUMBER_FORMAT.fullmatch(number_format.partition(";")[0].removesuffix("_)"))):
+    found = _NUMBER_FORMAT.fullmatch(number_format.partition(";")[0].removesuffix("_)"))
+    if not found or not abs(value) <= sys.float_info.max:
         return general
     prefix, grouping, zeros, decimals, percent = found.groups("")
     scaled = abs(Decimal(general)) * (100 if percent else 1)
