@@ -186,3 +186,22 @@ def test_an_endless_stream_is_read_only_as_far_as_needed_and_its_bad_rows_are_to
     run = trainer("sft", Endless(), max_steps=2, on_bad_row="skip")
     assert run.train().global_step == 2
     assert "that cannot be read" in said()
+
+
+@pytest.mark.parametrize("room", [3000, 40_000])
+def test_a_disk_that_fills_costs_the_cache_and_nothing_else(room, said):
+    resource = pytest.importorskip("resource")
+    data, limits = rows("messages", 600), resource.getrlimit(resource.RLIMIT_FSIZE)
+    tok = tokenizer()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        without_room = prepared(data, tok)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "Tokens are not cached, but kept in memory" in said()
+    assert not list(Path(os.environ["XDG_CACHE_HOME"]).rglob("*.*"))
+
+    def tokens(example_set):
+        return [(it.ids.tolist(), it.trained.tolist()) for each in examples_of(example_set) for it in each.sequences]
+
+    assert tokens(without_room) == tokens(pickle.loads(pickle.dumps(without_room))) == tokens(prepared(data, tok))

@@ -89,8 +89,14 @@ def test_an_eos_after_the_whole_dialogue_does_not_split_it():
     assert sequence.endswith(trained_turn("the fox") + turn("user", "today") + "<|open|>assistant\n⟦no<|close|>\n</s>⟧")
 
 
-def test_a_generation_prompt_that_adds_text_does_not_shift_the_mask():
-    assert marked({"messages": DIALOGUE}, tokenizer(styles.PROMPTS_FOR_REASONING)) == marked({"messages": DIALOGUE})
+def test_an_answer_without_reasoning_closes_the_block_that_the_prompt_opens():
+    [text] = marked({"messages": DIALOGUE[1:3]}, tokenizer(styles.PROMPTS_FOR_REASONING))
+    assert text == turn("user", "why") + "<|open|>assistant\n<think>⟦</think>the fox<|close|>⟧\n"
+
+
+def test_a_completion_follows_the_prompt_that_it_has_at_inference():
+    row = {"prompt": DIALOGUE[:2], "completion": DIALOGUE[2:3]}
+    assert marked(row, tokenizer(styles.SYSTEM_IN_LAST_USER_TURN)) == ["[Q]rain: why[A]⟦the fox</s>⟧"]
 
 
 def test_a_dialogue_may_open_with_the_assistant_and_leave_a_turn_untrained():
@@ -100,11 +106,31 @@ def test_a_dialogue_may_open_with_the_assistant_and_leave_a_turn_untrained():
     ]
 
 
-def test_a_conversational_completion_is_trained_whole_unless_only_the_assistant_is_asked_for():
-    row = {"prompt": DIALOGUE[1:4], "completion": DIALOGUE[4:]}
-    prompt = turn("user", "why") + turn("assistant", "the fox") + turn("user", "today")
-    assert marked(row) == [prompt + "<|open|>assistant\n⟦no<|close|>\n⟧"]
-    assert marked(row, assistant_only_loss=True) == [prompt + trained_turn("no")]
+def test_a_conversational_completion_trains_the_assistants_turns_unless_all_are_asked_for():
+    row = {"prompt": DIALOGUE[1:2], "completion": DIALOGUE[2:]}
+    turns = turn("user", "why") + trained_turn("the fox") + turn("user", "today")
+    assert marked(row) == [turns + "<|open|>assistant\n⟦no<|close|>\n⟧"]  # as in TRL, with the last line break
+    assert marked(row, assistant_only_loss=True) == [turns + trained_turn("no")]
+    assert marked(row, assistant_only_loss=False) == [
+        turn("user", "why")
+        + "<|open|>assistant\n⟦the fox<|close|>\n"
+        + turn("user", "today")
+        + turn("assistant", "no")
+        + "⟧"
+    ]
+
+
+def test_a_completion_in_another_role_is_trained():
+    [text] = marked({"prompt": DIALOGUE[1:3], "completion": [user("today")]})
+    assert text.endswith("<|open|>⟦user\ntoday<|close|>\n⟧")
+
+
+def test_a_turn_of_weight_0_is_left_out_of_a_whole_dialogue_and_of_a_pair():
+    turns = [assistant("rain") | {"weight": 0}, user("no"), assistant("fox")]
+    [whole] = marked({"messages": [user("why"), *turns]}, assistant_only_loss=False)
+    assert "<|open|>assistant\n⟧rain<|close|>⟦\n<|open|>user\nno" in whole
+    chosen, _ = marked({"prompt": [user("why")], "chosen": turns, "rejected": [assistant("hill")]})
+    assert chosen.partition("⟦")[2] == "fox<|close|>\n⟧"
 
 
 def test_tools_and_template_arguments_reach_the_template():
@@ -198,7 +224,6 @@ def test_what_cannot_be_encoded_as_asked_is_refused(row, options, message):
     ("row", "template", "message"),
     [
         ({"messages": DIALOGUE, "tools": [{}]}, styles.CHATML, "In 1 row, the chat template does not render 'tools'"),
-        ({"prompt": DIALOGUE[:2], "completion": DIALOGUE[2:3]}, styles.SYSTEM_IN_LAST_USER_TURN, "changes the prompt"),
         ({"prompt": "why", "chosen": "no", "rejected": "no"}, None, "In 1 row, chosen and rejected are the same"),
         ({"text": "the fox", "system": "rain"}, None, "these fields are not used: 'system'"),
     ],

@@ -75,6 +75,13 @@ def sequences_of(examples: Iterable[Example]) -> list[TokenSequence]:
     return [sequence for example in examples for sequence in example.sequences]
 
 
+def weights_of(sequences: Sequence[TokenSequence]) -> NDArray[np.float32] | None:
+    """Join the weights of all the sequences' tokens. Returns None if none has any."""
+    if all(it.weights is None for it in sequences):
+        return None
+    return np.concatenate([it.weights_or_ones for it in sequences])
+
+
 def shared_length(first: Any, second: Any) -> int:
     """Measure the common prefix of two token arrays or two strings."""
     if isinstance(first, str):

@@ -104,7 +104,7 @@ def stop_where_trained(
     ends = [getattr(tokenizer, "eos_token_id", None)]
     if template := getattr(tokenizer, "chat_template", None) or getattr(processing_class, "chat_template", None):
         chat = ChatTemplate(tokenizer, source=template if isinstance(template, str) else None)
-        ends.append(tokenizer.get_added_vocab().get(chat.markup.closing))
+        ends += map(tokenizer.get_added_vocab().get, chat.markup.missing_stops or [chat.markup.closing])
     stops = _listed(model.generation_config.eos_token_id)
     if new := [token for token in dict.fromkeys(ends) if token is not None and token not in stops]:
         model.generation_config.eos_token_id = [*new, *stops]

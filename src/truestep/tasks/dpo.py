@@ -1,5 +1,6 @@
 """Preference training: a loss for each pair, mostly from how the policy has moved away from a reference."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from truestep.config.dpo import DPOConfig
 from truestep.config.losses import PER_TOKEN, SORTING, WITH_SFT, name_of
+from truestep.data.encoding.summary import is_weighted
 from truestep.data.examples import Example
 from truestep.data.formats.catalog import pair_formats
 from truestep.data.sets import ExampleSet, Use
@@ -31,6 +33,8 @@ from truestep.tasks.sequences.splitter import SequenceSplitter
 from truestep.tasks.sequences.task import LanguageModelTask
 from truestep.tasks.sequences.tokenising import Tokenising
 
+log = logging.getLogger(__name__)
+
 # Smaller margins are rounding, and counting them would make the accuracy depend on the split.
 TIE_MARGIN = 1e-4
 
@@ -44,7 +48,7 @@ class DPOObjective(SequenceObjective[DPOConfig]):
         sums, terms = Sums({}, self._metrics(batch, chosen, rejected)), _terms(self.args)
         for name, (loss, weight) in terms.items():
             losses, unit = self._losses(loss, batch, chosen, rejected), "chosen_tokens" if loss == "sft" else "examples"
-            total = (losses * batch.column(column) if (column := self.args.weight_column) else losses).sum()
+            total = (losses if loss in self._sorting else self._weighted(losses, batch)).sum()
             sums.losses[name] = Term(weight * total, unit)
             if len(terms) > 1:
                 sums.metrics[f"loss/{name}"] = total, sum(batch.lengths[::2]) if loss == "sft" else len(losses)
@@ -81,6 +85,15 @@ class DPOObjective(SequenceObjective[DPOConfig]):
             return replace(batch, examples=pairs)
 
         return [replace(it, inputs=matched(it.inputs)) for it in batches]
+
+    def _weighted(self, losses: Tensor, batch: Pairs) -> Tensor:
+        """Multiply each pair's loss by its `weight_column`, and by the weight that all of its tokens have."""
+        if self.args.weight_column:
+            losses = losses * batch.column(self.args.weight_column)
+        chosen = [pair.sequences[0] for pair in batch.examples]
+        if any(it.weights is not None for it in chosen):
+            losses = losses * sent_to(losses.device, [float(it.weights_or_ones[0]) for it in chosen], losses.dtype)
+        return losses
 
     def _answers(self, batch: Pairs) -> tuple[Answers, Answers]:
         tokens, tail_weight = batch.scores.log_probs, self.args.ld_alpha
@@ -156,7 +169,10 @@ class DPOTask(LanguageModelTask[DPOConfig]):
         super().__init__(context, model, **loading)
 
     def examples(self, dataset: object, name: str, use: Use) -> ExampleSet:
-        return tokenised_pairs(self.lm.tokenising, self.args, dataset, name, use)
+        pairs = tokenised_pairs(self.lm.tokenising, self.args, dataset, name, use)
+        if (sorting := SORTING & set(map(name_of, self.args.loss_type))) and is_weighted(pairs):
+            log.warning(f"{name}: the rows' weights do not apply to {min(sorting)}, which mixes the pairs of a step.")
+        return pairs
 
     def metric_names(self) -> list[str]:
         terms = _terms(self.args)

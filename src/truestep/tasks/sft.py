@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from truestep.config.losses import name_of
 from truestep.config.sft import ABOUT_SPECIAL_TOKENS, SFTConfig
 from truestep.data.encoding.recipe import Truncation
-from truestep.data.examples import IGNORED_LABEL, sequences_of
+from truestep.data.encoding.summary import is_weighted
+from truestep.data.examples import IGNORED_LABEL, sequences_of, weights_of
 from truestep.data.formats.catalog import sft_formats
 from truestep.data.sets import ExampleSet, Use
 from truestep.engine.comparison import Variant
@@ -45,6 +46,10 @@ class SFTObjective(SequenceObjective[SFTConfig]):
         losses = self._losses(tokens)
         if self.args.weight_column:
             losses = losses * tokens.column(self.args.weight_column)
+        if (weights := weights_of(sequences := sequences_of(batch.examples))) is not None:
+            starts = np.cumsum([0, *map(len, sequences)])
+            places = np.concatenate([it.targets + start for it, start in zip(sequences, starts, strict=False)])
+            losses = losses * sent_to(losses.device, weights[places], losses.dtype)
         if isinstance(self.args.loss_type, mean_over_examples):
             losses, unit = losses / sent_to(losses.device, _lengths(batch))[tokens.example], "examples"
         return Sums({"loss": Term(losses.sum(), unit)}, _token_metrics(batch.scores))
@@ -136,6 +141,11 @@ class SFTTask(LanguageModelTask[SFTConfig]):
         self._choose_path()
         if not self._reasons_to_pad:
             return super().begin_run()
+        if self._is_weighted(self.train_set):
+            log.warning(
+                f"The weights that the data gives its rows or turns are not applied with {self._reasons_to_pad}, "
+                "under which the model computes the loss. Only a weight of 0 is obeyed."
+            )
         objective, findings = self.collated.begin_run()
         return objective, findings | self.lm.findings
 
@@ -161,12 +171,14 @@ class SFTTask(LanguageModelTask[SFTConfig]):
         if not (self._reasons_to_pad or self.collated.wants_predictions or generation):
             return super().evaluate(examples, None, {})
         figures = self.collated.evaluate(examples, ignore_keys, generation)
-        return figures | ({"loss": super().evaluate(examples, None, {})["loss"]} if self._needs_a_second_pass else {})
+        return figures | (
+            {"loss": super().evaluate(examples, None, {})["loss"]} if self._needs_a_second_pass(examples) else {}
+        )
 
     def predict(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, generation: Options) -> Predicted:
         self._look_for_own_loss()
         figures, results = self.collated.predict(examples, ignore_keys, generation)
-        if self._needs_a_second_pass and (statistics := examples.statistics):
+        if self._needs_a_second_pass(examples) and (statistics := examples.statistics):
             del figures["loss"]  # a test set need not have the columns that the loss reads
             if all(it in statistics.numbers and it not in statistics.not_numbers for it in self.columns_read(examples)):
                 figures["loss"] = super().evaluate(examples, None, {})["loss"]
@@ -207,10 +219,14 @@ class SFTTask(LanguageModelTask[SFTConfig]):
         args = self.collated.trainer.args
         return "loss_type" if args._has_user_loss or args.loss_type == "dft" else args.weight_column and "weight_column"
 
-    @property
-    def _needs_a_second_pass(self) -> bool:
-        """Whether the loss that is trained may not be the one that padded rows give, which is the model's own."""
-        return not self._reasons_to_pad and bool(self._changes_the_loss or self.current_scorer().runs_users_code)
+    def _needs_a_second_pass(self, examples: ExampleSet) -> bool:
+        """Tell whether the loss that is trained may not be the one that padded rows give, which is the model's own."""
+        if self._reasons_to_pad:
+            return False
+        return bool(self._changes_the_loss or self._is_weighted(examples) or self.current_scorer().runs_users_code)
+
+    def _is_weighted(self, examples: ExampleSet) -> bool:
+        return not self.collated.collates_raw_rows and is_weighted(examples)
 
     def _choose_path(self) -> None:
         self._look_for_own_loss()

@@ -18,6 +18,13 @@ from truestep.scoring.reference.identity import starts_of_base, under_the_adapte
 
 log = logging.getLogger(__name__)
 
+_READING = 2
+"""Goes up when a release corrects the tokens that some rows become, which changes those datasets' fingerprints."""
+_READ_OTHERWISE = (
+    " If the files are the same, the cause is that the release which wrote the checkpoint trained some of these rows "
+    "wrongly, for instance by ignoring a flag or leaving out reasoning. `truestep inspect` shows what is trained now."
+)
+
 
 class Identity:
     """Describes what decides the steps, and so must be the same when a run is resumed."""
@@ -35,7 +42,7 @@ class Identity:
         """Return what a checkpoint's manifest says of the run and its model. All ranks call it."""
         changed, base = changed_in_base(self._model, join()), base_model_of(self._model)
         model = {"class": type(base).__name__, "changed": changed, "first_tokens": first_tokens(base)}
-        return {"identity": self._without(changed), "model": model}
+        return {"identity": self._without(changed), "model": model, "reading": _READING}
 
     def as_for(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """Describe this run as the checkpoint does its own: without the weights of the base that it restores."""
@@ -56,6 +63,8 @@ def position_in(checkpoint: Checkpoint, position: Position, now: dict[str, Any],
             continue
         changes = [f"{name} was {before.get(name)} and is {after.get(name)}" for name in names]
         sentence = f"The {part} has changed since {checkpoint.path}: {'; '.join(changes)}."
+        if part == "data" and "fingerprint" in names and checkpoint.manifest.get("reading", 1) < _READING:
+            sentence += _READ_OTHERWISE
         if kind not in (args.allow_changed or ()):
             refusals.append(f"{sentence} To resume all the same, add {kind!r} to allow_changed.")
             continue

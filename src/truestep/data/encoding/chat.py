@@ -1,22 +1,26 @@
-"""Finds the assistant's turns in what a chat template renders, and what the template leaves out."""
+"""Turns a dialogue into texts to train, under any chat template.
 
-import re
+A trained turn is always the prompt that the model is given at inference, followed by what it should then write,
+through the token that stops it. `invariants.py` checks that on the tokens.
+"""
+
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
+from truestep.data.encoding import reasoning
+from truestep.data.encoding.markup import ANSWER, MARK, Markup, MarkupFinder, find_markup, shared_markup
+from truestep.data.encoding.reasoning import CLOSING_TAG, OPENING_TAG, Reasoning
 from truestep.data.encoding.rendering import Renderer
 from truestep.data.examples import shared_length
-from truestep.data.formats.messages import USUAL_ROLES, Message, turn
+from truestep.data.formats.messages import Message
 from truestep.data.rows import RowError
 
-# Private-use characters: no answer starts with one, so a rendering with it parts from the real one at the answer.
-_ASKED, _ANSWERED = "\ue001", "\ue000"
-_PLACEHOLDER = turn("assistant", _ANSWERED)
-_REASONING = ("reasoning_content", "thinking", "reasoning")
+Arguments = dict[str, Any]
 
 PLAIN_TEXT = (
     "{% for message in messages %}{{ message.content }}{% if message.role == 'assistant' %}{{ eos_token }}"
@@ -24,146 +28,209 @@ PLAIN_TEXT = (
 )
 """A template with no markup: a blank line follows each question, and an EOS each answer."""
 
+_ARGUMENTS_REMEMBERED = 64
+
+
+class Turn(NamedTuple):
+    """The last message of a dialogue, as the model meets it at inference."""
+
+    prompt: str
+    written: str
+    """What the model should write, through the token that stops it."""
+    weight: float
+    trailing: str = ""
+    """Whitespace that the template puts after that token."""
+    splits_whitespace: bool = False
+    """Whether the template's own whitespace lies on both sides of the prompt's end, where no token may span it."""
+
+
+class Span(NamedTuple):
+    """The characters of a text that hold the message at `index`."""
+
+    index: int  # type: ignore[assignment]  # a tuple's method of that name is not needed
+    start: int
+    end: int
+    weight: float = 1
+    splits_whitespace: bool = False
+
 
 @dataclass
 class Rendering:
     text: str
-    trained_spans: list[tuple[int, int]] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
 
+    @classmethod
+    def of(cls, turn: Turn, index: int) -> "Rendering":
+        span = Span(index, len(turn.prompt), len(turn.prompt) + len(turn.written), turn.weight, turn.splits_whitespace)
+        return cls(turn.prompt + turn.written + turn.trailing, [span])
 
-@dataclass(frozen=True)
-class Markup:
-    """The strings that a template puts around turns. Each is empty if the template has none, or it was not found."""
-
-    openings: tuple[str, ...] = ()
-    answer_header: str = ""
-    closing: str = ""
-    before_answer: str = ""
-    """The text between the generation prompt and the answer, such as a space."""
+    def start_with(self, earlier: "Rendering", end: int) -> None:
+        """Put another rendering in place of this one's first `end` characters, which have no span."""
+        shift = len(earlier.text) - end
+        self.text = earlier.text + self.text[end:]
+        self.spans = [it._replace(start=it.start + shift, end=it.end + shift) for it in self.spans] + earlier.spans
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, day: date | None = None, source: str | None = None) -> None:
-        self._tokenizer, self._eos = tokenizer, tokenizer.eos_token or ""
-        self._added_tokens = tuple(filter(str.strip, tokenizer.get_added_vocab()))
-        self.render = Renderer(tokenizer, day, source)
+        self._bos, self._eos = tokenizer.bos_token or "", tokenizer.eos_token or ""
+        self._source = source or str(tokenizer.chat_template)
+        self.added_tokens = tuple(filter(str.strip, tokenizer.get_added_vocab()))
+        self.renderer = Renderer(tokenizer, day, source)
+        self._reasoning: dict[str, Reasoning] = {}
 
     @cached_property
     def markup(self) -> Markup:
-        try:
-            question = self.render([turn("user", _ASKED)], {})
-            prompt = self.render([turn("user", _ASKED)], {}, awaiting_answer=True)
-            whole = self.render([turn("user", _ASKED), _PLACEHOLDER], {})
-        except RowError:
-            return Markup()
-        if _ASKED not in whole or _ANSWERED not in whole:
-            return Markup()
-        before = whole.partition(_ASKED)[0].removeprefix(self._tokenizer.bos_token or "").strip()
-        after = whole.rpartition(_ANSWERED)[2].strip()
-        openings = [it for it in self._added_tokens if it in before and it not in after and not it[0].isalnum()]
-        spelt_out = re.match(r"[<\[][^\s>\]]+[>\]]", before)
-        closing = max(filter(after.startswith, self._added_tokens), key=len, default=after)
-        header = prompt[len(question) :] if prompt.startswith(question) else ""
-        gap = whole[len(prompt) : whole.rindex(_ANSWERED)] if whole.startswith(prompt) else ""
-        return Markup(tuple(openings or ([spelt_out[0]] if spelt_out else [])), header, closing, gap)
+        return find_markup(self.renderer, self.added_tokens, self._bos, self._eos)
 
-    def opens_with_markup(self, text: str) -> bool:
-        start = text[:200].lstrip().removeprefix(self._tokenizer.bos_token or "").lstrip()
-        return start.startswith(self.markup.openings)
+    @cached_property
+    def finder(self) -> MarkupFinder:
+        return MarkupFinder(self.markup)
+
+    def reasoning(self, arguments: Arguments) -> Reasoning:
+        options = {name: value for name, value in arguments.items() if name != "tools"} if arguments else arguments
+        if (key := repr(options)) not in self._reasoning:
+            if len(self._reasoning) == _ARGUMENTS_REMEMBERED:
+                self._reasoning.clear()
+            self._reasoning[key] = reasoning.find_reasoning(self.renderer, options, self._source)
+        return self._reasoning[key]
+
+    def render(self, messages: list[Message], arguments: Arguments, *, awaiting_answer: bool = False) -> str:
+        text = self.renderer(messages, arguments, awaiting_answer=awaiting_answer)
+        return text if awaiting_answer else text.removesuffix(self.markup.stray_header)
+
+    def has_the_markup(self, text: str) -> bool:
+        """Tell whether a text is a dialogue that this template has rendered already."""
+        start, markup = text[:200].lstrip(), self.markup
+        if start.startswith(markup.openings) or start.removeprefix(self._bos).lstrip().startswith(markup.openings):
+            return True
+        # Some templates open with the bare system prompt.
+        return bool(self._bos) and start.startswith(self._bos) and any(it in text for it in markup.openings)
 
     def without_closing_tokens(self, messages: list[Message]) -> list[Message]:
-        """Strip the closing token from answers that spell it out, since the template adds it."""
-        endings = self._endings
+        """Strip closing tokens from answers that spell them out, since the template adds its own."""
+        endings = self.endings
         for index, message in enumerate(messages):
             if message["role"] == "assistant" and (said := message["content"].rstrip()).endswith(endings):
-                said = said.removesuffix(next(filter(said.endswith, endings)))
+                while ending := next(filter(said.rstrip().endswith, endings), None):
+                    said = said.rstrip().removesuffix(ending)
                 messages = [*messages[:index], message | {"content": said}, *messages[index + 1 :]]
         return messages
 
+    def without_last_token(self, text: str) -> str:
+        """Strip the special token that a text ends with, if any."""
+        return text.removesuffix(max(filter(text.endswith, self.added_tokens), key=len, default=""))
+
     @cached_property
-    def _endings(self) -> tuple[str, ...]:
-        closing = self.markup.closing
-        return (closing, self._eos or closing) if closing in self._added_tokens else ()
+    def endings(self) -> tuple[str, ...]:
+        """The special tokens with which the template may end a dialogue's last answer, and the EOS."""
+        markup = self.markup
+        own = [it for it in self.added_tokens if it == markup.closing or (it in markup.after_answer and len(it) > 2)]
+        return tuple(filter(None, [*own, self._eos])) if own else ()
 
-    def omissions(self, messages: list[Message], arguments: dict[str, Any], text: str) -> list[str]:
-        """List what the rendered `text` leaves out. Lost tool calls raise, since their turns would teach silence."""
+    def turn(self, messages: list[Message], arguments: Arguments) -> Turn:
+        """Render the last message, which is the assistant's, after the prompt that it has at inference."""
+        history, message = messages[:-1], messages[-1]
+        if not history:  # there is no prompt, so the turn starts where any other answer would differ
+            text = self.render(messages, arguments)
+            start = shared_length(text, self.render([ANSWER], arguments))
+            return self._stopped(text[:start], text[start:], message)
 
-        def is_unchanged(changed: list[Message], **others: object) -> bool:
-            try:
-                return self.render(changed, arguments | others) == self.render(messages, arguments)
-            except RowError:
+        prompt = self.render(history, arguments, awaiting_answer=True)
+        style = self.reasoning(arguments)
+        if may_reason(message) and (adapted := style.adapted(message)) is not message:
+            with suppress(
+                RowError
+            ):  # a template may refuse reasoning beside other parts, and its loss is then reported
+                return self._stopped(prompt, self._written(prompt, history, adapted, arguments), adapted)
+        return self._stopped(prompt, self._written(prompt, history, message, arguments), message)
+
+    def _written(self, prompt: str, history: list[Message], message: Message, arguments: Arguments) -> str:
+        style = self.reasoning(arguments)
+        if style.is_off:
+            message = style.removed_from(message)
+        elif style.drops_inline and CLOSING_TAG in message["content"]:
+            # The template is given the answer alone, and the reasoning is put back in front of what it makes of that.
+            thought, answer = reasoning.split_inline(message["content"])
+            written = self._after(prompt, history, message | {"content": answer}, arguments).removeprefix(CLOSING_TAG)
+            return ("" if style.is_open_after(prompt) else f"{OPENING_TAG}\n") + thought + CLOSING_TAG + written
+        written = self._after(prompt, history, message, arguments)
+        return style.continuing(prompt, written) if style.is_open_after(prompt) else written
+
+    def _after(self, prompt: str, history: list[Message], message: Message, arguments: Arguments) -> str:
+        """Render what the message adds to the prompt."""
+        text = self.render([*history, message], arguments)
+        if text.startswith(prompt):
+            return text[len(prompt) :]
+
+        # The answer changes the history, or the prompt opens the turn in a way of its own. So only what follows the
+        # history's last words is compared.
+        marked = with_mark(history, len(history) - 1)
+        asked, answered = (
+            self.render(marked, arguments, awaiting_answer=True),
+            self.render([*marked, message], arguments),
+        )
+        if MARK in asked and MARK in answered:
+            prompt, text = asked.rpartition(MARK)[2], answered.rpartition(MARK)[2]
+        return text[shared_markup(prompt, text) :]
+
+    def _stopped(self, prompt: str, written: str, message: Message) -> Turn:
+        """Make the turn end with the token that stops it."""
+        trailing = ""
+        if stops := self.markup.missing_stops:
+            written += stops["tool_calls" in message]
+        elif (stripped := written.rstrip()) != written and stripped.endswith(self.added_tokens):
+            written, trailing = stripped, written[len(stripped) :]
+        splits = written[:1].isspace() and prompt[-1:].isspace() and not message["content"][:1].isspace()
+        return Turn(prompt, written, message.get("weight", 1), trailing, splits)
+
+    def share(self, turn: Turn, index: int, later: Rendering) -> bool:
+        """Give `later` a span for the turn, if the template has not rewritten it there (by dropping reasoning, say)."""
+        start, written = len(turn.prompt), turn.written
+        if turn.splits_whitespace or not later.text.startswith(turn.prompt):
+            return False
+        if not later.text.startswith(written, start):
+            # Some templates put an EOS after the dialogue's last closing token.
+            written = written.removesuffix(self._eos).rstrip()
+            if not (written.endswith(self.endings) and later.text.startswith(written, start)):
                 return False
+        later.spans.append(Span(index, start, start + len(written), turn.weight))
+        return True
 
-        remarks = []
-        for index, message in enumerate(messages):
-            role, content = message["role"], message["content"]
-            if role not in USUAL_ROLES:
-                remarks.append(f"the role {role!r:.40} is unknown, so its turns are not trained")
-            if content.startswith(self.markup.openings):
-                remarks.append("a message holds the model's chat markup, and is wrapped in it again")
-            keys = ["content"] if content not in text else []
-            keys += [key for key in _REASONING if message.get(key)] if index == len(messages) - 1 else []
-            for key in keys:
-                changed = message | {key: f"{message[key]}{_ASKED}"}
-                if is_unchanged([*messages[:index], changed, *messages[index + 1 :]]):
-                    what = f"the {role!r:.40} turn" if key == "content" else repr(key)
-                    remarks.append(f"the chat template does not render {what}")
-        if any("tool_calls" in message for message in messages):
-            without = [{key: value for key, value in message.items() if key != "tool_calls"} for message in messages]
-            if is_unchanged(without):
-                raise RowError(
-                    "the chat template does not render 'tool_calls'. Use a model or a chat_template_path that does"
-                )
-        if arguments.get("tools") and is_unchanged(messages, tools=None):
-            remarks.append("the chat template does not render 'tools'")
-        return remarks
+    def as_rewritten(self, turn: Turn, index: int, messages: list[Message], arguments: Arguments) -> Span:
+        """Find an earlier turn in the prompt for the last of `messages`, in whatever form it has there."""
 
-    def assistant_turns(self, messages: list[Message], arguments: dict[str, Any], first: int = 0) -> list[Rendering]:
-        """Render texts that train each assistant turn from `first` on once, in the context it has at inference.
+        def around_the_end_of(place: int, count: int) -> tuple[str, str, str]:
+            return self.render(with_mark(messages[:count], place), arguments, awaiting_answer=True).rpartition(MARK)
 
-        That is one text, unless the template rewrites a turn when others follow it (by dropping its reasoning, say).
-        """
-        renderings: list[Rendering] = []
-        for index in reversed(range(first, len(messages))):
-            if messages[index]["role"] != "assistant" or messages[index].get("weight") == 0:
-                continue
-            text, start = self._up_to_turn(messages[: index + 1], arguments)
-            through_turn = self._through_closing_token(text)
-            for rendering in renderings:
-                if end := self._shared_end(through_turn, rendering.text):
-                    rendering.trained_spans.append((start, end))
-                    break
-            else:
-                renderings.append(Rendering(text, [(start, len(through_turn))]))
-        return renderings
+        last = len(messages) - 1
+        before, has_start, rest = around_the_end_of(max(index - 1, 0), last)
+        through_reply, has_end, _ = around_the_end_of(min(index + 1, last - 1), last)
+        text = before + rest
+        if text.startswith(turn.prompt):
+            start = len(turn.prompt)
+        else:
+            start = (
+                len(before) + shared_markup(around_the_end_of(index - 1, index)[2], rest) if has_start else len(text)
+            )
+        limit = len(through_reply) if has_end and index + 1 < last else len(text)
+        own_stop = turn.written.removeprefix(self.without_last_token(turn.written))
+        for stop in (own_stop, self.markup.closing_in_history):
+            if stop and (place := text.find(stop, start, limit)) >= 0:
+                return Span(index, start, place + len(stop), turn.weight)
+        raise RowError(f"the chat template rewrites message {index + 1} so that it cannot be found in the dialogue")
 
-    def _up_to_turn(self, messages: list[Message], arguments: dict[str, Any]) -> tuple[str, int]:
-        """Render the dialogue, and return the text with the offset at which its last message starts."""
-        history = messages[:-1]
-        text = self.render(messages, arguments)
-        prompt = self.render(history, arguments, awaiting_answer=True) if history else None
-        if prompt is not None and text.startswith(prompt):
-            return text, len(prompt)
 
-        start = shared_length(text, self.render([*history, _PLACEHOLDER], arguments))
-        if prompt is None:
-            return text, start
-        if self._shared_end(self._through_closing_token(self.render(history, arguments)), text):
-            # Only the turn's opening differs: the prompt adds something, such as the start of a reasoning block.
-            return text, shared_length(text, prompt)
-        # The answer's presence changes the history: some templates keep the system prompt only for a last user turn.
-        start = len(text[:start].removesuffix(self.markup.before_answer))
-        return prompt + text[start:], len(prompt)
+def may_reason(message: Message) -> bool:
+    return len(message) > 2 or CLOSING_TAG in message["content"]
 
-    def _through_closing_token(self, text: str) -> str:
-        """Strip whitespace that follows a closing token. Without such a token, the whitespace closes the turn."""
-        stripped = text.rstrip()
-        return stripped if len(stripped) < len(text) and stripped.endswith(self._added_tokens) else text
 
-    def _shared_end(self, through_turn: str, longer: str) -> int | None:
-        """Return the offset at which the turn ends in `longer`, or None if it is changed there."""
-        if longer.startswith(through_turn):
-            return len(through_turn)
-        # Some templates put an EOS after the dialogue's last closing token.
-        closed = through_turn.removesuffix(self._eos).rstrip()
-        return len(closed) if closed.endswith(self._added_tokens) and longer.startswith(closed) else None
+def with_mark(messages: list[Message], index: int) -> list[Message]:
+    """Put a mark after a message's last word, where taking it out of the rendering leaves the usual text."""
+    content = messages[index]["content"]
+    end = len(content.rstrip())
+    return [
+        *messages[:index],
+        messages[index] | {"content": content[:end] + MARK + content[end:]},
+        *messages[index + 1 :],
+    ]

@@ -3,23 +3,22 @@
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from truestep.data.encoding.chat import PLAIN_TEXT, ChatTemplate
-from truestep.data.encoding.tokenizer_calls import Plan, Tokenised
-from truestep.data.examples import TokenSequence, shared_length
+from truestep.data.encoding.dialogues import Dialogues
+from truestep.data.encoding.markup import Markup, MarkupFinder
+from truestep.data.encoding.masks import after_prompt, trained_from
+from truestep.data.encoding.tokenizer_calls import Ids, Plan, Tokenised
+from truestep.data.examples import TokenSequence
 from truestep.data.formats.catalog import Completions, Content, Dialogue, Text, TokenIds
-from truestep.data.formats.messages import Message
 from truestep.data.rows import RowError
 from truestep.errors import InputError
 
-_PROMPT_IS_REWRITTEN = (
-    "the chat template changes the prompt once an answer follows; as in TRL, all from the first change on is trained"
-)
-_WEIGHT_IS_UNUSED = "a message's 'weight' has no effect, since it is not only the assistant's turns that are trained"
+_MAX_BYTES = 32_000_000
+_KNOWN_MARKUP = MarkupFinder(Markup())
 _STAYS_PLAIN = (
     "the prompt and its answer stay plain text, as in TRL, though the model has a chat template. "
     "--as_chat true applies it, and --as_chat false silences this"
@@ -53,6 +52,12 @@ class Encoder:
 
     def plan(self, content: Content) -> Plan:
         self.remarks.clear()
+        plan = self._plan(content)
+        if sum(map(len, plan.texts)) > _MAX_BYTES // 4 and sum(len(it.encode()) for it in plan.texts) > _MAX_BYTES:
+            raise RowError(f"the row comes to more text than the limit of {_MAX_BYTES:,} bytes. Split it")
+        return plan
+
+    def _plan(self, content: Content) -> Plan:
         if isinstance(content, tuple):
             self.style, sequences = "tokens", [self._masked(tokens) for tokens in content]
             return Plan([], False, lambda _: sequences)
@@ -67,10 +72,7 @@ class Encoder:
             return self._plain_completions(content.prompt, content.completions)
         if content.is_from_text and (plan := self._marked_up(content)):
             return plan
-        template = self._template_for(content)
-        if isinstance(content, Dialogue):
-            return self._dialogue(content, template)
-        return self._chat_completions(content, template)
+        return self._dialogue(content, self._dialogues_for(content))
 
     def _text(self, text: str) -> Plan:
         if self.completion_only:
@@ -79,13 +81,13 @@ class Encoder:
         if not text.strip():
             return Plan([], True, lambda _: [])
         text = self._closed(text, is_marked_up)
-        return Plan([text], True, lambda found: [_trained_from(0, self._plain_ids(found[0], text))])
+        return Plan([text], True, lambda found: [trained_from(0, self._plain_ids(found[0], text))])
 
     def _check_plain(self, text: str, remark: str) -> bool:
         """Check that the settings allow plain text, and return whether it has the model's markup already."""
         if self.assistant_only:
             raise InputError("assistant_only_loss=True needs dialogues, but the rows are plain text.")
-        is_marked_up = self._model_template is not None and self._model_template.opens_with_markup(text)
+        is_marked_up = self._model_template is not None and self._model_template.has_the_markup(text)
         self.style = "text that has the chat markup already" if is_marked_up else "plain text"
         if self.as_chat and not is_marked_up:
             raise RowError("as_chat=True needs a prompt and an answer, and this text does not show where they part")
@@ -96,13 +98,18 @@ class Encoder:
     def _plain_completions(self, prompt: str, completions: tuple[str, ...], ending: str = "") -> Plan:
         is_marked_up = self.style != "plain text"
         texts = [prompt, *(self._closed(prompt + completion, is_marked_up, ending) for completion in completions)]
-        return Plan(texts, True, lambda found: self._after_prompt(list(map(self._plain_ids, found, texts))))
+
+        def finish(found: list[Tokenised]) -> list[TokenSequence]:
+            prompt_ids, *wholes = map(self._plain_ids, found, texts)
+            return after_prompt(prompt_ids[:0] if self.completion_only is False else prompt_ids, wholes)
+
+        return Plan(texts, True, finish)
 
     def _marked_up(self, content: Dialogue | Completions) -> Plan | None:
         """Plan a row whose question has the chat markup already, so that it is not wrapped twice. Otherwise None."""
         asked = content.messages[:-1] if isinstance(content, Dialogue) else content.prompt
         template = self._model_template
-        if not template or not asked or not template.opens_with_markup(prompt := asked[-1]["content"]):
+        if not template or not asked or not template.has_the_markup(prompt := asked[-1]["content"]):
             return None
         answers = [content.messages[-1:]] if isinstance(content, Dialogue) else content.completions
         if len(asked) > 1 or content.template_arguments:
@@ -116,58 +123,20 @@ class Encoder:
             texts = tuple(text.removeprefix(markup.answer_header) for text in texts)
         return self._plain_completions(prompt, texts, markup.closing)
 
-    def _dialogue(self, dialogue: Dialogue, template: ChatTemplate) -> Plan:
-        messages, arguments = template.without_closing_tokens(dialogue.messages), dialogue.template_arguments
-        if not self.trains_whole_dialogues:
-            return self._assistant_turns(messages, arguments, 0, template)
-        if self.completion_only:
-            raise InputError("For `messages`, completion_only_loss=True contradicts assistant_only_loss=False.")
-        text = self._whole(messages, arguments, template, trained_from=0)
-        return Plan([text], False, lambda found: [_trained_from(0, found[0].ids)])
-
-    def _chat_completions(self, content: Completions, template: ChatTemplate) -> Plan:
-        prompt, arguments = content.prompt, content.template_arguments
-        wholes = [prompt + template.without_closing_tokens(completion) for completion in content.completions]
-        first = 0 if self.completion_only is False else len(prompt)
+    def _dialogue(self, content: Dialogue | Completions, dialogues: Dialogues) -> Plan:
+        arguments, trains_prompt = content.template_arguments, self.completion_only is False
+        if isinstance(content, Dialogue):
+            if not self.trains_whole_dialogues:
+                return dialogues.assistant_turns(content.messages, arguments)
+            if self.completion_only:
+                raise InputError("For `messages`, completion_only_loss=True contradicts assistant_only_loss=False.")
+            return dialogues.whole(content.messages, arguments)
+        prompt, completions = content.prompt, content.completions
         if self.assistant_only:
-            return self._assistant_turns(wholes[0], arguments, first, template)
-        texts = [self._whole(whole, arguments, template, first) for whole in wholes]
-        prompt_text = template.render(prompt, arguments, awaiting_answer=True)
-        if not all(text.startswith(prompt_text) for text in texts):
-            self.remarks.add(_PROMPT_IS_REWRITTEN)
-        return Plan([prompt_text, *texts], False, lambda found: self._after_prompt([it.ids for it in found]))
-
-    def _whole(
-        self, messages: list[Message], arguments: dict[str, Any], template: ChatTemplate, trained_from: int
-    ) -> str:
-        text = template.render(messages, arguments)
-        self.remarks.update(template.omissions(messages, arguments, text))
-        if any(message.get("weight") == 0 for message in messages[trained_from:]):
-            self.remarks.add(_WEIGHT_IS_UNUSED)
-        return text
-
-    def _after_prompt(self, ids: list[list[int]]) -> list[TokenSequence]:
-        # The prompt's own tokens only locate the boundary: a token that spans it belongs to the completion.
-        prompt, *wholes = ids
-        shared = (len(prompt) if it[: len(prompt)] == prompt else shared_length(prompt, it) for it in wholes)
-        start = 0 if self.completion_only is False else min(shared)
-        return [_trained_from(start, whole) for whole in wholes]
-
-    def _assistant_turns(
-        self, messages: list[Message], arguments: dict[str, Any], first: int, template: ChatTemplate
-    ) -> Plan:
-        renderings = template.assistant_turns(messages, arguments, first)
-        if renderings:
-            self.remarks.update(template.omissions(messages, arguments, renderings[0].text))
-
-        def finish(found: list[Tokenised]) -> list[TokenSequence]:
-            sequences = [TokenSequence(it.ids, np.zeros(len(it.ids), dtype=bool)) for it in found]
-            for sequence, tokenised, rendering in zip(sequences, found, renderings, strict=True):
-                for span in rendering.trained_spans:
-                    sequence.trained[tokenised.covering(*span)] = True
-            return sequences
-
-        return Plan([rendering.text for rendering in renderings], False, finish)
+            return dialogues.assistant_turns(prompt + completions[0], arguments, 0 if trains_prompt else len(prompt))
+        if trains_prompt or self.assistant_only is False:
+            return dialogues.whole(prompt + completions[0], arguments, 0 if trains_prompt else len(prompt))
+        return dialogues.completions(prompt, completions, arguments)
 
     def _masked(self, tokens: TokenIds) -> TokenSequence:
         trained = np.array(tokens.labelled, dtype=bool)
@@ -179,24 +148,29 @@ class Encoder:
         return TokenSequence(tokens.ids, trained)
 
     def _closed(self, text: str, is_marked_up: bool, ending: str = "") -> str:
-        """Append `ending`, or else the EOS, unless the text ends with one already."""
-        eos = self._eos
-        is_closed = (text.rstrip() if is_marked_up else text).endswith((eos, ending or eos))
-        return text if is_closed else text + (ending or eos)
+        """Append `ending`, or else the EOS, unless the text is closed already."""
+        own = self._model_template.endings if self._model_template and is_marked_up else ()
+        if text.rstrip().endswith((self._eos, ending or self._eos, *own)):
+            return text
+        if marker := _KNOWN_MARKUP.at_the_end(text):
+            self.remarks.add(
+                f"the text ends with the chat markup {marker!r}, and gets {ending or self._eos!r} after it"
+            )
+        return text + (ending or self._eos)
 
-    def _plain_ids(self, found: Tokenised, text: str) -> list[int]:
+    def _plain_ids(self, found: Tokenised, text: str) -> Ids:
         """Return the ids without an EOS that the tokenizer added, or a BOS that it doubled."""
         ids, added, (bos_id, eos_id) = found.ids, found.special_tokens_mask, self._bos_and_eos_ids
-        if ids[-1:] == [eos_id] and added[-1] and (len(ids) > 1 or eos_id != bos_id):
+        if len(ids) and ids[-1] == eos_id and added[-1] and (len(ids) > 1 or eos_id != bos_id):
             ids = ids[:-1]
-        if ids[:2] == [bos_id] * 2 and added[0] and text != self._eos:
+        if len(ids) > 1 and ids[0] == ids[1] == bos_id and added[0] and text != self._eos:
             ids = ids[1:]
         return ids
 
-    def _template_for(self, content: Dialogue | Completions) -> ChatTemplate:
-        if self._model_template and self.as_chat is not False:
+    def _dialogues_for(self, content: Dialogue | Completions) -> Dialogues:
+        if self._chat and self.as_chat is not False:
             self.style = "dialogues in the chat template"
-            return self._model_template
+            return self._chat
         if self.as_chat is None and content.is_from_text:
             self.remarks.add(_HAS_NO_TEMPLATE)
         elif self.as_chat is not False:
@@ -205,16 +179,21 @@ class Encoder:
                 "and --as_chat false trains them as plain text."
             )
         self.style = "plain text"
-        return self._plain_template
+        return self._plain
 
     @cached_property
     def _model_template(self) -> ChatTemplate | None:
         return ChatTemplate(self.tokenizer, self.day) if self.tokenizer.chat_template else None
 
     @cached_property
-    def _plain_template(self) -> ChatTemplate:
+    def _chat(self) -> Dialogues | None:
+        return Dialogues(self._model_template, self.tokenizer, self.remarks) if self._model_template else None
+
+    @cached_property
+    def _plain(self) -> Dialogues:
         adds_bos = self.tokenizer("a" + self._eos)["input_ids"][0] == self._bos_and_eos_ids[0]
-        return ChatTemplate(self.tokenizer, source="{{ bos_token }}" * adds_bos + PLAIN_TEXT)
+        template = ChatTemplate(self.tokenizer, source="{{ bos_token }}" * adds_bos + PLAIN_TEXT)
+        return Dialogues(template, self.tokenizer, self.remarks, is_plain=True)
 
     @cached_property
     def _eos(self) -> str:
@@ -225,7 +204,3 @@ class Encoder:
     @cached_property
     def _bos_and_eos_ids(self) -> tuple[int | None, int | None]:
         return self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
-
-
-def _trained_from(start: int, ids: list[int]) -> TokenSequence:
-    return TokenSequence(ids, np.arange(len(ids)) >= start)

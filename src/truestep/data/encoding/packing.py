@@ -7,7 +7,7 @@ from itertools import islice
 
 import numpy as np
 
-from truestep.data.examples import Example, TokenSequence, sequences_of
+from truestep.data.examples import Example, TokenSequence, sequences_of, weights_of
 from truestep.errors import first_few
 
 # TRL packs this many rows at a time; doing the same gives the same blocks.
@@ -55,7 +55,8 @@ def _best_fit(examples: Sequence[Example], block_length: int) -> list[Example]:
 def _wrap(examples: Sequence[Example], block_length: int) -> Iterator[Example]:
     """Join all rows as one text, and cut that into equal sequences. Rows in a block see each other."""
     sequences = sequences_of(examples)
-    joined = TokenSequence(np.concatenate([s.ids for s in sequences]), np.concatenate([s.trained for s in sequences]))
+    ids, trained = np.concatenate([it.ids for it in sequences]), np.concatenate([it.trained for it in sequences])
+    joined = TokenSequence(ids, trained, weights_of(sequences))
     ends = np.cumsum([sum(map(len, example.sequences)) for example in examples])
     for start in range(0, len(joined), block_length):
         first, last = np.searchsorted(ends, [start, start + block_length - 1], side="right")

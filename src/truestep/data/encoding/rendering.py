@@ -9,12 +9,13 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import chat_template_utils
 
-from truestep.data.formats.messages import Message
+from truestep.data.formats.messages import Message, turn
 from truestep.data.rows import RowError
 from truestep.errors import one_line
 
 _CLOCK = "strftime_now"
 _RENDERINGS_COMPARED = 16
+_WORDS = turn("user", "q7z")
 
 
 def prints_date(tokenizer: PreTrainedTokenizerBase) -> bool:
@@ -29,8 +30,11 @@ class Renderer:
         self._clock = _clock_at(day) if day and not source and prints_date(tokenizer) else ""
         self._fast_path = self._compile()
         self._left_to_compare = _RENDERINGS_COMPARED
+        self._needs_parts = not self._shows(_WORDS) and self._shows(_as_parts(_WORDS))
 
     def __call__(self, messages: list[Message], arguments: dict[str, Any], *, awaiting_answer: bool = False) -> str:
+        if self._needs_parts:
+            messages = list(map(_as_parts, messages))
         try:
             if self._fast_path is None or arguments or max(map(len, messages)) > 2:
                 return self._with_any_arguments(messages, arguments, awaiting_answer)
@@ -44,6 +48,12 @@ class Renderer:
             return text
         except Exception as error:  # a template is a program, and can raise anything
             raise RowError(f"the chat template cannot render the messages: {one_line(error)}") from None
+
+    def _shows(self, message: Message) -> bool:
+        try:
+            return _WORDS["content"] in self._apply_chat_template([message], {}, awaiting_answer=True)
+        except Exception:
+            return False
 
     def _with_any_arguments(self, messages: list[Message], arguments: dict[str, Any], awaiting_answer: bool) -> str:
         try:
@@ -91,6 +101,11 @@ def _clock_at(day: date) -> str:
             steps.append((directive, day.strftime(directive)))
     filters = "".join(f"|replace({json.dumps(old)},{json.dumps(new)})" for old, new in [*steps, ("\ue000", "%")])
     return "{% macro " + _CLOCK + "(format) %}{{ format" + filters + " }}{% endmacro %}\n"
+
+
+def _as_parts(message: Message) -> Message:
+    """Write the content as a list of parts, which is all that some templates of models for images read."""
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 
 def _with_arguments_as_text(message: Message) -> Message:

@@ -1,7 +1,6 @@
 """Tokenised examples in a memory-mapped Arrow file, and the cache of such files."""
 
 import atexit
-import errno
 import json
 import logging
 import mmap
@@ -14,7 +13,7 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -23,19 +22,19 @@ import pyarrow as pa  # type: ignore[import-untyped, unused-ignore]
 from numpy.typing import NDArray
 
 from truestep.caches import cache_folder
-from truestep.data.examples import Example, TokenSequence, sequences_of
-from truestep.errors import TruestepError, one_line
+from truestep.data.encoding.spilling import SpillingFile
+from truestep.data.examples import Example, TokenSequence, sequences_of, weights_of
 
 log = logging.getLogger(__name__)
 
 _FOLDER = "tokens-v1"
 _BATCH, _READS_BETWEEN_RELEASES = 256, 32
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _KEPT_SECONDS = 30 * 24 * 3600
 _SCHEMA = pa.schema(
     {
         "ids": pa.large_list(pa.int32()),
         "trained": pa.large_list(pa.uint8()),
+        "weights": pa.large_binary(),  # a float32 for each token, or null
         "lengths": pa.large_list(pa.int32()),
         "origin": pa.large_binary(),
         "row": pa.int64(),
@@ -50,13 +49,18 @@ Manifest = tuple[dict[str, Any], NDArray[np.int64]]
 class Store(Sequence[Example]):
     """Examples in a file, each read when it is asked for. It pickles as its path."""
 
-    def __init__(self, path: Path, names: Sequence[str]) -> None:
-        """Open the file. `names` are those of the table's parts, which may have had others when it was written."""
-        self.path, self._names = path, names
+    def __init__(self, path: Path, names: Sequence[str], held: bytes | None = None) -> None:
+        """Open the file, or else what it would have `held` had there been room.
+
+        `names` are those of the table's parts, which may have had others when it was written.
+        """
+        self.path, self._names, self._held = path, names, held
         self.key = path.name.partition("-")[0]
-        with open(path, "rb") as file:
-            self._map, self._reads = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), 0
-        self._reader = pa.ipc.open_file(pa.py_buffer(self._map))
+        self._map, self._reads = None, 0
+        if held is None:
+            with open(path, "rb") as file:
+                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._reader = pa.ipc.open_file(pa.py_buffer(held or self._map))
         metadata = self._reader.get_batch_with_custom_metadata(self._reader.num_record_batches - 1).custom_metadata
         self.prompt_keys = np.frombuffer(metadata[b"prompt_keys"], dtype=np.int64)
         self._renamed = [it for it in zip(json.loads(metadata[b"names"]), names, strict=True) if it[0] != it[1]]
@@ -64,20 +68,23 @@ class Store(Sequence[Example]):
         self._count = int(metadata[b"count"])
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Store, (self.path, self._names)
+        return Store, (self.path, self._names, self._held)
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, index: int) -> Example:  # type: ignore[override]  # no slices
         self._reads += 1
-        if self._reads % _READS_BETWEEN_RELEASES == 0 and hasattr(mmap, "MADV_DONTNEED"):
+        if self._map and self._reads % _READS_BETWEEN_RELEASES == 0 and hasattr(mmap, "MADV_DONTNEED"):
             self._map.madvise(mmap.MADV_DONTNEED)  # or the whole file would come to count as this process's memory
         number, place = divmod(range(self._count)[index], _BATCH)
-        *lists, origin, row, extra = (column[place] for column in self._reader.get_batch(number).columns)
-        ids, trained, lengths = (scalar.values.to_numpy() for scalar in lists)
-        ends = np.cumsum(lengths).tolist()
-        sequences = (TokenSequence(ids[a:b], trained[a:b]) for a, b in zip([0, *ends], ends, strict=False))
+        ids, trained, weights, lengths, origin, row, extra = (
+            it[place] for it in self._reader.get_batch(number).columns
+        )
+        ids, trained, lengths = (scalar.values.to_numpy() for scalar in (ids, trained, lengths))
+        weights = np.frombuffer(weights.as_py(), dtype=np.float32) if weights.is_valid else None
+        parts = (slice(*bounds) for bounds in pairwise([0, *np.cumsum(lengths).tolist()]))
+        sequences = (TokenSequence(ids[at], trained[at], None if weights is None else weights[at]) for at in parts)
         fields, members = json.loads(extra.as_py()) if extra.is_valid else ({}, ())
         origin = self.renamed(origin.as_py().decode(errors="surrogatepass"))
         return Example(tuple(sequences), origin, fields, row.as_py(), members)
@@ -111,9 +118,9 @@ def write(
 ) -> Store:
     """Store examples under `key`, or else by content. The file appears whole or not at all, so jobs can share it."""
     folder = _writable_folder()
-    unfinished, count, remaining = folder / f"{secrets.token_hex(8)}.part", 0, iter(examples)
-    try:
-        with pa.OSFile(str(unfinished), "wb") as file, pa.ipc.new_file(file, _SCHEMA) as writer:
+    count, remaining = 0, iter(examples)
+    with SpillingFile(folder / f"{secrets.token_hex(8)}.part") as file:
+        with pa.ipc.new_file(file, _SCHEMA) as writer:
             while group := list(islice(remaining, _BATCH)):
                 writer.write_batch(_batch(group))
                 count += len(group)
@@ -121,17 +128,15 @@ def write(
             metadata = {"facts": json.dumps(facts), "names": json.dumps(names), "count": str(count)}
             last = pa.RecordBatch.from_pylist([], _SCHEMA)
             writer.write_batch(last, metadata | {"prompt_keys": prompt_keys.tobytes()})
-        path = folder / f"{key or facts['summary']['fingerprint']}-{_checksum(unfinished)}.arrow"
-        os.replace(unfinished, path)
-    except OSError as error:
-        if error.errno not in _NO_ROOM:  # it may come from the user's dataset
-            raise
-        cause = f"Tokens cannot be written to {folder}: {one_line(error)}"
-        raise TruestepError(f"{cause}. Make room, or set XDG_CACHE_HOME.") from None
-    finally:
-        unfinished.unlink(missing_ok=True)
+        path = folder / f"{key or facts['summary']['fingerprint']}-{file.checksum:08x}.arrow"
+        held = file.keep_as(path)
+    if file.error:
+        log.warning(
+            f"Tokens are not cached, but kept in memory: {folder} cannot be written ({file.error.strerror}). "
+            "Make room, or set XDG_CACHE_HOME."
+        )
     _remove_unused(folder)
-    return Store(path, names)
+    return Store(path, names, held)
 
 
 def scratch(names: Sequence[str], examples: Iterable[Example]) -> Store:
@@ -148,9 +153,11 @@ def _batch(examples: list[Example]) -> pa.RecordBatch:
     firsts = np.cumsum([0, *(len(example.sequences) for example in examples)])
     starts = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])[firsts]
     extras = [json.dumps([it.fields, it.members]) if it.fields or it.members else None for it in examples]
+    weights = [weights_of(example.sequences) for example in examples]
     columns = [
         pa.LargeListArray.from_arrays(starts, np.concatenate([it.ids for it in sequences])),
         pa.LargeListArray.from_arrays(starts, np.concatenate([it.trained for it in sequences]).view(np.uint8)),
+        pa.array([None if it is None else it.tobytes() for it in weights], pa.large_binary()),
         pa.LargeListArray.from_arrays(firsts, lengths),
         pa.array([example.origin.encode(errors="surrogatepass") for example in examples], pa.large_binary()),
         pa.array([example.row for example in examples], pa.int64()),
@@ -173,8 +180,10 @@ def _writable_folder() -> Path:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # tokens are the user's text
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        log.warning(f"Tokens are not cached: {folder} cannot be written ({error.strerror}). Set XDG_CACHE_HOME.")
-        return _temporary_folder()
+        with suppress(OSError):  # with no temporary folder either, the tokens stay in memory
+            temporary = _temporary_folder()
+            log.warning(f"Tokens are not cached: {folder} cannot be written ({error.strerror}). Set XDG_CACHE_HOME.")
+            return temporary
     return folder
 
 
@@ -186,7 +195,7 @@ def _temporary_folder() -> Path:
 
 
 def _remove_unused(folder: Path) -> None:
-    for path in folder.iterdir():
+    for path in folder.glob("*"):
         with suppress(OSError):
             if path.suffix in (".arrow", ".part") and time.time() - path.stat().st_mtime > _KEPT_SECONDS:
                 path.unlink()

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from truestep.data.examples import Example, sequences_of, shared_length
+from truestep.data.examples import Example, sequences_of, shared_length, weights_of
 from truestep.data.sampling import StepOrder
+from truestep.data.sets import ExampleSet
 
 _BINS = 24
-_SAMPLED_EXAMPLES = 2048
+_SAMPLED_EXAMPLES, _STREAMED_EXAMPLES = 2048, 32
 
 
 class Summariser:
@@ -22,6 +23,7 @@ class Summariser:
         self._hasher = hashlib.blake2b(digest_size=16)
         self._lengths: Counter[int] = Counter()
         self._examples = self._trained = 0
+        self._is_weighted = False
         self._records: dict[str, tuple[int, int]] = {}
 
     def watching(self, examples: Iterable[Example]) -> Iterator[Example]:
@@ -36,6 +38,9 @@ class Summariser:
         for sequence, length in zip(sequences, lengths, strict=True):
             self._hasher.update(length.to_bytes(4, "little") + sequence.ids.tobytes() + sequence.trained.tobytes())
             self._trained += sequence.trained_count
+            if sequence.weights is not None:
+                self._hasher.update(sequence.weights.tobytes())
+                self._is_weighted = True
         self._lengths.update(lengths)
 
         owners = np.repeat(np.arange(len(group)), [len(example.sequences) for example in group]) + self._examples
@@ -62,7 +67,15 @@ class Summariser:
             "trained_tokens": self._trained,
             "lengths": {"bin_width": width, "counts": np.bincount((lengths - 1) // width, counts).astype(int).tolist()},
             "fingerprint": self._hasher.hexdigest(),
+            **({"is_weighted": True} if self._is_weighted else {}),
         }
+
+
+def is_weighted(examples: ExampleSet) -> bool:
+    """Tell whether the data weights any token. Of a stream, only the first rows are known."""
+    if examples.summary:
+        return "is_weighted" in examples.summary
+    return weights_of(sequences_of(examples.sample(_STREAMED_EXAMPLES))) is not None
 
 
 def tree_tokens(examples: Sequence[Example], tokens: int, order: StepOrder) -> int:

@@ -7,15 +7,22 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from truestep.data.encoding.long_texts import LongText
 from truestep.data.examples import TokenSequence, shared_length
+
+_CHARACTERS_A_CALL = 1_000_000  # the tokenizer takes over 100 bytes for each
+
+Ids = NDArray[np.int32]
 
 
 class Tokenised(NamedTuple):
-    ids: list[int]
+    ids: Ids
     special_tokens_mask: Sequence[int]
-    """For each token of a plain text, whether the tokenizer added it."""
+    """For a plain text's first and last token, at least, whether the tokenizer added it."""
     covering: Callable[[int, int], slice]
     """Finds the tokens that overlap a span of characters, in a rendered dialogue."""
 
@@ -34,9 +41,23 @@ class Batcher:
         self._tokenizer = tokenizer
 
     def carry_out(self, plans: Sequence[Plan]) -> list[list[TokenSequence]]:
-        plain = self._by_the_tokenizer([it for plan in plans if plan.are_plain for it in plan.texts], are_plain=True)
-        rendered = self._rendered([it for plan in plans if not plan.are_plain for it in plan.texts])
-        return [plan.finish([next(plain if plan.are_plain else rendered) for _ in plan.texts]) for plan in plans]
+        usual = [plan for plan in plans if not self._is_long(plan)]
+        plain = self._by_the_tokenizer([it for plan in usual if plan.are_plain for it in plan.texts], are_plain=True)
+        rendered = self._rendered([it for plan in usual if not plan.are_plain for it in plan.texts])
+
+        def tokenised(plan: Plan) -> list[Tokenised]:
+            if not self._is_long(plan):
+                return [next(plain if plan.are_plain else rendered) for _ in plan.texts]
+            texts = (LongText(it, self._tokenizer, adds_special_tokens=plan.are_plain) for it in plan.texts)
+            return [Tokenised(it.ids, it.added_at_the_ends, it.covering) for it in texts]
+
+        return [plan.finish(tokenised(plan)) for plan in plans]
+
+    def one_rendered(self, text: str) -> Tokenised:
+        return next(self._rendered([text]))
+
+    def _is_long(self, plan: Plan) -> bool:
+        return sum(map(len, plan.texts)) > _CHARACTERS_A_CALL and getattr(self._tokenizer, "is_fast", False)
 
     def _rendered(self, texts: list[str]) -> Iterator[Tokenised]:
         """Tokenise rendered dialogues. Where it can, it sums token sizes, as offsets take a third of the time."""
@@ -49,7 +70,7 @@ class Batcher:
             ids = encoding.ids
             bounds = [0, *accumulate(map(sizes.__getitem__, ids))]
             if bounds[-1] == len(text.encode()) and unicodedata.is_normalized("NFC", text):
-                yield Tokenised(ids, (), _by_bytes(text, bounds))
+                yield Tokenised(np.array(ids, np.int32), (), _by_bytes(text, bounds))
             else:
                 yield from self._by_the_tokenizer([text], are_plain=False)
 
@@ -61,7 +82,8 @@ class Batcher:
                 covering = _by_offsets(encodings[place].token_to_chars, range(len(ids)))
             else:
                 covering = _by_prefixes(text, ids, self._tokenizer)
-            yield Tokenised(ids, batch["special_tokens_mask"][place] if are_plain else (), covering)
+            added = batch["special_tokens_mask"][place] if are_plain else ()
+            yield Tokenised(np.array(ids, np.int32), added, covering)
 
     @cached_property
     def _token_sizes(self) -> list[int] | None:

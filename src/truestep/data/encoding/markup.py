@@ -1,0 +1,121 @@
+"""The markup that a chat template puts around turns, found by rendering short dialogues, and such markup in data."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from truestep.data.formats.messages import Message, turn
+from truestep.data.rows import RowError
+
+# Words that no text holds, and that no filter of a template changes. They show where it puts a part of a dialogue.
+ASKED, ANSWERED, MARK = "0asked7qz0", "1answered7qz1", "2mark7qz2"
+QUESTION, ANSWER = turn("user", ASKED), turn("assistant", ANSWERED)
+CALL = turn("assistant", "") | {
+    "tool_calls": [{"id": "call00001", "type": "function", "function": {"name": ANSWERED, "arguments": {"a": "b"}}}]
+}
+TAG = r"<[^\s<>]+>|\[[^\s\[\]]+\]"
+
+_RESULT = turn("tool", MARK) | {"tool_call_id": "call00001", "name": ANSWERED}
+_PIECE = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
+_OF_A_KNOWN_FAMILY = (
+    r"<[|\uff5c][^\s<>]{1,40}[|\uff5c]>|<(?:start|end)_of_\w+>|<\|turn>|<turn\|>|</?s>|<[be]os>|<</?SYS>>"
+    r"|\[/?(?:INST|SYSTEM_PROMPT)\]|\[gMASK\]"
+)
+_SPEAKS_NEXT = re.compile(r"(?:### ?(?:Response|Assistant):?|\nAssistant:|\bASSISTANT:)\Z")
+_EDGE = 80  # characters at each end of a text
+
+
+@dataclass(frozen=True)
+class Markup:
+    """The strings that a template puts around turns. Each is empty if the template has none, or it was not found."""
+
+    openings: tuple[str, ...] = ()
+    """What a dialogue may start with, after any BOS."""
+    answer_header: str = ""
+    closing: str = ""
+    """What stops an answer."""
+    closing_in_history: str = ""
+    """The special token that follows an answer once the dialogue goes on."""
+    after_answer: str = ""
+    """All that follows a dialogue's last answer."""
+    stray_header: str = ""
+    """The generation prompt, if the template appends it even when it is not asked to."""
+    missing_stops: tuple[str, str] | None = None
+    """The tokens that stop an answer and a call, if the template leaves them to the next turn or has none."""
+
+
+def find_markup(render: Callable[..., str], added_tokens: tuple[str, ...], bos: str, eos: str) -> Markup:
+    try:
+        question, prompt = render([QUESTION], {}), render([QUESTION], {}, awaiting_answer=True)
+        whole = render([QUESTION, ANSWER], {})
+    except RowError:
+        return Markup()
+    if not (parts := re.fullmatch(f"(.*?){ASKED}(.*){ANSWERED}(.*)", whole, re.DOTALL)):
+        return Markup()
+    before, between, after = parts.groups()
+
+    header, stray_header = prompt[len(question) :] if prompt.startswith(question) else "", ""
+    if prompt == question and (stray_header := _stray_header(prompt.rpartition(ASKED)[2], after)):
+        header, after = stray_header, after.removesuffix(stray_header)
+
+    closing, missing_stops = _leading_token(after, added_tokens) or after.strip(), None
+    in_history = _leading_token(_from_answer(render, ANSWER, QUESTION), added_tokens)
+    if not closing:
+        closing = in_history or eos
+        after_call = _from_answer(render, CALL, _RESULT).removeprefix(_from_answer(render, CALL))
+        missing_stops = closing, _leading_token(after_call, added_tokens) or closing
+
+    before = (before if bos in between else before.removeprefix(bos)).strip()  # a BOS may also open each turn
+    openings = [it for it in added_tokens if it in before and it not in after and not it[0].isalnum()]
+    if not openings and (spelt_out := re.match(TAG, before)):
+        openings = [spelt_out[0]]
+    return Markup(tuple(openings), header, closing, in_history, after, stray_header, missing_stops)
+
+
+def _stray_header(after_question: str, after_answer: str) -> str:
+    """Return the header that follows the token which closes a turn, if both turns end with it."""
+    closing = _PIECE.match(after_answer.lstrip())
+    header = after_answer.lstrip()[closing.end() :].lstrip() if closing else ""
+    return header if after_question.endswith(header) else ""
+
+
+def _leading_token(text: str, added_tokens: tuple[str, ...]) -> str:
+    return max(filter(text.lstrip().startswith, added_tokens), key=len, default="")
+
+
+def _from_answer(render: Callable[..., str], *turns: Message) -> str:
+    """Render these turns after a question, and return what follows the assistant's words."""
+    try:
+        return render([QUESTION, *turns], {}).partition(ANSWERED)[2]
+    except RowError:
+        return ""
+
+
+def shared_markup(first: str, second: str) -> int:
+    """Measure the common prefix of two texts, without ending inside a tag or a word of the first."""
+    for piece in _PIECE.finditer(first):
+        if not second.startswith(piece[0], piece.start()):
+            return piece.start()
+    return len(first)
+
+
+class MarkupFinder:
+    """Finds chat markup, this model's or a known family's, at the ends of a text. One in the middle is a mention."""
+
+    def __init__(self, own: Markup) -> None:
+        tokens = [*own.openings, *filter(re.compile(TAG).fullmatch, [own.closing])]
+        marker = "|".join([*map(re.escape, tokens), _OF_A_KNOWN_FAMILY])
+        self._opens = re.compile(rf"\s*({marker})(?![ ,.:;?!])")
+        self._ends = re.compile(rf"(?!\[INST\]|<s>)({marker})(?:assistant|model)?\Z")
+
+    def at_either_end(self, text: str) -> str | None:
+        if opening := self._opens.match(text, 0, _EDGE):
+            return opening[1]
+        return self.at_the_end(text)
+
+    def at_the_end(self, text: str) -> str | None:
+        end = text[-_EDGE:].rstrip()
+        if end.endswith((">", "]", "assistant", "model")) and (marker := self._ends.search(end)):
+            return marker[1]
+        speaker = end.endswith((":", "Response", "Assistant")) and _SPEAKS_NEXT.search(end)
+        return speaker[0].strip() if speaker else None
