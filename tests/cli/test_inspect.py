@@ -90,6 +90,14 @@ def test_the_method_is_told_by_the_columns_the_settings_or_a_word(inspect):
     assert not Path("out").exists()
 
 
+def test_weights_are_shown_only_where_the_data_gives_some(inspect):
+    data = [{"text": "the fox", "sample_weight": weight} for weight in (1, 0.5)]
+    plain, weighted = (json.loads(line)["sequences"][0] for line in inspect(data, "--json").splitlines())
+    assert ("weights" in plain, weighted["weights"][1:]) == (False, [0.5] * sum(weighted["trained"]))
+    assert "The data weights the losses" in inspect(data)
+    assert "The data weights the losses" not in inspect(data, "--columns", "ignore=sample_weight")
+
+
 def test_data_may_be_several_files(inspect):
     for name in "abc":
         Path(f"{name}.txt").write_text(f"the {name}")

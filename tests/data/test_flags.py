@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from support.data import examples_of, marked, prepared
-from support.runs import trainer
-from support.text import assistant, user
+from support.models import tiny_model
+from support.oracle import gap
+from support.runs import first_step, trainer
+from support.text import assistant, rows, user
 from truestep import InputError
 from truestep.data.formats import columns
 
@@ -132,6 +134,12 @@ def test_a_rows_weight_reaches_its_tokens_unless_weight_column_applies_it(said, 
     assert weights_of(with_column(shape, column, [0.5, 1, 0, 3], weight_column=column)) == [1, 1, 1, 1]
 
 
+def test_a_rows_weight_gives_the_step_that_weight_column_does():
+    data = [row | {"sample_weight": 0.5 + number} for number, row in enumerate(rows("messages", 4))]
+    found, expected = (first_step("sft", data, tiny_model(), weight_column=it) for it in (None, "sample_weight"))
+    assert gap(found[1], expected[1]) < 1e-5
+
+
 def test_values_after_the_rows_examined_count_too(said, monkeypatch):
     monkeypatch.setattr(columns, "ROWS_EXAMINED", 2)
     row = SHAPES["messages"]
@@ -161,6 +169,11 @@ def test_several_columns_can_be_ignored_in_a_csv(said):
     Path("rows.csv").write_text('Q,A,Train?,"Score, of 5"\nwhy,yes,FALSE,3\n')
     assert rows_of(prepared("rows.csv", columns="ignore=train,ignore=score of 5")) == [1]
     assert "core" not in said()
+
+
+def test_a_flag_can_be_named_beside_dataset_text_field():
+    data = [{"body": "the fox", "ok": it} for it in (0, 1)]
+    assert rows_of(prepared(data, dataset_text_field="body", columns="train=ok")) == [2]
 
 
 def test_a_loss_mask_rules_tokens_out():

@@ -172,6 +172,7 @@ SAME = {
         LONGER,
     ),
     "XTuner's text": ({"conversation": [{"system": "", "input": "", "output": "the fox"}]}, {"text": "the fox"}),
+    "exchanges beside their text": ({"conversation": [{"q": "why", "a": "yes"}], "text": "no"}, {"text": "no"}),
     "axolotl": (
         {
             "segments": [

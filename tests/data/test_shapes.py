@@ -194,7 +194,7 @@ def test_settings_about_data_are_checked(settings, message):
         ),
         ({"messages": [user("why"), assistant("no") | {"thinking": "x"}]}, CHATML, "does not render 'thinking'"),
         ({"messages": [{"role": "Bob", "content": "x"}, assistant("no")]}, CHATML, "the role 'bob' is unknown"),
-        (PAIR | {"chosen": [assistant("no") | {"weight": 0}]}, CHATML, "'weight' has no effect"),
+        (PAIR | {"chosen": [assistant("no") | {"weight": 0.5}]}, CHATML, "weight has no effect on a pair"),
         ({"q": "why", "a": " "}, CHATML, "In 1 row, an answer is empty"),
     ],
 )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from truestep.config import upstream
-from truestep.config.roles import role_named
+from truestep.config.roles import ABOUT_TRAINING, role_named
 from truestep.config.training import RunArguments
 from truestep.config.values import setting
 
@@ -76,6 +76,14 @@ class LanguageModelArguments(RunArguments):
             else:
                 raise ValueError(f"the {role} is named twice")
         return chosen
+
+    @property
+    def _names_a_role(self) -> bool:
+        """Whether `columns` does more than pick rows, weight them or ignore a column."""
+        try:
+            return not self._columns.keys() <= set(ABOUT_TRAINING)
+        except ValueError:  # reported as a conflict
+            return False
 
     def _conflicts(self) -> Iterator[str]:
         yield from super()._conflicts()

@@ -56,7 +56,7 @@ class SFTConfig(LanguageModelArguments, TrainingArguments):
         yield from super()._conflicts()
         if callable(self.loss_type):
             yield from wrong_signature(self.loss_type, "tokens", "args")
-        if self.dataset_text_field != "text" and self.columns:
+        if self.dataset_text_field != "text" and self._names_a_role:
             yield "Give either dataset_text_field or columns, not both."
         if others := sorted(set(self.dataset_kwargs or ()) - {"skip_prepare_dataset", *ABOUT_SPECIAL_TOKENS}):
             yield f"dataset_kwargs takes skip_prepare_dataset, not {', '.join(others)}."

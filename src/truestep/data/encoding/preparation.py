@@ -212,7 +212,8 @@ class Preparation:
             places = statistics.places("bad_rows", "\n", shown=5)
             if bad == statistics.rows:
                 raise InputError(heading + places + (f"\nThat is every row of {name}." if bad > 1 else ""))
-            raise InputError(f"{heading}{places}\n--on_bad_row skip drops and counts such rows.")
+            are_rows_left = bad + statistics.count("dropped_rows") < statistics.rows
+            raise InputError(heading + places + "\n--on_bad_row skip drops and counts such rows." * are_rows_left)
         if is_empty:
             causes = [f"{row_count(count)} {reason}" for reason, count in statistics.drops.items()]
             causes += [f"{row_count(bad)} that cannot be read"] if bad else []

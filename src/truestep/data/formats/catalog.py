@@ -81,9 +81,25 @@ SHAPES: dict[str, list[Format]] = {
         replace(completions_format("completion"), optional=("reasoning", *_FOR_TEMPLATE), as_chat=False),
         _answer(_only(*_ANSWERED), is_basic=True, as_chat=True),
     ],
-    "Exchanges": [_dialogue(read=dialogues.exchanges, fits=dialogues.has_exchanges)],
-    "Messages with authors": [_dialogue(names={"system": ("context", "system")}, fits=dialogues.has_authors)],
+    "Exchanges": [
+        _dialogue(
+            read=dialogues.exchanges, optional=("text", "reasoning", *_AROUND_MESSAGES), fits=dialogues.has_exchanges
+        )
+    ],
+    "Messages with authors": [
+        _dialogue(names=_only("messages") | {"system": ("context", "system")}, fits=dialogues.has_authors)
+    ],
     "Messages": [_dialogue(names=_only("messages"), is_basic=True)],
+    "Nested messages": [
+        _tree(("prompt",), names=_only("prompt"), fits=trees.has_root, regroup=trees.nested),
+        _tree(
+            ("role", "utterance", "replies"),
+            optional=("parent_id",),
+            names=_WITH_ROLE,
+            fits=trees.has_replies,
+            regroup=trees.nested,
+        ),
+    ],
     "Linked messages": [
         _tree(
             ("message_id", "role", "utterance"),
@@ -99,10 +115,6 @@ SHAPES: dict[str, list[Format]] = {
             fits=trees.is_message,
             regroup=trees.linked,
         ),
-    ],
-    "Nested messages": [
-        _tree(("prompt",), names=_only("prompt"), fits=trees.has_root, regroup=trees.nested),
-        _tree(("role", "utterance", "replies"), names=_WITH_ROLE, fits=trees.is_message, regroup=trees.nested),
     ],
     "Text": [_text],
     "Conversations": [_dialogue(is_basic=True)],

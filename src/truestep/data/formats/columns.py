@@ -6,7 +6,6 @@ from itertools import chain, count, islice
 from typing import NamedTuple
 
 from truestep.config.roles import ALIASES, normal
-from truestep.data.formats import trees
 from truestep.data.formats.catalog import Format, pair_formats, sft_formats
 from truestep.data.formats.column_map import ColumnMap
 from truestep.data.formats.content import Content, turns_of
@@ -66,10 +65,10 @@ class Recogniser:
             others = OtherColumns(first_rows, column_map, self.chosen, self.weight_column, self.obeys_flags)
             on_format(column_map.name if column_map else "formatting_func", others)
             if column_map and (regroup := column_map.format.regroup):
-                if table.is_stream and regroup is trees.linked:
+                if table.is_stream:
                     raise InputError(
-                        f"{part.name} is a message tree, a message to a row, whose dialogues cannot be built from a "
-                        "stream. Load it whole, without streaming."
+                        f"{part.name} is a message tree, whose dialogues cannot be built from a stream. "
+                        "Load it whole, without streaming."
                     )
                 numbered = regroup(numbered, column_map.by_role)
             for record, number in numbered:

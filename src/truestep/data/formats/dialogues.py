@@ -49,6 +49,8 @@ def exchanges(fields: Fields) -> Dialogue | Text:
 
 
 def has_exchanges(fields: Fields) -> bool:
+    if fields.get("text") is not None:
+        return False  # the dialogue is written out already
     keys = set(map(normal, read.objects(fields, "messages", _EXCHANGES)[0]))
     return keys.isdisjoint({"role", "from"}) and not keys.isdisjoint(ALIASES["prompt"])
 

@@ -134,8 +134,7 @@ class OtherColumns:
         row_format, answer = self._map.format, self._map.sources.get("completion")
         has_one_answer = bool(answer or "messages" in row_format.roles) and not row_format.is_pair
         # An answer that only spells the label out belongs to a set for classification.
-        is_class = answer and all(truth(row.get(answer)) == truth(row.get(column)) for row in rows)
-        is_class = is_class and any(normal(str(row.get(answer or ""))) == normal(str(row.get(column))) for row in rows)
+        is_class = answer and all(normal(str(row.get(answer))[:20]) == normal(str(row.get(column))) for row in rows)
         return flag_meaning(column, values, beside_an_answer=has_one_answer and not is_class)
 
     def _is_weight(self, column: str, values: list[object]) -> bool:
@@ -165,7 +164,7 @@ def _doubt_of_text(
     column: str, values: list[object], rows: Sequence[Fields], column_map: ColumnMap, chosen: Mapping[str, str]
 ) -> str | None:
     """Warn of a column that may hold a part of what is to be trained."""
-    name, row_format = plain_name(column), column_map.format
+    name, row_format = plain_name(column).replace("co_t", "cot"), column_map.format
     if name in _OF_PAIRS and not row_format.is_pair:
         return f"{column!r} is not trained. The rows look like pairs of answers, which dpo trains."
     if not holds_prose(values):

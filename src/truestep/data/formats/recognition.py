@@ -2,7 +2,6 @@
 
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
 
 from truestep.config.roles import ABOUT_TRAINING, ALIASES, columns_flag, ignored_columns, normal
 from truestep.data.formats.catalog import Format, pair_formats, sft_formats
@@ -11,8 +10,6 @@ from truestep.data.formats.fields import is_empty
 from truestep.data.formats.other_columns import holds_prose
 from truestep.data.reading.tables import Part, Record
 from truestep.errors import InputError, first_few, suggestion
-
-_ROWS_FITTED = 50
 
 
 class Recognition:
@@ -86,7 +83,7 @@ class Recognition:
                 found = columns_by_role(candidate, columns, self._named)
                 if all(found[role] for role in candidate.roles):
                     fits = self._map(candidate, found).fits
-                    if any(fits(record.fields) for record in islice(self._head, _ROWS_FITTED)):
+                    if any(fits(record.fields) for record in self._head):
                         yield candidate, found
 
     def _map(self, candidate: Format, found: dict[str, list[str]]) -> ColumnMap:
@@ -115,16 +112,20 @@ class Recognition:
         return " ".join([f"{cause}.", fields, *self._advice(nearest, found, lacks)])
 
     def _nearest(self, formats: Sequence[Format]) -> Format:
-        """Find the format of which the most columns are there, or else the first with a prompt."""
+        """Find the format of which the most columns are there, or else the first with a prompt, or a text."""
 
-        def nearness(candidate: Format) -> tuple[int, bool]:
+        def nearness(candidate: Format) -> tuple[int, bool, bool]:
             found = columns_by_role(candidate, self._columns, self._named)
-            return sum(bool(found.get(role)) for role in {*candidate.roles, "prompt"}), "prompt" in candidate.roles
+            present = sum(bool(found.get(role)) for role in {*candidate.roles, "prompt"})
+            return present, "prompt" in candidate.roles, "text" in candidate.roles
 
         usable = list(filter(self._takes_named, formats))
         return max([it for it in usable if it.is_basic] or usable, key=nearness)
 
     def _advice(self, nearest: Format, found: dict[str, list[str]], lacks: list[str]) -> Iterator[str]:
+        if (text_field := nearest.names.get("text", ("text",))[0]) != "text":
+            yield f"No column is {text_field!r}: name the one with the text, as in `--dataset_text_field NAME`."
+            return
         if not nearest.is_pair and self.has_format(pair_formats()):
             yield "They are pairs of answers, which dpo trains."
             better = [name for name in self._columns if normal(name) in ALIASES["chosen"]]

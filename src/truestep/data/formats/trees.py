@@ -39,8 +39,13 @@ def has_parent(fields: Fields) -> bool:
     return is_message(fields) and "parent_id" in fields
 
 
+def has_replies(fields: Fields) -> bool:
+    """Tell a nested tree from a flat one, whose rows may have an empty list of replies."""
+    return is_message(fields) and ("parent_id" not in fields or bool(read.objects(fields, "replies", "messages")))
+
+
 def has_root(fields: Fields) -> bool:
-    root = fields["prompt"]
+    root = fields.get("prompt")
     return isinstance(root, Mapping) and is_message(root) and "replies" in root
 
 
