@@ -6,8 +6,7 @@ from itertools import islice
 
 from truestep.cli.job import Job
 from truestep.compat.mixtures import read_mixture
-from truestep.config.roles import ALIASES, normal
-from truestep.data.formats.columns import ROWS_EXAMINED, head_of
+from truestep.data.formats.columns import ROWS_EXAMINED
 from truestep.data.reading import finding
 from truestep.data.reading.files import DataFile
 from truestep.data.reading.tables import Part, Reading, Table, has_splits, read_table
@@ -46,14 +45,6 @@ def read_inputs(job: Job) -> tuple[Table, Table | None]:
     source = job.eval_data or job.data
     eval_rows = table(source, "--eval_data", test_split, "test", "validation", is_data=source == job.data)
     return train_rows, eval_rows
-
-
-def holds_pairs(table: Table, chosen: dict[str, str]) -> bool:
-    if chosen.keys() & {"chosen", "rejected", "completion", "text"}:
-        return bool(chosen.keys() & {"chosen", "rejected"})
-    columns = {normal(name) for record in head_of(table.parts[0].records()) for name in record.fields}
-    sides = [bool(columns & {*ALIASES[side], f"{side}_ids"}) for side in ("chosen", "rejected")]
-    return all(sides) or (any(sides) and not columns & {*ALIASES["completion"], *ALIASES["messages"], "text"})
 
 
 def first_rows(stream: Table) -> Table:

@@ -11,16 +11,17 @@ from typing import IO
 
 from truestep.config.roles import ALIASES, KNOWN, normal
 from truestep.data.reading.text_files import TextFile
-from truestep.data.reading.values import DECODER, check_value_count
-from truestep.data.reading.values import parse_json as parse_json
+from truestep.data.reading.values import DECODER, check_value_count, sign_count
 from truestep.data.rows import MAX_CHARACTERS, MAX_VALUES, TOO_LARGE, TOO_MANY_VALUES, Records, RowError
 from truestep.errors import InputError
 
 _CHUNK = 1 << 18
-_LARGEST_CHUNK = 1 << 20  # so that little is decoded beyond what has been checked
 _VISIBLE = re.compile(r"[^\s\ufeff]")  # files that were joined have byte order marks inside
-_LONGEST_LITERAL = 12
+_LONGEST_LITERAL, _LOOKAHEAD = 12, 4096
+_ARRAY_OF_OBJECTS = re.compile(r"\[[\s\ufeff]*+(\[\s*+)?\{")
 _WORDS_OF_A_MESSAGE = ("content", "value", "parts", "tool_calls")
+_OF_A_ROW = KNOWN - {*ALIASES["system"]}
+_MAX_BEFORE_ROWS = 100_000
 _NOT_OF_ROWS = ("tools", "functions", "conversation", "dialogue", "segments", "replies")
 # An export with a row for each message tells by these which dialogue a row is of.
 _OF_A_MESSAGE_TABLE = {"parent_id", "parent", "conversation_id", "session_id", "thread_id", "chat_id", "dialogue_id"}
@@ -41,6 +42,12 @@ class _Scanner:
                 return ""
         self._move_to(found.start())
         return found.group()
+
+    def is_at_array_of_objects(self) -> bool:
+        """Tell whether an array is next whose first item is an object, or a list of them."""
+        while self.peek() == "[" and len(self._text) - self._at < _LOOKAHEAD and self._read_more():
+            pass
+        return bool(_ARRAY_OF_OBJECTS.match(self._text, self._at))
 
     def take(self, character: str) -> bool:
         if is_next := self.peek() == character:
@@ -95,9 +102,19 @@ class _Scanner:
         self._at = place
 
     def _read_more(self) -> bool:
-        if more := self._file.read(min(max(_CHUNK, len(self._text) - self._at), _LARGEST_CHUNK)):
-            self._text, self._at = self._text[self._at :] + more, 0
-        return bool(more)
+        """Let the window grow fourfold, but not far past the values that a record may have, as all are decoded."""
+        pieces = [self._text[self._at :]]
+        size, signs = len(pieces[0]), sign_count(pieces[0])
+        wanted = min(4 * size, MAX_CHARACTERS + 1)
+        while more := self._file.read(_CHUNK):
+            pieces.append(more)
+            if (size := size + len(more)) >= wanted:
+                break
+            if (signs := signs + sign_count(more)) >= MAX_VALUES and size - len(pieces[0]) >= MAX_VALUES // 2:
+                break
+        if has_more := len(pieces) > 1:
+            self._text, self._at = "".join(pieces), 0
+        return has_more
 
 
 def json_records(source: TextFile, known: Collection[str]) -> Records:
@@ -198,22 +215,23 @@ def _wrapped(scanner: _Scanner) -> Records:
     while not scanner.take("}"):
         key = str(_required_value(scanner))
         scanner.take(":")
-        passed_over += 1
-        if scanner.peek() != "[":
-            _required_value(scanner)
+        if scanner.is_at_array_of_objects():
+            items = _array(scanner)
         else:
-            for index, (line, item) in enumerate(_array(scanner)):
-                if index == 0 and _is_row(key, item):
-                    if holder is not None:
-                        raise InputError(
-                            f"{scanner.path}, line {line}: there are rows under both {holder!r} and {key!r}. "
-                            "Save those to use in a file of their own."
-                        )
-                    holder = key
-                if key == holder:
-                    yield line, item
-                elif (passed_over := passed_over + 1) > MAX_VALUES:
-                    break
-        if passed_over > MAX_VALUES or (holder is None and normal(key) in KNOWN - {*ALIASES["system"]}):
-            raise InputError(f"{scanner.path}, line {scanner.line}: {TOO_MANY_VALUES}.")  # it is one row after all
+            _required_value(scanner)
+            items = iter([(scanner.line, None)])
+        for index, (line, item) in enumerate(items):
+            if index == 0 and _is_row(key, item):
+                if holder is not None:
+                    raise InputError(
+                        f"{scanner.path}, line {line}: there are rows under both {holder!r} and {key!r}. "
+                        "Save those to use in a file of their own."
+                    )
+                holder = key
+            if key == holder:
+                yield line, item
+            elif holder is None:
+                passed_over += 1
+                if passed_over > _MAX_BEFORE_ROWS or normal(key) in _OF_A_ROW:
+                    raise InputError(f"{scanner.path}, line {line}: this is one record, and past the limits on one.")
         scanner.take(",")

@@ -15,13 +15,18 @@ _PYTHON_TOKEN = re.compile(r"""'[^'\\]*+(?:\\.[^'\\]*+)*+'?|"[^"\\]*+(?:\\.[^"\\
 _HIDES_TOKENS = {"#", "f", "fr", "rf", "t", "tr", "rt"}  # a comment, and the prefixes of strings that hold code
 
 
+def sign_count(text: str) -> int:
+    """Count the signs that come before a key or a value in JSON. Those inside strings count too."""
+    return sum(map(text.count, ",:[{"))
+
+
 def check_value_count(text: str, start: int = 0, end: int | None = None) -> None:
     """Raise a `RowError` if JSON text, which may be unfinished, holds too many values. It builds none of them."""
     end = len(text) if end is None else end
-    if end - start < MAX_VALUES or sum(text.count(sign, start, end) for sign in ",:[{") < MAX_VALUES:
+    if end - start < MAX_VALUES or sign_count(text := text[start:end]) < MAX_VALUES:
         return
-    bare = _JSON_STRING.sub("0", text[start:end])
-    if sum(map(bare.count, ",:[{")) - bare.count("[]") - bare.count("{}") >= MAX_VALUES:
+    bare = _JSON_STRING.sub("0", text)
+    if sign_count(bare) - bare.count("[]") - bare.count("{}") >= MAX_VALUES:
         raise RowError(TOO_MANY_VALUES)
 
 
