@@ -79,8 +79,9 @@ def is_empty(value: object) -> bool:
 
 
 def without_nulls(item: object) -> dict[str, Any]:
-    """Drop the keys that Arrow fills in from other objects, as None. What is no object has no keys."""
-    return {key: value for key, value in item.items() if value is not None} if isinstance(item, Mapping) else {}
+    """Drop the keys that Arrow fills in as None, and make lists of pandas' arrays. What is no object has no keys."""
+    given = item.items() if isinstance(item, Mapping) else ()
+    return {key: it.tolist() if hasattr(it, "tolist") else it for key, it in given if it is not None}
 
 
 def objects(fields: Fields, name: str, expected: str) -> list[dict[str, Any]]:

@@ -19,7 +19,7 @@ def named_winner(fields: Fields, sides: tuple[str, str]) -> Completions:
     if "winner" in fields and read.is_empty(fields["winner"]):
         raise LeftOut("with no vote")
     winner = read.required(fields, "winner")
-    models = [fields.get("model_a"), fields.get("model_b")]
+    models = [str(fields[name]) if name in fields else None for name in ("model_a", "model_b")]
     if isinstance(winner, str) and models.count(winner) == 1:
         return _pair(fields, first_wins=winner == models[0])
     as_number = read.number(winner)
