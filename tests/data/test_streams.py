@@ -17,6 +17,7 @@ from support.tasks import pad, task
 from support.text import rows, token_rows, tokenizer
 from truestep import InputError
 from truestep.data.encoding.encoder import Encoder
+from truestep.data.reading.tables import Part, Table
 from truestep.data.sampling import StepOrder
 from truestep.data.sets import open_dataset
 
@@ -154,6 +155,18 @@ def test_a_row_that_one_rank_finds_bad_stops_all_alike_and_so_does_a_stream_that
     assert "different data: the digest of rows from row 513" in first[1]
 
 
+def test_a_mixture_keeps_to_its_columns_names_a_later_parts_and_resumes(tokenised, said):
+    first = Part("first", Stateful([row | {"hidden": 1} for row in uneven_rows(700)]), columns=("text",))
+    second = Part("second", Stateful([{"text": f"row {it}", "extra": "x"} for it in range(300)]))
+    steps_of(prepared(Table("one", [first]), **UNEVEN))
+    found, bookmarks = steps_of(prepared(Table("both", [first, second]), **UNEVEN))
+    assert ("'hidden'" in said(), said().count("'extra'")) == (False, 1)
+    stream, start = prepared(Table("both", [first, second]), **UNEVEN), len(bookmarks) - 2
+    del tokenised[:]
+    assert steps_of(stream, start, bookmarks[start - 1])[0] == found[start * STEP :]
+    assert len(tokenised) < 300
+
+
 def numbered(start=0, shards=4):
     return datasets.Dataset.from_dict({"n": range(start, start + 500)}).to_iterable_dataset(shards)
 
@@ -197,14 +210,14 @@ def test_a_random_formatting_function_draws_the_same_after_a_jump():
         return f"{row['text']} {random.randrange(1000)}"
 
     def run(resume=None):
-        settings = {"max_steps": 12, "save_strategy": "steps", "save_steps": 10, "global_batch_size": 64}
-        it = trainer("sft", source := Stateful(rows("text", 800)), formatting_func=formatted, **settings)
+        settings = {"max_steps": 11, "save_strategy": "steps", "save_steps": 10, "global_batch_size": 128}
+        it = trainer("sft", source := Stateful(rows("text", 1600)), formatting_func=formatted, **settings)
         it.train(resume_from_checkpoint=resume)
         return flat_weights(it.model), source.read
 
     (expected, _), (found, read) = run(), run("out/checkpoint-10")
     assert torch.equal(found, expected)
-    assert 400 not in read
+    assert 1050 not in read
 
 
 class WithAnArray(Stateful):

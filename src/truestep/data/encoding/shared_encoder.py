@@ -7,10 +7,12 @@ from typing import NamedTuple
 from truestep.data.encoding.encoder import Encoder
 from truestep.data.encoding.tokenizer_calls import Batcher, Plan
 from truestep.data.examples import TokenSequence
-from truestep.data.formats.catalog import Content
+from truestep.data.formats.content import Content
 from truestep.data.rows import RowError
 from truestep.distributed.base import Processes
 from truestep.errors import InputError
+
+_CHARACTERS_HELD = 1_000_000
 
 
 class _Encoded(NamedTuple):
@@ -41,21 +43,29 @@ class SharedEncoder(Encoder):
             return super().plan(content)
         if isinstance(result, Exception):
             raise result
-        self.remarks, self.style = result.remarks, result.style
+        self.remarks.clear()
+        self.remarks.update(result.remarks)
+        self.style = result.style
         return Plan([], result.are_plain, lambda _: result.sequences)
 
     def _encoded(self, contents: Sequence[Content]) -> list[_Encoded | Exception]:
         """Encode rows. A row's error is kept, to be raised on all ranks when they come to that row."""
         results: list[_Encoded | Exception] = []
-        plans, lists = [], list[list[TokenSequence]]()
+        waiting, size = list[tuple[Plan, _Encoded]](), 0
         for content in contents:
             try:
-                plans.append(plan := self._worker.plan(content))
+                plan = self._worker.plan(content)
             except (RowError, InputError) as error:
                 results.append(error)
-            else:
-                lists.append([])
-                results.append(_Encoded(set(self._worker.remarks), self._worker.style, plan.are_plain, lists[-1]))
-        for sequences, found in zip(lists, self._batcher.carry_out(plans), strict=True):
-            sequences += found
+                continue
+            results.append(encoded := _Encoded(set(self._worker.remarks), self._worker.style, plan.are_plain, []))
+            waiting.append((plan, encoded))
+            if (size := size + sum(map(len, plan.texts))) >= _CHARACTERS_HELD:
+                self._carry_out(waiting)
+                waiting, size = [], 0
+        self._carry_out(waiting)
         return results
+
+    def _carry_out(self, waiting: list[tuple[Plan, _Encoded]]) -> None:
+        for (_, encoded), sequences in zip(waiting, self._batcher.carry_out([it for it, _ in waiting]), strict=True):
+            encoded.sequences.extend(sequences)

@@ -13,10 +13,11 @@ from truestep.data.encoding.packing import pack
 from truestep.data.encoding.preparation import Preparation
 from truestep.data.encoding.recipe import TokenRecipe
 from truestep.data.encoding.shared_encoder import SharedEncoder
+from truestep.data.encoding.stream_findings import StreamFindings
 from truestep.data.examples import Example
 from truestep.data.formats.columns import Read
 from truestep.data.reading.tables import Part, Record, Table
-from truestep.data.rows import place_in_list
+from truestep.data.rows import MAX_BYTES_HELD, bytes_held, place_in_list
 from truestep.data.streams import Bookmark, Pass, Streamed
 from truestep.distributed.agreement import digest, require_same
 from truestep.distributed.base import Processes
@@ -36,42 +37,28 @@ class StreamedExamples(Streamed):
     ) -> None:
         super().__init__(table.parts[0].source, table.name, seed)
         self.count = None  # rows may be dropped, split or packed
-        if len(table.parts) == 1:  # several have no one place, and are resumed by passing over their rows
+        # Any other table has no one place, and is resumed by passing over its rows.
+        if len(table.parts) == 1 and not table.data_files and table.parts[0].span is None:
             described = {it.name: getattr(table.parts[0], it.name) for it in fields(Part)}
             table = replace(table, parts=[_PartAtCursor(**described, cursor=self._cursor)])
         self._table, self._recipe, self._processes, self._check = table, recipe, processes, check
-        self._told: set[str] | None = None
-        self._has_ended = False
+        self._findings = StreamFindings(table.name)
 
     def _begin(self, epoch: int) -> Pass:
         for part in self._table.parts[1:]:  # the cursor tells the first
             if hasattr(part.source, "set_epoch"):
                 part.source.set_epoch(epoch)
         preparation = _BatchPreparation(self._recipe, self._table, self._processes)
-        self.statistics = preparation.statistics
-        return _TokenisedPass(self._cursor, preparation, self._watching, self._seed, epoch)
+        self.statistics = statistics = preparation.statistics
 
-    def _watching(self, examples: Iterator[Example]) -> Iterator[Example]:
-        """Check each example. Tell each kind of finding when it first occurs, and the totals at the first end."""
-        statistics = self.statistics
-        assert statistics
-        for example in examples:
-            self._check(example)
-            if self._told is None:
-                log.info(f"{self._name}: a stream of {statistics.description}. Counts are of the rows read so far.")
-                statistics.tell_findings(self._name)
-                self._told = set(statistics.events)
-            elif not statistics.events.keys() <= self._told:
-                for event, sentence in statistics.warnings():
-                    if event not in self._told:
-                        log.warning(sentence)
-                self._told |= statistics.events.keys()
-            yield example
-        if not self._has_ended:
-            self._has_ended = True
-            log.info(f"{self._name}: the stream has ended, after {statistics.rows:,} rows.")
-            for _, sentence in statistics.warnings():
-                log.warning(sentence)
+        def watching(examples: Iterator[Example]) -> Iterator[Example]:
+            for example in examples:
+                self._check(example)
+                self._findings.tell_new(statistics)
+                yield example
+            self._findings.tell_totals(statistics)
+
+        return _TokenisedPass(self._cursor, preparation, watching, self._seed, epoch)
 
 
 @dataclass(frozen=True)
@@ -81,7 +68,7 @@ class _PartAtCursor(Part):
     cursor: Cursor = field(kw_only=True)
 
     def records(self) -> Iterator[Record]:
-        for record in Part(self.name, self.cursor).records():
+        for record in Part(self.name, self.cursor, columns=self.columns).records():
             yield record._replace(origin=f"{self.name}, {place_in_list(self.cursor.count - 1)}")
 
 
@@ -196,11 +183,13 @@ class _TokenisedPass(Pass):
 
     def _next_batch(self) -> _Batch:
         rows_before, mark = self._taken, self._cursor.mark if self._is_level else None
-        rows, texts, size = list[Read](), [], 0
-        while len(rows) < _BATCH_ROWS and size < _BATCH_CHARACTERS and (row := self._next_row()):
+        rows, texts, size, held = list[Read](), [], 0, 0
+        while len(rows) < _BATCH_ROWS and size < _BATCH_CHARACTERS and held < MAX_BYTES_HELD:
+            if (row := self._next_row()) is None:
+                break
             rows.append(row)
-            texts.append(repr(row.content))
-            size += len(texts[-1])
+            texts.append(repr((row.content, row.weight)))
+            size, held = size + len(texts[-1]), held + bytes_held(row.record.fields)
         return _Batch(rows_before, mark, rows, digest(texts))
 
     def _next_row(self) -> Read | None:
