@@ -16,6 +16,7 @@ from support.runs import trainer
 from support.tasks import pad, task
 from support.text import rows, token_rows
 from truestep import InputError, NonFiniteError, Trainer, TruestepError
+from truestep.distributed import group
 from truestep.distributed.joining import join
 
 ddp_and_fsdp = pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp"])
@@ -30,6 +31,12 @@ class At(TrainerCallback):
     def on_step_begin(self, args, state, control, model, **_):
         if state.global_step == 1:
             self.act(model)
+
+
+@pytest.fixture
+def _reports_soon(monkeypatch):
+    """For a test in which a failure cannot be reported in an exchange, however long that is tried."""
+    monkeypatch.setattr(group, "_SECONDS_TO_REPORT", 0.5)
 
 
 def fail(*_):
@@ -57,6 +64,7 @@ def test_an_exception_is_raised_on_all_and_they_can_go_on(faulty, fsdp):
 
 
 @ddp_and_fsdp
+@pytest.mark.usefixtures("_reports_soon")
 def test_an_exception_while_the_others_wait_for_gradients(fsdp):
     def fail_in_backward(model):
         model.model.norm.register_forward_hook(lambda _, __, output: output.register_hook(fail) and None)
@@ -83,7 +91,8 @@ def test_a_killed_process_is_named(faulty, fsdp):
     assert [str(it.error) for it in results] == [f"Rank {faulty} was killed, or crashed."] * 2
 
 
-def test_a_process_that_is_stuck_is_ended_when_another_is_killed():
+def test_a_process_that_is_stuck_is_ended_when_another_is_killed(monkeypatch):
+    monkeypatch.setattr(group, "_SECONDS_TO_STOP", 1)
     acts = [lambda _: time.sleep(600), lambda _: os.kill(os.getpid(), signal.SIGKILL)]
     stuck, _ = outcomes(2, lambda rank: run_with(rank, rank, acts[rank]).train())
     assert stuck.exit_code == 1

@@ -21,6 +21,7 @@ from support.tasks import pad, task
 from support.text import rows, token_rows
 from truestep import InputError, SFTConfig
 from truestep.cli.main import main
+from truestep.distributed import agreement
 from truestep.distributed.launch import Launch, current_launch, rendezvous_variables
 
 ddp_and_fsdp = pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp"])
@@ -94,7 +95,9 @@ def test_the_threads_of_the_last_meeting_end_before_python_does(fsdp):
     assert values(2, train) == [(2, 0)] * 2
 
 
-def test_hosts_without_a_shared_folder_are_told_before_step_1():
+def test_hosts_without_a_shared_folder_are_told_before_step_1(monkeypatch):
+    monkeypatch.setattr(agreement, "_SECONDS_FOR_A_FILE_TO_SHOW", 0.5)
+
     def train(rank):
         os.mkdir(f"host-{rank}")
         os.chdir(f"host-{rank}")

@@ -263,7 +263,8 @@ def test_ddp_syncs_once_a_step_and_metrics_add_no_collective(monkeypatch):
         run = trainer("any", it.rows, it.model, Reporting, num_train_epochs=3, **options)
         with torch.profiler.profile() as profile:
             run.train()
-        names = [event.name for event in profile.events() if event.name.startswith("c10d::")]
+        events = profile.profiler.kineto_results.events()  # `profile.events()` would build a tree of them all
+        names = [event.name() for event in events if event.name().startswith("c10d::")]
         return names.count("c10d::allreduce_"), len(names)
 
     few, many, accumulating = values(2, lambda _: [collectives(1, 4), collectives(30, 4), collectives(1, 1)])[0]
