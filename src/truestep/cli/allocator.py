@@ -15,6 +15,8 @@ def tune_allocator() -> None:
     """
     if platform.libc_ver()[0] != "glibc":
         return
+    # Arrow's own allocator reserves a gigabyte of addresses, which under `ulimit -v` torch would then lack.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if not any(name in os.environ for name in _USERS_OWN):

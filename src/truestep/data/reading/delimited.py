@@ -113,10 +113,11 @@ def _skip_to_closing_quote(file: IO[str], unread: deque[str], quotes: int) -> in
 
 def _lines(file: IO[str], separator: str, unread: deque[str], taken: list[str]) -> Iterator[str]:
     """Yield the lines for one record, the `unread` ones first, and add each to `taken`."""
-    size = values = 0
+    size = values = counted = 0
     while line := unread.popleft() if unread else file.readline(MAX_CHARACTERS + 1):
         taken.append(line)
-        size, values = size + len(line), values + line.count(separator) + 1
+        if (size := size + len(line)) > MAX_VALUES:
+            values, counted = values + sum(it.count(separator) + 1 for it in taken[counted:]), len(taken)
         if size > MAX_CHARACTERS or values > MAX_VALUES:
             while line and not line.endswith("\n"):
                 line = file.readline(_HEAD_CHARACTERS)

@@ -1,5 +1,6 @@
 """Reads Parquet in batches that are sized beforehand, since a few bytes of it can stand for gigabytes."""
 
+import re
 from typing import IO, Any, NamedTuple
 
 import pyarrow as pa  # type: ignore[import-untyped, unused-ignore]
@@ -23,7 +24,7 @@ from truestep.data.rows import (
 )
 from truestep.errors import InputError, LimitError, one_line
 
-_BATCH_ROWS = 256
+_BATCH_ROWS, _BATCH_BYTES = 256, 40_000_000
 _MAX_FOOTER, _MAX_PAGES = 16_000_000, 200_000_000
 _BYTES_OF_A_VALUE = 16  # while Arrow decodes it
 
@@ -49,8 +50,11 @@ def parquet_records(location: Location) -> Records:
                 plan = _plan(file, group, columns, location)
                 options = {"metadata": metadata, "read_dictionary": plan.kept_coded}
                 table = pq.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False, **options)
+                # But for these two types, each value takes at least a bit, so a small batch needs no measuring.
+                is_plain = not re.search(r"dictionary<|: null\b", str(table.schema_arrow))
                 for batch in table.iter_batches(plan.batch_rows, [index], use_threads=False):
-                    yield from _rows(batch)
+                    is_small = is_plain and 8 * batch.get_total_buffer_size() < MAX_VALUES
+                    yield from ((0, row) for row in batch.to_pylist()) if is_small else _rows(batch)
         except InputError:
             raise
         except Exception as error:  # pyarrow raises many kinds
@@ -66,22 +70,26 @@ def _plan(file: IO[bytes], group: Group, columns: list[Any], location: Location)
     in_lists = sum(it.values - group.rows for it in group.chunks)
     check_unpacked_size(location, sum(it.unpacked for it in group.chunks) + in_lists * _BYTES_OF_A_VALUE)
 
-    open_pages, kept_coded = 0, []
+    open_pages, longest_texts, kept_coded = 0, 1, []
     for column, chunk in zip(columns, group.chunks, strict=True):
         pages = list(page_sizes(file, chunk))
         dictionary = sum(size for is_dictionary, size in pages if is_dictionary)
-        open_pages += dictionary + max((size for is_dictionary, size in pages if not is_dictionary), default=0)
-        is_mostly_dictionary = dictionary * 2 > chunk.unpacked
-        if column.max_repetition_level and column.physical_type == "BYTE_ARRAY" and is_mostly_dictionary:
-            kept_coded += [column.path] if dictionary * chunk.values > MAX_BYTES_HELD else []
+        largest = max((size for is_dictionary, size in pages if not is_dictionary), default=0)
+        open_pages += dictionary + largest
+        if column.physical_type not in ("BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY"):
+            continue
+        may_repeat = column.max_repetition_level and dictionary * chunk.values > MAX_BYTES_HELD
+        if may_repeat and dictionary * 2 > chunk.unpacked:
+            kept_coded.append(column.path)
+        else:
+            longest_texts += max(dictionary, largest)  # no text is longer than its page
     if open_pages > _MAX_PAGES:
         raise LimitError(
             f"{location} has pages that unpack to {open_pages // 10**6:,} MB at once, and the limit is "
             f"{_MAX_PAGES // 10**6} MB. A record may have {MAX_CHARACTERS:,} characters; if none has more, write the "
             "file with a smaller row_group_size."
         )
-    # No single text is longer than its page.
-    by_text, by_values = 2 * MAX_BYTES_HELD // max(open_pages, 1), MAX_VALUES * group.rows // max(values, 1)
+    by_text, by_values = _BATCH_BYTES // longest_texts, MAX_VALUES * group.rows // max(values, 1)
     return _Plan(max(1, min(_BATCH_ROWS, by_text, by_values)), kept_coded)
 
 

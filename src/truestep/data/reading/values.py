@@ -1,6 +1,7 @@
 """Parses the text of one value, as JSON or as the Python that pandas writes, within the limits on a record."""
 
 import ast
+import gc
 import json
 import re
 import reprlib
@@ -41,10 +42,16 @@ class _RowDecoder(json.JSONDecoder):
     """Decodes JSON, and raises a `RowError` if it is nested deeper than a row may be."""
 
     def raw_decode(self, s: str, idx: int = 0) -> tuple[object, int]:
+        # A million new lists would set off full collections, which take most of the time and find nothing.
+        if pauses := len(s) - idx > MAX_VALUES // 2 and gc.isenabled():
+            gc.disable()
         try:
             value, end = super().raw_decode(s, idx)
         except RecursionError:
             raise RowError(TOO_DEEP) from None
+        finally:
+            if pauses:
+                gc.enable()
         if s.count("[", idx, end) + s.count("{", idx, end) > MAX_DEPTH:
             check_depth(value, is_tree=True)
         return value, end
