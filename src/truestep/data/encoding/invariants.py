@@ -15,10 +15,11 @@ from truestep.data.encoding.chat import Arguments, ChatTemplate, Rendering, Span
 from truestep.data.encoding.markup import MARK
 from truestep.data.encoding.reasoning import CLOSING_TAG
 from truestep.data.encoding.tokenizer_calls import Batcher
-from truestep.data.examples import shared_length
+from truestep.data.examples import TokenSequence, shared_length
 from truestep.data.formats.messages import Message
 
 _ROWS_OF_A_KIND, _KINDS, _TURNS_OF_A_ROW, _LONGEST = 4, 64, 8, 200_000
+_OF_ONE_PART = {"role", "content", "weight", "name"}
 _ADVICE = "(found in a sample of the rows). See what is trained with `truestep inspect`"
 
 
@@ -40,34 +41,31 @@ class Invariants:
                 yield f"with this chat template and tokenizer, {problem} {_ADVICE}"
 
     def _problems(self, messages: list[Message], arguments: Arguments, text: str, span: Span) -> Iterator[str]:
-        template, tokenizer, markup = self._template, self._tokenizer, self._template.markup
-        *history, message = messages
-        prompt_text = template.render(history, arguments, awaiting_answer=True) if history else ""
-        sequence = masks.of_spans(
-            Rendering(text, [span._replace(weight=1)]), self._batcher.one_rendered(text), tokenizer
-        )
+        template, (*history, message) = self._template, messages
+        alone = Rendering(text, [span._replace(weight=1)])
+        sequence = masks.of_spans(alone, self._batcher.one_rendered(text), self._tokenizer)
         if not sequence.trained_count:
             yield "an answer has no token to train"
             return
-
-        prompt, start = (
-            tokenizer(prompt_text, add_special_tokens=False, verbose=False)["input_ids"],
-            sequence.targets[0],
-        )
-        # A token may span the prompt's end, and is then trained.
-        spans_the_end = start < len(prompt) and len(tokenizer.decode(prompt[start:])) < 8
-        if history and not (shared_length(prompt, sequence.ids) >= start and (start == len(prompt) or spans_the_end)):
+        if history and not self._follows(template.render(history, arguments, awaiting_answer=True), sequence):
             yield "the tokens before an answer are not those of the prompt at inference"
 
-        written, last = text[span.start : span.end], int(sequence.ids[sequence.targets[-1]])
-        stop = tokenizer.added_tokens_decoder.get(last)
-        if stop is None or not (
-            stop.content in (*template.endings, *(markup.missing_stops or ())) or "tool_calls" in message
-        ):
+        written, last = text[span.start : span.end], self._tokenizer.decode(sequence.ids[sequence.targets[-1:]]).strip()
+        # A call may have a stop of its own, which only the model's generation config knows.
+        stops = template.added_tokens if "tool_calls" in message else template.endings
+        if last not in stops:
             yield f"an answer ends with {written[-20:]!r}, not with a special token at which generation stops"
 
-        header = markup.answer_header.strip()
-        if header and written.count(header) > 0 and header not in repr(message) and len(message) == 2:
+        # A turn of several parts, such as reasoning and an answer, may have a header for each.
+        header = template.markup.answer_header.strip()
+        if header and header in written and header not in message["content"] and message.keys() <= _OF_ONE_PART:
             yield f"the header {header!r:.80} is trained as part of an answer"
         if history and MARK in template.turn([*with_mark(history, len(history) - 1), message], arguments).written:
             yield f"the text of a {history[-1]['role']!r:.40} turn is trained as part of an answer"
+
+    def _follows(self, prompt: str, sequence: TokenSequence) -> bool:
+        """Tell whether the trained tokens follow the prompt's own. An answer may join its last space or character."""
+        tokenizer, before = self._tokenizer, sequence.ids[: sequence.targets[0]]
+        at_inference = tokenizer(prompt, add_special_tokens=False, verbose=False)["input_ids"]
+        shared = shared_length(at_inference, before)
+        return all(len(tokenizer.decode(it[shared:]).strip()) <= 1 for it in (at_inference, before))
