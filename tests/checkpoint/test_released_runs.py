@@ -75,7 +75,7 @@ def test_a_run_resumes_as_the_unbroken_run_and_continues_its_record(kind):
 def test_a_run_is_not_resumed_on_other_data(kind):
     for path in Path().glob("*.jsonl"):
         path.write_text(path.read_text().replace("banana", "nab", 1))
-    with pytest.raises(truestep.InputError, match="data has changed"):
+    with pytest.raises(truestep.InputError, match=r"data has changed.*If the files are the same.*allow_changed"):
         trainer(kind).train(resume_from_checkpoint=True)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from truestep.config.losses import name_of
+from truestep.config.roles import ABOUT_TRAINING
 from truestep.config.sft import ABOUT_SPECIAL_TOKENS, SFTConfig
 from truestep.data.encoding.recipe import Truncation
 from truestep.data.encoding.summary import is_weighted
@@ -284,7 +285,7 @@ def tokenised_texts(
     keeps_columns: bool = False,
 ) -> ExampleSet:
     recipe = tokenising.recipe(sft_formats(args.dataset_text_field, args.as_chat))
-    if format_row and recipe.columns:
+    if format_row and recipe.columns.keys() - set(ABOUT_TRAINING):
         raise InputError("columns has no effect with formatting_func, which is given the whole row.")
     if format_row and args.dataset_text_field != "text" and use == "train":
         log.info("dataset_text_field has no effect with formatting_func, which is given the whole row.")

@@ -1,11 +1,10 @@
-"""Turns a dialogue into texts to train, under any chat template.
+"""Renders the turn of a dialogue that is to be trained, under any chat template.
 
 A trained turn is always the prompt that the model is given at inference, followed by what it should then write,
 through the token that stops it. `invariants.py` checks that on the tokens.
 """
 
 from contextlib import suppress
-from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -44,59 +43,33 @@ class Turn(NamedTuple):
     """Whether the template's own whitespace lies on both sides of the prompt's end, where no token may span it."""
 
 
-class Span(NamedTuple):
-    """The characters of a text that hold the message at `index`."""
-
-    index: int  # type: ignore[assignment]  # a tuple's method of that name is not needed
-    start: int
-    end: int
-    weight: float = 1
-    splits_whitespace: bool = False
-
-
-@dataclass
-class Rendering:
-    text: str
-    spans: list[Span] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, turn: Turn, index: int) -> "Rendering":
-        span = Span(index, len(turn.prompt), len(turn.prompt) + len(turn.written), turn.weight, turn.splits_whitespace)
-        return cls(turn.prompt + turn.written + turn.trailing, [span])
-
-    def start_with(self, earlier: "Rendering", end: int) -> None:
-        """Put another rendering in place of this one's first `end` characters, which have no span."""
-        shift = len(earlier.text) - end
-        self.text = earlier.text + self.text[end:]
-        self.spans = [it._replace(start=it.start + shift, end=it.end + shift) for it in self.spans] + earlier.spans
-
-
 class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, day: date | None = None, source: str | None = None) -> None:
-        self._bos, self._eos = tokenizer.bos_token or "", tokenizer.eos_token or ""
+        self._bos, self.eos = tokenizer.bos_token or "", tokenizer.eos_token or ""
         self._source = source or str(tokenizer.chat_template)
         self.added_tokens = tuple(filter(str.strip, tokenizer.get_added_vocab()))
-        self.renderer = Renderer(tokenizer, day, source)
+        self._renderer = Renderer(tokenizer, day, source)
         self._reasoning: dict[str, Reasoning] = {}
 
     @cached_property
     def markup(self) -> Markup:
-        return find_markup(self.renderer, self.added_tokens, self._bos, self._eos)
+        return find_markup(self._renderer, self.added_tokens, self._bos, self.eos)
 
     @cached_property
     def finder(self) -> MarkupFinder:
         return MarkupFinder(self.markup)
 
     def reasoning(self, arguments: Arguments) -> Reasoning:
-        options = {name: value for name, value in arguments.items() if name != "tools"} if arguments else arguments
+        """Tell how the template treats reasoning. Only a plain option can change that, not tools or documents."""
+        options = {name: value for name, value in arguments.items() if isinstance(value, bool | int | str)}
         if (key := repr(options)) not in self._reasoning:
             if len(self._reasoning) == _ARGUMENTS_REMEMBERED:
                 self._reasoning.clear()
-            self._reasoning[key] = reasoning.find_reasoning(self.renderer, options, self._source)
+            self._reasoning[key] = reasoning.find_reasoning(self._renderer, options, self._source)
         return self._reasoning[key]
 
     def render(self, messages: list[Message], arguments: Arguments, *, awaiting_answer: bool = False) -> str:
-        text = self.renderer(messages, arguments, awaiting_answer=awaiting_answer)
+        text = self._renderer(messages, arguments, awaiting_answer=awaiting_answer)
         return text if awaiting_answer else text.removesuffix(self.markup.stray_header)
 
     def has_the_markup(self, text: str) -> bool:
@@ -126,7 +99,7 @@ class ChatTemplate:
         """The special tokens with which the template may end a dialogue's last answer, and the EOS."""
         markup = self.markup
         own = [it for it in self.added_tokens if it == markup.closing or (it in markup.after_answer and len(it) > 2)]
-        return tuple(filter(None, [*own, self._eos])) if own else ()
+        return tuple(filter(None, [*own, self.eos])) if own else ()
 
     def turn(self, messages: list[Message], arguments: Arguments) -> Turn:
         """Render the last message, which is the assistant's, after the prompt that it has at inference."""
@@ -139,9 +112,7 @@ class ChatTemplate:
         prompt = self.render(history, arguments, awaiting_answer=True)
         style = self.reasoning(arguments)
         if may_reason(message) and (adapted := style.adapted(message)) is not message:
-            with suppress(
-                RowError
-            ):  # a template may refuse reasoning beside other parts, and its loss is then reported
+            with suppress(RowError):  # a template may refuse reasoning beside a call, and the loss is then reported
                 return self._stopped(prompt, self._written(prompt, history, adapted, arguments), adapted)
         return self._stopped(prompt, self._written(prompt, history, message, arguments), message)
 
@@ -166,10 +137,8 @@ class ChatTemplate:
         # The answer changes the history, or the prompt opens the turn in a way of its own. So only what follows the
         # history's last words is compared.
         marked = with_mark(history, len(history) - 1)
-        asked, answered = (
-            self.render(marked, arguments, awaiting_answer=True),
-            self.render([*marked, message], arguments),
-        )
+        asked = self.render(marked, arguments, awaiting_answer=True)
+        answered = self.render([*marked, message], arguments)
         if MARK in asked and MARK in answered:
             prompt, text = asked.rpartition(MARK)[2], answered.rpartition(MARK)[2]
         return text[shared_markup(prompt, text) :]
@@ -184,42 +153,6 @@ class ChatTemplate:
         splits = written[:1].isspace() and prompt[-1:].isspace() and not message["content"][:1].isspace()
         return Turn(prompt, written, message.get("weight", 1), trailing, splits)
 
-    def share(self, turn: Turn, index: int, later: Rendering) -> bool:
-        """Give `later` a span for the turn, if the template has not rewritten it there (by dropping reasoning, say)."""
-        start, written = len(turn.prompt), turn.written
-        if turn.splits_whitespace or not later.text.startswith(turn.prompt):
-            return False
-        if not later.text.startswith(written, start):
-            # Some templates put an EOS after the dialogue's last closing token.
-            written = written.removesuffix(self._eos).rstrip()
-            if not (written.endswith(self.endings) and later.text.startswith(written, start)):
-                return False
-        later.spans.append(Span(index, start, start + len(written), turn.weight))
-        return True
-
-    def as_rewritten(self, turn: Turn, index: int, messages: list[Message], arguments: Arguments) -> Span:
-        """Find an earlier turn in the prompt for the last of `messages`, in whatever form it has there."""
-
-        def around_the_end_of(place: int, count: int) -> tuple[str, str, str]:
-            return self.render(with_mark(messages[:count], place), arguments, awaiting_answer=True).rpartition(MARK)
-
-        last = len(messages) - 1
-        before, has_start, rest = around_the_end_of(max(index - 1, 0), last)
-        through_reply, has_end, _ = around_the_end_of(min(index + 1, last - 1), last)
-        text = before + rest
-        if text.startswith(turn.prompt):
-            start = len(turn.prompt)
-        else:
-            start = (
-                len(before) + shared_markup(around_the_end_of(index - 1, index)[2], rest) if has_start else len(text)
-            )
-        limit = len(through_reply) if has_end and index + 1 < last else len(text)
-        own_stop = turn.written.removeprefix(self.without_last_token(turn.written))
-        for stop in (own_stop, self.markup.closing_in_history):
-            if stop and (place := text.find(stop, start, limit)) >= 0:
-                return Span(index, start, place + len(stop), turn.weight)
-        raise RowError(f"the chat template rewrites message {index + 1} so that it cannot be found in the dialogue")
-
 
 def may_reason(message: Message) -> bool:
     return len(message) > 2 or CLOSING_TAG in message["content"]
@@ -229,8 +162,5 @@ def with_mark(messages: list[Message], index: int) -> list[Message]:
     """Put a mark after a message's last word, where taking it out of the rendering leaves the usual text."""
     content = messages[index]["content"]
     end = len(content.rstrip())
-    return [
-        *messages[:index],
-        messages[index] | {"content": content[:end] + MARK + content[end:]},
-        *messages[index + 1 :],
-    ]
+    marked = messages[index] | {"content": content[:end] + MARK + content[end:]}
+    return [*messages[:index], marked, *messages[index + 1 :]]

@@ -6,12 +6,13 @@ from itertools import pairwise
 from transformers import PreTrainedTokenizerBase
 
 from truestep.data.encoding import masks, omissions
-from truestep.data.encoding.chat import Arguments, ChatTemplate, Rendering, Span, Turn, may_reason
+from truestep.data.encoding.chat import Arguments, ChatTemplate, Turn, may_reason
 from truestep.data.encoding.invariants import Invariants
-from truestep.data.encoding.reasoning import STATED, SWITCHES
+from truestep.data.encoding.reasoning import SWITCHES
+from truestep.data.encoding.spans import Rendering, Span, find_rewritten
 from truestep.data.encoding.tokenizer_calls import Plan, Tokenised
 from truestep.data.examples import TokenSequence
-from truestep.data.formats.messages import Message
+from truestep.data.formats.messages import STATED_REASONING, Message
 from truestep.data.rows import RowError
 
 _MAX_TURNS = 2000  # each is rendered with all that comes before it
@@ -56,20 +57,19 @@ class Dialogues:
                 rendering.spans[0] = rendering.spans[0]._replace(end=len(rendering.text))
 
         spans = [span for it in renderings for span in it.spans]
-        are_single_turns = len(spans) == len(renderings) == len(wholes) and all(it.index == first for it in spans)
+        are_single_turns = len(spans) == len(renderings) == len(wholes) and all(it.place == first for it in spans)
         if are_single_turns and all(it.weight == 1 and not it.splits_whitespace for it in spans):
             return _after(renderings[0].text[: spans[0].start], [it.text for it in renderings])
         return self._of_spans(renderings)
 
     def whole(self, messages: list[Message], arguments: Arguments, first: int = 0) -> Plan:
-        """Train every token from the message at `first` on, less the assistant's turns that have a weight of 0."""
+        """Train every token from the message at `first` on, and obey the weights of the assistant's turns."""
         [messages], arguments = self._adapted([messages], arguments, first)
-        weights = {
-            index: it["weight"] for index, it in enumerate(messages) if index >= first and it.get("weight", 1) != 1
-        }
-        if any(messages[index]["role"] != "assistant" for index in weights):
+        with_weight = [index for index in range(first, len(messages)) if messages[index].get("weight", 1) != 1]
+        weighted = [index for index in with_weight if messages[index]["role"] == "assistant"]
+        if weighted != with_weight:
             self._remarks.add(_WEIGHT_IS_UNUSED)
-        if not (weighted := [it for it in weights if messages[it]["role"] == "assistant"]):
+        if not weighted:
             return self._after_prompt([messages], arguments, first)
 
         rendering = Rendering(self._whole_text(messages, arguments, first))
@@ -77,8 +77,9 @@ class Dialogues:
         rendering.spans.append(Span(first, start, len(rendering.text)))
         for index in weighted:
             turn = self._template.turn(messages[: index + 1], arguments)._replace(splits_whitespace=False)
-            if not self._template.share(turn, index, rendering):
-                rendering.spans.append(self._template.as_rewritten(turn, index, messages, arguments))
+            if not rendering.add_if_unchanged(turn, index, self._template):
+                history = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+                rendering.spans.append(find_rewritten(turn, index, history, arguments, self._template))
         return self._of_spans([rendering])
 
     def _after_prompt(self, wholes: list[list[Message]], arguments: Arguments, first: int) -> Plan:
@@ -101,7 +102,7 @@ class Dialogues:
         renderings: list[Rendering] = []
         for index in _trained(messages, first):
             turn = self._turn(messages[: index + 1], arguments)
-            if not any(self._template.share(turn, index, it) for it in renderings):
+            if not any(it.add_if_unchanged(turn, index, self._template) for it in renderings):
                 renderings.append(Rendering.of(turn, index))
                 if sum(len(it.text) for it in renderings) > _MAX_CHARACTERS_HELD:
                     break  # which the encoder refuses
@@ -122,9 +123,9 @@ class Dialogues:
         self._remarks.update(self._invariants.broken_by(messages, arguments, [rendering]))
         for later, index in pairwise(indices):
             turn = self._turn(messages[: index + 1], arguments)
-            if template.share(turn, index, rendering):
+            if rendering.add_if_unchanged(turn, index, template):
                 continue
-            span = template.as_rewritten(turn, index, messages[: later + 1], arguments)
+            span = find_rewritten(turn, index, messages[:later], arguments, template)
             # A template may drop an empty block of reasoning or close the turn otherwise, and nothing is lost.
             kept, written = map(template.without_last_token, (rendering.text[span.start : span.end], turn.written))
             is_whole = written.endswith(kept) and omissions.is_all_in(messages[index], kept)
@@ -153,7 +154,7 @@ class Dialogues:
     def _adapted(
         self, dialogues: list[list[Message]], arguments: Arguments, first: int
     ) -> tuple[list[list[Message]], Arguments]:
-        """Put messages in the form that the template reads, and turn its reasoning on if an answer has some."""
+        """Strip closing tokens, place a column's reasoning, and turn reasoning on if an answer has some."""
         template = self._template
         dialogues = list(map(template.without_closing_tokens, dialogues))
         if not any(may_reason(message) for messages in dialogues for message in messages):
@@ -169,8 +170,9 @@ class Dialogues:
                         f"{name}={value!r}. Pass that at inference too. In chat_template_kwargs, it silences this"
                     )
                     break
-        style = template.reasoning(arguments)
-        return [[style.adapted(it) if STATED in it else it for it in messages] for messages in dialogues], arguments
+        style = template.reasoning(arguments)  # other reasoning stays as written in the history, as at inference
+        placed = [[style.adapted(it) if STATED_REASONING in it else it for it in messages] for messages in dialogues]
+        return placed, arguments
 
     def _of_spans(self, renderings: list[Rendering]) -> Plan:
         def finish(found: list[Tokenised]) -> list[TokenSequence]:

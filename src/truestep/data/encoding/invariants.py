@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from transformers import PreTrainedTokenizerBase
 
 from truestep.data.encoding import masks
-from truestep.data.encoding.chat import Arguments, ChatTemplate, Rendering, Span, with_mark
+from truestep.data.encoding.chat import Arguments, ChatTemplate, with_mark
 from truestep.data.encoding.markup import MARK
 from truestep.data.encoding.reasoning import CLOSING_TAG
+from truestep.data.encoding.spans import Rendering, Span
 from truestep.data.encoding.tokenizer_calls import Batcher
 from truestep.data.examples import TokenSequence, shared_length
 from truestep.data.formats.messages import Message
@@ -37,7 +38,7 @@ class Invariants:
             return
         self._checked[kind] += 1
         for rendering, span in [(it, span) for it in renderings for span in it.spans][:_TURNS_OF_A_ROW]:
-            for problem in self._problems(messages[: span.index + 1], arguments, rendering.text, span):
+            for problem in self._problems(messages[: span.place + 1], arguments, rendering.text, span):
                 yield f"with this chat template and tokenizer, {problem} {_ADVICE}"
 
     def _problems(self, messages: list[Message], arguments: Arguments, text: str, span: Span) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from truestep.data.encoding.chat import Rendering, Span
+from truestep.data.encoding.spans import Rendering, Span
 from truestep.data.encoding.tokenizer_calls import Ids, Tokenised
 from truestep.data.examples import TokenSequence, shared_length
 

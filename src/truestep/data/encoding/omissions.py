@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from truestep.data.encoding.chat import Arguments, ChatTemplate, with_mark
 from truestep.data.encoding.markup import MARK
-from truestep.data.encoding.reasoning import CLOSING_TAG, KEYS, STATED
-from truestep.data.formats.messages import USUAL_ROLES, Message
+from truestep.data.encoding.reasoning import CLOSING_TAG
+from truestep.data.formats.messages import REASONING_KEYS, USUAL_ROLES, Message
 from truestep.data.rows import RowError
 
 _BETWEEN_TAGS = re.compile("</?think>")
@@ -37,7 +37,7 @@ def lost_from_turn(
     if is_lost(answer, "content"):
         where = " of a turn with 'tool_calls'" if "tool_calls" in message else " of an 'assistant' turn"
         yield f"the chat template does not render the content{where}, so it is not trained"
-    for key in (*KEYS, STATED):
+    for key in REASONING_KEYS:
         if isinstance(message.get(key), str) and is_lost(message[key].strip(), key):
             advice = "To train it, put it in the content, between <think> tags"
             yield _IS_OFF if is_off else f"the chat template does not render {key!r}, the reasoning. {advice}"
@@ -65,7 +65,7 @@ def is_all_in(message: Message, text: str) -> bool:
 
 
 def _parts(message: Message) -> list[str]:
-    reasoning = [message[key] for key in (*KEYS, STATED) if isinstance(message.get(key), str)]
+    reasoning = [message[key] for key in REASONING_KEYS if isinstance(message.get(key), str)]
     return [part.strip() for part in (*_BETWEEN_TAGS.split(message["content"]), *reasoning)]
 
 

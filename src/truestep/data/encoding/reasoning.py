@@ -10,12 +10,9 @@ from itertools import product
 from typing import Any
 
 from truestep.data.encoding.markup import ANSWER, ANSWERED, ASKED, CALL, MARK, QUESTION, TAG
-from truestep.data.formats.messages import Message
+from truestep.data.formats.messages import REASONING_KEYS, STATED_REASONING, Message
 from truestep.data.rows import RowError
 
-KEYS = ("reasoning_content", "thinking", "reasoning")
-STATED = "stated_reasoning"
-"""The key of reasoning from a column or a part of its own, which is trained even if a template has no place for it."""
 OPENING_TAG, CLOSING_TAG = "<think>", "</think>"
 SWITCHES = {"enable_thinking": True, "thinking": True, "thinking_mode": "thinking"}
 """The arguments with which templates turn reasoning on."""
@@ -66,7 +63,7 @@ class Reasoning:
     def adapted(self, message: Message) -> Message:
         """Move a message's reasoning to where the template reads it."""
         if source := _key_of(message):
-            if source == self.key or (source != STATED and not self.has_a_place_in(message)):
+            if source == self.key or (source != STATED_REASONING and not self.has_a_place_in(message)):
                 return message
             reasoning, rest = message[source], {key: it for key, it in message.items() if key != source}
             if self.key and self.has_a_place_in(message):
@@ -88,11 +85,11 @@ class Reasoning:
         content = message["content"]
         if self.knows_tags and CLOSING_TAG in content:
             content = split_inline(content)[1].lstrip()
-        return {key: it for key, it in message.items() if key not in KEYS} | {"content": content}
+        return {key: it for key, it in message.items() if key not in REASONING_KEYS} | {"content": content}
 
 
 def _key_of(message: Message) -> str | None:
-    return next((key for key in (STATED, *KEYS) if isinstance(message.get(key), str) and message[key].strip()), None)
+    return next((key for key in REASONING_KEYS if isinstance(message.get(key), str) and message[key].strip()), None)
 
 
 def split_inline(content: str) -> tuple[str, str]:
@@ -111,7 +108,7 @@ def find_reasoning(render: Callable[..., str], arguments: dict[str, Any], source
             return ""
 
     key, needs_a_call, opening, closing = None, False, OPENING_TAG, CLOSING_TAG
-    for message, name in product((ANSWER, CALL), KEYS):
+    for message, name in product((ANSWER, CALL), [it for it in REASONING_KEYS if it != STATED_REASONING]):
         before, is_rendered, after = after_question(message | {name: MARK}).partition(MARK)
         if is_rendered:
             key, needs_a_call = name, message is CALL
