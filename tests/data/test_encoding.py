@@ -210,6 +210,7 @@ def test_tokenised_rows_are_taken_as_they_are():
         ({"chosen": "Paris", "rejected": "Prague"}, {}, "field 'prompt' is missing"),
         ({"messages": [{"role": "asistant", "content": "no"}]}, {}, "must be 'assistant'"),
         ({"messages": [user("why"), {"role": "assistant", "tool_calls": [{}]}]}, {}, "does not render 'tool_calls'"),
+        ({"messages": [{"role": "b\ud83d", "content": "x"}, assistant("no")]}, {}, "row 1.*surrogate"),
         ({"input_ids": [4, 5]}, {"assistant_only_loss": True}, "field 'assistant_masks' is missing"),
         ({"messages": DIALOGUE}, {"tok": tokenizer(chat_template=None)}, "no chat template"),
         ({"messages": DIALOGUE}, {"tok": tokenizer("{{ raise_exception('No system turns') }}")}, "row 1.*No system"),

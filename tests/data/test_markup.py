@@ -46,7 +46,7 @@ def test_a_text_that_ends_with_its_eos_and_a_line_break_gets_no_other():
 @pytest.mark.parametrize(
     ("row", "marker"),
     [
-        ({"q": "<s>[INST] why [/INST]", "a": "no"}, "<s>"),
+        ({"q": "<s>[INST] why [/INST]", "a": "no"}, "[INST]"),
         ({"q": "[INST] why [/INST] ", "a": "no"}, "[/INST]"),
         ({"q": "<|im_start|>user\nwhy<|im_end|>\n<|im_start|>assistant\n", "a": "no"}, "<|im_start|>"),
         ({"q": "Be brief.<|im_end|>\n<|im_start|>assistant\n", "a": "no"}, "<|im_start|>"),

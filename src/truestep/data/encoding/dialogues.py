@@ -144,9 +144,9 @@ class Dialogues:
     def _report_context(self, messages: list[Message], arguments: Arguments, text: str) -> None:
         self._remarks.update(omissions.lost_from_context(self._template, messages, arguments, text))
         for message in () if self._is_plain else messages:
-            if marker := self._template.finder.at_either_end(message["content"]):
+            if markers := self._template.finder.at_either_end(message["content"]):
                 self._remarks.add(
-                    f"a message has chat markup ({marker!r}) already, and is wrapped in this model's as well. "
+                    f"a message has chat markup ({markers}) already, and is wrapped in this model's as well. "
                     "Remove the markup from the data"
                 )
                 break

@@ -105,13 +105,16 @@ class MarkupFinder:
     def __init__(self, own: Markup) -> None:
         tokens = [*own.openings, *filter(re.compile(TAG).fullmatch, [own.closing])]
         marker = "|".join([*map(re.escape, tokens), _OF_A_KNOWN_FAMILY])
+        self._any = re.compile(marker)
         self._opens = re.compile(rf"\s*({marker})(?![ ,.:;?!])")
         self._ends = re.compile(rf"(?!\[INST\]|<s>)({marker})(?:assistant|model)?\Z")
 
     def at_either_end(self, text: str) -> str | None:
-        if opening := self._opens.match(text, 0, _EDGE):
-            return opening[1]
-        return self.at_the_end(text)
+        """Name the first markers near a text's ends, if it opens or ends with one."""
+        if not ((last := self.at_the_end(text)) or self._opens.match(text, 0, _EDGE)):
+            return None
+        markers = dict.fromkeys([*self._any.findall(text, 0, _EDGE), *filter(None, [last])])
+        return ", ".join(map(repr, list(markers)[:3]))
 
     def at_the_end(self, text: str) -> str | None:
         end = text[-_EDGE:].rstrip()

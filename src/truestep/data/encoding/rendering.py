@@ -36,18 +36,24 @@ class Renderer:
         if self._needs_parts:
             messages = list(map(_as_parts, messages))
         try:
-            if self._fast_path is None or arguments or max(map(len, messages)) > 2:
-                return self._with_any_arguments(messages, arguments, awaiting_answer)
-            if not self._left_to_compare:
-                return self._fast_path(messages, awaiting_answer)
-            self._left_to_compare -= 1
-            text = self._apply_chat_template(messages, {}, awaiting_answer)
-            fast, self._fast_path = self._fast_path, None
-            with suppress(Exception):
-                self._fast_path = fast if fast(messages, awaiting_answer) == text else None
-            return text
+            text = self._render(messages, arguments, awaiting_answer)
+            if not text.isascii():
+                text.encode()  # half a character would stop the tokenizer, and its whole batch
         except Exception as error:  # a template is a program, and can raise anything
             raise RowError(f"the chat template cannot render the messages: {one_line(error)}") from None
+        return text
+
+    def _render(self, messages: list[Message], arguments: dict[str, Any], awaiting_answer: bool) -> str:
+        if self._fast_path is None or arguments or max(map(len, messages)) > 2:
+            return self._with_any_arguments(messages, arguments, awaiting_answer)
+        if not self._left_to_compare:
+            return self._fast_path(messages, awaiting_answer)
+        self._left_to_compare -= 1
+        text = self._apply_chat_template(messages, {}, awaiting_answer)
+        fast, self._fast_path = self._fast_path, None
+        with suppress(Exception):
+            self._fast_path = fast if fast(messages, awaiting_answer) == text else None
+        return text
 
     def _shows(self, message: Message) -> bool:
         try:
@@ -57,11 +63,9 @@ class Renderer:
 
     def _with_any_arguments(self, messages: list[Message], arguments: dict[str, Any], awaiting_answer: bool) -> str:
         try:
-            text = self._apply_chat_template(messages, arguments, awaiting_answer)
+            return self._apply_chat_template(messages, arguments, awaiting_answer)
         except TypeError:  # some templates join a call's arguments to other text
-            text = self._apply_chat_template(list(map(_with_arguments_as_text, messages)), arguments, awaiting_answer)
-        text.encode()  # half a character would stop the tokenizer, and its whole batch
-        return text
+            return self._apply_chat_template(list(map(_with_arguments_as_text, messages)), arguments, awaiting_answer)
 
     def _apply_chat_template(self, messages: list[Message], arguments: dict[str, Any], awaiting_answer: bool) -> str:
         if self._source or self._clock:
