@@ -42,10 +42,10 @@ def test_mlflow(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
     monkeypatch.setenv("MLFLOW_TAGS", '{"team": "search", "round": 2}')
     (client := mlflow.MlflowClient()).rename_experiment("0", "Renamed")
-    losses, eval_losses = stopped_and_resumed(report_to="mlflow", run_name="mine")
-    [run] = client.search_runs(["0"])
+    losses, eval_losses = stopped_and_resumed(report_to="mlflow", run_name="https://me:hunter2@host/mine")
+    [run], hidden_name = client.search_runs(["0"]), "https://me:<hidden>@host/mine"
     assert (run.data.tags["team"], run.data.tags["round"], len(client.search_experiments())) == ("search", "2", 1)
-    assert (run.info.run_name, run.info.status, run.data.params["learning_rate"]) == ("mine", "FINISHED", "0.1")
+    assert (run.info.run_name, run.info.status, run.data.params["learning_rate"]) == (hidden_name, "FINISHED", "0.1")
     assert [(it.step, it.value) for it in client.get_metric_history(run.info.run_id, "loss")] == losses
     assert [(it.step, it.value) for it in client.get_metric_history(run.info.run_id, "eval_loss")] == eval_losses
 

@@ -232,6 +232,15 @@ def test_the_other_ranks_wait_for_an_artifact_that_outlasts_ddp_timeout(monkeypa
     assert Path("added").exists()
 
 
+def test_a_password_in_what_describes_a_run_is_hidden():
+    url = "https://me:hunter2@host/data"
+    options = {"notes": url, "tags": [url], "config": {"source": url}}
+    alone(lambda: sft(report_to="wandb", max_steps=1, run_name=url, wandb_init_kwargs=options).train())
+    [record] = Path("wandb").glob("offline-*/*.wandb")
+    assert b"@host/data" in record.read_bytes()
+    assert b"hunter2" not in record.read_bytes()
+
+
 def test_an_early_crash_is_on_record_and_no_secret_is(model_folder):
     Path("data.json").write_text(json.dumps(TEXTS))
     secrets = ["hf_first_secret", "hf_second_secret"]

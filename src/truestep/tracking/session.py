@@ -183,7 +183,7 @@ def chosen(args: RunArguments) -> list[Tracker]:
     if "tensorboard" in names:
         trackers.append(TensorBoard(args._folder))
     if "mlflow" in names and not is_set("DISABLE_MLFLOW_INTEGRATION"):
-        trackers.append(MLflow(args.run_name))
+        trackers.append(MLflow(secrets.hidden(args.run_name)))
     return trackers
 
 

@@ -14,13 +14,14 @@ from torch import nn
 from truestep.config.training import RunArguments
 from truestep.errors import InputError, library, one_line, suggestion
 from truestep.models.modes import overriding
-from truestep.tracking.secrets import command_line
+from truestep.tracking.secrets import command_line, hidden
 from truestep.tracking.trackers.base import Tracker, by_section
 
 log = logging.getLogger(__name__)
 
 _AXIS = "train/global_step"
 _SUMMARY = ("train_runtime", *(f"train_{it}_per_second" for it in ("samples", "steps", "tokens")), "train_loss")
+_SHOWN_OPTIONS = ("name", "notes", "tags", "group", "job_type", "config")
 _SECONDS_TO_UPLOAD, _SECONDS_TO_UPLOAD_A_MODEL = 60, 3600
 _opened_here: WeakSet[Any] = WeakSet()
 
@@ -109,6 +110,7 @@ class WandB(Tracker):
         options = {"project": os.environ.get("WANDB_PROJECT") or "huggingface", "name": self._args.run_name}
         options |= {"id": run_id, "resume": "allow"} if run_id and not self.is_in_a_sweep else {}
         options |= self._options
+        options |= hidden({name: options[name] for name in _SHOWN_OPTIONS if name in options})
         settings: Any = options.pop("settings", None) or {}
         if isinstance(settings, Mapping):
             settings = {"finish_timeout": patience, **settings}
