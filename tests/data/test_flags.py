@@ -226,3 +226,14 @@ def test_what_a_turn_asks_and_does_not_get_is_warned_of(said, row, warning):
 def test_a_verdict_on_the_rejected_answer_does_not_empty_the_pair():
     pair = {"prompt": [WHY], "chosen": [YES], "rejected": [NO]}
     assert marked(pair | {"rejected": [NO | {"label": False}]}) == marked(pair)
+
+
+def test_a_test_set_needs_no_flag_and_keeps_every_row():
+    data = [SHAPES["messages"] | {"label": False}] * 2
+    assert rows_of(prepared(data, use="predict", columns="train=ok")) == [1, 2]
+
+
+def test_a_formatting_func_can_be_told_which_column_to_obey():
+    data = [{"words": "the red fox", "ok": it} for it in (True, False, True)]
+    run = trainer("sft", data, formatting_func=lambda row: row["words"], columns="train=ok")
+    assert rows_of(run._task.train_set) == [1, 3]

@@ -66,8 +66,9 @@ class Tokenising:
 
     def examples(self, dataset: object, name: str, use: Use, recipe: TokenRecipe) -> ExampleSet:
         """Read, check and tokenise a dataset, or take its tokens from the cache, and report on it."""
-        if use == "predict":
-            recipe = replace(recipe, weight_column=None, defers_numbers=True)  # a test set need have no weights
+        if use == "predict":  # a test set need have no flags or weights, and each of its rows is predicted
+            columns = {role: it for role, it in recipe.columns.items() if role not in ("train", "weight")}
+            recipe = replace(recipe, weight_column=None, defers_numbers=True, columns=columns)
         splits = ("train",) if use == "train" else ("test", "validation")
         expected = (*recipe.columns.values(), recipe.text_field)
         table = read_table(dataset, name, Reading(recipe.encoding, expected, default_splits=splits))
