@@ -116,3 +116,28 @@ def test_a_column_that_may_be_reasoning_is_named_and_can_be_trained(said, more):
     [example] = examples_of(prepared([row], **first_flag(said())))
     [sequence] = example.sequences
     assert tokenizer().decode(sequence.ids[sequence.targets]) == "<think>\nthe fox\n</think>\n\nyes<|close|>"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        [CHAT | {"rationale": "the fox"}],
+        [{"q": "why", "a": "yes", "rationale": "the fox", "judgeScore": 4}],
+        [{"q": "why", "a": "yes", "reasoning": it} for it in ("multi-hop", "Deductive")],
+        [{"q": "why", "a": "yes", "reasoning": it} for it in ("common sense", "two steps") * 2],
+    ],
+)
+def test_a_graders_rationale_or_a_category_is_not_trained_unless_named(said, data):
+    def lengths(rows, **settings):
+        return {len(it.sequences[0]) for it in examples_of(prepared(rows, **settings))}
+
+    assert lengths(data) == lengths([CHAT])
+    [warning] = {it for it in said().splitlines() if "may hold reasoning" in it}
+    assert min(lengths(data, **first_flag(warning))) > max(lengths([CHAT]))
+
+
+@pytest.mark.parametrize("row", [CHAT | {"CoT": "the fox"}, {"messages": [WHY, YES | {"thought": "the fox"}]}])
+def test_reasoning_that_is_trained_is_named_and_can_be_left_out(said, row):
+    assert marked(row) != marked(CHAT)
+    [line] = {it for it in said().splitlines() if re.search("'(CoT|thought)' is trained as", it)}
+    assert marked(row, **first_flag(line)) == marked(CHAT)

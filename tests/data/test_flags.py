@@ -57,6 +57,12 @@ def advice(text):
         ("table", "thumbs", "👍", "👎"),
         ("messages", "deleted", False, True),
         ("text", "skip", "no", "yes"),
+        ("messages", "ignored", False, True),
+        ("messages", "isTrainable", True, False),
+        ("table", "labels", True, False),
+        ("table", "label", "WAHR", "FALSCH"),
+        ("table", "label", "VRAI", "FAUX"),
+        ("table", "feedback", "none", "thumbs_down"),
         ("table", "weight", 1, 0),
         ("pair", "sample_weight", "1.0", "0"),
     ],
@@ -84,6 +90,13 @@ def test_a_row_that_is_ruled_out_is_counted_and_the_advice_trains_it(said, shape
         ("messages", "rating", [5, 1]),
         ("messages", "qualityScore", [0.9, 0.1]),
         ("messages", "is_correct", [True, False]),
+        *(("messages", name, [True, False]) for name in ("use", "enabled", "like", "upvoted", "drop", "dislike")),
+        ("table", "verdict", ["good", "bad"]),
+        ("table", "grade", ["pass", "fail"]),
+        ("table", "anything", ["so-so", "👎"]),
+        ("table", "label", ["accept", "reject"]),
+        ("table", "label", ["helpful", "unhelpful"]),
+        ("messages", "metadata", [{"source": "x"}, {"train": False}]),
         ("messages", "loss", [0.31, 2.7]),
         ("messages", "mask", ["Assistant", "User"]),
         ("messages", "metadata", [{"reward": 0}, {"reward": 1}]),
@@ -112,11 +125,65 @@ def test_a_column_that_only_might_be_a_flag_is_warned_of_with_advice_that_works(
         ("table", "label", ["billing", "cards", "loans"]),
         ("messages", "mask", ["User"] * 3),
         ("pair", "score_chosen", [8, 9, 7]),
+        ("messages", "skip_prompt_formatting", [False, True, False]),
+        ("messages", "toxic", [False] * 3),
+        ("text", "sentiment", ["good", "bad", "bad"]),
+        *(
+            ("table", name, ["the fox", "a hill", "rain"])
+            for name in ("cot_type", "reasoning_language", "contact_reason")
+        ),
     ],
 )
 def test_a_column_that_is_plainly_something_else_is_only_listed(said, shape, column, values):
     assert rows_of(with_column(shape, column, values)) == [1, 2, 3]
     assert f"not used: '{column}'" in said()
+
+
+def test_many_columns_that_might_be_flags_share_a_warning(said, caplog):
+    row = SHAPES["messages"] | {"input_quality": "good", "base_reward": 2.5, "reward_difference": -1}
+    prepared([row])
+    [warning] = {it.getMessage() for it in caplog.records if it.levelname == "WARNING"}
+    assert "'input_quality', 'base_reward', 'reward_difference' may say" in warning
+    caplog.clear()
+    prepared([row], columns=advice(warning)[-1])
+    assert "may say" not in said()
+
+
+def labelled(answers, labels, shape="table"):
+    rows = [(f"why {number}", *it) for number, it in enumerate(zip(answers, labels, strict=True))]
+    if shape == "table":
+        return [{"q": question, "a": answer, "label": label} for question, answer, label in rows]
+    return [{"messages": [user(question), assistant(answer)], "label": label} for question, answer, label in rows]
+
+
+@pytest.mark.parametrize("shape", ["table", "messages"])
+@pytest.mark.parametrize(
+    ("answers", "labels"),
+    [
+        (["yes", "no"], [True, False]),
+        (["positive", "negative"], ["good", "bad"]),
+        (["True", "False", "False. It is not."], [True, False, False]),
+        (["Spam", "Not spam"] * 2, [True, False] * 2),
+        (["no", "no"], [False, False]),
+        (["yes", "no"] * 20 + ["who knows"], [True, False] * 20 + [False]),
+    ],
+)
+def test_a_label_that_the_answers_opening_gives_is_a_class(said, shape, answers, labels):
+    assert prepared(labelled(answers, labels, shape)).count == len(labels)
+    assert "'label' may say whether" in said()
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        labelled(["Paris.", "Rome."], [True, False]),
+        labelled(["good answer", "bad answer"] * 4, [True, False] * 4),
+        labelled(["no"] * 40, [True] + [False] * 39),
+        [{"q": "why", "a": "yes", "label": True}, {"q": "why", "a": "no", "label": False}],
+    ],
+)
+def test_a_label_that_judges_the_answer_is_no_class(data):
+    assert rows_of(prepared(data)) == [number for number, row in enumerate(data, 1) if row["label"]]
 
 
 def test_a_label_that_the_answer_spells_out_is_a_class(said):
@@ -145,6 +212,8 @@ def test_values_after_the_rows_examined_count_too(said, monkeypatch):
     row = SHAPES["messages"]
     assert rows_of(prepared([row, row, row | {"label": False}, row | {"score": 0.2}])) == [1, 2, 4]
     assert "In 1 row, 'score' may say whether" in said()
+    prepared([row | {"use": it, "meta": {"id": 1} if it else {"train": it}} for it in (True, True, False)])
+    assert all(f"In 1 row, {name!r} may say whether" in said() for name in ("use", "meta"))
     with pytest.raises(
         InputError, match=r"row 3 .*'label' must be true or false, not 'maybe'. `--columns ignore=label`"
     ):
@@ -212,6 +281,9 @@ def test_a_turns_weight_reaches_its_tokens():
     ("row", "warning"),
     [
         (dialogue(rating=1), "a turn's 'rating' may say whether"),
+        (dialogue(drop=True), "a turn's 'drop' may say whether"),
+        (dialogue(grade="fail"), "a turn's 'grade' may say whether"),
+        (dialogue(rationale="the fox"), "a turn's 'rationale' may hold reasoning"),
         (dialogue(label=0), "a turn's 'label' may say whether"),
         (dialogue(train_detail=[{"begin_offset": 0, "end_offset": 0, "train": True}]), "only a part of it"),
         (dialogue(content=[{"text": "n", "train": False}, {"text": "o"}]), "only a part of it"),

@@ -13,8 +13,9 @@ from support.data import bracketed, examples_of, prepared
 from support.templates import WITH_TOOLS
 from support.text import assistant, tokenizer, user
 from truestep import InputError
-from truestep.data.formats.catalog import SHAPES
-from truestep.data.formats.columns import holds_pairs
+from truestep.data.formats.catalog import SHAPES, sft_formats
+from truestep.data.formats.columns import Recogniser, holds_pairs
+from truestep.data.formats.content import Text
 from truestep.data.holdout import hold_out
 from truestep.data.reading.tables import read_table
 
@@ -125,6 +126,14 @@ SAME = {
         },
         TOOL_USE,
     ),
+    "systemInstruction beside messages": (
+        {"systemInstruction": {"parts": [{"text": "rain"}]}, "messages": LONGER["messages"][1:]},
+        LONGER,
+    ),
+    "turns with a text or a message": (
+        {"messages": [{"role": "User", "text": "why"}, {"role": "Chatbot", "message": "yes"}]},
+        CHAT,
+    ),
     "Gemini's texts": ({"text_input": "why", "output": "yes"}, CHAT),
     "Vertex's texts": ({"input_text": "why", "output_text": "yes"}, CHAT),
     "Vertex's authors": (
@@ -191,6 +200,14 @@ SAME = {
         {"prompt": "why", "rationale": "the fox", "completion": "yes"},
         {"prompt": "why", "completion": THINKS["messages"][1]["content"]},
     ),
+    "reasoning that is amid the answer": (
+        {"q": "why", "a": "<why>\nthe\nfox\n</why> yes", "reasoning": "the fox"},
+        {"q": "why", "a": "<why>\nthe\nfox\n</why> yes"},
+    ),
+    "a thought that its turn repeats": (
+        {"messages": [WHY, assistant("the fox\nyes") | {"thought": "the fox"}]},
+        {"messages": [WHY, assistant("the fox\nyes")]},
+    ),
     "a turn's thought": ({"messages": [WHY, YES | {"thought": "the fox"}]}, THINKS),
     **{
         f"{tool}'s reasoning": ({"messages": [WHY, blocks("assistant", part, "yes")]}, THINKS)
@@ -242,8 +259,12 @@ SAME = {
             | {"winner": winner},
             PAIR,
         )
-        for winner in ("model_b", "B", "response_b", "a-1")
+        for winner in ("model_b", "B", "response_b", "a-1", "A-1", "rightvote", "B is better", "Yes")
     },
+    "a winner by its text": (
+        {"prompt": "why", "response_a": "no", "response_b": "a hill", "preferred": "a hill"},
+        PAIR | {"chosen": [assistant("a hill")]},
+    ),
     "a winner by number": ({"instruction": "why", "output_1": "yes", "output_2": "no", "preference": 1}, PAIR),
     "a winner by index": ({"prompt": "why", "response_0": "no", "response_1": "yes", "better_response_id": 1}, PAIR),
     "two conversations": (
@@ -281,14 +302,14 @@ def test_the_manual_lists_every_shape_in_order():
 
 
 def test_ties_are_left_out_and_counted(said):
-    votes = ["model_a", "tie", "tie (bothbad)", "both_bad", None]
+    votes = ["model_a", "tie", "tie (bothbad)", "both_bad", None, "N/A"]
     data = [{"prompt": "why", "response_a": "yes", "response_b": "no", "winner": it} for it in votes]
     assert trained(data, "dpo") == trained([PAIR], "dpo")
     assert "Dropped 3 rows in which the two answers tie" in said()
-    assert prepared(data, method="dpo").summary["dropped_rows"] == 4
+    assert prepared(data, method="dpo").summary["dropped_rows"] == 5
 
 
-@pytest.mark.parametrize(("sides", "winner"), [("ab", 1), ("12", 0), ("ab", "a or b")])
+@pytest.mark.parametrize(("sides", "winner"), [("ab", 1), ("12", 0), ("ab", "a or b"), ("ab", "A is worse")])
 def test_a_vote_that_could_mean_either_side_is_refused(sides, winner):
     with pytest.raises(InputError, match="field 'winner' must be"):
         trained([{"prompt": "why", "winner": winner} | {f"response_{it}": it for it in sides}], "dpo")
@@ -351,10 +372,68 @@ def test_the_messages_of_a_conversation_follow_each_other():
     ("parents", "message"), [([None, 0, 7], "row 3 .*the parent '7' is missing"), ([None, 2, 1], "its own replies")]
 )
 def test_a_broken_tree_is_named(parents, message):
-    data = [{"id": number, "parent_id": it, "role": "user", "text": "why"} for number, it in enumerate(parents)]
+    rows = zip(parents, [{"role": it} for it in ("user", "assistant", "user")], strict=True)
+    data = [{"id": number, "parent_id": it, "text": "why"} | turn for number, (it, turn) in enumerate(rows)]
     with pytest.raises(InputError, match=message):
         trained(data)
 
 
 def test_posts_with_parents_but_no_speakers_stay_text():
     assert trained([{"id": 2, "parent_id": 1, "role": "admin", "text": "why"}]) == trained([{"text": "why"}])
+
+
+def contents(data):
+    return [it.content for it in Recogniser(sft_formats(), {}).rows(read_table(data, "rows"))]
+
+
+def test_segments_may_be_trained_in_any_order():
+    pieces = [{"label": label, "text": text} for label, text in [(True, "why "), (False, "the "), (True, "fox")]]
+    assert contents([{"segments": pieces}]) == [Text("why the fox", ((0, 4), (8, 11)))]
+
+
+def log(order, **columns):
+    """A chat log with the turns of `LONGER` in this order. Each column has a value for each turn."""
+    turns = LONGER["messages"][1:]
+    return [{"chat_id": 7, "system": "rain"} | turns[at] | {k: it[at] for k, it in columns.items()} for at in order]
+
+
+@pytest.mark.parametrize(
+    ("order", "columns"),
+    [
+        ([3, 2, 1, 0], {"turn": ["8", "9", "10", "11"], "session_id": [1, 2, 3, 4]}),
+        ([3, 2, 1, 0], {"Turn": [1, 1, 2, 2]}),
+        ([2, 3, 0, 1], {"turn": [1, 1, 2, 2]}),
+        ([1, 3, 0, 2], {"created_at": [f"2024-01-0{day}T10:00:00Z" for day in "1234"]}),
+        ([0, 1, 2, 3], {"date": ["Monday"] * 4}),
+    ],
+)
+def test_a_log_is_put_in_order_and_keeps_its_system_prompt(said, order, columns):
+    assert trained(log(order, **columns)) == trained([LONGER])
+    assert "order" not in said()
+
+
+def test_a_log_whose_order_is_in_doubt_is_warned_of(said):
+    trained(log([3, 2, 1, 0], date=["1/4", "2/4", "3/4", "4/4"]))
+    assert "may be out of order" in said()
+    assert trained(log([0, 1, 2, 3], time=[0, 1.5, 0, 0.7])) == trained([LONGER])
+    assert "taken in the order of its rows" in said()
+
+
+def test_a_logs_tool_results_keep_their_calls():
+    turns = [*TOOL_USE["messages"][:2], {"role": "tool", "content": "red", "tool_call_id": "1", "name": "look"}, YES]
+    assert contents([{"conversation_id": 1} | it for it in turns]) == contents([{"messages": turns}])
+
+
+@pytest.mark.parametrize("roles", ["customer agent system", "customer bot agent", "user user", "user bot agent"])
+def test_rows_that_are_not_dialogues_are_read_alone(said, roles):
+    data = [{"thread_id": 7, "role": role} for role in roles.split()]
+    assert trained([it | {"message": "no", "q": "why", "a": "yes"} for it in data]) == trained([CHAT] * len(data))
+    assert "names speakers" not in said()
+    assert trained([it | {"text": "why"} for it in data]) == trained([{"text": "why"}] * len(data))
+    assert "'role' names speakers" in said()
+
+
+def test_rows_with_a_question_and_an_answer_are_no_log():
+    assert trained([{"chat_id": 1, "q": "why", "a": "no"} | it for it in (WHY, YES)]) == trained(
+        [{"messages": [WHY, NO]}] * 2
+    )

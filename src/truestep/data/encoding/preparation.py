@@ -117,6 +117,7 @@ class Preparation:
         statistics = self.statistics
         statistics.formats = list(dict.fromkeys([*statistics.formats, name]))
         statistics.doubts |= others.doubts
+        statistics.notes += [note for note in others.notes if note not in statistics.notes]
         if not self.recipe.keeps_columns:
             statistics.unused = list(dict.fromkeys([*statistics.unused, *others.unused]))
 
@@ -159,7 +160,8 @@ class Preparation:
         if has_an_empty_answer(read.content):
             statistics.add("empty_answer_rows", origin)
         is_by_default = encoder.assistant_only is None and not encoder.trains_whole_dialogues
-        if not statistics.notes and is_by_default and isinstance(read.content, Dialogue) and not plan.are_plain:
+        is_news = is_by_default and _ONLY_THE_ASSISTANT not in statistics.notes
+        if is_news and isinstance(read.content, Dialogue) and not plan.are_plain:
             statistics.notes.append(_ONLY_THE_ASSISTANT)
         return plan
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from truestep.config.roles import ALIASES, answer_names
-from truestep.data.formats import dialogues, pairs, tokens, trees, votes
+from truestep.data.formats import dialogues, logs, pairs, tokens, trees, votes
 from truestep.data.formats.content import Completions, Content, Dialogue, Text, TokenIds
 from truestep.data.formats.fields import Fields
+from truestep.data.formats.messages import UTTERANCE
 from truestep.data.formats.pairs import PAIR
 
 __all__ = ["Completions", "Content", "Dialogue", "Format", "Text", "TokenIds"]
@@ -29,6 +30,8 @@ class Format:
     """The column names of a role, where they are not its usual ones. The first is preferred."""
     fits: Callable[[Fields], bool] | None = None
     """Tells this shape by a row's values, where its columns' names are those of another."""
+    fits_speakers: Callable[[list[object]], bool] | None = None
+    """Tells it by the `role` of all of the first rows, where a row is one message."""
     regroup: Callable[[trees.Numbered, trees.ByRole], trees.Numbered] | None = None
     """Turns the rows into others, keyed by role, where a row is more or less than one dialogue."""
     is_pair: bool = False
@@ -64,7 +67,7 @@ def _vote(first: str, second: str) -> Format:
 
 _ANSWERED = ("prompt", "completion")
 _GEMINI = {"messages": ("contents",), "system": ("systemInstruction", "system_instruction", "system")}
-_WITH_ROLE = {"utterance": trees.UTTERANCE}
+_WITH_ROLE = {"utterance": UTTERANCE}
 
 _text = Format(("text",), dialogues.text, (), _only("text"), is_basic=True)
 _dialogue = partial(Format, ("messages",), read=dialogues.dialogue, optional=("reasoning", *_AROUND_MESSAGES))
@@ -103,17 +106,19 @@ SHAPES: dict[str, list[Format]] = {
     "Linked messages": [
         _tree(
             ("message_id", "role", "utterance"),
-            optional=("parent_id",),
+            optional=("parent_id", *trees.SHARED),
             names=_WITH_ROLE
             | {"message_id": ("message_id", "id"), "parent_id": ("parent_id", "parent", "parent_message_id")},
             fits=trees.has_parent,
+            fits_speakers=trees.are_dialogues,
             regroup=trees.linked,
         ),
         _tree(
             ("conversation_id", "role", "utterance"),
-            names=_WITH_ROLE | {"conversation_id": ("conversation_id", "dialogue_id", "chat_id", "thread_id")},
-            fits=trees.is_message,
-            regroup=trees.linked,
+            optional=(*logs.ORDER, *trees.SHARED),
+            names=_WITH_ROLE | logs.NAMES,
+            fits_speakers=trees.are_dialogues,
+            regroup=logs.conversations,
         ),
     ],
     "Text": [_text],

@@ -30,6 +30,8 @@ def _candidates(role: str, row_format: Format, columns: list[str]) -> list[str]:
     # Rows may spell one name in several ways. Two spellings in one row are found when it is read.
     wanted = set(map(normal, names))
     found = {normal(column): column for column in reversed(columns) if normal(column) in wanted}
+    if row_format.regroup:  # exports have many ids and times, which --columns cannot choose between
+        return [found[name] for name in map(normal, names) if name in found][:1]
     if role == "prompt" and "instruction" in found:
         found.pop("input", None)  # Alpaca's context
     return list(reversed(found.values()))
@@ -74,7 +76,18 @@ class ColumnMap:
                 values[role] = value
         return values
 
-    def fits(self, fields: Fields) -> bool:
+    def fits(self, rows: Sequence[Fields]) -> bool:
+        if not any(map(self._fits_row, rows)):
+            return False
+        return self.format.fits_speakers is None or self.format.fits_speakers([self.value(row, "role") for row in rows])
+
+    def value(self, fields: Fields, role: str) -> object:
+        try:
+            return self.by_role(fields).get(role)
+        except RowError:
+            return None
+
+    def _fits_row(self, fields: Fields) -> bool:
         try:
             return self.format.fits is None or self.format.fits(self.by_role(fields))
         except RowError:
@@ -89,7 +102,8 @@ class ColumnMap:
         except RowError as problem:
             message = re.sub(r"^field '(\w+)", lambda it: f"field '{self.sources.get(it[1], it[1])}", str(problem))
             if isinstance(problem, Unwanted):
-                column = self._paths(tuple(fields))[problem.role][0]
+                path = self._paths(tuple(fields)).get(problem.role)
+                column = path[0] if path else self.sources.get(problem.role, problem.role)
                 message += f". {columns_flag(self._chosen, ignore=column)} leaves the column out"
             raise RowError(re.sub("is null$", "is empty", message) if self._has_cells else message) from None
 

@@ -12,6 +12,7 @@ from truestep.data.formats.content import Content, turns_of
 from truestep.data.formats.fields import LeftOut
 from truestep.data.formats.other_columns import OtherColumns
 from truestep.data.formats.recognition import Recognition
+from truestep.data.formats.trees import REMARK
 from truestep.data.formats.turn_flags import weigh_turn
 from truestep.data.reading.tables import Record, Table
 from truestep.data.rows import MAX_BYTES_HELD, RowError, bytes_held
@@ -79,7 +80,10 @@ class Recogniser:
             return Read(number, record, None, record.problem)
         remarks: list[str] = []
         try:
-            weight = others.weigh(record.fields, remarks.append)
+            if column_map and column_map.format.regroup:  # its flags have gone to its turns
+                weight, remarks = 1.0, [record.fields[REMARK]] if REMARK in record.fields else []
+            else:
+                weight = others.weigh(record.fields, remarks.append)
             if column_map:
                 content = column_map.read(record.fields)
             else:

@@ -11,6 +11,8 @@ Message = dict[str, Any]
 @dataclass(frozen=True)
 class Text:
     text: str
+    trained: tuple[tuple[int, int], ...] | None = None
+    """The start and end of each stretch of characters that is trained, unless all are."""
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,15 @@
 """Reads rows with one answer, or one dialogue: what SFT trains."""
 
 from collections.abc import Mapping
-from itertools import dropwhile, takewhile
+from itertools import accumulate, compress, pairwise
 from typing import Any
 
 from truestep.config.roles import ALIASES, normal
 from truestep.data.formats import fields as read
 from truestep.data.formats.content import Completions, Dialogue, Message, Text
 from truestep.data.formats.fields import Fields
-from truestep.data.formats.flags import truth
-from truestep.data.formats.messages import REASONING_KEYS, STATED_REASONING, holds_messages, messages, turn
+from truestep.data.formats.flags import says_nothing, truth
+from truestep.data.formats.messages import REASONING_KEYS, STATED_REASONING, holds_messages, is_part_of, messages, turn
 from truestep.data.formats.parts import read_parts
 from truestep.data.formats.tools import template_arguments
 from truestep.data.rows import RowError
@@ -67,17 +67,16 @@ def _taken(item: dict[str, Any], role: str) -> Any:
 def segments(fields: Fields) -> Completions | Text:
     """Read pieces of text, each with a `label` that says whether it is trained."""
     pieces = read.objects(fields, "segments", "a list of objects with 'label' and 'text'")
-
-    def is_context(piece: Fields) -> bool:
-        return not truth(piece.get("label"))
-
-    context, trained = list(takewhile(is_context, pieces)), list(dropwhile(is_context, pieces))
-    if not trained:
+    texts = [read.as_text(piece.get("text"), "segments") for piece in pieces]
+    labels = [bool(truth(piece.get("label"))) for piece in pieces]
+    if not any(labels):
         raise read.LeftOut("with no answer: no segment has a true 'label'")
-    if any(map(is_context, trained)):
-        raise RowError("field 'segments' has an untrained piece after a trained one. Write such a row as 'messages'")
-    prompt, answer = ("".join(read.as_text(it.get("text"), "segments") for it in part) for part in (context, trained))
-    return Completions(prompt, (answer,), {}) if prompt else Text(answer)
+    first = labels.index(True)
+    if all(labels[first:]):
+        prompt, answer = "".join(texts[:first]), "".join(texts[first:])
+        return Completions(prompt, (answer,), {}) if prompt else Text(answer)
+    spans = pairwise(accumulate(map(len, texts), initial=0))
+    return Text("".join(texts), tuple(compress(spans, labels)))
 
 
 def completions(fields: Fields, names: tuple[str, ...]) -> Completions:
@@ -165,13 +164,13 @@ def _with_reasoning(fields: Fields, turns: list[Message]) -> list[Message]:
 def _reasoning_for(fields: Fields, answer: Message) -> str:
     """Return the row's reasoning, or nothing if the answer has it already."""
     given = fields.get("reasoning")
-    if read.is_empty(given):
+    if says_nothing(given):
         return ""
     steps = given if isinstance(given, list) else [given]
     thought = "\n".join(read.as_text(step, "reasoning") for step in steps).strip()
     thought = thought.removeprefix("<think>").removesuffix("</think>").strip()
     own = [str(answer[key]) for key in REASONING_KEYS if answer.get(key)]
     own += [answer["content"]] if "</think>" in answer["content"] else []
-    if own and not any(thought in it for it in own):
+    if own and not any(is_part_of(thought, it) for it in own):
         raise read.Unwanted("reasoning", "differs from the reasoning that the answer has already")
-    return "" if own or answer["content"].lstrip().startswith(thought) else thought
+    return "" if own or is_part_of(thought, answer["content"]) else thought

@@ -18,6 +18,7 @@ STATED_REASONING = "stated_reasoning"
 """The key of reasoning that is to be trained under any template. The other keys are a template's own."""
 REASONING_KEYS = (STATED_REASONING, "reasoning_content", "thinking", "reasoning")
 USUAL_ROLES = frozenset({"system", "developer", "user", "assistant", "tool", "ipython"})
+UTTERANCE = ("text", "content", "message")
 _ROLES = {
     **dict.fromkeys(["human", "prompter"], "user"),
     **dict.fromkeys(["gpt", "chatgpt", "bot", "chatbot", "model", "ai", "bing", "bard"], "assistant"),
@@ -74,6 +75,11 @@ def transcript(text: str) -> list[Message] | None:
     return [turn(_role(speaker), said.strip()) for speaker, said in zip(parts[::2], parts[1::2], strict=True)]
 
 
+def is_part_of(thought: str, text: object) -> bool:
+    """Tell whether a text has the reasoning in it already, however the two are spaced."""
+    return isinstance(text, str) and "".join(thought.split()) in "".join(text.split())
+
+
 def role_of(written: object) -> str | None:
     """Return the usual name of a speaker, or None for one that is not known."""
     return role if isinstance(written, str) and (role := _role(written)) in USUAL_ROLES else None
@@ -116,9 +122,11 @@ def _with_usual_keys(item: object, name: str) -> Message:
     message = {_KEYS.get(normal(key), key): value for key, value in present.items()}
     message |= {key: present[key] for key in ("role", "content") if key in present}
     if "content" not in message and "parts" in message:  # Gemini, where the role may be left out
-        message = {"role": "user", "content": message.pop("parts")} | message
-    if "role" not in message and "author" in message:
-        message["role"] = message.pop("author")
+        parts = message.pop("parts")
+        message = {"role": "user", "content": [parts] if isinstance(parts, Mapping) else parts} | message
+    for key, others in (("role", ("author",)), ("content", UTTERANCE)):
+        if key not in message and (other := next((it for it in message if normal(it) in others), None)):
+            message[key] = message.pop(other)
     if not isinstance(message.get("role"), str):
         raise wrong_shape(name, "a message with 'role' and 'content'", item)
     check_depth(message)
@@ -129,10 +137,12 @@ def _with_usual_keys(item: object, name: str) -> Message:
 
     if weights := [key for key in message if plain_name(key) in WEIGHTS]:
         message["weight"] = math.prod([weight(message.pop(key), f"{name}.{key}") for key in weights])
-    if not any(key in message for key in REASONING_KEYS):
-        thoughts = [key for key, it in message.items() if normal(key) in ALIASES["reasoning"] and isinstance(it, str)]
-        if thoughts and role in ("assistant", "function_call"):
-            message[STATED_REASONING] = as_text(message.pop(thoughts[0]), f"{name}.{thoughts[0]}")
+    if role in ("assistant", "function_call") and not any(key in message for key in REASONING_KEYS):
+        # A `rationale` is as likely a grader's.
+        keys = (key for key in message if normal(key) in ALIASES["reasoning"] and normal(key) != "rationale")
+        if key := next((key for key in keys if isinstance(message[key], str)), ""):
+            thought = as_text(message[key], f"{name}.{key}")
+            message |= {} if is_part_of(thought, message.get("content")) else {STATED_REASONING: thought}
     return message
 
 

@@ -1,39 +1,30 @@
 """Deals with the columns that play no role: obeys flags and weights, and names those that might matter."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-from truestep.config.roles import ALIASES, columns_flag, ignored_columns, normal
+from truestep.config.roles import columns_flag, ignored_columns, normal
 from truestep.data.formats import fields as read
+from truestep.data.formats.classes import is_a_class
 from truestep.data.formats.column_map import ColumnMap
 from truestep.data.formats.fields import Fields, LeftOut, is_empty, number
 from truestep.data.formats.flags import (
     ORDERS,
-    VERDICTS,
     WEIGHTS,
     flag_meaning,
+    likely_meaning,
     may_be_about_training,
     plain_name,
+    says_nothing,
     truth,
 )
-from truestep.data.formats.messages import role_of
+from truestep.data.formats.text_columns import doubt_of_text
+from truestep.data.formats.trees import goes_to_the_turn
 from truestep.data.rows import RowError
 
 _HEAVIEST_BARE_WEIGHT = 10  # above it, a column called just `weight` is more likely in grams or pounds
-_REASONING = re.compile(r"(^|_)(reasoning|think(ing)?|thoughts?|cot|rationales?|scratchpad|monologue)(_|$)")
-_MAYBE_REASONING = re.compile(r"(^|_)(explanation|analysis|steps|reason|solution|working|derivation)(_|$)")
-_LEVELS = ("low", "medium", "high", "none", "auto")
-_OF_PAIRS = {*ALIASES["chosen"], *ALIASES["rejected"], "chosen_messages", "rejected_messages", "completions"}
-_ANSWERS = {*ALIASES["completion"], "reference_answer", "ground_truth", "target"}
-
-
-def holds_prose(values: Sequence[object]) -> bool:
-    """Tell whether values are texts or lists of them, and not only numbers or settings such as `on` and `high`."""
-    texts = [text for value in values for text in (value if isinstance(value, list) else [value])]
-    if not all(isinstance(text, str) for text in texts):
-        return False
-    return any(truth(text) is None and number(text) is None and text not in _LEVELS for text in texts)
+_MAY_SAY = "may say whether or how much to train a row"
+_MOST_WARNINGS = 2  # more columns than this that may be flags share one
 
 
 class OtherColumns:
@@ -58,12 +49,23 @@ class OtherColumns:
         """For each column that is obeyed, the truth under which a row is trained."""
         self._weights: list[str] = []
         self._late_doubts: dict[str, str] = {}
+        self._watched: list[str] = []
+        """Unused columns in which a later row may yet ask not to be trained."""
+        self._may_be_flags: list[str] = []
+        roles = column_map.format.roles if column_map and not column_map.format.is_pair else ()
+        self._has_one_answer = "completion" in roles or "messages" in roles
         self.unused: list[str] = []
         self.doubts: dict[str, str] = {}
         """A warning for each column that is not used, though it looks as if it should be."""
         for column in dict.fromkeys(name for row in head for name in row):
             if doubt := self._judge(column, head):
                 self.doubts[str(column)] = doubt
+        if obeys and len(self._may_be_flags) > _MOST_WARNINGS:  # otherwise the user's code may read some of them
+            self._join_doubts(self._may_be_flags)
+        self.notes: list[str] = []
+        thoughts = column_map.sources.get("reasoning") if column_map and "reasoning" not in chosen else None
+        if thoughts in self._judged:
+            self.notes += [f"{thoughts!r} is trained as reasoning. {self._ignoring(thoughts)} leaves it out."]
 
     def weigh(self, fields: Fields, remark: Callable[[str], None]) -> float:
         """Return a row's weight, or raise `LeftOut`."""
@@ -74,15 +76,18 @@ class OtherColumns:
         for column, doubt in self._late_doubts.items():
             if not is_empty(fields.get(column)):
                 remark(doubt)
+        for column in self._watched:
+            if not is_empty(value := fields.get(column)) and self._may_be_a_flag(column, [value]):
+                remark(f"{column!r} {_MAY_SAY}, but is not obeyed ({self._ignoring(column)} silences this)")
         for column, trains in self._flags.items():
-            if not is_empty(value := fields.get(column)):
+            if not says_nothing(value := fields.get(column)):
                 if (said := truth(value)) is None:
                     raise self._wrong(column, "true or false", value)
                 if said != trains:
                     raise LeftOut(f"that {column!r} rules out ({self._ignoring(column)} trains such rows)")
         weight = 1.0
         for column in self._weights:
-            if not is_empty(value := fields.get(column)):
+            if not says_nothing(value := fields.get(column)):
                 if (factor := number(value)) is None or factor < 0:
                     raise self._wrong(column, "a number of at least 0", value)
                 if factor == 0:
@@ -100,7 +105,7 @@ class OtherColumns:
 
     def _judge(self, column: str, rows: Sequence[Fields]) -> str | None:
         """Decide what a column is, if it has a value. Returns a warning if it is neither obeyed nor plainly idle."""
-        if not (values := [value for row in rows if not is_empty(value := row.get(column))]):
+        if not (values := [value for row in rows if not says_nothing(value := row.get(column))]):
             return None
         self._judged.add(column)
         if normal(column) in self._set_aside:
@@ -111,31 +116,50 @@ class OtherColumns:
         elif self._map and self._map.uses(column):
             return None
         elif self._map and self._map.format.regroup:  # a message's flags and reasoning go to its turn
-            is_passed_on = may_be_about_training(column, values) or normal(column) in (
-                *ALIASES["reasoning"],
-                "messages",
-            )
-            self.unused += [] if is_passed_on else [str(column)]
+            speakers = ((self._map.value(row, "role"), row.get(column)) for row in rows)
+            is_passed_on = any(goes_to_the_turn(role, column, value) for role, value in speakers)
+            self.unused += [] if is_passed_on or may_be_about_training(column, values) else [str(column)]
         elif (trains := self._meaning_as_flag(column, values, rows)) is not None:
             self._flags[column] = trains
         elif self._is_weight(column, values):
             self._weights.append(column)
-        elif may_be_about_training(column, values):
+        elif self._may_be_a_flag(column, values):
+            self._may_be_flags.append(str(column))
             return f"{self._doubt_of_flag(column, values)} {self._ignoring(column)} silences this."
-        elif doubt := self._map and _doubt_of_text(column, values, rows, self._map, self._chosen):
+        elif doubt := self._map and doubt_of_text(column, values, rows, self._map, self._chosen):
             return f"{doubt} {self._ignoring(column)} silences this."
         elif self._map:
             self.unused.append(str(column))
+            is_yes_or_no = likely_meaning(column) is not None and None not in map(truth, values)
+            if self._obeys and (is_yes_or_no or isinstance(values[0], Mapping)):
+                self._watched.append(column)
         return None
+
+    def _may_be_a_flag(self, column: str, values: list[object]) -> bool:
+        return may_be_about_training(column, values, beside_an_answer=self._has_one_answer)
+
+    def _join_doubts(self, columns: list[str]) -> None:
+        ignored = ",".join([*ignored_columns(self._chosen), *(it.replace(",", " ") for it in columns)])
+        self.doubts = {column: doubt for column, doubt in self.doubts.items() if column not in columns}
+        self.doubts[columns[0]] = (
+            f"{', '.join(map(repr, columns))} {_MAY_SAY}, but are not obeyed. "
+            f"{columns_flag(self._chosen, train='NAME')} trains only the rows where one is true or 1, "
+            f"{columns_flag(self._chosen, weight='NAME')} multiplies each row's loss by one, "
+            f"and {columns_flag({**self._chosen, 'ignore': ignored})} silences this."
+        )
 
     def _meaning_as_flag(self, column: str, values: list[object], rows: Sequence[Fields]) -> bool | None:
         if not self._obeys or not self._map or "train" in self._chosen:
             return None
-        row_format, answer = self._map.format, self._map.sources.get("completion")
-        has_one_answer = bool(answer or "messages" in row_format.roles) and not row_format.is_pair
-        # An answer that only spells the label out belongs to a set for classification.
-        is_class = answer and all(normal(str(row.get(answer))[:20]) == normal(str(row.get(column))) for row in rows)
-        return flag_meaning(column, values, beside_an_answer=has_one_answer and not is_class)
+        meaning = flag_meaning(column, values, beside_an_answer=self._has_one_answer)
+        if meaning is None or plain_name(column) in ORDERS:
+            return meaning
+        labelled = []
+        for row in rows:
+            if (label := truth(row.get(column))) is not None:
+                with suppress(RowError):
+                    labelled.append((self._map.read(row), label))
+        return None if is_a_class(labelled) else meaning
 
     def _is_weight(self, column: str, values: list[object]) -> bool:
         if not self._obeys or not self._map or self._has_weights or plain_name(column) not in WEIGHTS:
@@ -152,39 +176,9 @@ class OtherColumns:
         if name in WEIGHTS or name == "weights":
             advice = f" If it should, set weight_column={column!r}." if are_weights else ""
             return f"{column!r} does not weight the rows.{advice}"
-        doubt = f"{column!r} may say whether or how much to train a row, but is not obeyed."
-        if None not in map(truth, values) and ORDERS.get(name, VERDICTS.get(name, True)):
+        doubt = f"{column!r} {_MAY_SAY}, but is not obeyed."
+        if None not in map(truth, values) and likely_meaning(name) is not False:
             return f"{doubt} {columns_flag(self._chosen, train=column)} trains only the rows where it is true or 1."
-        if are_weights and not self._has_weights:
+        if are_weights and not self._has_weights and likely_meaning(name) is not False:
             return f"{doubt} {columns_flag(self._chosen, weight=column)} multiplies each row's loss by it."
         return doubt
-
-
-def _doubt_of_text(
-    column: str, values: list[object], rows: Sequence[Fields], column_map: ColumnMap, chosen: Mapping[str, str]
-) -> str | None:
-    """Warn of a column that may hold a part of what is to be trained."""
-    name, row_format = plain_name(column).replace("co_t", "cot"), column_map.format
-    if name in _OF_PAIRS and not row_format.is_pair:
-        return f"{column!r} is not trained. The rows look like pairs of answers, which dpo trains."
-    if not holds_prose(values):
-        return None
-    turns = column_map.sources.get("messages") if row_format.roles == ("messages",) and not row_format.is_pair else None
-    if turns and name in _ANSWERS and _awaits_an_answer(rows[0], turns):
-        flag = columns_flag(
-            {role: it for role, it in chosen.items() if role != "messages"}, prompt=turns, completion=column
-        )
-        return f"{column!r} may be the answer to {turns!r}, but is not trained. {flag} trains it."
-    if "reasoning" not in row_format.optional or "reasoning" in column_map.sources:
-        return f"{column!r} may hold reasoning, but is not trained." if _REASONING.search(name) else None
-    if _REASONING.search(name) or _MAYBE_REASONING.search(name):
-        flag = columns_flag(chosen, reasoning=column)
-        return f"{column!r} may hold reasoning, but is not trained. {flag} trains it before the answer."
-    return None
-
-
-def _awaits_an_answer(row: Fields, column: str) -> bool:
-    with suppress(RowError):
-        last = read.objects(row, column, "messages")[-1]
-        return role_of(last.get("role", last.get("from"))) == "user"
-    return False

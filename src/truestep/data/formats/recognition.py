@@ -7,7 +7,7 @@ from truestep.config.roles import ABOUT_TRAINING, ALIASES, columns_flag, ignored
 from truestep.data.formats.catalog import Format, pair_formats, sft_formats
 from truestep.data.formats.column_map import ColumnMap, ambiguity, columns_by_role
 from truestep.data.formats.fields import is_empty
-from truestep.data.formats.other_columns import holds_prose
+from truestep.data.formats.text_columns import holds_prose, is_surely_reasoning
 from truestep.data.reading.tables import Part, Record
 from truestep.errors import InputError, first_few, suggestion
 
@@ -66,25 +66,27 @@ class Recognition:
             raise InputError(f"--columns names {roles}, but no format has all of these roles: {_names(formats)}.")
 
     def _unclear_reasoning(self) -> set[str]:
-        """Name the columns that are called reasoning, but hold something else or are one of several."""
+        """Name the columns that are called reasoning, but may hold something else or are one of several."""
         called = [name for name in self._all_columns if normal(name) in ALIASES["reasoning"]]
         ruled_out = set(map(normal, (*self._chosen.values(), *ignored_columns(self._chosen))))
         values = {name: self._values(name) for name in called if normal(name) not in ruled_out}
-        prose = {normal(name) for name, given in values.items() if given and holds_prose(given)}
-        return {normal(name) for name, given in values.items() if given} - (prose if len(prose) == 1 else set())
+        sure = {normal(name) for name, given in values.items() if is_surely_reasoning(name, given, self._all_columns)}
+        return {normal(name) for name, given in values.items() if given} - (sure if len(sure) == 1 else set())
 
     def _values(self, column: str) -> list[object]:
         return [value for record in self._head if not is_empty(value := record.fields.get(column))]
 
     def _matches(self, formats: Sequence[Format]) -> Iterator[tuple[Format, dict[str, list[str]]]]:
         filled = set(filled_columns(self._head, self._part.has_cells))
+        rows = [record.fields for record in self._head]
         for columns in ([name for name in self._columns if name in filled], self._columns):
+            has_answers = all(not set(map(normal, columns)).isdisjoint(ALIASES[it]) for it in ("prompt", "completion"))
             for candidate in filter(self._takes_named, formats):
+                if candidate.fits_speakers and has_answers:
+                    continue  # each row is whole, and no mere message
                 found = columns_by_role(candidate, columns, self._named)
-                if all(found[role] for role in candidate.roles):
-                    fits = self._map(candidate, found).fits
-                    if any(fits(record.fields) for record in self._head):
-                        yield candidate, found
+                if all(found[role] for role in candidate.roles) and self._map(candidate, found).fits(rows):
+                    yield candidate, found
 
     def _map(self, candidate: Format, found: dict[str, list[str]]) -> ColumnMap:
         sources = {role: names[0] for role, names in found.items() if names}

@@ -2,10 +2,19 @@
 
 from collections.abc import Iterator, Mapping
 
-from truestep.config.roles import columns_flag, ignored_columns, normal
+from truestep.config.roles import ALIASES, columns_flag, ignored_columns, normal
 from truestep.data.formats.content import Message
-from truestep.data.formats.fields import is_empty, number
-from truestep.data.formats.flags import ORDERS, WEIGHTS, flag_meaning, may_be_about_training, plain_name, truth
+from truestep.data.formats.fields import number
+from truestep.data.formats.flags import (
+    ORDERS,
+    WEIGHTS,
+    flag_meaning,
+    may_be_about_training,
+    plain_name,
+    says_nothing,
+    truth,
+)
+from truestep.data.formats.messages import REASONING_KEYS, STATED_REASONING, is_part_of
 
 _NO_FLAGS = frozenset({"role", "content", "weight", "name", "tool_calls", "tool_call_id"})
 _DETAILS = ("train_detail", "training_detail")
@@ -15,7 +24,10 @@ def weigh_turn(turn: Message, chosen: Mapping[str, str], *, obeys_verdicts: bool
     """Fold the turn's flags into its `weight`, in place. Yields what the user should be told."""
     ignored, is_answer = set(map(normal, ignored_columns(chosen))), turn["role"] == "assistant"
     for key, value in list(turn.items()):
-        if key in _NO_FLAGS or normal(key) in ignored or is_empty(value):
+        if is_answer and key not in REASONING_KEYS and normal(key) in ALIASES["reasoning"] and isinstance(value, str):
+            yield from _settle_thought(turn, key, chosen, is_ignored=normal(key) in ignored)
+            continue
+        if key in _NO_FLAGS or key in REASONING_KEYS or normal(key) in ignored or says_nothing(value):
             continue
         factor = _weight_of_all_parts(value, len(turn["content"])) if key in _DETAILS else None
         meaning = flag_meaning(key, [value], beside_an_answer=is_answer and obeys_verdicts)
@@ -31,11 +43,23 @@ def weigh_turn(turn: Message, chosen: Mapping[str, str], *, obeys_verdicts: bool
                 "a turn's flags ask to train only a part of it, which is not obeyed: all of an answer is trained "
                 f"({columns_flag(chosen, ignore=key)} silences this)"
             )
-        elif may_be_about_training(key, [value]):
+        elif may_be_about_training(key, [value], beside_an_answer=is_answer):
             yield (
                 f"a turn's {key!r:.40} may say whether or how much to train it, but is not obeyed "
                 f"(a turn's 'weight' is, and {columns_flag(chosen, ignore=key)} silences this)"
             )
+
+
+def _settle_thought(turn: Message, key: str, chosen: Mapping[str, str], *, is_ignored: bool) -> Iterator[str]:
+    """Say what becomes of reasoning under a name such as `thought`, which no template reads."""
+    thought, ignoring = turn.pop(key), columns_flag(chosen, ignore=key)
+    if turn.get(STATED_REASONING) == thought:
+        if is_ignored:
+            del turn[STATED_REASONING]
+        else:
+            yield f"a turn's {key!r} is trained as its reasoning ({ignoring} leaves it out)"
+    elif not is_ignored and not any(is_part_of(thought, turn.get(it)) for it in ("content", *REASONING_KEYS)):
+        yield f"a turn's {key!r} may hold reasoning, but is not trained ({ignoring} silences this)"
 
 
 def _weight_of_all_parts(details: object, length: int) -> float | None:

@@ -1,38 +1,47 @@
 """Reads rows with two answers and a vote that says which is better, as arenas export them."""
 
+import re
 from contextlib import suppress
 
 from truestep.data.formats import fields as read
 from truestep.data.formats.content import Completions
 from truestep.data.formats.fields import Fields, LeftOut
-from truestep.data.formats.flags import plain_name, truth
+from truestep.data.formats.flags import plain_name, says_nothing, truth
 from truestep.data.formats.messages import turn
 from truestep.data.formats.pairs import after_any_prompt
 from truestep.data.rows import RowError
 
 ANSWERS = ("answer_a", "answer_b")
-_TIES = {"tie", "tied", "draw", "equal", "same", "both", "bothbad", "neither", "none"}
+_TIES = {"tie", "tied", "tievote", "draw", "equal", "same", "both", "bothbad", "neither"}
+_SIDE = re.compile(
+    r"(?:(?:model|response|answer|output|completion|conversation|assistant|option|candidate)_?)?"
+    r"(?P<side>[ab012]|left|right)"
+    r"(?:_?vote|_wins|_won|(?:_is)?(?:_much|_slightly)?_(?:better|preferred))?"
+)
 
 
 def named_winner(fields: Fields, sides: tuple[str, str]) -> Completions:
-    """Read a vote that names a side, by the letter or number in its column's name, or by its model."""
-    if "winner" in fields and read.is_empty(fields["winner"]):
+    """Read a vote that is the letter or number in an answer's column's name, or its model, or its very text."""
+    winner = fields["winner"] if "winner" in fields else read.required(fields, "winner")
+    if says_nothing(winner):
         raise LeftOut("with no vote")
-    winner = read.required(fields, "winner")
-    models = [str(fields[name]) if name in fields else None for name in ("model_a", "model_b")]
-    if isinstance(winner, str) and models.count(winner) == 1:
-        return _pair(fields, first_wins=winner == models[0])
     as_number = read.number(winner)
-    words = set(plain_name(str(winner)).split("_")) if as_number is None else {f"{as_number:g}"}
-    if words & _TIES:
-        raise LeftOut("in which the two answers tie")
+    name = plain_name(str(winner)[:100]) if as_number is None else f"{as_number:g}"
+    side = match["side"] if (match := _SIDE.fullmatch(name)) else None
     first, second = (
-        not words.isdisjoint({side, f"response{side}", position})
-        for side, position in zip(sides, ("left", "right"), strict=True)
+        side in (own, position) or _is_same(winner, fields.get(model)) or _is_same(winner, fields.get(answer))
+        for own, position, model, answer in zip(sides, ("left", "right"), ("model_a", "model_b"), ANSWERS, strict=True)
     )
-    if first == second:
-        raise read.wrong_shape("winner", f"{sides[0]!r}, {sides[1]!r} or 'tie'", winner)
-    return _pair(fields, first_wins=first)
+    if first != second and name not in _TIES:
+        return _pair(fields, first_wins=first)
+    if not _TIES.isdisjoint(name.split("_")):
+        raise LeftOut("in which the two answers tie")
+    expected = "a name of only one answer" if first else f"{sides[0]!r}, {sides[1]!r} or 'tie'"
+    raise read.wrong_shape("winner", expected, winner)
+
+
+def _is_same(vote: object, text: object) -> bool:
+    return isinstance(vote, str) and isinstance(text, str) and vote.strip().casefold() == text.strip().casefold()
 
 
 def higher_score(fields: Fields) -> Completions:
