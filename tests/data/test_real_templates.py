@@ -172,6 +172,8 @@ def test_every_template_keeps_the_invariants(name):
             "assistant\n<think>\n⟦Add.\n</think>\n\nFour.<|im_end|>⟧\n",
         ),
         ("qwen3", [user("2+2?"), assistant("Four.") | {"thinking": "Add."}], "\nAdd.\n</think>\n\nFour.<|im_end|>⟧\n"),
+        ("glm4_7", [user("Hi"), calling("egg", content="Wait.")], "</tool_call><|observation|>⟧"),
+        ("olmo3_instruct", [user("Hi"), assistant("Wait."), assistant("Hello.")], "assistant\n⟦Hello.</s>⟧"),
         (
             "idefics3",
             [user("Hi"), assistant("Hello.")],
@@ -202,6 +204,19 @@ def test_parallel_calls_are_refused_by_a_template_of_one_call_and_its_advice_wor
         marked({"messages": [user("Weigh both"), calling("egg", "plum")]}, tok)
     [text] = marked({"messages": [user("Weigh both"), calling("egg"), result("60 g"), calling("plum")]}, tok)
     assert re.findall(r'⟦[^⟧]*"item": "(\w+)"', text) == ["egg", "plum"]
+
+
+def test_think_tags_are_text_to_a_model_that_reasons_otherwise(said):
+    [text] = marked({"messages": [user("2+2?"), thinking("Add.", "Four.")]}, real_tokenizer("gptoss"))
+    assert "final<|message|><think>" in text
+    assert "<think> tags are trained as text" in said()
+
+
+def test_a_greeting_that_the_template_refuses_can_be_made_context():
+    tok, rest = real_tokenizer("qwen3_5_think"), [user("2+2?"), assistant("Four.")]
+    with pytest.raises(InputError, match="with a 'weight' of 0, that turn is only context"):
+        marked({"messages": [assistant("Hello."), *rest]}, tok)
+    assert marked({"messages": [assistant("Hello.") | {"weight": 0}, *rest]}, tok)[0].count("⟦") == 1
 
 
 def test_a_pair_scores_only_the_assistants_turns():

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from truestep.data.encoding import reasoning
 from truestep.data.encoding.markup import ANSWER, MARK, Markup, MarkupFinder, find_markup, shared_markup
-from truestep.data.encoding.reasoning import CLOSING_TAG, OPENING_TAG, Reasoning
+from truestep.data.encoding.reasoning import Reasoning, find_reasoning, may_reason
 from truestep.data.encoding.rendering import Renderer
 from truestep.data.examples import shared_length
 from truestep.data.formats.messages import Message
@@ -65,7 +64,7 @@ class ChatTemplate:
         if (key := repr(options)) not in self._reasoning:
             if len(self._reasoning) == _ARGUMENTS_REMEMBERED:
                 self._reasoning.clear()
-            self._reasoning[key] = reasoning.find_reasoning(self._renderer, options, self._source)
+            self._reasoning[key] = find_reasoning(self._renderer, options, self._source)
         return self._reasoning[key]
 
     def render(self, messages: list[Message], arguments: Arguments, *, awaiting_answer: bool = False) -> str:
@@ -75,8 +74,10 @@ class ChatTemplate:
     def has_the_markup(self, text: str) -> bool:
         """Tell whether a text is a dialogue that this template has rendered already."""
         start, markup = text[:200].lstrip(), self.markup
-        if start.startswith(markup.openings) or start.removeprefix(self._bos).lstrip().startswith(markup.openings):
-            return True
+        for head in (start, start.removeprefix(self._bos).lstrip()):
+            if opening := next(filter(head.startswith, markup.openings), None):
+                # A sentence may start with a mention of it.
+                return not head.startswith(f"{opening} ") or f"{opening} " in markup.before_question
         # Some templates open with the bare system prompt.
         return bool(self._bos) and start.startswith(self._bos) and any(it in text for it in markup.openings)
 
@@ -118,15 +119,15 @@ class ChatTemplate:
 
     def _written(self, prompt: str, history: list[Message], message: Message, arguments: Arguments) -> str:
         style = self.reasoning(arguments)
-        if style.is_off:
+        if style.is_off_after(prompt):
             message = style.removed_from(message)
-        elif style.drops_inline and CLOSING_TAG in message["content"]:
+        elif style.drops_inline and style.closing in message["content"]:
             # The template is given the answer alone, and the reasoning is put back in front of what it makes of that.
-            thought, answer = reasoning.split_inline(message["content"])
-            written = self._after(prompt, history, message | {"content": answer}, arguments).removeprefix(CLOSING_TAG)
-            return ("" if style.is_open_after(prompt) else f"{OPENING_TAG}\n") + thought + CLOSING_TAG + written
+            thought, answer = style.split(message["content"])
+            written = self._after(prompt, history, message | {"content": answer}, arguments).removeprefix(style.closing)
+            return ("" if style.is_open_after(prompt) else f"{style.opening}\n") + thought + style.closing + written
         written = self._after(prompt, history, message, arguments)
-        return style.continuing(prompt, written) if style.is_open_after(prompt) else written
+        return style.continuing(prompt, written, message) if style.is_open_after(prompt) else written
 
     def _after(self, prompt: str, history: list[Message], message: Message, arguments: Arguments) -> str:
         """Render what the message adds to the prompt."""
@@ -141,7 +142,12 @@ class ChatTemplate:
         answered = self.render([*marked, message], arguments)
         if MARK in asked and MARK in answered:
             prompt, text = asked.rpartition(MARK)[2], answered.rpartition(MARK)[2]
-        return text[shared_markup(prompt, text) :]
+        shared, header = shared_markup(prompt, text), self.markup.answer_header.strip()
+        if header and header in prompt[shared:] and header in text[shared:]:  # they close the last turn differently
+            prompt, text = (it[it.index(header, shared) :] for it in (prompt, text))
+            shared = shared_markup(prompt, text)
+        has_its_gap = prompt[shared:][-1:].isspace() and not message["content"][:1].isspace()
+        return text[shared:].lstrip() if has_its_gap else text[shared:]
 
     def _stopped(self, prompt: str, written: str, message: Message) -> Turn:
         """Make the turn end with the token that stops it."""
@@ -152,10 +158,6 @@ class ChatTemplate:
             written, trailing = stripped, written[len(stripped) :]
         splits = written[:1].isspace() and prompt[-1:].isspace() and not message["content"][:1].isspace()
         return Turn(prompt, written, message.get("weight", 1), trailing, splits)
-
-
-def may_reason(message: Message) -> bool:
-    return len(message) > 2 or CLOSING_TAG in message["content"]
 
 
 def with_mark(messages: list[Message], index: int) -> list[Message]:

@@ -6,9 +6,9 @@ from itertools import pairwise
 from transformers import PreTrainedTokenizerBase
 
 from truestep.data.encoding import masks, omissions
-from truestep.data.encoding.chat import Arguments, ChatTemplate, Turn, may_reason
+from truestep.data.encoding.chat import Arguments, ChatTemplate, Turn
 from truestep.data.encoding.invariants import Invariants
-from truestep.data.encoding.reasoning import SWITCHES
+from truestep.data.encoding.reasoning import SWITCHES, may_reason
 from truestep.data.encoding.spans import Rendering, Span, find_rewritten
 from truestep.data.encoding.tokenizer_calls import Plan, Tokenised
 from truestep.data.examples import TokenSequence
@@ -127,8 +127,9 @@ class Dialogues:
                 continue
             span = find_rewritten(turn, index, messages[:later], arguments, template)
             # A template may drop an empty block of reasoning or close the turn otherwise, and nothing is lost.
-            kept, written = map(template.without_last_token, (rendering.text[span.start : span.end], turn.written))
-            is_whole = written.endswith(kept) and omissions.is_all_in(messages[index], kept)
+            closed = rendering.text[span.start : span.end]
+            kept, written = map(template.without_last_token, (closed, turn.written))
+            is_whole = kept != closed and written.endswith(kept) and omissions.is_all_in(messages[index], kept)
             if is_whole and rendering.text[: span.start] == turn.prompt and not turn.splits_whitespace:
                 rendering.spans.append(span)
             else:
@@ -137,8 +138,14 @@ class Dialogues:
         return rendering
 
     def _turn(self, messages: list[Message], arguments: Arguments) -> Turn:
-        turn = self._template.turn(messages, arguments)
-        self._remarks.update(omissions.lost_from_turn(self._template, messages, arguments, turn.written))
+        try:
+            turn = self._template.turn(messages, arguments)
+        except RowError as problem:
+            if any(it["role"] == "user" for it in messages):
+                raise
+            advice = "The assistant speaks before any user does; with a 'weight' of 0, that turn is only context"
+            raise RowError(f"{str(problem).removesuffix('.')}. {advice}") from None
+        self._remarks.update(omissions.lost_from_turn(self._template, messages, arguments, turn))
         return turn
 
     def _report_context(self, messages: list[Message], arguments: Arguments, text: str) -> None:

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from truestep.data.encoding import marked_up
 from truestep.data.encoding.chat import PLAIN_TEXT, ChatTemplate
 from truestep.data.encoding.dialogues import Dialogues
 from truestep.data.encoding.markup import Markup, MarkupFinder
@@ -116,12 +117,9 @@ class Encoder:
             raise RowError(
                 "the prompt has the chat markup already, so a system prompt, history or tools cannot be added"
             )
-        self.style, markup = "text that has the chat markup already", template.markup
-        texts = tuple(answer[0]["content"] for answer in answers)
-        if markup.answer_header.strip() and markup.closing and prompt.rstrip().endswith(markup.closing):
-            prompt += markup.answer_header
-            texts = tuple(text.removeprefix(markup.answer_header) for text in texts)
-        return self._plain_completions(prompt, texts, markup.closing)
+        self.style, prompt = "text that has the chat markup already", marked_up.completed(prompt, template)
+        texts = marked_up.answers_after(prompt, [answer[0] for answer in answers], template)
+        return self._plain_completions(prompt, texts, template.markup.closing)
 
     def _dialogue(self, content: Dialogue | Completions, dialogues: Dialogues) -> Plan:
         arguments, trains_prompt = content.template_arguments, self.completion_only is False

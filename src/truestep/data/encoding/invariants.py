@@ -55,7 +55,8 @@ class Invariants:
         # A call may have a stop of its own, which only the model's generation config knows.
         stops = template.added_tokens if "tool_calls" in message else template.endings
         if last not in stops:
-            yield f"an answer ends with {written[-20:]!r}, not with a special token at which generation stops"
+            ending = template.markup.closing
+            yield f"an answer ends with no special token at which generation stops ({ending!r:.40} should be one)"
 
         # A turn of several parts, such as reasoning and an answer, may have a header for each.
         header = template.markup.answer_header.strip()

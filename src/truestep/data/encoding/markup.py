@@ -14,6 +14,7 @@ CALL = turn("assistant", "") | {
     "tool_calls": [{"id": "call00001", "type": "function", "function": {"name": ANSWERED, "arguments": {"a": "b"}}}]
 }
 TAG = r"<[^\s<>]+>|\[[^\s\[\]]+\]"
+REASONING_TAG = re.compile(r"</?((?:\w+:)?(?:think|thinking|thought|reasoning))>")
 
 _RESULT = turn("tool", MARK) | {"tool_call_id": "call00001", "name": ANSWERED}
 _PIECE = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
@@ -22,7 +23,7 @@ _OF_A_KNOWN_FAMILY = (
     r"|\[/?(?:INST|SYSTEM_PROMPT)\]|\[gMASK\]"
 )
 _SPEAKS_NEXT = re.compile(r"(?:### ?(?:Response|Assistant):?|\nAssistant:|\bASSISTANT:)\Z")
-_EDGE = 80  # characters at each end of a text
+_EDGE, _LONGEST_QUESTION = 80, 10_000  # characters
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,11 @@ class Markup:
 
     openings: tuple[str, ...] = ()
     """What a dialogue may start with, after any BOS."""
+    before_question: str = ""
+    before_answer: str = ""
+    """All that follows a question in the prompt."""
     answer_header: str = ""
+    """The generation prompt, without any opening of the answer that only the prompt has."""
     closing: str = ""
     """What stops an answer."""
     closing_in_history: str = ""
@@ -54,28 +59,39 @@ def find_markup(render: Callable[..., str], added_tokens: tuple[str, ...], bos: 
         return Markup()
     before, between, after = parts.groups()
 
-    header, stray_header = prompt[len(question) :] if prompt.startswith(question) else "", ""
-    if prompt == question and (stray_header := _stray_header(prompt.rpartition(ASKED)[2], after)):
-        header, after = stray_header, after.removesuffix(stray_header)
+    before_answer = prompt.rpartition(ASKED)[2]
+    in_history = _leading_token(_from_answer(render, ANSWER, QUESTION), added_tokens)
+    stray_header = _stray_header(before_answer, after, in_history) if prompt == question else ""
+    after = after.removesuffix(stray_header)
+
+    # Some templates end a dialogue with an EOS, which the prompt does not have.
+    header = stray_header or prompt[shared_markup(question, prompt) :]
+    header = header[: max(end for end in (0, *(it.end() for it in _PIECE.finditer(header))) if header[:end] in between)]
 
     closing, missing_stops = _leading_token(after, added_tokens) or after.strip(), None
-    in_history = _leading_token(_from_answer(render, ANSWER, QUESTION), added_tokens)
     if not closing:
         closing = in_history or eos
-        after_call = _from_answer(render, CALL, _RESULT).removeprefix(_from_answer(render, CALL))
+        ending, continued = (_from_answer(render, *it) for it in ([CALL], [CALL, _RESULT]))
+        after_call = continued.removeprefix(ending.removesuffix(stray_header))
         missing_stops = closing, _leading_token(after_call, added_tokens) or closing
 
-    before = (before if bos in between else before.removeprefix(bos)).strip()  # a BOS may also open each turn
-    openings = [it for it in added_tokens if it in before and it not in after and not it[0].isalnum()]
+    before = (before if bos in between else before.removeprefix(bos)).lstrip()  # a BOS may also open each turn
+    named = [it for it in added_tokens if it in before and not REASONING_TAG.fullmatch(it)]
+    openings = [it for it in named if it not in after and not it[0].isalnum()]
     if not openings and (spelt_out := re.match(TAG, before)):
         openings = [spelt_out[0]]
-    return Markup(tuple(openings), header, closing, in_history, after, stray_header, missing_stops)
+    return Markup(
+        tuple(openings), before, before_answer, header, closing, in_history, after, stray_header, missing_stops
+    )
 
 
-def _stray_header(after_question: str, after_answer: str) -> str:
-    """Return the header that follows the token which closes a turn, if both turns end with it."""
-    closing = _PIECE.match(after_answer.lstrip())
-    header = after_answer.lstrip()[closing.end() :].lstrip() if closing else ""
+def _stray_header(after_question: str, after_answer: str, closing_in_history: str) -> str:
+    """Return the header that follows both a question and an answer, after any token that closes the answer."""
+    header = after_answer.lstrip()
+    closing = _PIECE.match(header)
+    is_left_to_the_next_turn = closing_in_history and not after_question.lstrip().startswith(closing_in_history)
+    if closing and not (is_left_to_the_next_turn and header == after_question.lstrip()):
+        header = header[closing.end() :].lstrip()
     return header if after_question.endswith(header) else ""
 
 
@@ -106,12 +122,13 @@ class MarkupFinder:
         tokens = [*own.openings, *filter(re.compile(TAG).fullmatch, [own.closing])]
         marker = "|".join([*map(re.escape, tokens), _OF_A_KNOWN_FAMILY])
         self._any = re.compile(marker)
-        self._opens = re.compile(rf"\s*({marker})(?![ ,.:;?!])")
+        # One that starts a sentence is only mentioned, unless another follows that is not simply listed with it.
+        self._opens = re.compile(rf"\s*(?:{marker})(?:(?![ ,.:;?!])| (?!(?:and|or|vs) )(?s:.*?)(?:{marker}))")
         self._ends = re.compile(rf"(?!\[INST\]|<s>)({marker})(?:assistant|model)?\Z")
 
     def at_either_end(self, text: str) -> str | None:
         """Name the first markers near a text's ends, if it opens or ends with one."""
-        if not ((last := self.at_the_end(text)) or self._opens.match(text, 0, _EDGE)):
+        if not ((last := self.at_the_end(text)) or self._opens.match(text, 0, _LONGEST_QUESTION)):
             return None
         markers = dict.fromkeys([*self._any.findall(text, 0, _EDGE), *filter(None, [last])])
         return ", ".join(map(repr, list(markers)[:3]))

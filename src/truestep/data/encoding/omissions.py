@@ -1,39 +1,42 @@
 """Finds what a chat template leaves out of a dialogue, so that no loss goes unreported."""
 
-import re
 from collections.abc import Iterator, Mapping
 
-from truestep.data.encoding.chat import Arguments, ChatTemplate, with_mark
-from truestep.data.encoding.markup import MARK
-from truestep.data.encoding.reasoning import CLOSING_TAG
+from truestep.data.encoding.chat import Arguments, ChatTemplate, Turn, with_mark
+from truestep.data.encoding.markup import MARK, REASONING_TAG
+from truestep.data.encoding.reasoning import CLOSING_TAG, OPENING_TAG
 from truestep.data.formats.messages import REASONING_KEYS, USUAL_ROLES, Message
 from truestep.data.rows import RowError
 
-_BETWEEN_TAGS = re.compile("</?think>")
+_OWN_MARK = "3part7qz3"  # rendering a turn may use the other
 _IS_OFF = "the reasoning is not trained, since the chat template's prompt turns it off"
 
 
-def lost_from_turn(
-    template: ChatTemplate, messages: list[Message], arguments: Arguments, written: str
-) -> Iterator[str]:
-    """Name each part of the last message that is not in `written`, the text that is trained for it."""
+def lost_from_turn(template: ChatTemplate, messages: list[Message], arguments: Arguments, turn: Turn) -> Iterator[str]:
+    """Name each part of the last message that is not in `turn`, which is what is trained for it."""
     message = messages[-1]
     content = message["content"]
-    if len(message) == 2 and content in written:
+    if len(message) == 2 and content in turn.written and CLOSING_TAG not in content:
         return
 
     def is_lost(part: str, key: str) -> bool:
         """A template may escape or reflow a part, so one that is not there as written is looked for with a mark."""
-        if not part or (part in written and "tool_calls" not in message):  # a call's arguments may repeat it
+        may_be_repeated = key == "content" and "tool_calls" in message  # by a call's arguments
+        if not part or (part in turn.written and not may_be_repeated):
             return False
-        marked = message | {key: message[key].replace(part, part + MARK)}
-        return MARK not in template.turn([*messages[:-1], marked], arguments).written
+        marked = message | {key: message[key].replace(part, part + _OWN_MARK)}
+        return _OWN_MARK not in template.turn([*messages[:-1], marked], arguments).written
 
     style = template.reasoning(arguments)
-    is_off = style.is_off and style.has_a_place_in(message)
-    *reasoning, answer = map(str.strip, _BETWEEN_TAGS.split(content) if CLOSING_TAG in content else [content])
-    if any(is_lost(part, "content") for part in reasoning):
-        yield _IS_OFF if is_off else "the chat template drops an answer's text before '</think>', so it is not trained"
+    is_off = style.is_off_after(turn.prompt) and style.has_a_place_in(message)
+    *thoughts, answer = _pieces(content)
+    if any(is_lost(part, "content") for part in thoughts):
+        yield _IS_OFF if is_off else "the chat template drops a part of an answer's reasoning, so it is not trained"
+    elif content.lstrip().startswith(OPENING_TAG) and style.has_a_place_in(message) and not style.knows_tags:
+        yield (
+            "an answer's <think> tags are trained as text, since this model marks reasoning otherwise. "
+            f"Reasoning under the message's {style.key!r} is trained in its own way"
+        )
     if is_lost(answer, "content"):
         where = " of a turn with 'tool_calls'" if "tool_calls" in message else " of an 'assistant' turn"
         yield f"the chat template does not render the content{where}, so it is not trained"
@@ -51,9 +54,9 @@ def lost_from_whole(
     """Name what the answer at `index` loses where `text`, the whole dialogue, is trained."""
     if is_all_in(messages[index], text):
         return
-    written = template.turn(messages[: index + 1], arguments).written
-    yield from lost_from_turn(template, messages[: index + 1], arguments, written)
-    if any(part in written and part not in text for part in _parts(messages[index])):
+    turn = template.turn(messages[: index + 1], arguments)
+    yield from lost_from_turn(template, messages[: index + 1], arguments, turn)
+    if any(part in turn.written and part not in text for part in _parts(messages[index])):
         yield (
             "the chat template drops the reasoning or the text of earlier answers, so it is not trained. "
             "assistant_only_loss=True trains each answer in full"
@@ -66,7 +69,12 @@ def is_all_in(message: Message, text: str) -> bool:
 
 def _parts(message: Message) -> list[str]:
     reasoning = [message[key] for key in REASONING_KEYS if isinstance(message.get(key), str)]
-    return [part.strip() for part in (*_BETWEEN_TAGS.split(message["content"]), *reasoning)]
+    return [*_pieces(message["content"]), *map(str.strip, reasoning)]
+
+
+def _pieces(content: str) -> list[str]:
+    """Split content at the tags of reasoning. The last piece is the answer."""
+    return [piece.strip() for piece in REASONING_TAG.split(content)[::2]]
 
 
 def _lost_from_calls(template: ChatTemplate, messages: list[Message], arguments: Arguments) -> Iterator[str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from truestep.data.encoding.markup import ANSWER, ANSWERED, ASKED, CALL, MARK, QUESTION, TAG
+from truestep.data.encoding.markup import ANSWER, ANSWERED, ASKED, CALL, MARK, QUESTION, REASONING_TAG, TAG
 from truestep.data.formats.messages import REASONING_KEYS, STATED_REASONING, Message
 from truestep.data.rows import RowError
 
@@ -27,75 +27,90 @@ class Reasoning:
     key: str | None
     needs_a_call: bool
     """Whether it reads the key only in a turn that calls a tool."""
-    knows_tags: bool
-    """Whether it reads or writes `<think>` tags. To any other template they are text."""
-    keeps_inline: bool
-    """Whether reasoning in a last turn's content comes out as one block."""
     opening: str
     closing: str
-    is_off: bool
-    """Whether the generation prompt closes the block, so that the model cannot reason."""
-
-    def is_open_after(self, prompt: str) -> bool:
-        return prompt[-_END_OF_A_PROMPT:].rstrip().endswith(self.opening)
-
-    def continuing(self, prompt: str, written: str) -> str:
-        """Make a turn follow a prompt that has opened the block. One without reasoning has to close it."""
-        if written.lstrip().startswith(self.opening):
-            return written.lstrip().removeprefix(self.opening).lstrip()
-        if self.closing in written:
-            return written
-        return self.closing + ("\n\n" if prompt.endswith(f"{OPENING_TAG}\n") else "") + written
+    knows_tags: bool
+    """Whether those are tags like `<think>`, which an answer's content may hold too."""
+    keeps_inline: bool
+    """Whether reasoning in a last turn's content comes out as one block."""
+    usual_prompt: str
 
     @property
     def drops_inline(self) -> bool:
         """Whether reasoning reaches this template neither in the content nor under a key."""
         return self.knows_tags and not self.keeps_inline and not self.key
 
+    @property
+    def is_off(self) -> bool:
+        return self.is_off_after(self.usual_prompt)
+
+    def is_off_after(self, prompt: str) -> bool:
+        """Tell whether a prompt closes the block, so that the model cannot reason."""
+        return (self.knows_tags or bool(self.key)) and prompt[-_END_OF_A_PROMPT:].rstrip().endswith(self.closing)
+
+    def is_open_after(self, prompt: str) -> bool:
+        return prompt[-_END_OF_A_PROMPT:].rstrip().endswith(self.opening)
+
     def has_a_place_in(self, message: Message) -> bool:
         return self.knows_tags or (self.key is not None and (not self.needs_a_call or "tool_calls" in message))
 
     def is_in(self, message: Message) -> bool:
         """Tell whether a message has reasoning that this template would treat as such."""
-        is_inline = self.knows_tags and CLOSING_TAG in message["content"] and split_inline(message["content"])[0]
-        return bool(is_inline or (_key_of(message) and self.has_a_place_in(message)))
+        return bool(self.split(message["content"])[0] or (_key_of(message) and self.has_a_place_in(message)))
+
+    def split(self, content: str) -> tuple[str, str]:
+        """Split content into its reasoning, without tags or leading whitespace, and what follows the closing tag."""
+        thought, tag, answer = content.partition(self.closing)
+        return (self._without_opening(thought), answer) if tag and self.knows_tags else ("", content)
 
     def adapted(self, message: Message) -> Message:
         """Move a message's reasoning to where the template reads it."""
-        if source := _key_of(message):
-            if source == self.key or (source != STATED_REASONING and not self.has_a_place_in(message)):
-                return message
-            reasoning, rest = message[source], {key: it for key, it in message.items() if key != source}
-            if self.key and self.has_a_place_in(message):
-                return rest | {self.key: reasoning}
-            if message["content"].lstrip().startswith(OPENING_TAG):  # it has both, and the key's loss is reported
-                return message
-            return rest | {"content": f"{OPENING_TAG}\n{reasoning.strip()}\n{CLOSING_TAG}\n\n{message['content']}"}
-        if (
-            self.key
-            and self.knows_tags
-            and not self.keeps_inline
-            and message["content"].lstrip().startswith(OPENING_TAG)
-        ):
-            reasoning, answer = split_inline(message["content"])
-            return message | {self.key: reasoning.strip(), "content": answer.lstrip()}
-        return message
+        content, opening, closing = message["content"], OPENING_TAG, CLOSING_TAG
+        if self.knows_tags:
+            opening, closing = self.opening, self.closing
+        if opening != OPENING_TAG and content.lstrip().startswith(OPENING_TAG):
+            content = content.replace(OPENING_TAG, opening, 1).replace(CLOSING_TAG, closing, 1)
+            message = message | {"content": content}
+        is_inline = content.lstrip().startswith(opening)
+
+        if not (source := _key_of(message)):
+            if is_inline and self.key and not self.keeps_inline and closing in content and self.knows_tags:
+                thought, answer = self.split(content)
+                return message | {self.key: thought.strip(), "content": answer.lstrip()}
+            return message
+        if source == self.key or (source != STATED_REASONING and not self.has_a_place_in(message)):
+            return message
+        thought, rest = message[source], {key: it for key, it in message.items() if key != source}
+        if self.key and self.has_a_place_in(message):
+            return rest | {self.key: thought}
+        # If it has both, the key's loss is reported.
+        return message if is_inline else rest | {"content": f"{opening}\n{thought.strip()}\n{closing}\n\n{content}"}
 
     def removed_from(self, message: Message) -> Message:
         content = message["content"]
-        if self.knows_tags and CLOSING_TAG in content:
-            content = split_inline(content)[1].lstrip()
+        if (answer := self.split(content)[1]) != content:
+            content = answer.lstrip()
         return {key: it for key, it in message.items() if key not in REASONING_KEYS} | {"content": content}
+
+    def continuing(self, prompt: str, written: str, message: Message) -> str:
+        """Make a turn follow a prompt that has opened the block. One without reasoning has to close it."""
+        if written.lstrip().startswith(self.opening):
+            return self._without_opening(written)
+        if self.closing in written or message["content"].lstrip().startswith(self.opening):
+            return written
+        return self.closing + ("\n\n" if self.knows_tags and prompt.endswith("\n") else "") + written
+
+    def _without_opening(self, text: str) -> str:
+        return text.lstrip().removeprefix(self.opening).lstrip()
+
+
+def may_reason(message: Message) -> bool:
+    """Rule out the many plain messages quickly."""
+    return len(message) > 2 or "<" in message["content"]
 
 
 def _key_of(message: Message) -> str | None:
     return next((key for key in REASONING_KEYS if isinstance(message.get(key), str) and message[key].strip()), None)
-
-
-def split_inline(content: str) -> tuple[str, str]:
-    """Split content into its reasoning, without tags or leading whitespace, and what follows the closing tag."""
-    reasoning, tag, answer = content.partition(CLOSING_TAG)
-    return (reasoning.lstrip().removeprefix(OPENING_TAG).lstrip(), answer) if tag else ("", content)
 
 
 def find_reasoning(render: Callable[..., str], arguments: dict[str, Any], source: str) -> Reasoning:
@@ -107,7 +122,10 @@ def find_reasoning(render: Callable[..., str], arguments: dict[str, Any], source
         except RowError:
             return ""
 
-    key, needs_a_call, opening, closing = None, False, OPENING_TAG, CLOSING_TAG
+    prompt = after_question()
+    tag = REASONING_TAG.search(prompt) or next((it for it in REASONING_TAG.finditer(source) if "/" in it[0]), None)
+    key, needs_a_call = None, False
+    opening, closing = (f"<{tag[1]}>", f"</{tag[1]}>") if tag else (OPENING_TAG, CLOSING_TAG)
     for message, name in product((ANSWER, CALL), [it for it in REASONING_KEYS if it != STATED_REASONING]):
         before, is_rendered, after = after_question(message | {name: MARK}).partition(MARK)
         if is_rendered:
@@ -115,9 +133,7 @@ def find_reasoning(render: Callable[..., str], arguments: dict[str, Any], source
             if (opens := re.search(rf"(?:{TAG})\w*(?=\s*\Z)", before)) and (closes := re.search(TAG, after)):
                 opening, closing = opens[0], closes[0]
             break
-    inline = after_question(ANSWER | {"content": f"{OPENING_TAG}\n{MARK}\n{CLOSING_TAG}\n\n{ANSWERED}"})
-    prompt = after_question()
-    knows_tags = closing == CLOSING_TAG and (CLOSING_TAG in source or OPENING_TAG in prompt)
-    keeps_inline = MARK in inline and inline.count(CLOSING_TAG) == 1 and inline.count(OPENING_TAG) <= 1
-    is_off = (key is not None or knows_tags) and prompt.rstrip().endswith(closing)
-    return Reasoning(key, needs_a_call, knows_tags, keeps_inline, opening, closing, is_off)
+    knows_tags = bool((tag or key) and REASONING_TAG.fullmatch(closing))
+    inline = after_question(ANSWER | {"content": f"{opening}\n{MARK}\n{closing}\n\n{ANSWERED}"}) if knows_tags else ""
+    keeps_inline = MARK in inline and inline.count(closing) == 1 and inline.count(opening) <= 1
+    return Reasoning(key, needs_a_call, opening, closing, knows_tags, keeps_inline, prompt)

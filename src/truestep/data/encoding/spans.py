@@ -73,4 +73,6 @@ def find_rewritten(
     for stop in (own_stop, template.markup.closing_in_history):
         if stop and (end := text.find(stop, start, limit)) >= 0:
             return Span(place, start, end + len(stop), turn.weight)
+    if start < len(text) and (through_answer := parted_after(history, place)[0]):  # nothing stops it here
+        return Span(place, start, len(through_answer), turn.weight)
     raise RowError(f"the chat template rewrites message {place + 1} so that it cannot be found in the dialogue")
