@@ -78,6 +78,13 @@ def test_a_scripts_mixture_of_two_formats_is_split_in_its_own_order_and_may_be_c
     )
 
 
+def test_a_split_keeps_every_branch_of_a_message_tree():
+    replies = [{"role": "assistant", "text": text, "replies": []} for text in ("the dog", "the end")]
+    tree = {"prompt": {"role": "prompter", "text": "the fox", "replies": replies}}
+    Path("trees.jsonl").write_text(f"{json.dumps(tree)}\n" * 3)
+    assert [len(tokens(it)) for it in tables("trees.jsonl", test_split_size=1)] == [4, 2]
+
+
 def test_columns_encoding_eval_fraction_and_streaming_apply():
     Path("old.csv").write_text("text,question,answer\n" + "Как дела" + ",a,b\n", encoding="cp1251")
     train, _ = tables({"path": "csv", "data_files": ["old.csv"], "columns": ["text"]}, encoding="cp1251")

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -117,8 +117,8 @@ def _loaded(entry: "DatasetConfig", streams: bool) -> Any:
 
 def _own_parts(entry: "DatasetConfig", reading: Reading) -> list[Part] | None:
     """Find an entry's rows with truestep's readers. Returns None for what only `datasets` can read."""
-    is_remote = is_hub_name(entry.path) or any("://" in it for it in _data_files(entry))
-    if entry.path in _OTHER_LOADERS or (is_remote and (entry.path in _OWN_LOADERS or is_hub_name(entry.path))):
+    has_urls = entry.path in _OWN_LOADERS and any("://" in it for it in _data_files(entry))
+    if has_urls or entry.path in _OTHER_LOADERS or is_hub_name(entry.path):
         return None
     parts: list[Part] = []
     for piece in entry.split.split("+"):  # as in `train[:10%]+test`
@@ -141,6 +141,8 @@ def _split_parts(entry: "DatasetConfig", reading: Reading) -> list[Part] | None:
     place = Path("" if is_loader else entry.path, entry.data_dir or "").expanduser()
     if is_loader:
         reading = replace(reading, kind=_OWN_LOADERS[entry.path])
+        if entry.name:
+            log.info(f"datasets: name={entry.name!r} has no effect on `path: {entry.path}`.")
         if not (entry.data_files or entry.data_dir):
             raise InputError(f"datasets: `path: {entry.path}` needs data_files or data_dir.")
     elif not os.path.isdir(os.path.expanduser(entry.path)):
@@ -204,7 +206,7 @@ def _data_files(entry: "DatasetConfig") -> list[str]:
 
 
 def _refuse_unused(entry: "DatasetConfig", *names: str) -> None:
-    given: Iterator[str] = (it for it in names if getattr(entry, it) not in (None, "train" if it == "split" else None))
+    given = (it for it in names if getattr(entry, it) not in (None, "train" if it == "split" else None))
     if name := next(given, None):
         value = getattr(entry, name)
         raise InputError(f"datasets: {entry.path} cannot be read: it has no {name} {value!r}. Leave `{name}` out.")

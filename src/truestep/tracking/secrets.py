@@ -35,7 +35,7 @@ def learn(settings: Mapping[str, object]) -> None:
             passwords.append(whole[1])
             _known[f":{whole[1]}@"] = f":{HIDDEN}@"
         # A library may quote a password alone, decoded, or as far as the sign at which it took the URL to end.
-        found += [form for it in passwords for form in (it, unquote(it), *re.split("[@/?#]", it))]
+        found += [form for it in passwords for form in (it, unquote(it), re.split("[@/?#]", it)[0])]
     _known.update({value: HIDDEN for value in found if len(value) >= _SHORTEST and value not in HIDDEN})
 
 

@@ -7,7 +7,7 @@ import pickle
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -124,14 +124,14 @@ class InOrder:
         is_wanted[self.indices] = True
         with tempfile.TemporaryFile() as file:
             try:
-                for read in rows:
-                    if read.number <= size and is_wanted[read.number - 1]:
-                        offsets[read.number - 1] = file.tell()
-                        pickle.dump(read, file)
+                for number, reads in groupby(rows, key=lambda read: read.number):  # a message tree gives several
+                    if number <= size and is_wanted[number - 1]:
+                        offsets[number - 1] = file.tell()
+                        pickle.dump(list(reads), file)
                 file.flush()
             except OSError as error:
                 raise InputError(f"{table.name} cannot be shuffled in {tempfile.gettempdir()}: {error}.") from None
             for number, offset in enumerate(offsets[self.indices], 1):
                 if offset >= 0:
                     file.seek(offset)
-                    yield pickle.load(file)._replace(number=number)
+                    yield from (read._replace(number=number) for read in pickle.load(file))

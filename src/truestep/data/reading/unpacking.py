@@ -148,6 +148,8 @@ def _opened_archive(path: Path, version: object) -> Archive:
 
 
 class _ClosesItself(io.BufferedReader):
+    """A file that is closed without a warning once the archive and its open members have let go of it."""
+
     def __del__(self) -> None:
         self.close()
 
