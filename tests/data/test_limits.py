@@ -182,6 +182,11 @@ def test_a_deep_value_is_refused_in_a_flag_and_in_python(capsys, depth):
             build()
 
 
+def test_deep_json_is_refused_in_a_setting_that_may_be_text_too():
+    with pytest.raises(InputError, match="columns is nested deeper"):
+        SFTConfig(columns='{"a":' * 5000)
+
+
 def test_the_command_refuses_a_workbook_before_it_imports_torch():
     Path("r.xlsx").write_bytes(as_raw_workbook(prolog="<!DOCTYPE sst []>"))
     command = [sys.executable, "-X", "importtime", "-m", "truestep", "sft", "--model", "m", "--data", "r.xlsx"]

@@ -145,6 +145,9 @@ def checked(field: Field, value: object) -> object:
     """Convert a value to the field's type and check its bounds, or raise an `InputError` that names the field."""
     check_size(field.name, value)
     try:
+        if isinstance(value, str) and any(get_origin(kind) is dict for kind in kinds_of(kind_of(field))):
+            with suppress(json.JSONDecodeError):  # a setting that may be text or a mapping parses its text later
+                json.loads(value)
         value = _convert(value, kind_of(field))
     except RecursionError:  # JSON's decoder stops itself, far beyond the limit
         raise too_deep(field.name) from None
