@@ -2,7 +2,7 @@ import pytest
 from transformers import ByT5Tokenizer
 
 from support import text as styles
-from support.data import marked
+from support.data import bracketed, examples_of, marked, prepared
 from support.text import assistant, tokenizer, user
 from truestep import InputError
 
@@ -131,6 +131,17 @@ def test_a_turn_of_weight_0_is_left_out_of_a_whole_dialogue_and_of_a_pair():
     assert "<|open|>assistant\n⟧rain<|close|>⟦\n<|open|>user\nno" in whole
     chosen, _ = marked({"prompt": [user("why")], "chosen": turns, "rejected": [assistant("hill")]})
     assert chosen.partition("⟦")[2] == "fox<|close|>\n⟧"
+
+
+def test_segments_are_trained_where_their_labels_say():
+    def row(*labels):
+        pieces = ["the fox", " runs over", " a hill"]
+        return {"segments": [{"label": label, "text": text} for label, text in zip(labels, pieces, strict=True)]}
+
+    assert marked(row(True, False, True)) == ["the⟦ fox⟧ runs over⟦ a hill</s>⟧"]
+    assert marked(row(False, True, False)) == ["the fox⟦ runs over⟧ a hill</s>"]
+    pieces = examples_of(prepared([row(False, True, False)], max_length=2))
+    assert [bracketed(it.sequences[0], tokenizer()) for it in pieces] == [" fox⟦ runs⟧", " runs⟦ over⟧"]
 
 
 def test_tools_and_template_arguments_reach_the_template():

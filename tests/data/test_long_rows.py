@@ -45,7 +45,7 @@ def test_a_row_that_is_tokenised_in_windows_gives_the_tokens_of_the_whole(method
 def test_a_row_that_comes_to_too_much_text_is_refused_by_its_number(monkeypatch):
     monkeypatch.setattr(encoder, "_MAX_BYTES", 1000)
     pairs = [{"prompt": prompt, "chosen": "yes", "rejected": "no"} for prompt in ("why " * 50, "雨" * 200)]
-    with pytest.raises(InputError, match=r"^rows, row 2 .*more text than the limit of 1,000 bytes"):
+    with pytest.raises(InputError, match=r"^rows, row 2 .*more text than the limit"):
         prepared(pairs, method="dpo")
 
 

@@ -11,7 +11,7 @@ from truestep.data.encoding import marked_up
 from truestep.data.encoding.chat import PLAIN_TEXT, ChatTemplate
 from truestep.data.encoding.dialogues import Dialogues
 from truestep.data.encoding.markup import Markup, MarkupFinder
-from truestep.data.encoding.masks import after_prompt, trained_from
+from truestep.data.encoding.masks import after_prompt, between_prefixes, trained_from
 from truestep.data.encoding.tokenizer_calls import Ids, Plan, Tokenised
 from truestep.data.examples import TokenSequence
 from truestep.data.formats.catalog import Completions, Content, Dialogue, Text, TokenIds
@@ -19,6 +19,7 @@ from truestep.data.rows import RowError
 from truestep.errors import InputError
 
 _MAX_BYTES = 32_000_000
+_TOO_MUCH_TEXT = f"the row comes to more text than the limit of {_MAX_BYTES:,} bytes. Split it"
 _KNOWN_MARKUP = MarkupFinder(Markup())
 _STAYS_PLAIN = (
     "the prompt and its answer stay plain text, as in TRL, though the model has a chat template. "
@@ -55,7 +56,7 @@ class Encoder:
         self.remarks.clear()
         plan = self._plan(content)
         if sum(map(len, plan.texts)) > _MAX_BYTES // 4 and sum(len(it.encode()) for it in plan.texts) > _MAX_BYTES:
-            raise RowError(f"the row comes to more text than the limit of {_MAX_BYTES:,} bytes. Split it")
+            raise RowError(_TOO_MUCH_TEXT)
         return plan
 
     def _plan(self, content: Content) -> Plan:
@@ -65,7 +66,9 @@ class Encoder:
         if self.tokenizer is None:
             raise InputError("The model has no tokenizer to load. Pass one as processing_class.")
         if isinstance(content, Text):
-            return self._text(content.text)
+            return (
+                self._text(content.text) if content.trained is None else self._segments(content.text, content.trained)
+            )
         if isinstance(content, Completions) and isinstance(content.prompt, str):
             self._check_plain(content.prompt, _STAYS_PLAIN)
             if content.template_arguments:
@@ -83,6 +86,21 @@ class Encoder:
             return Plan([], True, lambda _: [])
         text = self._closed(text, is_marked_up)
         return Plan([text], True, lambda found: [trained_from(0, self._plain_ids(found[0], text))])
+
+    def _segments(self, text: str, spans: tuple[tuple[int, int], ...]) -> Plan:
+        """Train spans of a plain text. The EOS is trained if the last span reaches the end."""
+        if sum(end for _, end in spans) > _MAX_BYTES:  # each bound is found by tokenising the text up to it
+            raise RowError(_TOO_MUCH_TEXT)
+        is_marked_up = self._check_plain(text, _TEXT_STAYS_PLAIN)
+        texts = [self._closed(text, is_marked_up), *(text[:bound] for span in spans for bound in span)]
+        if spans[-1][1] == len(text):
+            texts[-1] = texts[0]
+
+        def finish(found: list[Tokenised]) -> list[TokenSequence]:
+            whole, *prefixes = map(self._plain_ids, found, texts)
+            return [trained_from(0, whole) if self.completion_only is False else between_prefixes(prefixes, whole)]
+
+        return Plan(texts, True, finish)
 
     def _check_plain(self, text: str, remark: str) -> bool:
         """Check that the settings allow plain text, and return whether it has the model's markup already."""

@@ -22,6 +22,14 @@ def after_prompt(prompt: Ids, wholes: Sequence[Ids]) -> list[TokenSequence]:
     return [trained_from(start, whole) for whole in wholes]
 
 
+def between_prefixes(prefixes: Sequence[Ids], whole: Ids) -> TokenSequence:
+    """Train from the end of the first prefix to that of the second, from the third to the fourth, and so on."""
+    bounds, trained = [shared_length(prefix, whole) for prefix in prefixes], np.zeros(len(whole), dtype=bool)
+    for start, end in zip(bounds[::2], bounds[1::2], strict=True):
+        trained[start:end] = True
+    return TokenSequence(whole, trained)
+
+
 def of_spans(rendering: Rendering, found: Tokenised, tokenizer: PreTrainedTokenizerBase) -> TokenSequence:
     """Train the tokens that overlap the rendering's spans, each with its span's weight."""
     sequence = TokenSequence(found.ids, np.zeros(len(found.ids), dtype=bool))

@@ -182,17 +182,19 @@ class Preparation:
         is_long = limit is not None and max(map(len, whole), default=0) > limit
         sequences = tuple(it for it in map(self.truncate, whole) if it.trained_count)
         groups, needs_all = [sequences], self.recipe.needs_every_sequence
-        if not sequences or (needs_all and len(sequences) < len(whole)):
+        is_split = is_long and self.truncate.splits_text and isinstance(read.content, Text) and whole[0].trained_count
+        if not is_split and (not sequences or (needs_all and len(sequences) < len(whole))):
             if whole and (all if needs_all else any)(it.trained_count for it in whole):
                 statistics.drop(f"with no token to train{statistics.within}", origin)
                 self._longest_dropped = max(self._longest_dropped, *map(len, whole))
             else:
                 statistics.drop(why_nothing_is_trained(read.content), origin)
             return []
-        if is_long and limit and self.truncate.splits_text and isinstance(read.content, Text):
+        if is_split and limit:
             statistics.add("split_rows", origin)
             # A piece's first token is not trained, so it is the last of the piece before.
-            groups = [(whole[0][start : start + limit],) for start in range(0, len(whole[0]) - 1, limit - 1)]
+            pieces = (whole[0][start : start + limit] for start in range(0, len(whole[0]) - 1, limit - 1))
+            groups = [(piece,) for piece in pieces if piece.trained_count]
         elif is_long:
             statistics.add("cut_rows", origin)
         if needs_all and len(sequences) == 2 and np.array_equal(sequences[0].ids, sequences[1].ids):
