@@ -49,6 +49,12 @@ def test_a_row_that_comes_to_too_much_text_is_refused_by_its_number(monkeypatch)
         prepared(pairs, method="dpo")
 
 
+def test_running_out_of_memory_names_the_longest_row(monkeypatch):
+    monkeypatch.setattr(tokenizer_calls.Batcher, "carry_out", lambda *_: bytearray(1 << 60))
+    with pytest.raises(InputError, match=r"^rows, row 2 .*memory ran out"):
+        prepared([{"text": "why"}, {"text": "the red fox"}, {"text": "no"}])
+
+
 def test_a_dialogue_of_too_many_turns_is_refused():
     with pytest.raises(InputError, match=r"row 1 .*2,001 answers, more than the limit of 2,000"):
         prepared([{"messages": [user("why"), assistant("no")] * 2001}])

@@ -17,16 +17,18 @@ class TokenSequence:
     __slots__ = ("ids", "trained", "weights")
 
     def __init__(self, ids: ArrayLike, trained: ArrayLike, weights: ArrayLike | None = None) -> None:
-        self.ids: NDArray[np.int32] = np.array(ids, dtype=np.int32)
-        self.trained: NDArray[np.bool_] = np.array(trained, dtype=np.bool_)
-        self.weights: NDArray[np.float32] | None = None if weights is None else np.array(weights, dtype=np.float32)
+        self.ids: NDArray[np.int32] = np.asarray(ids, dtype=np.int32)
+        self.trained: NDArray[np.bool_] = np.asarray(trained, dtype=np.bool_)
+        self.weights: NDArray[np.float32] | None = None if weights is None else np.asarray(weights, dtype=np.float32)
         """One for each token. None stands for all ones."""
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, part: slice) -> "TokenSequence":
-        return TokenSequence(self.ids[part], self.trained[part], None if self.weights is None else self.weights[part])
+        """Copy a part, so that it does not keep the whole in memory."""
+        weights = None if self.weights is None else self.weights[part].copy()
+        return TokenSequence(self.ids[part].copy(), self.trained[part].copy(), weights)
 
     def weighted(self, factor: float) -> "TokenSequence":
         return self if factor == 1 else TokenSequence(self.ids, self.trained, self.weights_or_ones * factor)

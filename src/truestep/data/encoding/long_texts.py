@@ -1,5 +1,6 @@
 """Tokenises a very long text in overlapping windows, since a tokenizer's memory is a large multiple of its input."""
 
+from array import array
 from bisect import bisect_right
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-_WINDOW, _OVERLAP = 200_000, 2_000  # characters
+_WINDOW, _OVERLAP = 50_000, 2_000  # characters
 
 
 class _Window(NamedTuple):
@@ -24,23 +25,22 @@ class LongText:
     def __init__(self, text: str, tokenizer: PreTrainedTokenizerBase, *, adds_special_tokens: bool) -> None:
         self._text, self._tokenizer = text, tokenizer
         self._windows: list[_Window] = []
-        pieces, window = [], _Window(0, 0, 0)
+        before, after = self._added_around() if adds_special_tokens else ([], [])
+        tokens, window = array("i", before), _Window(0, 0, len(before))
         while True:
             self._windows.append(window)
             ids, starts, _ = self._tokenised(window)
             # The last tokens may be cut short, so the next window takes over at a token well before them.
             kept = int(np.searchsorted(starts, window.start + _WINDOW))
-            pieces.append(ids[:kept])
+            tokens.frombytes(ids[:kept].tobytes())
             if kept == len(ids) and window.start + _WINDOW >= len(text):
                 break
             start = int(starts[kept]) if kept < len(ids) else window.start + _WINDOW
             opening = int(starts[min(int(np.searchsorted(starts, start - _OVERLAP)), kept - 1)]) if kept else start
             window = _Window(opening, start, window.tokens_before + kept)
 
-        before, after = self._added_around() if adds_special_tokens else ([], [])
-        self.ids: NDArray[np.int32] = np.concatenate(
-            [np.array(it, np.int32, copy=None) for it in (before, *pieces, after)]
-        )
+        tokens.extend(after)
+        self.ids = np.frombuffer(tokens, dtype=np.int32)
         self.added_at_the_ends = [len(before), len(after)]
 
     def covering(self, start: int, end: int) -> slice:

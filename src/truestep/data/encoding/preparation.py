@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from itertools import chain
 
 import numpy as np
 
@@ -167,9 +168,16 @@ class Preparation:
 
     def _finish(self, batch: list[tuple[Read, Plan]]) -> Iterator[Example]:
         if self.recipe.skips_bad_rows or not self.statistics.count("bad_rows"):
-            encoded = self._batcher.carry_out([plan for _, plan in batch])
-            for (read, _), sequences in zip(batch, encoded, strict=True):
-                yield from self._fitted(read, sequences)
+            try:
+                encoded = self._batcher.carry_out([plan for _, plan in batch])
+                fitted = [self._fitted(read, whole) for (read, _), whole in zip(batch, encoded, strict=True)]
+            except MemoryError:
+                longest, _ = max(batch, key=lambda it: sum(map(len, it[1].texts)))
+                raise InputError(
+                    f"{longest.record.origin}: memory ran out while tokenising the row. Split it."
+                ) from None
+            del encoded  # a long row's pieces are copies
+            yield from chain.from_iterable(fitted)
         self.advance(len(batch))
 
     def _fitted(self, read: Read, whole: list[TokenSequence]) -> list[Example]:

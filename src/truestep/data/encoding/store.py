@@ -83,8 +83,8 @@ class Store(Sequence[Example]):
         )
         ids, trained, lengths = (scalar.values.to_numpy() for scalar in (ids, trained, lengths))
         weights = np.frombuffer(weights.as_py(), dtype=np.float32) if weights.is_valid else None
-        parts = (slice(*bounds) for bounds in pairwise([0, *np.cumsum(lengths).tolist()]))
-        sequences = (TokenSequence(ids[at], trained[at], None if weights is None else weights[at]) for at in parts)
+        joined = TokenSequence(ids, trained, weights)
+        sequences = (joined[start:end] for start, end in pairwise([0, *np.cumsum(lengths).tolist()]))
         fields, members = json.loads(extra.as_py()) if extra.is_valid else ({}, ())
         origin = self.renamed(origin.as_py().decode(errors="surrogatepass"))
         return Example(tuple(sequences), origin, fields, row.as_py(), members)
