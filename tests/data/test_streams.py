@@ -171,6 +171,10 @@ def numbered(start=0, shards=4):
     return datasets.Dataset.from_dict({"n": range(start, start + 500)}).to_iterable_dataset(shards)
 
 
+def rarely_altered():
+    return ({"n": -number if random.random() < 0.02 else number} for number in range(500))
+
+
 def doubled(batch):
     return {"n": [it for number in batch["n"] for it in (number, -number)]}
 
@@ -182,7 +186,8 @@ def doubled(batch):
         pytest.param(numbered, True, id="shards"),
         pytest.param(lambda: numbered().map(doubled, batched=True, batch_size=37), True, id="batched map"),
         pytest.param(lambda: numbered().filter(lambda row: row["n"] % 7).skip(5).take(400), True, id="filter"),
-        pytest.param(lambda: numbered().map(lambda row: {"drawn": random.random()}), True, id="random map"),
+        pytest.param(lambda: numbered().map(lambda row: {"drawn": random.random()}), False, id="random map"),
+        pytest.param(lambda: datasets.IterableDataset.from_generator(rarely_altered), False, id="random generator"),
         pytest.param(lambda: datasets.interleave_datasets([numbered(), numbered(500)], [0.7, 0.3], 1), True, id="mix"),
         pytest.param(lambda: numbered().shuffle(1, buffer_size=40), False, id="shuffle buffer"),
         pytest.param(
@@ -203,6 +208,18 @@ def test_a_saved_place_is_used_only_where_it_gives_the_same_rows(make, is_exact,
     assert [it for it, _ in read(source, 6, stored(steps[5][1]))] == [it for it, _ in steps[6:]]
     assert ("going on from its saved place, after 256 rows" in said()) == is_exact
     assert read(source)[0][0] == steps[0][0], "the user's stream still begins at its first row"
+
+
+def test_a_stream_that_removes_duplicates_is_read_again(said):
+    def read(*place):
+        seen = set()
+        repeated = numbered().map(lambda row: {"n": row["n"] if row["n"] < 400 else row["n"] - 300})
+        source = repeated.filter(lambda row: row["n"] not in seen and not seen.add(row["n"]))
+        return list(open_dataset(source, "rows", 0).selections(ORDER, 0, *place))
+
+    steps = read()
+    assert [it for it, _ in read(6, stored(steps[5][1]))] == [it for it, _ in steps[6:]]
+    assert "saved place" not in said()
 
 
 def test_a_random_formatting_function_draws_the_same_after_a_jump():

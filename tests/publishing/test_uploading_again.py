@@ -79,11 +79,12 @@ def test_an_earlier_models_files_go_in_the_same_commit_and_the_users_stay(hub, e
 
 
 @pytest.mark.filterwarnings("ignore:Could not find a config file")
-def test_an_adapter_leaves_its_base_in_the_repository(hub):
-    (model := tiny_model()).name_or_path = "Me/out"
+@pytest.mark.parametrize("is_a_copy", [False, True])
+def test_an_adapter_leaves_its_base_in_the_repository(hub, is_a_copy, model_folder):
+    (model := tiny_model()).name_or_path = base = model_folder if is_a_copy else "Me/out"
     hub.files = dict.fromkeys(earlier := [*SHARDS, "config.json"], b"base")
     trainer("sft", DATA, model, peft_config=LoraConfig(target_modules=["q_proj"])).push_to_hub()
-    assert json.loads(hub.files["adapter_config.json"])["base_model_name_or_path"] == "Me/out"
+    assert json.loads(hub.files["adapter_config.json"])["base_model_name_or_path"] == base
     assert [hub.files[name] for name in earlier] == [b"base"] * 4
 
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, Self, TypedDict
 
+from truestep.data.stream_state import remembers_more
 from truestep.distributed.agreement import digest
 from truestep.randomness import random_state, set_random_state
 
@@ -33,13 +34,14 @@ class Cursor:
         self._stream, self._name = stream, name
         self._is_of_datasets = hasattr(stream, "_starting_state_dict")
         self._can_mark = False
-        if hasattr(stream, "load_state_dict") and not _has_shuffle_buffer(getattr(stream, "_ex_iterable", None)):
+        if hasattr(stream, "load_state_dict") and not remembers_more(getattr(stream, "_ex_iterable", None)):
             with suppress(Exception):  # a stream need not have a working `state_dict` to be trained on
                 self._start = stream._starting_state_dict if self._is_of_datasets else self._state()
                 self._can_mark = True
         self._rows: Iterator[Any] | None = None
         self._loaded: Mark | None = None
         self._newest: Mark | None = None
+        self._first_random: str | None = None
         self.mark: Mark | None = None
         """The latest mark whose following rows are known."""
         self.count = 0
@@ -55,6 +57,7 @@ class Cursor:
 
     def __next__(self) -> Any:
         if self._rows is None:
+            self._first_random = digest(random_state())
             self._rows = self._from_the_start()
         if self._can_mark and self.count and self.count % _ROWS_BETWEEN_MARKS == 0 and not self._is_at_loaded_mark:
             with suppress(Exception):
@@ -65,7 +68,10 @@ class Cursor:
             mark["following"].append(digest(row))
             if len(mark["following"]) == _ROWS_COMPARED:
                 self._newest = None
-                if len(set(mark["following"])) > 1:  # rows that all look alike would confirm any place
+                if self._is_of_datasets and digest(random_state()) != self._first_random:
+                    # It would run its shard or batch again up to the mark, and so draw other numbers after it.
+                    self._can_mark, self.mark = False, None
+                elif len(set(mark["following"])) > 1:  # rows that all look alike would confirm any place
                     self.mark = mark
         return row
 
@@ -88,6 +94,7 @@ class Cursor:
         log.info(f"{self._name}: going on from its saved place, after {mark['row']:,} rows.")
         self._rows, self._newest, self.count = chain(following, rows), None, mark["row"]
         self.mark = self._loaded = mark
+        self._first_random = digest(random_state())
         return True
 
     @property
@@ -108,9 +115,3 @@ class Cursor:
 
     def _state(self) -> Any:
         return copy.deepcopy(self._stream.state_dict())
-
-
-def _has_shuffle_buffer(stage: Any) -> bool:
-    """Look through the stages of a stream of `datasets`, whose state leaves out the rows in such a buffer."""
-    inner = [*getattr(stage, "ex_iterables", ()), *filter(None, [getattr(stage, "ex_iterable", None)])]
-    return type(stage).__name__ == "BufferShuffledExamplesIterable" or any(map(_has_shuffle_buffer, inner))

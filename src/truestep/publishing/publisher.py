@@ -86,6 +86,10 @@ class Repository:
             self._api.create_branch(name, branch=branch, exist_ok=True)
         return name, is_exposed
 
+    def _may_hold(self, base: str | None) -> bool:
+        """Tell whether an adapter's base may be the model in this repository, as any local copy may."""
+        return bool(base) and (str(base).lower() == self.name.lower() or Path(str(base)).is_dir())
+
     def _stale_files(self, new: list[str], base: str | None, places: Sequence[str]) -> list[str]:
         """List the repository's files that would be loaded together with the new ones, in each of the places."""
         try:
@@ -97,7 +101,7 @@ class Repository:
         stale = []
         for place in places:
             present = [name.removeprefix(place) for name in everything if name.startswith(place)]
-            holds_the_base = not place and (base or "").lower() == self.name.lower()
+            holds_the_base = not place and self._may_hold(base)
             names = superseded(present, new, holds_the_base=holds_the_base)
             names += filter(_TRAINING_STATE.fullmatch, present) if place else []
             stale += [place + name for name in names]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 _WINDOW, _OVERLAP = 50_000, 2_000  # characters
+_ROOM_FOR_A_WINDOW = 40_000_000  # bytes
 
 
 class _Window(NamedTuple):
@@ -56,6 +57,7 @@ class LongText:
 
     def _tokenised(self, window: _Window) -> tuple[NDArray[np.int32], NDArray[np.int64], NDArray[np.int64]]:
         """Return a window's tokens, and the characters of the whole text at which they start and end."""
+        bytes(_ROOM_FOR_A_WINDOW)  # raises MemoryError where the tokenizer would abort the process
         piece = self._text[window.opening : window.start + _WINDOW + _OVERLAP]
         found = self._tokenizer(piece, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         starts, ends = np.array(found["offset_mapping"], dtype=np.int64).reshape(-1, 2).T + window.opening

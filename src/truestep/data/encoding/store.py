@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 from truestep.caches import cache_folder
 from truestep.data.encoding.spilling import SpillingFile
 from truestep.data.examples import Example, TokenSequence, sequences_of, weights_of
+from truestep.errors import InputError, explaining
 
 log = logging.getLogger(__name__)
 
@@ -58,8 +59,11 @@ class Store(Sequence[Example]):
         self.key = path.name.partition("-")[0]
         self._map, self._reads = None, 0
         if held is None:
-            with open(path, "rb") as file:
-                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            with explaining(f"The tokens in {path} cannot be read"), open(path, "rb") as file:
+                try:
+                    self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                except OSError:  # under a cap on addresses, what tokenising has freed may be all the room there is
+                    held = file.read()
         self._reader = pa.ipc.open_file(pa.py_buffer(held or self._map))
         metadata = self._reader.get_batch_with_custom_metadata(self._reader.num_record_batches - 1).custom_metadata
         self.prompt_keys = np.frombuffer(metadata[b"prompt_keys"], dtype=np.int64)
@@ -103,7 +107,7 @@ def find(key: str, names: Sequence[str]) -> Store | None:
     """Open the cached store of this key. A file that does not match the checksum in its name is removed."""
     folders = [cache_folder() / _FOLDER, *([_temporary_folder()] if _temporary_folder.cache_info().currsize else [])]
     for path in (it for folder in folders for it in folder.glob(f"{key}-*.arrow")):
-        with suppress(OSError, ValueError, KeyError, pa.ArrowException):
+        with suppress(OSError, InputError, ValueError, KeyError, pa.ArrowException):
             if path.stem.endswith(_checksum(path)):
                 with suppress(OSError):
                     os.utime(path)
