@@ -8,6 +8,8 @@ HIDDEN = "<hidden>"
 
 # A URL runs to a space or to the next URL. It may have one slash only, which is what a `Path` makes of two.
 _URL = re.compile(r"(?<=[A-Za-z0-9]):/++((?:(?!://)\S)*+)")
+PORT = r"\d{1,5}(?:/|\?\w++=)"
+"""What follows a host's colon where a later `@` is in the path or the query."""
 _PARAMETER = re.compile(
     r"[?&;#][\w.-]{0,40}?(?:token|(?<![a-z])key|(?:api|access|account)key|secret|pass(?:word|wd)?|pwd|sig(?:nature)?"
     r"|credentials?|auth(?:orization)?|jwt)=([^&\s\"']++)",
@@ -22,9 +24,10 @@ def passwords_in(text: str) -> Iterator[tuple[int, int]]:
         login, _, _ = url[1].rpartition("@")
         user, colon, password = login.partition(":")
         is_web = text.endswith(("http", "https"), 0, url.start())
-        if colon and password and "/" not in user:
+        has_login = bool(login) and not re.search(r"/|\?\w++=|^\[", user) and not re.match(PORT, password)
+        if has_login and colon and password:
             yield start + len(user) + 1, start + len(login)
-        elif is_web and user and "/" not in user:  # a token in place of the user's name
+        elif has_login and is_web and user:  # a token in place of the user's name
             yield start, start + len(user)
         yield from (found.span(1) for found in _PARAMETER.finditer(text, start, end))
 

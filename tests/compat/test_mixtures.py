@@ -1,6 +1,7 @@
 """A mixture's rows are those that `datasets` would join, but each set is read as `--data` is."""
 
 import json
+import shutil
 from pathlib import Path
 
 import datasets
@@ -67,6 +68,60 @@ def test_the_rows_and_their_order_are_those_of_datasets(dataset_folder, size):
     joined = datasets.concatenate_datasets([it.take(count) for it, count in zip(loaded, (6, 3, 3), strict=True)])
     expected = joined.train_test_split(test_size=size, seed=42)
     assert list(map(tokens, tables(*entries, test_split_size=size))) == list(map(tokens, expected.values()))
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"path": "set"},
+        {"path": "shards"},
+        {"path": "splits", "split": "all"},
+        {"path": "json", "data_files": "set/*.json*"},
+        {"path": "json", "data_files": {"train": "set/b.jsonl", "test": "set/a.jsonl"}, "split": "all"},
+        {"path": "json", "data_files": [{"split": "train", "path": "set/a.jsonl"}]},
+        {"path": "json", "data_files": "splits.tar.gz"},
+        {"path": "json", "data_files": "splits.zip"},
+    ],
+    ids=range(8),
+)
+def test_an_entry_stands_for_the_files_that_datasets_reads(entry):
+    names = ["set/a.jsonl", "set/b.jsonl", "set/__pycache__/x.jsonl", "splits/train.jsonl", "splits/test.jsonl"]
+    side_files = {"set/CHANGELOG.md": "New.", "set/stats.csv": "n\n2", "set/config.json": "{}", "shards/m.json": "{}"}
+    for name, text in ({it: json.dumps({"text": it}) for it in names} | side_files).items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+    datasets.Dataset.from_list(FAQ).to_parquet("shards/0.parquet")
+    for packing in ("zip", "gztar"):
+        shutil.make_archive("splits", packing, "splits")
+    expected = datasets.load_dataset(**{"split": "train"} | entry).to_list()
+    assert [it.fields for part in tables(entry)[0].parts for it in part.records()] == expected
+
+
+def test_a_folders_files_of_another_kind_are_named_and_notes_do_not_displace_a_workbook(said):
+    Path("set").mkdir()
+    Path("set/faq.xlsx").write_bytes(as_raw_workbook(inline_row("why", "so")))
+    Path("set/LICENSE.txt").write_text("Free.")
+    assert tables("set")[0].part_names == ["set/faq.xlsx"]
+    for name in ("a.jsonl", "b.jsonl"):
+        shutil.copy("chats.jsonl", f"set/{name}")
+    assert tables("set")[0].part_names == ["set/a.jsonl", "set/b.jsonl"]
+    assert "leaves out set/faq.xlsx" in said()
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_parts_name_holds_no_password(monkeypatch, streaming):
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: datasets.Dataset.from_list(FAQ))
+    table, _ = tables({"path": "json", "data_files": "http://me:a b@x.invalid/a?token=c"}, streaming=streaming)
+    assert table.part_names == ["http://me:<hidden>@x.invalid/a?token=<hidden>"]
+
+
+def test_a_trainer_takes_a_list_of_files_whose_columns_cannot_be_joined():
+    sets = {"a.jsonl": rows("completion", 2), "b.jsonl": rows("chat completion", 2)}
+    for name, own in sets.items():
+        Path(name).write_text("\n".join(map(json.dumps, own)))
+    with pytest.raises(InputError, match="cannot be joined"):
+        get_dataset(DatasetMixtureConfig(list(sets)))
+    assert tokens(list(sets)) == tokens(tables(*sets)[0]) == tokens(sets["a.jsonl"]) + tokens(sets["b.jsonl"])
 
 
 def test_a_scripts_mixture_of_two_formats_is_split_in_its_own_order_and_may_be_changed():

@@ -8,6 +8,7 @@ import lzma
 import re
 import tarfile
 import zipfile
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,6 +17,8 @@ import pytest
 from support.data import prepared, records
 from support.large_files import as_raw_workbook, as_zip, inline_row
 from truestep import InputError
+from truestep.cli.inputs import read_inputs
+from truestep.cli.options import parse
 
 ROW = {"q": "why", "a": "so"}
 LINE = json.dumps(ROW).encode()
@@ -65,6 +68,19 @@ def test_an_archive_is_read_as_a_folder_is_and_the_advice_on_splits_works():
     with pytest.raises(InputError, match="several splits") as refusal:
         records(as_zip({"set/test.jsonl": "{}", "set/train.jsonl": LINE}), "d.zip")
     assert records(None, re.search("'(.*)'", str(refusal.value))[1]) == [ROW]
+
+
+def test_the_command_takes_an_archives_splits():
+    def names(*flags):
+        return [it and it.part_names for it in read_inputs(parse(["sft", "--model", "m", "--data", "d.zip", *flags]))]
+
+    Path("d.zip").write_bytes(as_zip({f"train_set/{it}.jsonl": LINE for it in ("train", "test", "dev")}))
+    train, test, dev = ([f"d.zip/train_set/{it}.jsonl"] for it in ("train", "test", "dev"))
+    assert names() == names("--dataset_train_split", "train") == [train, None]
+    assert names("--eval_strategy", "epoch") == [train, test]
+    assert names("--dataset_test_split", "validation") == [train, dev]
+    with pytest.raises(InputError, match="no data file named for the split 'extra'"):
+        names("--dataset_train_split", "extra")
 
 
 def test_a_changed_archive_does_not_get_the_tokens_of_the_old_one():

@@ -77,7 +77,7 @@ def test_nested_values_count_towards_what_a_row_holds():
     assert bytes_held({"x": endless}) > MAX_BYTES_HELD
 
 
-@pytest.mark.parametrize("name", ["r.txt.gz", "r.zip", "r.xlsx", "r.parquet"])
+@pytest.mark.parametrize("name", ["r.txt.gz", "r.zip", "r.xlsx"])
 def test_compressed_data_may_not_unpack_to_any_size(monkeypatch, name):
     monkeypatch.setattr(unpacking, "_ALWAYS_UNPACKED", 1_000_000)
     text = "x" * 5_000_000
@@ -85,10 +85,36 @@ def test_compressed_data_may_not_unpack_to_any_size(monkeypatch, name):
         "r.txt.gz": lambda: gzip.compress(text.encode()),
         "r.zip": lambda: as_zip({"r.txt": text}),
         "r.xlsx": lambda: as_raw_workbook(inline_row(text)),
-        "r.parquet": lambda: as_parquet([[0] * 500_000]),
     }
-    with pytest.raises(InputError, match="250 times its size"):
+    with pytest.raises(InputError, match="250 times.*Save it as CSV" if "xlsx" in name else "900 times.*Unpack"):
         records(content[name](), name)
+
+
+@pytest.mark.parametrize("name", ["r.jsonl.gz", "r.zip", "r.parquet"])
+def test_padded_rows_are_read_however_well_they_shrink(monkeypatch, name):
+    monkeypatch.setattr(unpacking, "_ALWAYS_UNPACKED", 100_000)
+    monkeypatch.setattr(parquet, "_MAX_ROW", 1_000_000)
+    rows = [{"x": [number] * 5 + [0] * 20_000} for number in range(20)]
+    text = "\n".join(map(json.dumps, rows))
+    content = {"r.jsonl.gz": gzip.compress(text.encode()), "r.zip": as_zip({"r.jsonl": text})}
+    assert records(content.get(name) or as_parquet([it["x"] for it in rows]), name) == rows
+
+
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+@pytest.mark.parametrize("codec", ["none", "snappy", "gzip", "brotli", "lz4", "zstd"])
+def test_the_largest_row_of_a_parquet_list_is_measured_before_it_is_built(monkeypatch, codec, version):
+    monkeypatch.setattr(parquet, "_MAX_ROW", 1_000_000)
+    options = {"compression": codec, "data_page_version": version}
+    delta = options | {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}
+    short = [[f"{'x' * (number % 300)}{number}"] * (number % 4) for number in range(1000)]
+    assert records(as_parquet([*short, None], **delta), "r.parquet") == [{"x": it} for it in [*short, None]]
+    for content in (
+        as_parquet([*short, ["x" * 10_000] * 300], **delta),
+        as_parquet([[[1], [2, 3]]] * 1000 + [[[0] * 1000] * 190], **options),
+        as_parquet(pa.array([[b"x" * 10_000] * 300], pa.list_(pa.binary(10_000))), **options),
+    ):
+        with pytest.raises(InputError, match="a row that may unpack to 3 MB"):
+            records(content, "r.parquet")
 
 
 @pytest.mark.parametrize(
@@ -129,8 +155,9 @@ def test_parquets_dictionary_is_not_spelled_out_beyond_a_bound():
     before, text = pa.total_allocated_bytes(), "x" * 8_000_000
     row, peak = with_peak(as_parquet(repeated(text, 256)))
     assert (row == {"x": text}, peak < 300e6) == (True, True)  # of 2 GB
-    row, peak = with_peak(as_parquet(pa.ListArray.from_arrays([0, 256], repeated(text, 256))))
-    assert ("limit of 16,000,000 characters" in str(row), peak < 300e6) == (True, True)
+    for value in (text, text.encode()):
+        row, peak = with_peak(as_parquet(pa.ListArray.from_arrays([0, 256], repeated(value, 256))))
+        assert ("limit of 16,000,000 characters" in str(row), peak < 300e6) == (True, True)
 
 
 def test_parquets_pages_are_measured_before_they_are_unpacked(monkeypatch):

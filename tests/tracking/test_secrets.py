@@ -32,6 +32,8 @@ def _no_secret_is_known(monkeypatch):
             "https://h/a?v=1&X-Amz-Signature=<hidden>&access_token=<hidden>",
         ),
         *((it, it) for it in ("http://host:80/a?monkey=1 me@host", "hf://datasets/a/b@main", "ssh://git@host/a")),
+        *((it, it) for it in (f"http://{host}?to=ann@a.org" for host in ("h:8080/a", "h:80", "h", "[::1]:80/a"))),
+        ("http://me:1234@h:80/a", "http://me:<hidden>@h:80/a"),
     ],
 )
 def test_only_the_secret_of_a_url_is_hidden(url, shown):
@@ -46,11 +48,18 @@ def test_long_text_is_not_slow(piece):
     assert time.process_time() - started < 2
 
 
+def test_a_value_from_a_url_is_hidden_elsewhere_only_if_it_may_be_a_secret():
+    harmless = ["linear", "cosine_with_min_lr", "postgres", "http://localhost:8080/stop?email=ann@example.com"]
+    urls = [f"https://h/?key={it}" for it in (*harmless[:2], "a81Kx02b")] + ["db://me:postgres@h", harmless[3]]
+    secrets.learn({"urls": urls})
+    assert secrets.hidden([*harmless, "a81Kx02b", "port 'postgres@h'"]) == [*harmless, "<hidden>", "port '<hidden>@h'"]
+
+
 def test_python_gets_no_password_from_an_error_or_the_settings():
     with pytest.raises(InputError) as refusal:
         SFTConfig(seed="x" * 280 + " http://me:hunter2" + "2" * 50 + "@proxy")
     args = SFTConfig(model_init_kwargs={"proxies": {"http": "http://me:hunter2@proxy"}})
-    assert "hunter2" not in f"{refusal.value} {args.to_json_string()}"
+    assert "hunter2" not in f"{refusal.value} {args.to_json_string()} {args!r}"
     assert "hunter2" in args.model_init_kwargs["proxies"]["http"]
 
 

@@ -3,26 +3,24 @@
 import logging
 import os
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from truestep.compat.mixture_files import OWN_LOADERS, data_files, files_of
 from truestep.data.reading import mixtures
-from truestep.data.reading.finding import HELD_OUT_WORDS, KINDS, TRAINING_WORDS, suffix_of, words_in
+from truestep.data.reading.finding import KINDS, suffix_of
 from truestep.data.reading.mixtures import Source
 from truestep.data.reading.tables import Part, Reading, Table, is_hub_name, is_saved_dataset, parts_named
 from truestep.errors import InputError, explaining, first_few, library
+from truestep.urls import without_passwords
 
 if TYPE_CHECKING:
     from truestep.compat.datasets import DatasetConfig, DatasetMixtureConfig
 
 log = logging.getLogger(__name__)
 
-# The names of `datasets`' loaders, with the kind of file that each stands for here.
-_OWN_LOADERS = {"json": "json", "csv": "delimited", "parquet": "parquet", "text": "lines"}
 _OTHER_LOADERS = ("arrow", "xml", "webdataset", "hdf5", "pandas", "imagefolder", "audiofolder", "videofolder")
-_SPLIT_WORDS = TRAINING_WORDS | HELD_OUT_WORDS | {"testing", "evaluation"}
 
 
 def read_mixture(config: "DatasetMixtureConfig", reading: Reading) -> tuple[Table, Table | None]:
@@ -65,8 +63,11 @@ def _fractions(entries: list["DatasetConfig"]) -> list[float] | None:
 
 
 def _name(entry: "DatasetConfig") -> str:
-    files = first_few(_data_files(entry), " + ", shown=3) if entry.path in _OWN_LOADERS else None
-    name = files or "/".join(filter(None, (entry.path, entry.name, entry.data_dir)))
+    """Name an entry. The name is stored in the token cache and in checkpoints, so it holds no password."""
+    files = data_files(entry).get(entry.split, []) if entry.path in OWN_LOADERS else []
+    places = files or ["/".join(filter(None, (entry.path, entry.name, entry.data_dir)))]
+    safe = [without_passwords(it.replace(" ", "%20")) if "://" in it else it for it in places]  # a space ends a URL
+    name = first_few(safe, " + ", shown=3)
     return name if entry.split == "train" else f"{name} ({entry.split})"
 
 
@@ -80,7 +81,7 @@ def _source(entry: "DatasetConfig", reading: Reading, streams: bool) -> Source:
 def _dataset(entry: "DatasetConfig", streams: bool) -> Any:
     """Load an entry for a script. What `datasets` can read keeps the types that it gives, as scripts rely on them."""
     datasets, folder = library("datasets", "A mixture of datasets"), Path(entry.path).expanduser()
-    is_for_datasets = entry.path in _OWN_LOADERS or (folder.is_dir() and not is_saved_dataset(folder))
+    is_for_datasets = entry.path in OWN_LOADERS or (folder.is_dir() and not is_saved_dataset(folder))
     if is_for_datasets and not _holds_workbooks(entry):
         parts = None
     else:
@@ -92,7 +93,7 @@ def _dataset(entry: "DatasetConfig", streams: bool) -> Any:
 
 
 def _holds_workbooks(entry: "DatasetConfig") -> bool:
-    files = Path(entry.path).expanduser().rglob("*") if entry.path not in _OWN_LOADERS else ()
+    files = Path(entry.path).expanduser().rglob("*") if entry.path not in OWN_LOADERS else ()
     return any(KINDS.get(suffix_of(it.name)) == "workbook" for it in files)
 
 
@@ -117,7 +118,7 @@ def _loaded(entry: "DatasetConfig", streams: bool) -> Any:
 
 def _own_parts(entry: "DatasetConfig", reading: Reading) -> list[Part] | None:
     """Find an entry's rows with truestep's readers. Returns None for what only `datasets` can read."""
-    has_urls = entry.path in _OWN_LOADERS and any("://" in it for it in _data_files(entry))
+    has_urls = any("://" in it for names in data_files(entry).values() for it in names)
     if has_urls or entry.path in _OTHER_LOADERS or is_hub_name(entry.path):
         return None
     parts: list[Part] = []
@@ -137,10 +138,9 @@ def _slice(parts: list[Part], split: str, spelling: str) -> list[Part]:
 
 
 def _split_parts(entry: "DatasetConfig", reading: Reading) -> list[Part] | None:
-    is_loader = entry.path in _OWN_LOADERS
+    is_loader = entry.path in OWN_LOADERS
     place = Path("" if is_loader else entry.path, entry.data_dir or "").expanduser()
     if is_loader:
-        reading = replace(reading, kind=_OWN_LOADERS[entry.path])
         if entry.name:
             log.info(f"datasets: name={entry.name!r} has no effect on `path: {entry.path}`.")
         if not (entry.data_files or entry.data_dir):
@@ -156,53 +156,16 @@ def _split_parts(entry: "DatasetConfig", reading: Reading) -> list[Part] | None:
     elif entry.name or _has_dataset_card(Path(entry.path).expanduser()):
         return None
 
-    if entry.data_files:
-        splits = list(entry.data_files) if isinstance(entry.data_files, Mapping) else ["train"]
-        if entry.split not in splits:
-            raise InputError(f"datasets: {entry.path} cannot be read: data_files has no split {entry.split!r}.")
-        names = [os.path.join(place, it) if place.parts else it for it in _data_files(entry)]
-    elif (found := _files_of_folder(entry, place)) is None:
+    if (files := files_of(entry, place)) is None:
         return None
-    else:
-        names = found
-    if not is_loader and _are_text_files(names):
-        reading = replace(reading, kind="lines")
-    # A name must not be taken for one on the Hub.
-    return [part for it in names for part in parts_named(f"./{it}" if is_hub_name(it) else it, reading)]
-
-
-def _files_of_folder(entry: "DatasetConfig", folder: Path) -> list[str] | None:
-    """Name what to read of a folder. Where its files are named for splits, `datasets` says which are whose."""
-    inside = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
-    if inside and not any(suffix_of(it.name) in KINDS and it.stem.lower() != "readme" for it in inside):
-        return None
-    if not any(words_in(it) & _SPLIT_WORDS for it in inside):
-        _refuse_unused(entry, "split")
-        return [str(folder)]
-    patterns = library("datasets.data_files", f"{folder} holds splits, which", extra="datasets")
-    with explaining(f"datasets: {entry.path} cannot be read"):
-        splits = patterns.get_data_patterns(base := folder.absolute().as_posix())
-        if entry.split not in splits:
-            raise InputError(f"it has no split {entry.split!r}, only {list(map(str, splits))}.")
-        found = map(Path, patterns.DataFilesList.from_patterns(splits[entry.split], base))
-    data = [it for it in found if suffix_of(it.name) in KINDS or it.suffix == ".zip"]
-    return [str(folder / it.relative_to(base)) for it in data] or None
+    names = [f"./{it}" if is_hub_name(it) else it for it in files.names]  # so that none is looked for on the Hub
+    return [part for it in names for part in parts_named(it, replace(reading, kind=files.kind))]
 
 
 def _has_dataset_card(folder: Path) -> bool:
     """Tell whether a README says which files are which split, and how to read them."""
     card = folder / "README.md"
     return card.is_file() and bool(re.search(rb"(?m)^configs:", card.read_bytes()))
-
-
-def _are_text_files(names: list[str]) -> bool:
-    files = (file for name in names for file in (Path(name).rglob("*") if os.path.isdir(name) else [Path(name)]))
-    return {suffix_of(it.name) for it in files if it.stem.lower() != "readme"} & set(KINDS) == {".txt"}
-
-
-def _data_files(entry: "DatasetConfig") -> list[str]:
-    files = entry.data_files.get(entry.split) if isinstance(entry.data_files, Mapping) else entry.data_files
-    return [os.path.expanduser(str(it)) for it in (files if isinstance(files, list | tuple) else [files]) if it]
 
 
 def _refuse_unused(entry: "DatasetConfig", *names: str) -> None:

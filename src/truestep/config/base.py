@@ -38,6 +38,7 @@ class Settings(metaclass=_ChecksKeywords):
     def __init_subclass__(cls, **options: object) -> None:
         """Record each setting's type, and add the upstream settings as fields, since parsers take only fields."""
         super().__init_subclass__(**options)
+        cls.__repr__ = cls.__repr__  # type: ignore[method-assign]  # or else `@dataclass` writes one that hides nothing
         for name, field in dict(vars(cls)).items():
             if isinstance(field, dataclasses.Field) and field in declarations:
                 # `HfArgumentParser` overwrites the field's own record of its type, and refuses most wider unions.
@@ -47,6 +48,10 @@ class Settings(metaclass=_ChecksKeywords):
         for name, upstream in vars(cls).get("_upstream_settings", {}).items():
             cls.__annotations__[name] = Any
             setattr(cls, name, upstream.as_field())
+
+    def __repr__(self) -> str:
+        names = [field.name for field in dataclasses.fields(self) if field.repr]
+        return f"{type(self).__qualname__}({', '.join(f'{it}={without_token(getattr(self, it))!r}' for it in names)})"
 
     def __post_init__(self) -> None:
         """Convert the values, which a subclass's `__post_init__` expects. Problems are raised after that has run."""

@@ -11,13 +11,15 @@ from typing import Any
 from urllib.parse import unquote
 
 from truestep.urls import HIDDEN as HIDDEN
-from truestep.urls import passwords_in, without_passwords
+from truestep.urls import PORT, passwords_in, without_passwords
 
 # Not `eos_token` and its like, which are the tokenizer's.
 _NAME = re.compile(r"(^|_)((hub|hf|auth|access|api|tracking)_token|api_?key|secret(_key)?|password)$|^token$", re.I)
 _IN_A_MAPPING = re.compile(r"""["']([\w-]+)["']\s*:\s*["']([^"']+)["']""")
 # Where a whole value is one URL, its password may hold spaces, and a proxy's may lack the scheme.
-_WHOLE_URL = re.compile(r"(?:[\w+.-]++://|(?!mailto:))[^\s:/]*+:(?!/)(.+)@[\w.:\[\]-]++(?:/[^\s@]*+)?")
+_WHOLE_URL = re.compile(rf"(?:[\w+.-]++://|(?!mailto:))[^\s:/?\[]*+:(?!/|{PORT})(.+)@[\w.:\[\]-]++(?:/[^\s@]*+)?")
+# What a setting or a sentence may hold by chance: a few plain words, or a number.
+_ORDINARY = re.compile(r"(?=.{,20}$)(?:[A-Z]?[a-z]{1,15}(?:[ _-][a-z]{1,15})*|[\d.]{1,8})")
 _LIBRARIES = ("truestep", "transformers", "huggingface_hub", "datasets", "peft", "httpx", "urllib3", "mlflow", "fsspec")
 _SHORTEST = 6  # a shorter value, such as `true`, would hide ordinary words
 _known: dict[str, str] = {}
@@ -34,6 +36,8 @@ def learn(settings: Mapping[str, object]) -> None:
         ):
             passwords.append(whole[1])
             _known[f":{whole[1]}@"] = f":{HIDDEN}@"
+        _known.update({f"{it}@": f"{HIDDEN}@" for it in passwords if len(it) >= _SHORTEST and f":{it}@" in text})
+        passwords = [it for it in passwords if not _ORDINARY.fullmatch(it)]
         # A library may quote a password alone, decoded, or as far as the sign at which it took the URL to end.
         found += [form for it in passwords for form in (it, unquote(it), re.split("[@/?#]", it)[0])]
     _known.update({value: HIDDEN for value in found if len(value) >= _SHORTEST and value not in HIDDEN})

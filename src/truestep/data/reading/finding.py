@@ -22,6 +22,7 @@ KINDS = {
 TRAINING_WORDS = {"train", "training"}
 HELD_OUT_WORDS = {"test", "val", "valid", "validation", "eval", "dev"}
 
+_WORDS_OF_SPLITS = {"train": TRAINING_WORDS, "test": {"test", "eval"}, "validation": HELD_OUT_WORDS - {"test", "eval"}}
 _OTHER_ENDINGS = (*COMPRESSED_ENDINGS, ".zip", ".tar", ".tgz", ".zst", ".7z", ".rar", ".xls", ".ods", ".arrow")
 _HIDDEN = (".", "~$", "__MACOSX")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|sources|dataset_infos?)(\.\w+)?|_success", re.IGNORECASE)
@@ -37,6 +38,10 @@ def suffix_of(name: str) -> str:
 
 def has_data_suffix(name: str) -> bool:
     return suffix_of(name) in KINDS or name.lower().endswith(_OTHER_ENDINGS)
+
+
+def describes_data(path: PurePath) -> bool:
+    return bool(_ABOUT_THE_DATA.fullmatch(path.name))
 
 
 def words_in(path: PurePath) -> set[str]:
@@ -55,7 +60,7 @@ def find_files(name: str) -> Found:
         raise InputError(f"{path} is a pipe or a device, which can be read only once. Save the data as a file.")
     if named := re.fullmatch(r"(.*\.xls[xm])#(.+)", str(path), re.IGNORECASE):
         return [(location, named[2]) for location, _ in find_files(named[1])]
-    if (archive := next(filter(os.path.isfile, path.parents), None)) and _is_archive(archive):
+    if (archive := next(filter(os.path.isfile, path.parents), None)) and is_archive(archive):
         return _in_archive(archive, path.relative_to(archive))
     if matches := sorted(filter(os.path.isfile, glob.glob(str(path), recursive=True))):
         return [found for match in matches for found in _in_file(Path(match))]
@@ -67,12 +72,31 @@ def find_files(name: str) -> Found:
     raise InputError(f"The data file {path} does not exist.{suggestion(path.name, neighbours)}")
 
 
+def files_of_split(archive: Path, split: str) -> Found:
+    """Find the data files of a zip archive that are named for a split."""
+    if not (members := members_of_split(archive, split)):
+        names = first_few(archive_at(archive).namelist(), ", ")
+        raise InputError(f"The archive {archive} has no data file named for the split {split!r}, only {names}.")
+    return [found for it in members for found in _in_archive(archive, it)]
+
+
+def members_of_split(archive: Path, split: str) -> list[PurePath]:
+    members = sorted(PurePath(name.replace("\\", "/")) for name in archive_at(archive).namelist())
+    data = [it for it in members if suffix_of(it.name) in KINDS and not (_is_hidden(it) or describes_data(it))]
+    words = _WORDS_OF_SPLITS.get(split, {split.lower()})
+    # The folder that holds them all, as in `train_set/test.csv`, tells no split from another.
+    top = os.path.commonpath([it.parent.relative_to(it.anchor) for it in data] or [PurePath()])
+    return [it for it in data if words_in(it.relative_to(it.anchor).relative_to(top)) & words]
+
+
 def _in_file(path: Path) -> Found:
-    return _in_archive(path, PurePath()) if _is_archive(path) else [(Location(path), None)]
+    return _in_archive(path, PurePath()) if is_archive(path) else [(Location(path), None)]
 
 
-def _is_archive(path: Path) -> bool:
+def is_archive(path: Path) -> bool:
     """Tell whether a file is a zip archive of files. An Office document is a zip too, but of its own parts."""
+    if not os.path.isfile(path):
+        return False
     with open_bytes(Location(path), decompress=False) as file:
         if not file.read(4).startswith(ZIP_MARKS):
             return False
@@ -102,9 +126,9 @@ def _is_hidden(path: PurePath) -> bool:
 def _data_among(paths: Iterable[PurePath], holder: str, archive: Path | None = None) -> list[PurePath]:
     """Pick the data files of a folder or an archive, in order of name, and say what is left out."""
     name, visible = holder.partition(" ")[2], sorted(path for path in paths if not _is_hidden(path))
-    if notes := [str(path) for path in visible if _ABOUT_THE_DATA.fullmatch(path.name)]:
+    if notes := [str(path) for path in visible if describes_data(path)]:
         log.info(f"{name}: these files are taken to describe the data: {first_few(notes, ', ')}.")
-        visible = [path for path in visible if not _ABOUT_THE_DATA.fullmatch(path.name)]
+        visible = [path for path in visible if not describes_data(path)]
     data = [path for path in visible if suffix_of(path.name) in KINDS]
     others = first_few([str(path) for path in visible if suffix_of(path.name) not in KINDS], ", ")
     if not data:

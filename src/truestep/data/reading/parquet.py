@@ -7,8 +7,9 @@ import pyarrow as pa  # type: ignore[import-untyped, unused-ignore]
 import pyarrow.compute as pc  # type: ignore[import-untyped, unused-ignore]
 import pyarrow.parquet as pq  # type: ignore[import-untyped, unused-ignore]
 
-from truestep.data.reading.parquet_sizes import Group, footer_size, page_sizes, row_groups
-from truestep.data.reading.unpacking import Location, check_unpacked_size, open_seekable
+from truestep.data.reading.parquet_lists import Largest, largest_row
+from truestep.data.reading.parquet_sizes import Group, Page, footer_size, pages_of, row_groups
+from truestep.data.reading.unpacking import Location, open_seekable
 from truestep.data.rows import (
     MAX_BYTES_HELD,
     MAX_CHARACTERS,
@@ -25,8 +26,9 @@ from truestep.data.rows import (
 from truestep.errors import InputError, LimitError, one_line
 
 _BATCH_ROWS, _BATCH_BYTES = 256, 40_000_000
-_MAX_FOOTER, _MAX_PAGES = 16_000_000, 200_000_000
+_MAX_FOOTER, _MAX_PAGES, _MAX_ROW = 16_000_000, 200_000_000, 256_000_000
 _BYTES_OF_A_VALUE = 16  # while Arrow decodes it
+_BYTE_TYPES = (pa.binary(), pa.large_binary())
 
 
 class _Plan(NamedTuple):
@@ -67,30 +69,50 @@ def _plan(file: IO[bytes], group: Group, columns: list[Any], location: Location)
         return _Plan(_BATCH_ROWS, [])
     if (values := sum(it.values for it in group.chunks)) > group.rows * MAX_VALUES:
         raise LimitError(f"{location}: {TOO_MANY_VALUES}.")
-    in_lists = sum(it.values - group.rows for it in group.chunks)
-    check_unpacked_size(location, sum(it.unpacked for it in group.chunks) + in_lists * _BYTES_OF_A_VALUE)
+    pages = [list(pages_of(file, chunk)) for chunk in group.chunks]
+    _check_pages(pages, location)
+    widths = [_BYTES_OF_A_VALUE + max(column.length, 0) for column in columns]
+    # A small group may be held whole, so its lists need no measuring.
+    is_small = sum(it.unpacked + it.values * widths[at] for at, own in enumerate(pages) for it in own) <= _MAX_ROW
 
-    open_pages, longest_texts, kept_coded = 0, 1, []
-    for column, chunk in zip(columns, group.chunks, strict=True):
-        pages = list(page_sizes(file, chunk))
-        dictionary = sum(size for is_dictionary, size in pages if is_dictionary)
-        largest = max((size for is_dictionary, size in pages if not is_dictionary), default=0)
-        open_pages += dictionary + largest
-        if column.physical_type not in ("BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY"):
+    row_bytes, kept_coded = 1, []
+    for column, chunk, own, width in zip(columns, group.chunks, pages, widths, strict=True):
+        dictionary = sum(it.unpacked for it in own if it.is_dictionary)
+        data = [it for it in own if not it.is_dictionary]
+        row = Largest(1, max((it.unpacked for it in data), default=0))  # no text is longer than its page
+        if column.max_repetition_level and (not is_small or any(it.shares_prefixes for it in data)):
+            row = largest_row(file, data, chunk.codec, column)
+        row_bytes += row.values * width
+        if column.physical_type != "BYTE_ARRAY":
             continue
         may_repeat = column.max_repetition_level and dictionary * chunk.values > MAX_BYTES_HELD
         if may_repeat and dictionary * 2 > chunk.unpacked:
             kept_coded.append(column.path)
+            row_bytes += row.bytes
         else:
-            longest_texts += max(dictionary, largest)  # no text is longer than its page
-    if open_pages > _MAX_PAGES:
+            row_bytes += max(dictionary, row.bytes)
+    if row_bytes > _MAX_ROW:
         raise LimitError(
-            f"{location} has pages that unpack to {open_pages // 10**6:,} MB at once, and the limit is "
+            f"{location} has a row that may unpack to {row_bytes // 10**6:,} MB, and the limit is {_MAX_ROW // 10**6} "
+            f"MB. A record may have {MAX_CHARACTERS:,} characters and {MAX_VALUES:,} values; if none has more, write "
+            "the file with a smaller row_group_size."
+        )
+    by_bytes, by_values = _BATCH_BYTES // row_bytes, MAX_VALUES * group.rows // max(values, 1)
+    return _Plan(max(1, min(_BATCH_ROWS, by_bytes, by_values)), kept_coded)
+
+
+def _check_pages(pages: list[list[Page]], location: Location) -> None:
+    """Check what is open at once: each column's dictionary and one page, with any lengths that it decodes ahead."""
+    size = 0
+    for own in pages:
+        data = [it.unpacked + it.shares_prefixes * it.values * _BYTES_OF_A_VALUE for it in own if not it.is_dictionary]
+        size += sum(it.unpacked for it in own if it.is_dictionary) + max(data, default=0)
+    if size > _MAX_PAGES:
+        raise LimitError(
+            f"{location} has pages that unpack to {size // 10**6:,} MB at once, and the limit is "
             f"{_MAX_PAGES // 10**6} MB. A record may have {MAX_CHARACTERS:,} characters; if none has more, write the "
             "file with a smaller row_group_size."
         )
-    by_text, by_values = _BATCH_BYTES // longest_texts, MAX_VALUES * group.rows // max(values, 1)
-    return _Plan(max(1, min(_BATCH_ROWS, by_text, by_values)), kept_coded)
 
 
 def _rows(batch: Any) -> Records:
@@ -129,4 +151,4 @@ def _lengths(array: Any) -> Any:
     if pa.types.is_string(array.type) or pa.types.is_large_string(array.type):
         # Counting characters is slower than counting bytes, and matters only near the limit.
         return pc.utf8_length(array) if array.nbytes > MAX_CHARACTERS else pc.binary_length(array)
-    return None
+    return pc.binary_length(array) if array.type in _BYTE_TYPES or pa.types.is_fixed_size_binary(array.type) else None

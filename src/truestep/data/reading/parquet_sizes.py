@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 _TRUE, _FALSE, _BYTE, _DOUBLE, _BINARY, _LIST, _STRUCT = 1, 2, 3, 7, 8, 9, 12
 _INTEGERS = (4, 5, 6)
 _MAX_DEPTH = 16
-_DICTIONARY_PAGE = 2
+_DICTIONARY_PAGE, _DELTA_BYTE_ARRAY = 2, 7
 
 
 class Chunk(NamedTuple):
@@ -22,6 +22,20 @@ class Chunk(NamedTuple):
     unpacked: int
     packed: int
     start: int
+    codec: int
+
+
+class Page(NamedTuple):
+    is_dictionary: bool
+    unpacked: int
+    packed: int
+    start: int
+    values: int
+    shares_prefixes: bool
+    """Whether a text is stored as its difference from the one before, and so may take no room."""
+    level_sizes: tuple[int, ...]
+    """Of the repetition and the definition levels, in a page of version 2."""
+    is_compressed: bool
 
 
 class Group(NamedTuple):
@@ -50,18 +64,27 @@ def row_groups(file: IO[bytes]) -> list[Group]:
 
 def _chunk(fields: dict[int, int]) -> Chunk:
     start = min(filter(None, (fields[9], fields.get(11))), default=0)  # of the data, or of a dictionary before it
-    return Chunk(values=fields[5], unpacked=fields[6], packed=fields[7], start=start)
+    return Chunk(values=fields[5], unpacked=fields[6], packed=fields[7], start=start, codec=fields[4])
 
 
-def page_sizes(file: IO[bytes], chunk: Chunk) -> Iterator[tuple[bool, int]]:
-    """Yield for each page whether it is the dictionary, and its unpacked size."""
+def pages_of(file: IO[bytes], chunk: Chunk) -> Iterator[Page]:
     file.seek(chunk.start)
     while file.tell() < chunk.start + chunk.packed:
         header = _struct(file)
         kind, unpacked, packed = (header.get(field, -1) for field in (1, 2, 3))
         if min(unpacked, packed) < 0:
             raise ValueError("a page does not state its size")
-        yield kind == _DICTIONARY_PAGE, unpacked
+        first, second = header.get(5, {}), header.get(8, {})  # the headers of version 1 and 2
+        yield Page(
+            is_dictionary=kind == _DICTIONARY_PAGE,
+            unpacked=unpacked,
+            packed=packed,
+            start=file.tell(),
+            values=(first or second).get(1, 0),
+            shares_prefixes=_DELTA_BYTE_ARRAY in (first.get(2), second.get(4)),
+            level_sizes=(second[6], second[5]) if second else (),
+            is_compressed=second.get(7, True),
+        )
         file.seek(packed, os.SEEK_CUR)
 
 
@@ -69,35 +92,34 @@ def _struct(file: IO[bytes], depth: int = 0) -> dict[int, Any]:
     fields, number = {}, 0
     while tag := _byte(file):
         step, kind = divmod(tag, 16)
-        number = number + step if step else _signed(file)
-        if kind not in (_TRUE, _FALSE):  # which the tag holds
-            fields[number] = _value(file, kind, depth + 1)
+        number = number + step if step else signed(file)
+        fields[number] = kind == _TRUE if kind in (_TRUE, _FALSE) else _value(file, kind, depth + 1)
     return fields
 
 
 def _value(file: IO[bytes], kind: int, depth: int) -> Any:
     """Read a whole number, a struct or a list. Anything else is passed over."""
     if kind in _INTEGERS:
-        return _signed(file)
+        return signed(file)
     if kind == _STRUCT and depth < _MAX_DEPTH:
         return _struct(file, depth)
     if kind == _LIST and depth < _MAX_DEPTH:
         count, kind = divmod(_byte(file), 16)
-        return [_value(file, kind, depth + 1) for _ in range(_unsigned(file) if count == 15 else count)]
+        return [_value(file, kind, depth + 1) for _ in range(unsigned(file) if count == 15 else count)]
     if kind in (_TRUE, _FALSE, _BYTE, _DOUBLE):
         return bytes(_byte(file) for _ in range(8 if kind == _DOUBLE else 1))
     if kind == _BINARY:
-        file.seek(_unsigned(file), os.SEEK_CUR)
+        file.seek(unsigned(file), os.SEEK_CUR)
         return None
     raise ValueError("its footer or a page's header is damaged")
 
 
-def _signed(file: IO[bytes]) -> int:
-    half, is_negative = divmod(_unsigned(file), 2)
+def signed(file: IO[bytes]) -> int:
+    half, is_negative = divmod(unsigned(file), 2)
     return -half - 1 if is_negative else half
 
 
-def _unsigned(file: IO[bytes]) -> int:
+def unsigned(file: IO[bytes]) -> int:
     number = 0
     for shift in range(0, 70, 7):
         has_more, bits = divmod(_byte(file), 128)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from truestep.config.roles import KNOWN, normal
 from truestep.data.reading.files import DataFile
-from truestep.data.reading.finding import find_files, has_data_suffix
+from truestep.data.reading.finding import files_of_split, find_files, has_data_suffix, is_archive, members_of_split
 from truestep.data.reading.unpacking import Location, open_bytes
 from truestep.data.rows import MAX_COLUMNS, TOO_WIDE, RowError, place_in_list
 from truestep.errors import InputError, explaining, first_few, library
@@ -201,7 +201,8 @@ def parts_named(name: str, reading: Reading) -> list[Part]:
     if is_hub_name(name) or (folder.is_dir() and not is_saved and (reading.split or reading.config)):
         return [Part(name, _from_hub(name, reading))]
     unused = {"--dataset_config": reading.config, "--dataset_streaming": reading.streams}
-    if given := [flag for flag, value in (unused | {"a split": reading.split and not is_saved}).items() if value]:
+    unused["a split"] = bool(reading.split) and not (is_saved or is_archive(folder))
+    if given := [flag for flag, value in unused.items() if value]:
         raise InputError(f"{given[0]} is for a hub dataset, but {name} is on this machine.")
     if is_saved:
         dataset = _from_disk(folder, reading)
@@ -209,7 +210,7 @@ def parts_named(name: str, reading: Reading) -> list[Part]:
     known = KNOWN | set(map(normal, reading.expected_columns))
     return [
         Part(f"{it}#{sheet}" if sheet else str(it), DataFile(it, sheet, reading.encoding, known, reading.kind), (it,))
-        for it, sheet in find_files(name)
+        for it, sheet in (files_of_split(folder, reading.split) if reading.split else find_files(name))
     ]
 
 
@@ -218,8 +219,11 @@ def is_saved_dataset(folder: Path) -> bool:
 
 
 def has_splits(name: str) -> bool:
-    """Tell whether a name is a hub dataset, or a folder with files or splits named `train` and `test`."""
-    if not (folder := Path(os.path.expanduser(name))).is_dir():
+    """Tell whether a name is a hub dataset, or a folder or archive with files or splits named `train` and `test`."""
+    if is_archive(folder := Path(os.path.expanduser(name))):
+        train, test = (set(members_of_split(folder, it)) for it in ("train", "test"))
+        return bool(train and test and train.isdisjoint(test))
+    if not folder.is_dir():
         return is_hub_name(name)
     words = {word for path in folder.rglob("*") for word in re.findall("[a-z]+", path.name.lower())}
     return words >= {"train", "test"}

@@ -22,7 +22,8 @@ from truestep.errors import InputError, LimitError, one_line
 COMPRESSED_ENDINGS = (".gz", ".bz2", ".xz")
 ZIP_MARKS = (b"PK\x03\x04", b"PK\x05\x06", b"PK\x07\x08")
 
-_ALWAYS_UNPACKED, _MAX_RATIO = 256_000_000, 250
+# Padded rows of tokens shrink several hundred times. Deflate reaches 1,000 only on a few bytes repeated.
+_ALWAYS_UNPACKED, _MAX_RATIO, _MAX_WORKBOOK_RATIO = 256_000_000, 900, 250
 _MAX_ZIP_LIST = 16_000_000
 _COMPRESSIONS: dict[str, tuple[bytes, Callable[[Any], Any]]] = {
     "gzip": (rb"\x1f\x8b", gzip.open),
@@ -47,11 +48,12 @@ class Location:
         return f"{self.path}/{self.member}" if self.member else str(self.path)
 
 
-def check_unpacked_size(location: Location, size: int) -> None:
-    if size > _ALWAYS_UNPACKED and size > _MAX_RATIO * location.path.stat().st_size:
+def _check_unpacked_size(location: Location, size: int, *, is_workbook: bool = False) -> None:
+    ratio, advice = (_MAX_WORKBOOK_RATIO, "Save it as CSV") if is_workbook else (_MAX_RATIO, "Unpack it first")
+    if size > _ALWAYS_UNPACKED and size > ratio * location.path.stat().st_size:
         raise LimitError(
-            f"{location} unpacks to more than {_ALWAYS_UNPACKED // 10**6} MB and {_MAX_RATIO} times its size, which is "
-            "the limit for compressed data."
+            f"{location} unpacks to more than {_ALWAYS_UNPACKED // 10**6} MB and {ratio} times its size, which is "
+            f"the limit for compressed data. {advice}, if you trust it."
         )
 
 
@@ -101,7 +103,7 @@ class _Unpacked(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         count = self._file.readinto(buffer)
         self._size += count
-        check_unpacked_size(self._location, self._size)
+        _check_unpacked_size(self._location, self._size)
         return count
 
 
@@ -121,7 +123,8 @@ class Archive(zipfile.ZipFile):
         except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
             cause = "its list of files is missing" if "not a zip" in str(error) else one_line(error)
             raise InputError(f"{location} is a damaged or unfinished zip file: {cause}.") from None
-        check_unpacked_size(location, sum(it.file_size for it in self.infolist()))
+        is_workbook = "[Content_Types].xml" in self.namelist()
+        _check_unpacked_size(location, sum(it.file_size for it in self.infolist()), is_workbook=is_workbook)
 
     def open_member(self, name: str) -> IO[bytes]:
         member = self.getinfo(name)
