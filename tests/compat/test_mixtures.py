@@ -104,8 +104,19 @@ def test_a_folders_files_of_another_kind_are_named_and_notes_do_not_displace_a_w
     assert tables("set")[0].part_names == ["set/faq.xlsx"]
     for name in ("a.jsonl", "b.jsonl"):
         shutil.copy("chats.jsonl", f"set/{name}")
-    assert tables("set")[0].part_names == ["set/a.jsonl", "set/b.jsonl"]
-    assert "leaves out set/faq.xlsx" in said()
+    Path("set/stats.csv").write_text("n\n2")
+    assert tables("set")[0].part_names == ["set/a.jsonl", "set/b.jsonl", "set/faq.xlsx"]
+    assert "leaves out set/stats.csv" in said()
+
+
+def test_a_folder_of_several_kinds_gives_the_rows_that_the_data_flag_gives(said):
+    Path("set").mkdir()
+    for name in ("chats.jsonl", "faq.csv"):
+        shutil.copy(name, "set")
+    expected = tokens("set")
+    Path("set/CHANGELOG.md").write_text("New.")
+    assert tokens(tables("set")[0]) == tokens(get_dataset(DatasetMixtureConfig(["set"]))["train"]) == expected
+    assert said().count("leaves out set/CHANGELOG.md") == 2
 
 
 @pytest.mark.parametrize("streaming", [False, True])

@@ -197,6 +197,8 @@ def parquet_case(draw):
     given = [row | {"x": draw.choice([None, [], [{"k": text(draw), "n": [1, None]}] * 2])} for row in table(draw)]
     style = {"compression": draw.choice(["none", "snappy", "zstd"]), "data_page_version": draw.choice(["1.0", "2.0"])}
     style |= {name: draw.random() < 0.5 for name in ("use_dictionary", "write_page_checksum", "write_page_index")}
+    if not style["use_dictionary"]:  # which has the lists measured, however small the file is
+        style["column_encoding"] = {"x.list.element.k": "DELTA_BYTE_ARRAY"}
     pq.write_table(pa.Table.from_pylist(given), content := io.BytesIO(), draw.randint(1, 5), **style)
     with patch.object(parquet, "MAX_BYTES_HELD", draw.choice([1, 10**8])):
         assert rows("r.parquet", content.getvalue()) == given

@@ -7,7 +7,9 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, NamedTuple
 
+from truestep.config.roles import KNOWN, normal
 from truestep.data.reading.finding import KINDS, describes_data, is_archive, suffix_of
+from truestep.data.reading.tables import Reading, parts_named
 from truestep.data.reading.unpacking import archive_at
 from truestep.errors import InputError, explaining, first_few, library
 
@@ -36,7 +38,7 @@ def data_files(entry: "DatasetConfig") -> dict[str, list[str]]:
     return {split: [os.path.expanduser(str(it)) for it in names if it] for split, names in lists.items()}
 
 
-def files_of(entry: "DatasetConfig", place: Path) -> Files | None:
+def files_of(entry: "DatasetConfig", place: Path, reading: Reading) -> Files | None:
     """Name the files of an entry's split. Returns None if only `datasets` can read them."""
     with explaining(f"datasets: {entry.path} cannot be read"):
         splits = data_files(entry) or _patterns_of_folder(place)
@@ -44,12 +46,10 @@ def files_of(entry: "DatasetConfig", place: Path) -> Files | None:
             raise InputError(f"it has no split {entry.split!r}, only {list(splits)}.")
         wanted = splits.values() if entry.split == "all" else [splits[entry.split]]
         names = [name for patterns in wanted for name in _matches(patterns, place)]
-    files = Files(names, OWN_LOADERS[entry.path]) if entry.path in OWN_LOADERS else _of_one_kind(entry, names)
-    if not files.names or any(suffix_of(it) in _OTHER_PACKINGS for it in files.names):
+    names, kind = (names, OWN_LOADERS[entry.path]) if entry.path in OWN_LOADERS else _data_among(names, entry, reading)
+    if not names or any(suffix_of(it) in _OTHER_PACKINGS for it in names):
         return None
-    return (
-        files._replace(names=[it for name in files.names for it in _members(name, files.kind)]) if files.kind else files
-    )
+    return Files([it for name in names for it in _members(name, kind)] if kind else names, kind)
 
 
 def _patterns_of_folder(place: Path) -> dict[str, list[str]]:
@@ -69,8 +69,8 @@ def _matches(patterns: list[str], place: Path) -> list[str]:
     return typed
 
 
-def _of_one_kind(entry: "DatasetConfig", names: list[str]) -> Files:
-    """Keep a folder's files of the kind that `datasets` takes it to hold, or else all that `--data` reads."""
+def _data_among(names: list[str], entry: "DatasetConfig", reading: Reading) -> Files:
+    """Keep a folder's files of the kind that `datasets` takes it to hold, and other tables that have known columns."""
     datasets, loader, picked = library("datasets", "A folder in a mixture"), "", set()
     with suppress(Exception):  # it raises many kinds for a folder that it cannot read
         place = {"data_dir": entry.data_dir, "data_files": entry.data_files}
@@ -84,9 +84,20 @@ def _of_one_kind(entry: "DatasetConfig", names: list[str]) -> Files:
     are_notes = loader == "text" and (has_workbooks or all(describes_data(PurePath(it)) for it in chosen))
     if loader not in OWN_LOADERS or are_notes:
         return Files(known if all(suffix_of(it) in KINDS for it in chosen) else [], None)
-    if others := sorted(set(known) - set(chosen)):
-        log.warning(f"datasets: {entry.path} is read as {loader}, which leaves out {first_few(others, ', ')}.")
-    return Files(chosen, OWN_LOADERS[loader])
+    others = sorted(set(known) - set(chosen))
+    tables = [it for it in others if _has_known_columns(it, reading)]
+    if left_out := first_few([it for it in others if it not in tables], ", "):
+        log.warning(f"datasets: {entry.path} is read as {loader}, which leaves out {left_out}. Name any that is data.")
+    return Files(sorted([*chosen, *tables]), None) if tables else Files(chosen, OWN_LOADERS[loader])
+
+
+def _has_known_columns(name: str, reading: Reading) -> bool:
+    """Tell a table of rows from a file of notes or statistics, by its first row."""
+    known = KNOWN | set(map(normal, reading.expected_columns))
+    with suppress(InputError, StopIteration):
+        part = parts_named(os.path.abspath(name), reading)[0]
+        return part.source.kind != "text" and not known.isdisjoint(map(normal, next(part.records()).fields))
+    return False
 
 
 def _members(name: str, kind: str) -> list[str]:

@@ -3,15 +3,18 @@
 import logging
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from truestep.compat.mixture_files import OWN_LOADERS, data_files, files_of
 from truestep.data.reading import mixtures
+from truestep.data.reading.files import DataFile
 from truestep.data.reading.finding import KINDS, suffix_of
 from truestep.data.reading.mixtures import Source
 from truestep.data.reading.tables import Part, Reading, Table, is_hub_name, is_saved_dataset, parts_named
+from truestep.data.reading.unpacking import Location
 from truestep.errors import InputError, explaining, first_few, library
 from truestep.urls import without_passwords
 
@@ -37,22 +40,26 @@ def read_mixture(config: "DatasetMixtureConfig", reading: Reading) -> tuple[Tabl
 def load_mixture(config: "DatasetMixtureConfig") -> Any:
     """Return the mixture as a `DatasetDict`, or as an `IterableDatasetDict` if it streams."""
     datasets, entries = library("datasets", "A mixture of datasets"), config.datasets or []
-    sets, names = [_dataset(entry, config.streaming) for entry in entries], list(map(_name, entries))
+    sets = [_as_datasets(entry, config.streaming) for entry in entries]
     if not config.streaming:
-        taken = mixtures.rows_to_take(names, list(map(len, sets)), _fractions(entries))
-        sets = [it.take(size) if size < len(it) else it for it, size in zip(sets, taken, strict=True)]
+        taken = mixtures.rows_to_take(list(map(_name, entries)), list(map(mixtures.size_of, sets)), _fractions(entries))
+        # A set that gives no rows still gives its columns.
+        sets = [
+            mixtures.sliced(own, 0, size) or [replace(own[0], span=range(0))]
+            for own, size in zip(sets, taken, strict=True)
+        ]
+    parts = [part for own in sets for part in own]
     with explaining("datasets: they cannot be joined"):
-        joined = datasets.concatenate_datasets(sets)
+        joined = datasets.concatenate_datasets(list(map(_held, parts)))
     if config.streaming:
         return datasets.IterableDatasetDict(train=joined)
     splits = datasets.DatasetDict(train=joined)
     if size := config.test_split_size:
         with explaining("test_split_size does not fit the mixture"):
             splits = joined.train_test_split(test_size=size if size < 1 else int(size), seed=mixtures.SPLIT_SEED)
-    if len({frozenset(it.column_names) for it in sets}) > 1:
+    if len({frozenset(it.source.column_names) for it in parts}) > 1:
         # Joined, the sets have each other's columns, so SFT and DPO are told where each row came from.
-        parts = [Part(name, it, span=range(len(it))) for name, it in zip(names, sets, strict=True) if len(it)]
-        table = Table("datasets", parts)
+        table = Table("datasets", [it for it in parts if it.span])
         for dataset, rows in zip(splits.values(), mixtures.split(table, size) if size else [table], strict=True):
             rows.stand_for(dataset)
     return splits
@@ -78,29 +85,34 @@ def _source(entry: "DatasetConfig", reading: Reading, streams: bool) -> Source:
     return source if entry.columns is None else mixtures.with_columns(source, entry.columns)
 
 
-def _dataset(entry: "DatasetConfig", streams: bool) -> Any:
+def _as_datasets(entry: "DatasetConfig", streams: bool) -> list[Part]:
     """Load an entry for a script. What `datasets` can read keeps the types that it gives, as scripts rely on them."""
     datasets, folder = library("datasets", "A mixture of datasets"), Path(entry.path).expanduser()
     is_for_datasets = entry.path in OWN_LOADERS or (folder.is_dir() and not is_saved_dataset(folder))
-    if is_for_datasets and not _holds_workbooks(entry):
-        parts = None
-    else:
+    parts = None
+    if not is_for_datasets or (entry.path not in OWN_LOADERS and _are_beyond_datasets(folder.rglob("*"))):
         parts = _own_parts(entry, Reading(expected_columns=tuple(entry.columns or ())))
+    if is_for_datasets and parts and not _are_beyond_datasets(file for part in parts for file in part.files):
+        parts = None
     with explaining(f"datasets: {entry.path} cannot be read"):
+        if parts and not streams and entry.columns is None:
+            return [Part(it.name, _held(it)) for it in parts]  # apart, as each may have a format of its own
         dataset = _loaded(entry, streams) if parts is None else datasets.concatenate_datasets(list(map(_held, parts)))
         dataset = dataset.to_iterable_dataset() if streams and parts is not None else dataset
-        return dataset if entry.columns is None else dataset.select_columns(entry.columns)
+        return [Part(_name(entry), dataset if entry.columns is None else dataset.select_columns(entry.columns))]
 
 
-def _holds_workbooks(entry: "DatasetConfig") -> bool:
-    files = Path(entry.path).expanduser().rglob("*") if entry.path not in OWN_LOADERS else ()
-    return any(KINDS.get(suffix_of(it.name)) == "workbook" for it in files)
+def _are_beyond_datasets(files: Iterable[Path | Location]) -> bool:
+    """Tell whether there is a workbook, or tables of several kinds, of which `datasets` reads one."""
+    kinds = {KINDS.get(suffix_of(it.name)) for it in files} - {None, "text"}
+    return "workbook" in kinds or len(kinds) > 1
 
 
 def _held(part: Part) -> Any:
     """Put a part's rows into a `Dataset`."""
-    if hasattr(part.source, "select"):
-        return part.source if part.span is None else part.source.select(part.span)
+    if not isinstance(part.source, DataFile):
+        is_whole = part.span is None or part.span == range(len(part.source))
+        return part.source if is_whole else part.source.select(part.span)
     records = list(part.records())
     if bad := next((it for it in records if it.problem), None):
         raise InputError(f"{bad.origin}: {bad.problem}.")
@@ -156,7 +168,7 @@ def _split_parts(entry: "DatasetConfig", reading: Reading) -> list[Part] | None:
     elif entry.name or _has_dataset_card(Path(entry.path).expanduser()):
         return None
 
-    if (files := files_of(entry, place)) is None:
+    if (files := files_of(entry, place, reading)) is None:
         return None
     names = [f"./{it}" if is_hub_name(it) else it for it in files.names]  # so that none is looked for on the Hub
     return [part for it in names for part in parts_named(it, replace(reading, kind=files.kind))]
