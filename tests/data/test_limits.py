@@ -1,5 +1,6 @@
 """Past a limit, a file or a setting is refused before its memory is spent."""
 
+import bz2
 import gzip
 import io
 import json
@@ -88,6 +89,15 @@ def test_compressed_data_may_not_unpack_to_any_size(monkeypatch, name):
     }
     with pytest.raises(InputError, match="250 times.*Save it as CSV" if "xlsx" in name else "900 times.*Unpack"):
         records(content[name](), name)
+
+
+def test_a_compressed_file_is_refused_where_it_passes_the_limit_whatever_follows(monkeypatch):
+    monkeypatch.setattr(unpacking, "_ALWAYS_UNPACKED", 1_000_000)
+    with pytest.raises(InputError, match="900 times"):
+        records(
+            bz2.compress(b"x" * 50_000_000) + bz2.compress(random.Random(0).randbytes(99_000).hex().encode()),
+            "r.txt.bz2",
+        )
 
 
 @pytest.mark.parametrize("name", ["r.jsonl.gz", "r.zip", "r.parquet"])

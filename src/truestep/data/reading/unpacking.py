@@ -48,9 +48,9 @@ class Location:
         return f"{self.path}/{self.member}" if self.member else str(self.path)
 
 
-def _check_unpacked_size(location: Location, size: int, *, is_workbook: bool = False) -> None:
+def _check_unpacked_size(location: Location, packed: int, size: int, *, is_workbook: bool = False) -> None:
     ratio, advice = (_MAX_WORKBOOK_RATIO, "Save it as CSV") if is_workbook else (_MAX_RATIO, "Unpack it first")
-    if size > _ALWAYS_UNPACKED and size > ratio * location.path.stat().st_size:
+    if size > _ALWAYS_UNPACKED and size > ratio * min(packed, location.path.stat().st_size):
         raise LimitError(
             f"{location} unpacks to more than {_ALWAYS_UNPACKED // 10**6} MB and {ratio} times its size, which is "
             f"the limit for compressed data. {advice}, if you trust it."
@@ -67,7 +67,8 @@ def open_bytes(location: Location, *, decompress: bool = True) -> Iterator[IO[by
             head = file.peek(16) if decompress else b""
             for name, (mark, unpacker) in _COMPRESSIONS.items():
                 if re.match(mark, head):
-                    packing, file = name, io.BufferedReader(_Unpacked(stack.enter_context(unpacker(file)), location))
+                    packing = name
+                    file = io.BufferedReader(_Unpacked(stack.enter_context(unpacker(file)), file, location))
             yield file
     except (*_DAMAGE, OSError) as error:
         if packing and not getattr(error, "errno", None):  # gzip and bz2 raise a bare OSError for damage
@@ -92,10 +93,10 @@ def open_seekable(location: Location) -> Iterator[IO[bytes]]:
 
 
 class _Unpacked(io.RawIOBase):
-    """Counts what a compressed stream gives, since it does not state its size."""
+    """Compares what a compressed stream has given with what it has taken, since it does not state its size."""
 
-    def __init__(self, file: io.BufferedIOBase, location: Location) -> None:
-        self._file, self._location, self._size = file, location, 0
+    def __init__(self, file: io.BufferedIOBase, packed: IO[bytes], location: Location) -> None:
+        self._file, self._packed, self._location, self._size = file, packed, location, 0
 
     def readable(self) -> bool:
         return True
@@ -103,7 +104,7 @@ class _Unpacked(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         count = self._file.readinto(buffer)
         self._size += count
-        _check_unpacked_size(self._location, self._size)
+        _check_unpacked_size(self._location, self._packed.tell(), self._size)
         return count
 
 
@@ -124,7 +125,8 @@ class Archive(zipfile.ZipFile):
             cause = "its list of files is missing" if "not a zip" in str(error) else one_line(error)
             raise InputError(f"{location} is a damaged or unfinished zip file: {cause}.") from None
         is_workbook = "[Content_Types].xml" in self.namelist()
-        _check_unpacked_size(location, sum(it.file_size for it in self.infolist()), is_workbook=is_workbook)
+        packed, size = (sum(getattr(it, name) for it in self.infolist()) for name in ("compress_size", "file_size"))
+        _check_unpacked_size(location, packed, size, is_workbook=is_workbook)
 
     def open_member(self, name: str) -> IO[bytes]:
         member = self.getinfo(name)
