@@ -119,6 +119,14 @@ def test_a_folder_of_several_kinds_gives_the_rows_that_the_data_flag_gives(said)
     assert said().count("leaves out set/CHANGELOG.md") == 2
 
 
+def test_a_table_among_text_files_is_read_in_a_script_too():
+    Path("set").mkdir()
+    shutil.copy("chats.jsonl", "set")
+    for name in "ab":
+        Path(f"set/{name}.txt").write_text(f"the fox {name}")
+    assert tokens(get_dataset(DatasetMixtureConfig(["set"]))["train"]) == tokens(tables("set")[0]) == tokens("set")
+
+
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_parts_name_holds_no_password(monkeypatch, streaming):
     monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: datasets.Dataset.from_list(FAQ))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from truestep.compat.mixture_files import OWN_LOADERS, data_files, files_of
 from truestep.data.reading import mixtures
 from truestep.data.reading.files import DataFile
-from truestep.data.reading.finding import KINDS, suffix_of
+from truestep.data.reading.finding import KINDS, describes_data, suffix_of
 from truestep.data.reading.mixtures import Source
 from truestep.data.reading.tables import Part, Reading, Table, is_hub_name, is_saved_dataset, parts_named
 from truestep.data.reading.unpacking import Location
@@ -103,8 +103,8 @@ def _as_datasets(entry: "DatasetConfig", streams: bool) -> list[Part]:
 
 
 def _are_beyond_datasets(files: Iterable[Path | Location]) -> bool:
-    """Tell whether there is a workbook, or tables of several kinds, of which `datasets` reads one."""
-    kinds = {KINDS.get(suffix_of(it.name)) for it in files} - {None, "text"}
+    """Tell whether there is a workbook, or data files of several kinds, of which `datasets` reads one."""
+    kinds = {KINDS.get(suffix_of(it.name)) for it in files if not describes_data(Path(it.name))} - {None}
     return "workbook" in kinds or len(kinds) > 1
 
 
