@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -46,6 +46,8 @@ class Sums:
     metrics: dict[str, tuple[Tensor, float]] = field(default_factory=dict)
     """Each as a sum and its weight."""
     predictions: Any = None
+    extremes: dict[str, tuple[Tensor, Literal["min", "max"]]] = field(default_factory=dict)
+    """Metrics that are the least or the greatest of some values, and so are not averaged."""
 
 
 class StepShard(NamedTuple):

@@ -86,7 +86,7 @@ class HookedLoop(Loop):
             given.insert(1, position.latest.get("grad_norm"))
         with_its_own_arguments(method)(*given, learning_rate=position.latest.get("learning_rate"))
         if trainer._globalstep_last_logged != last or (total and not loss):  # the override has logged by itself
-            position.since_log = {}
+            position.since_log, position.extremes_since_log = {}, {}
         callbacks.control.should_log = callbacks.control.should_evaluate = callbacks.control.should_save = False
         self._sync_control()
 

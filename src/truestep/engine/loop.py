@@ -17,7 +17,7 @@ from truestep.engine.loader import Ahead, Loader, Work
 from truestep.engine.schedule import Schedule, note_if_best, watched_value
 from truestep.engine.step import Stepper, StepResult
 from truestep.engine.stopping import StopRequest
-from truestep.engine.totals import Means, add_to, averages
+from truestep.engine.totals import Extremes, Means, add_to, averages, figures, widen
 from truestep.tracking.progress import TrainingProgress
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,7 @@ class Position:
     seconds: float = 0.0
     latest: dict[str, float] = field(default_factory=dict)
     since_log: Means = field(default_factory=dict)
+    extremes_since_log: Extremes = field(default_factory=dict)
     whole_run: Means = field(default_factory=dict)
 
     def count(self, result: StepResult, examples: int) -> None:
@@ -51,6 +52,11 @@ class Position:
             add_to(self.since_log, {"loss": [loss, 1]})
             add_to(self.whole_run, {"loss": [loss, 1]})
         add_to(self.since_log, result.totals.metrics)
+        widen(self.extremes_since_log, result.totals.extremes)
+
+    @property
+    def unlogged(self) -> dict[str, float]:
+        return figures(self.since_log, self.extremes_since_log)
 
 
 @dataclass
@@ -91,7 +97,7 @@ class Loop:
         seconds = time.perf_counter() - self._started
         if unlabelled := state.global_step - int(position.whole_run.get("loss", [0, 0])[1]) - position.skipped_steps:
             log.warning(f"{unlabelled:,} of {state.global_step:,} steps had no labels, and changed nothing.")
-        unlogged = {name: it for name, it in averages(position.since_log).items() if name != "loss"}
+        unlogged = {name: it for name, it in position.unlogged.items() if name != "loss"}
         return (
             (unlogged and unlogged | {"num_tokens": state.num_input_tokens_seen})
             | {
@@ -164,8 +170,8 @@ class Loop:
     def _log_evaluate_save(self) -> None:
         args, state, position = self.schedule.args, self.callbacks.state, self.position
         self._sync_control()
-        if self._take_flag("should_log") and (means := averages(position.since_log)):
-            position.since_log = {}
+        if self._take_flag("should_log") and (means := position.unlogged):
+            position.since_log, position.extremes_since_log = {}, {}
             self.log(means | position.latest | {"num_tokens": state.num_input_tokens_seen} | self._skips)
             self._sync_control()
         if self.callbacks.control.should_evaluate:

@@ -24,6 +24,20 @@ def averages(means: Means) -> dict[str, float]:
     return {name: total / weight for name, (total, weight) in means.items() if weight}
 
 
+Extremes = dict[str, tuple[float, str]]
+"""Named minima and maxima, each as its value and "min" or "max"."""
+
+
+def widen(extremes: Extremes, more: Extremes) -> None:
+    for name, (value, kind) in more.items():
+        pick = min if kind == "min" else max
+        extremes[name] = pick(value, extremes.get(name, (value,))[0]), kind
+
+
+def figures(means: Means, extremes: Extremes) -> dict[str, float]:
+    return averages(means) | {name: value for name, (value, _) in extremes.items()}
+
+
 class Totals:
     """The loss terms and metrics of a step or of an evaluation. They stay on the device until they are read."""
 
@@ -36,6 +50,8 @@ class Totals:
         self._metrics: Means = {}
         self._unread: list[tuple[Any, object, torch.Tensor]] = []
         """Each tensor, after the container and the key to which its value is to be added."""
+        self._extremes: Extremes = {}
+        self._unread_extremes: list[tuple[str, torch.Tensor, str]] = []
 
     def count(self, batch: MicroBatch) -> None:
         self.tokens += batch.tokens
@@ -52,6 +68,7 @@ class Totals:
         for part in by_rank:
             total.tokens += part.tokens
             add_to(total._metrics, part.metrics)
+            widen(total._extremes, part.extremes)
             total._counts.update(part._counts)
             for unit, loss in part._loss_by_unit.items():
                 total._loss_by_unit[unit] += loss
@@ -69,6 +86,7 @@ class Totals:
         for name, (total, weight) in sums.metrics.items():
             self._metrics.setdefault(name, [0.0, 0.0])[1] += weight
             self._unread.append((self._metrics[name], 0, total.detach()))
+        self._unread_extremes += [(name, value.detach(), kind) for name, (value, kind) in sums.extremes.items()]
 
     @property
     def loss(self) -> float | None:
@@ -82,10 +100,16 @@ class Totals:
         self._read()
         return self._metrics
 
+    @property
+    def extremes(self) -> Extremes:
+        self._read()
+        return self._extremes
+
     def _read(self) -> None:
-        if self._unread:
-            device = self._unread[0][2].device
-            values = torch.stack([total.to(device, torch.float32) for _, _, total in self._unread]).tolist()
-            for (totals, key, _), value in zip(self._unread, values, strict=True):
-                totals[key] += value
-            self._unread.clear()
+        if tensors := [it for _, _, it in self._unread] + [it for _, it, _ in self._unread_extremes]:
+            values = iter(torch.stack([it.to(tensors[0].device, torch.float32) for it in tensors]).tolist())
+            for totals, key, _ in self._unread:
+                totals[key] += next(values)
+            for name, _, kind in self._unread_extremes:
+                widen(self._extremes, {name: (next(values), kind)})
+            self._unread, self._unread_extremes = [], []

@@ -25,7 +25,7 @@ from truestep.engine.comparison import Variant
 from truestep.engine.loader import Loader, Work
 from truestep.engine.memory import MemoryPlan
 from truestep.engine.schedule import Schedule
-from truestep.engine.totals import averages
+from truestep.engine.totals import figures
 from truestep.errors import InputError
 from truestep.models.adapters import check_adapted_once
 from truestep.models.changes import being_placed
@@ -263,7 +263,7 @@ class Task(ABC, Generic[Args]):
             totals = evaluation.evaluate(self.model, objective, parts(advance), self.processes, on_batch, on_part)
         seconds = time.perf_counter() - started
         return ({} if totals.loss is None else {"loss": totals.loss}) | {
-            **averages(totals.metrics),
+            **figures(totals.metrics, totals.extremes),
             "num_tokens": context.callbacks.state.num_input_tokens_seen,
             "runtime": seconds,
             "samples_per_second": seen / seconds,
