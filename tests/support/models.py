@@ -33,8 +33,41 @@ _FAMILIES = {
     "phimoe": _DECODER | {"sliding_window": 12, "num_local_experts": 2, "router_jitter_noise": 0.0},
     "llama4_text": _DECODER
     | {"intermediate_size_mlp": 48, "num_local_experts": 2, "no_rope_layers": [1, 0], "router_aux_loss_coef": 0.0},
-    "lfm2": _DECODER | {"layer_types": ["conv", "full_attention"]},
 }
+
+_TWO_KINDS = _DECODER | {"layer_types": ["linear_attention", "full_attention"]}
+_DELTA = _TWO_KINDS | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_DELTA |= {"linear_key_head_dim": 8, "linear_value_head_dim": 6}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_SHARED_EXPERT = _EXPERTS | {"shared_expert_intermediate_size": 8, "router_aux_loss_coef": 0.5}
+_MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 8}
+_QWEN3_5 = {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.75, "mrope_section": [1, 1, 1]}}
+HYBRIDS = {
+    "qwen3_5_text": _DELTA | _QWEN3_5,
+    "qwen3_5_moe_text": _DELTA | _QWEN3_5 | _SHARED_EXPERT,
+    "qwen3_next": _DELTA | _SHARED_EXPERT,
+    "lfm2": _DECODER | {"layer_types": ["conv", "full_attention"]},
+    "lfm2_moe": _DECODER | _EXPERTS | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "granitemoehybrid": _TWO_KINDS | _MAMBA2 | {"num_local_experts": 4, "shared_intermediate_size": 16},
+    "nemotron_h": {name: it for name, it in _DECODER.items() if name != "num_hidden_layers"}
+    | {"layers_block_type": ["mamba", "attention", "mlp"], "time_step_limit": (0.02, 0.3), "chunk_size": 8}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 4, "n_groups": 2},
+    "bamba": _DECODER | _MAMBA2 | {"attn_layer_indices": [1]},
+    "falcon_h1": _DECODER | _MAMBA2 | {"mamba_d_ssm": 64},
+    "zamba2": {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "n_mamba_heads": 4}
+    | {"layers_block_type": ["mamba", "hybrid"], "mamba_d_state": 4, "chunk_size": 8},
+    "olmo_hybrid": _DELTA,
+    "kimi_linear": _TWO_KINDS
+    | {"num_key_value_heads": 4, "mlp_layer_types": ["dense", "dense"], "linear_head_dim": 8, "linear_num_heads": 2}
+    | {"kv_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8},
+    "mamba2": {"hidden_size": 32, "num_hidden_layers": 2, "num_heads": 4, "head_dim": 16}
+    | {"state_size": 4, "n_groups": 2, "chunk_size": 8},
+    "jamba": _DECODER
+    | {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 4, "num_experts": 4}
+    | {"router_aux_loss_coef": 0.5},
+    "minimax": _TWO_KINDS | {"num_local_experts": 4, "block_size": 8, "router_aux_loss_coef": 0.5},
+}
+_FAMILIES |= HYBRIDS
 
 
 def tiny_model(family="llama", seed=0, **changes):

@@ -1,7 +1,9 @@
 """Causal attention over a token tree, as one of transformers' attention implementations."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +33,8 @@ class TreePattern:
         self._keys_a_node = cache(partial(keys_a_node, tree))
         self._tiles = cache(partial(Tiles, tree, device, is_fused=kernel != "eager"))
         self._blocks, self._branches = cache(partial(Blocks, tree, device)), cache(partial(Branches, tree, device))
+        self.for_mixers: Callable[[type], Any] = cache(lambda way: way(tree, device))
+        """Gives the tree as a hybrid model's convolutions and scans take it."""
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         dtype = compute_dtype(value)
