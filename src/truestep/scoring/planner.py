@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from truestep.data.examples import Example, TokenSequence, sequences_of, shared_length
 from truestep.data.step_shards import Partition, by_cost, in_runs
 from truestep.scoring.layouts import Layout, Packing
+from truestep.scoring.mixers.switching import Mixing
 from truestep.scoring.tree import sort_key
 
 # A CPU is little faster with more tokens than this in a forward pass, or twice as many in half precision; they would
@@ -76,6 +77,8 @@ class Planner:
     """Whether activations are in half precision."""
     reads_every_token: bool = False
     """Whether the model needs the tokens that no trained one follows."""
+    mixing: Mixing | None = None
+    """How a hybrid model's convolutions and scans follow the tree."""
 
     def plan(self, examples: Sequence[Example], budget: Budget, **reading: bool) -> list[SequenceBatch]:
         """Make micro-batches within the budget, but of at least one example. `reading` goes to `SequenceBatch`."""

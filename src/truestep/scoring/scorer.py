@@ -14,11 +14,11 @@ from transformers.utils import ModelOutput
 
 from truestep.data.examples import TokenSequence
 from truestep.models.precision import Precision
-from truestep.scoring.attention import attending_over_trees
 from truestep.scoring.effects import Effects, OwnLoss
 from truestep.scoring.fusing import FusedLayers, using_fused_layers
 from truestep.scoring.head import Head, VocabularyHead
-from truestep.scoring.layouts import Layout, Packing, has_pattern, lay_out
+from truestep.scoring.layouts import Layout, has_pattern, lay_out
+from truestep.scoring.mixers.switching import following_trees
 from truestep.scoring.planner import Planner, SequenceBatch
 from truestep.scoring.scores import LogitTransform, Scores, joined
 from truestep.scoring.watchers import Watchers
@@ -62,7 +62,7 @@ class Scorer:
     @contextmanager
     def ready_for(self, batch: SequenceBatch) -> Iterator[None]:
         """Switch the attention and the fused layers in. Keep it open for the backward pass, which may rerun layers."""
-        attention = attention_for(self.model, batch.layout, self.planner.packing)
+        attention = attention_for(self.model, batch.layout, self.planner)
         with attention, using_fused_layers(self.fused), self._watchers.checked():
             yield
 
@@ -115,8 +115,8 @@ class Scorer:
         head_input(self.model, self.head.module, inputs)
 
 
-def attention_for(model: nn.Module, layout: Layout, packing: Packing) -> AbstractContextManager[None]:
-    return attending_over_trees(model) if has_pattern(layout, packing) else nullcontext()
+def attention_for(model: nn.Module, layout: Layout, planner: Planner) -> AbstractContextManager[None]:
+    return following_trees(model, planner.mixing) if has_pattern(layout, planner.packing) else nullcontext()
 
 
 def head_input(model: nn.Module, head: nn.Module, model_inputs: dict[str, Any]) -> tuple[Tensor, ModelOutput]:

@@ -215,7 +215,9 @@ class Preparation:
             statistics.add("identical_rows", origin)
         if read.content is not None and not self.table.is_stream:
             self._prompt_keys.append(prompt_key(read.content))
-        fields = statistics.numbers_of(read.record.fields, origin)
+        fields: dict[str, object] = {**statistics.numbers_of(read.record.fields, origin)}
+        if is_long and self.recipe.keeps_cut_off and not self.truncate.keep_end:
+            fields["cut_off"] = whole[0].ids[limit:][:limit].tolist()
         source = read.record.fields if self.recipe.keeps_columns and not self.recipe.format_row else None
         return [Example(group, origin, fields, read.number, source=source) for group in groups]
 

@@ -49,6 +49,8 @@ class TokenRecipe:
     truncation: Truncation
     needs_every_sequence: bool = False
     """Whether a row is dropped too if just one of its sequences has nothing to train, as a pair is."""
+    keeps_cut_off: bool = False
+    """Whether a row whose end is cut has the next tokens in its field `cut_off`: up to `max_length` of them."""
     weight_column: str | None = None
     defers_numbers: bool = False
     encoding: str | None = None

@@ -119,6 +119,7 @@ class _TokenisedPass(Pass):
         super().__init__(cursor, preparation.table.name, seed, epoch)
         self._preparation, self._watching, self._seed = preparation, watching, seed
         self._taken = self._jumped = 0
+        self._is_one_for_one = True
         self._bookmark: Bookmark | None = None
         self._examples = watching(self._packed(given=0, dropped=0))
 
@@ -198,9 +199,10 @@ class _TokenisedPass(Pass):
         if (row := next(self._preparation.all_rows, None)) is None:
             return None
         self._taken += 1
+        self._is_one_for_one &= row.number + self._jumped == self._taken
         return row._replace(number=row.number + self._jumped)
 
     @property
     def _is_level(self) -> bool:
         """Whether each of the stream's rows has given one row here, and none has been read ahead."""
-        return 0 < self._taken == self._cursor.count
+        return self._is_one_for_one and 0 < self._taken == self._cursor.count
