@@ -1,6 +1,7 @@
 """Looks through a model's wrappers, and at what its `forward` takes."""
 
 import inspect
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -8,6 +9,8 @@ from functools import cached_property
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+
+_CLASSIFIER = re.compile("For(SequenceClassification|RewardModel)")
 
 
 def uncompiled(model: nn.Module) -> PreTrainedModel:
@@ -23,6 +26,16 @@ def has_adapter(model: nn.Module) -> bool:
     """Tell whether an adapter is in use. PEFT's wrapper outlasts one that has been merged in or unloaded."""
     is_in_layers = hasattr(getattr(model := uncompiled(model), "base_model", None), "targeted_module_names")
     return hasattr(base_model_of(model) if is_in_layers else model, "peft_config")
+
+
+def is_classifier(model: nn.Module) -> bool:
+    """Tell whether a model gives one row of logits for a whole sequence, as a reward model does."""
+    return any(_CLASSIFIER.search(it.__name__) for it in type(base_model_of(uncompiled(model))).__mro__)
+
+
+def head_of(model: PreTrainedModel) -> nn.Module | None:
+    """Return the layer that makes logits of each token's state: the vocabulary's, or a decoder classifier's."""
+    return getattr(base_model_of(model), "score", None) if is_classifier(model) else model.get_output_embeddings()
 
 
 def ends_of(model: nn.Module) -> list[nn.Module]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import nn
 from transformers import PreTrainedModel
 
-from truestep.models.parts import Signature
+from truestep.models.parts import Signature, head_of
 from truestep.models.precision import Precision
 from truestep.parallel.placing import needs_all_ranks
 from truestep.scoring.alterations import Alterations
@@ -82,7 +82,7 @@ def effects_of(model: PreTrainedModel, precision: Precision, earlier: Effects | 
     watchers = Watchers(watching, needs_all_ranks(model), caught, in_lockstep)
 
     # The fast path bypasses all that comes after the head's input, so it matters whose code is in or around the head.
-    head = model.get_output_embeddings()
+    head = head_of(model)
     in_head = {None, *(head.modules() if head is not None else ())}
     around = {None, model, *(it for it in model.modules() if head in it.modules())} - {head}
     code = [(it.module, str(it)) for it in acting] + [(it, f"the code of {name}") for it, name in found.layers.items()]

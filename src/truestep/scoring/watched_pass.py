@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 
 from truestep.data.examples import IGNORED_LABEL
 from truestep.models.modes import on_trial
-from truestep.models.parts import Signature
+from truestep.models.parts import Signature, head_of, is_classifier
 from truestep.models.precision import Precision
 from truestep.nested import map_tensors
 from truestep.scoring.alterations import Alterations
@@ -67,8 +67,9 @@ class WatchedPass:
             precision.autocast(),
             self._watching(model, found.hooks),
         ):
+            labelled = {} if is_classifier(model) else {"labels": self._labels.tensor}  # its loss is never trained
             try:
-                loss, logits = _loss_and_logits(model(**inputs, labels=self._labels.tensor, return_dict=True))
+                loss, logits = _loss_and_logits(model(**inputs, **labelled, return_dict=True))
             except Exception:  # it may take no labels; any other fault shows again in the probe
                 with suppress(Exception):
                     logits = _loss_and_logits(model(**inputs, return_dict=True))[1]
@@ -82,7 +83,7 @@ class WatchedPass:
 
     @contextmanager
     def _watching(self, model: PreTrainedModel, hooks: list[Hook]) -> Iterator[None]:
-        inner, head = Signature(model).model, model.get_output_embeddings()
+        inner, head = Signature(model).model, head_of(model)
         with calling_through(hooks, self._call), ExitStack() as stack:
             if head is not None:
                 stack.enter_context(head.register_forward_hook(self._see_head))
