@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from truestep.data.examples import TokenSequence
+from truestep.models.parts import head_of, is_classifier
 from truestep.models.precision import Precision
 from truestep.scoring.effects import Effects, OwnLoss
 from truestep.scoring.fusing import FusedLayers, using_fused_layers
@@ -57,7 +58,7 @@ class Scorer:
     def was_probed_on(self, model: PreTrainedModel) -> bool:
         """Tell whether this model was probed, with the same head. Resizing the embeddings may replace that."""
         head = self.head.module
-        return model is self.model and (isinstance(head, nn.Identity) or head is model.get_output_embeddings())
+        return model is self.model and (isinstance(head, nn.Identity) or head is head_of(model))
 
     @contextmanager
     def ready_for(self, batch: SequenceBatch) -> Iterator[None]:
@@ -123,13 +124,13 @@ def head_input(model: nn.Module, head: nn.Module, model_inputs: dict[str, Any]) 
     """Run the model. Returns its head's input as [tokens, width] (the logits, for an `nn.Identity`), and its output.
 
     The model's own `forward` runs, with whatever a family or an adapter does around the backbone, but its head
-    is left just one token to work on.
+    is left just one token to work on. A classifier's is cheap and keeps all, since the model picks one afterwards.
     """
     taken: list[Tensor] = []
 
     def take(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         taken.append(arguments[0])
-        return arguments[0][:1, :1], *arguments[1:]
+        return arguments if is_classifier(model) else (arguments[0][:1, :1], *arguments[1:])
 
     with head.register_forward_pre_hook(take):
         output = model(**model_inputs, use_cache=False, return_dict=True)

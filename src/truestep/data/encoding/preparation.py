@@ -11,7 +11,6 @@ import numpy as np
 from truestep.config.roles import normal
 from truestep.data.encoding import store
 from truestep.data.encoding.answers import has_an_empty_answer, weighs_a_question, why_nothing_is_trained
-from truestep.data.encoding.encoder import Encoder
 from truestep.data.encoding.packing import pack
 from truestep.data.encoding.recipe import TokenRecipe
 from truestep.data.encoding.statistics import DataStatistics, number_in
@@ -55,7 +54,7 @@ class Preparation:
         self.recogniser = Recogniser(recipe.formats, recipe.columns, recipe.weight_column, obeys_flags, own_reader)
         self._batcher = Batcher(recipe.tokenizer)
         options = recipe.completion_only, recipe.assistant_only, recipe.as_chat, recipe.day
-        self.encoder, self._summariser = Encoder(recipe.tokenizer, *options), Summariser()
+        self.encoder, self._summariser = recipe.encoder(recipe.tokenizer, *options), Summariser()
         self._longest_dropped = 0
         """The tokens of the longest row that is dropped for its length."""
         self._prompt_keys = array("q")
@@ -188,6 +187,10 @@ class Preparation:
             whole = [sequence[surplus:] for sequence in whole]
         whole = [sequence.weighted(read.weight) for sequence in whole]
         is_long = limit is not None and max(map(len, whole), default=0) > limit
+        if is_long and self.truncate.drops_long:
+            statistics.drop(f"with a text of over max_length={limit} tokens", origin)
+            self._longest_dropped = max(self._longest_dropped, *map(len, whole))
+            return []
         sequences = tuple(it for it in map(self.truncate, whole) if it.trained_count)
         if (templates := self.recipe.templates) and sequences:
             if all(missing := [templates.missing_from(it.ids) for it in sequences]):
@@ -213,9 +216,10 @@ class Preparation:
             statistics.add("cut_rows", origin)
         if needs_all and len(sequences) == 2 and np.array_equal(sequences[0].ids, sequences[1].ids):
             statistics.add("identical_rows", origin)
-        if read.content is not None and not self.table.is_stream:
+        if read.content is not None and getattr(read.content, "prompt", True) and not self.table.is_stream:
             self._prompt_keys.append(prompt_key(read.content))
         fields: dict[str, object] = {**statistics.numbers_of(read.record.fields, origin)}
+        fields |= getattr(read.content, "fields", {})
         if is_long and self.recipe.keeps_cut_off and not self.truncate.keep_end:
             fields["cut_off"] = whole[0].ids[limit:][:limit].tolist()
         source = read.record.fields if self.recipe.keeps_columns and not self.recipe.format_row else None

@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerBase
 
 from truestep import __version__
 from truestep.config import roles
+from truestep.data.encoding.encoder import Encoder
 from truestep.data.encoding.response_templates import ResponseTemplates
 from truestep.data.examples import TokenSequence
 from truestep.data.formats.catalog import Format
@@ -26,6 +27,8 @@ class Truncation:
     keep_end: bool = False
     splits_text: bool = False
     max_prompt_length: int | None = None
+    drops_long: bool = False
+    """Whether a row with a sequence over `max_length` is dropped, and not cut."""
 
     def surplus_of_prompt(self, sequences: list[TokenSequence]) -> int:
         """Count the first tokens to cut. The prompt is what comes before any sequence's first trained token."""
@@ -67,6 +70,7 @@ class TokenRecipe:
     shuffle_seed: int | None = None
     packing: tuple[int, str] | None = None
     """The length of a block, and the strategy."""
+    encoder: type[Encoder] = Encoder
 
     def key(self, table: Table) -> str | None:
         """Compute the cache's key, or None where the tokens depend on code that a key cannot describe."""
