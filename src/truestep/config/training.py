@@ -135,7 +135,7 @@ class RunArguments(DerivedProperties):
     restore_callback_states_from_checkpoint: bool = setting(
         False, "On resuming, give callbacks their stored arguments too. Their attributes are always restored."
     )
-    allow_changed: list[Literal["data", "batch", "reference", "base"]] | None = setting(
+    allow_changed: list[Literal["data", "batch", "reference", "base", "teacher"]] | None = setting(
         None, "What may differ from the checkpoint that is resumed."
     )
     metric_for_best_model: str | None = setting(None, "The eval metric that says which checkpoint is best.")

@@ -26,11 +26,11 @@ _SETTLED = (
     *("assistant_only_loss", "shuffle_dataset", "packing", "packing_strategy", "eval_packing"),
     *("columns", "encoding", "as_chat", "chat_template_path", "on_bad_row"),
     *("tf32", "neftune_noise_alpha", "dataset_kwargs", "max_prompt_length", "generation_config", "weight_column"),
-    "full_determinism",
+    *("full_determinism", "teacher_model_name_or_path", "teacher_model_revision", "teacher_model_init_kwargs"),
 )
 # Between processes. `device_map` names each one's GPU, and the check of output_dir is by what it holds.
 _MAY_DIFFER = (
-    *("disable_tqdm", "model_init_kwargs", "output_dir"),
+    *("disable_tqdm", "model_init_kwargs", "teacher_model_init_kwargs", "output_dir"),
     *("report_to", "run_name", "use_wandb", "wandb_init_kwargs"),
 )
 

@@ -89,7 +89,7 @@ class SequenceObjective(Generic[Args]):
 
     def loss(self, batch: Scored[Any]) -> Sums:
         """Sum each term of the loss over a micro-batch. By default it is the negative log-likelihood."""
-        return Sums({"nll": Term(-batch.scores.log_probs.sum(), "label_tokens")})
+        return Sums({"nll": Term(-batch.scores[0].sum(), "label_tokens")})
 
     def user_losses(self, batch: Scored[Any]) -> list[Tensor]:
         """Call just the loss functions that the user gave, so that they can be tried before step 1."""

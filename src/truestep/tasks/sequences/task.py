@@ -56,6 +56,7 @@ class LanguageModelTask(Task[Args]):
     """
 
     objective_class: type[SequenceObjective[Args]] = SequenceObjective
+    budgeting_class: type[Budgeting] = Budgeting
     balances_experts = True
     columns: tuple[str, ...] = ()
     """The numeric columns that the method reads. Every row must have them, and a resumed run the same values."""
@@ -93,6 +94,10 @@ class LanguageModelTask(Task[Args]):
     def reference_settings(self) -> ReferenceSettings | None:
         """Ask for a reference: the `ref_model`, or else the model as it was given. By default, only a `ref_model`."""
         return ReferenceSettings() if len(self.lm.sources) > 1 else None
+
+    def also_scored(self, examples: Prepared, schedule: Schedule | None) -> list[Example]:
+        """List what the reference is to score ahead besides the examples: for a run's steps, or for an evaluation."""
+        return []
 
     def objective(self) -> SequenceObjective[Args]:
         """Build the objective for the settings and the model as they are now."""
@@ -181,7 +186,8 @@ class LanguageModelTask(Task[Args]):
                 count = train_set.count or 0
                 takes_all = settings.precompute or not isinstance(schedule.sampler, StepOrder)  # or asking would draw
                 examples = train_set.fetch(list(range(count)) if takes_all else schedule.reached(count))
-                examples += [example for it in self.context.eval_sets.values() for example in _all_of(it)]
+                examples += self.also_scored(train_set, schedule)
+                examples += [example for it in self.context.eval_sets.values() for example in self._all_of(it)]
                 in_run.reference.precompute(examples, display.counter)
             is_replaced = Path(self.lm.sources[-1].name).resolve() == self.args._folder.resolve()
             has_own_loader = not hasattr(schedule.sampler, "indices")
@@ -195,7 +201,7 @@ class LanguageModelTask(Task[Args]):
             log.info(f"Memory: as in the checkpoint, micro-batches of at most {plan.room:,} tokens{remark}.")
         else:
             objective, optimizer = self.objective(), self.context.trainer.optimizer
-            plan = Budgeting(objective, optimizer, self.train_set, self.processes, checkpointing).plan()
+            plan = self.budgeting_class(objective, optimizer, self.train_set, self.processes, checkpointing).plan()
         self._room = plan.room  # which evaluations keep to as well
         return plan
 
@@ -234,7 +240,7 @@ class LanguageModelTask(Task[Args]):
         check_columns(self.columns_read(examples), "the eval set", examples.statistics)
         if (reference := objective.reference) and reference.settings.precomputes:
             with display.tidy():
-                reference.precompute(_all_of(examples), display.counter)
+                reference.precompute(self._all_of(examples), display.counter)
         yield objective
         if reference and reference.settings.sync_steps:
             reference.forget()
@@ -277,10 +283,11 @@ class LanguageModelTask(Task[Args]):
         reference = self.reference if self.reference_settings() else None
         return ReferenceInRun(reference, self.model, self.args._folder) if reference else None
 
-
-def _all_of(examples: ExampleSet) -> list[Example]:
-    """Fetch every example. A stream's are left to be scored as they come."""
-    return examples.fetch(list(range(examples.count or 0))) if isinstance(examples, Prepared) else []
+    def _all_of(self, examples: ExampleSet) -> list[Example]:
+        """Fetch all that the reference scores of an eval set. A stream's examples are scored as they come."""
+        if not isinstance(examples, Prepared):
+            return []
+        return examples.fetch(list(range(examples.count or 0))) + self.also_scored(examples, None)
 
 
 def _without_autocast(scorer: Scorer) -> Scorer:
