@@ -15,10 +15,10 @@ from transformers.utils import has_file
 
 from truestep.data.examples import Example
 from truestep.errors import InputError, explaining, one_line
-from truestep.models import classes
+from truestep.models import classes, classifiers
 from truestep.models.base_files import file_of
 from truestep.models.deferred import deferring, is_deferred, read_in
-from truestep.models.parts import base_model_of, base_weights
+from truestep.models.parts import base_model_of, base_weights, ends_of
 from truestep.models.stored_adapter import StoredAdapter
 from truestep.models.templates import grow_embeddings
 
@@ -40,17 +40,19 @@ class ModelSource:
         may_see: bool = False,
         *,
         is_for_merging: bool = False,
+        as_classifier: bool = False,
     ) -> None:
         """Read the model's config. `argument` is what messages call it, and `options` are for `from_pretrained`.
 
         With `may_see`, a vision-language model comes with its processor. One that `is_for_merging` may be of any kind.
+        With `as_classifier` it is a sequence classifier with one label, and a language model gets such a head.
         """
         self._argument, self._object = argument, None
         self._options = {"trust_remote_code": trust_remote_code, **_loading_options(options or {})}
         self._hub_options = {name: self._options[name] for name in _HUB_OPTIONS if name in self._options}
         self._file_options = {name: it for name, it in self._hub_options.items() if name != "trust_remote_code"}
         self._least_vocabulary, self._has_said_why = 0, False
-        self._is_for_merging = is_for_merging
+        self._is_for_merging, self.as_classifier = is_for_merging, as_classifier
         self._weak_object: weakref.ref[PreTrainedModel] | None = None
         self.adapter: StoredAdapter | None = None
         if isinstance(given, str | os.PathLike):
@@ -59,7 +61,9 @@ class ModelSource:
         elif isinstance(given, torch.nn.Module) and hasattr(given, "get_output_embeddings"):
             self._object, self.config = given, given.config
             self.name = self._base = self.config.name_or_path
-            if self.config.is_encoder_decoder or not given.can_generate():  # type: ignore[operator]
+            if as_classifier:
+                classifiers.check_loaded(given, argument)
+            elif self.config.is_encoder_decoder or not given.can_generate():  # type: ignore[operator]
                 raise InputError(f"{argument} is a {type(given).__name__}, not a causal language model.")
         else:
             raise InputError(f"{argument} must be a hub name, a folder or a transformers model, not {given!r:.80}.")
@@ -68,7 +72,8 @@ class ModelSource:
         """Whether the user has left the dtype of its weights open."""
         self.is_for_images = classes.is_for_images(self.config)
         self._sees = may_see and self.is_for_images
-        self.has_two_classes = not self.is_loaded and classes.has_two_classes(self.config)
+        is_a_classifier = as_classifier or (self.adapter and self.adapter.is_of_a_classifier)
+        self.has_two_classes = not (self.is_loaded or is_a_classifier) and classes.has_two_classes(self.config)
         self.is_whole = self.has_two_classes and not (self.adapter and self._fits_the_language_model(self.adapter))
         """Whether it is loaded with its vision tower, in a family that has a class without one too."""
 
@@ -106,7 +111,8 @@ class ModelSource:
     def check_fits(self, examples: Sequence[Example], virtual_tokens: int = 0) -> None:
         """Refuse tokens and positions for which the model has no embedding."""
         config = self.config.get_text_config()
-        positions = 0 if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", 0)
+        are_relative = getattr(config, "rope_parameters", None) or not getattr(config, "position_biased_input", True)
+        positions = 0 if are_relative else getattr(config, "max_position_embeddings", 0)
         positions = positions and positions - virtual_tokens
         vocabulary = max(config.vocab_size, self._least_vocabulary)
         for example in examples:
@@ -186,6 +192,8 @@ class ModelSource:
     def _from_pretrained(self, options: dict[str, Any]) -> PreTrainedModel:
         adapter, loader = self.adapter, classes.language_model_class(self.config, is_whole=self.is_whole)
         loader = transformers.AutoModelForImageTextToText if self._sees else loader
+        if self.as_classifier:
+            loader, options = transformers.AutoModelForSequenceClassification, options | {"num_labels": 1}
         with self._explaining_failure("cannot be loaded"):
             if adapter is None:
                 return loader.from_pretrained(self.name, **options)
@@ -223,7 +231,8 @@ class ModelSource:
         if not (folder / "config.json").exists():
             self.adapter = StoredAdapter.find(self.name, self._file_options)
         if self.adapter is not None:
-            if (task := self.adapter.config.get("task_type")) not in (None, "CAUSAL_LM") and not self._is_for_merging:
+            task = self.adapter.config.get("task_type")
+            if task not in (None, "CAUSAL_LM") and not (self._is_for_merging or self.as_classifier):
                 raise InputError(f"{self._argument} {self.name!r} is an adapter for {task}.")
             self._base = self.adapter.config.get("base_model_name_or_path") or ""
             with self._explaining_failure(f"is an adapter whose base model, {self._base!r}, cannot be read"):
@@ -237,7 +246,9 @@ class ModelSource:
         is_language_model = not config.is_encoder_decoder and (
             classes.is_causal(config) or classes.is_for_images(config)
         )
-        if not (is_language_model or self._is_for_merging):
+        if self.as_classifier:
+            classifiers.check_stored(config, self.adapter, self._options, f"{self._argument} {self.name!r}")
+        elif not (is_language_model or self._is_for_merging):
             raise InputError(f"{self._argument} {self.name!r} is a {config.model_type}, not a causal language model.")
         return config
 
@@ -252,7 +263,7 @@ def processor_files(model: PreTrainedModel) -> dict[str, bytes]:
 
 def _is_mostly_deferred(model: PreTrainedModel) -> bool:
     """Tell whether most weights are deferred, besides an adapter's and the embeddings and head, which may be grown."""
-    ends = {it for end in (model.get_input_embeddings(), model.get_output_embeddings()) for it in end.parameters()}
+    ends = {it for end in ends_of(model) for it in end.parameters()}
     weights = [it for it in base_weights(model).values() if it not in ends]
     return 2 * sum(it.numel() for it in weights if is_deferred(it)) >= sum(map(torch.numel, weights))
 

@@ -62,6 +62,10 @@ class StoredAdapter:
         return self._base_changes.get("class") or (self.config.get("auto_mapping") or {}).get("base_model_class")
 
     @property
+    def is_of_a_classifier(self) -> bool:
+        return self.config.get("task_type") == "SEQ_CLS" or "ForSequenceClassification" in (self.trained_as or "")
+
+    @property
     def vocabulary(self) -> int:
         """The number of tokens that it has rows for, which may be more than its base has. 0 if it has none."""
         rows = self.config.get("trainable_token_indices") or []

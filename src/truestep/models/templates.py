@@ -12,6 +12,7 @@ from transformers import AddedToken, AutoTokenizer, PreTrainedModel, PreTrainedT
 
 from truestep.data.encoding.chat import ChatTemplate
 from truestep.errors import InputError, explaining
+from truestep.models.parts import ends_of
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -71,7 +72,7 @@ def grow_embeddings(model: PreTrainedModel, size: int) -> None:
         model.resize_token_embeddings(size, mean_resizing=False)
     head = model.get_output_embeddings()
     with torch.no_grad():
-        for weight in dict.fromkeys([model.get_input_embeddings().weight, head.weight]):
+        for weight in dict.fromkeys(end.weight for end in ends_of(model)):
             old = weight[:old_size].float()
             noise = torch.randn(size - old_size, weight.shape[1], generator=torch.Generator().manual_seed(0))
             weight[old_size:] = old.mean(0) + 0.1 * old.std(0) * noise.to(old.device)
@@ -83,7 +84,7 @@ def training_rows(peft_config: "PeftConfig", model: PreTrainedModel, token_ids: 
     """Copy the config, so that those tokens' rows of the embeddings and of the head are trained too."""
     names = {module: name for name, module in model.named_modules()}
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    ends = [embeddings] if head.weight is embeddings.weight else [embeddings, head]
+    ends = [embeddings] if head is None or head.weight is embeddings.weight else [embeddings, head]
     whole = getattr(peft_config, "modules_to_save", None) or []
     wanted = [names[end] for end in ends if not any(names[end].endswith(name) for name in whole)]
     if not token_ids or not wanted:

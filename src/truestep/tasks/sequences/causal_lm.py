@@ -13,16 +13,18 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixi
 from truestep.config.language_model import LanguageModelArguments
 from truestep.distributed.joining import join
 from truestep.errors import InputError
+from truestep.models import classifiers
 from truestep.models.adapters import check_continues, virtual_tokens, with_adapter
 from truestep.models.classes import names_the_language_model_alone
 from truestep.models.deferred import move_unread, read_in
 from truestep.models.frozen import frozen_weights, hold_in_bf16
 from truestep.models.generation import adopt_generation_config, align_special_tokens, stop_where_trained
 from truestep.models.loading import ModelSource
-from truestep.models.parts import tokenizer_of
+from truestep.models.parts import is_classifier, tokenizer_of
 from truestep.models.precision import Precision, prepare_trained_weights
 from truestep.models.templates import adopt_template, training_rows
 from truestep.parallel.placing import between_steps, multiplied_weights, needs_all_ranks
+from truestep.scoring.classifiers import probe_classifier
 from truestep.scoring.effects import effects_of
 from truestep.scoring.probe import Rows, probe
 from truestep.scoring.reference.earlier_policy import EarlierPolicy
@@ -38,7 +40,10 @@ ONLY_AN_ADAPTER = "Quantised weights cannot be trained, only an adapter on them.
 
 
 class CausalLM:
-    """Reads the config and the tokenizer at once, and the weights only in `load`."""
+    """Reads the config and the tokenizer at once, and the weights only in `load`.
+
+    With `as_classifier`, the model has a head that gives one number for a sequence, and may be an encoder.
+    """
 
     def __init__(
         self,
@@ -50,11 +55,15 @@ class CausalLM:
         quantization_config: object = None,
         ref_model: object = None,
         may_see: bool = False,
+        as_classifier: bool = False,
     ) -> None:
         given = {"model": model} | ({} if ref_model is None else {"ref_model": ref_model})
         self._args, self._precision, self._peft_config, self._may_see = args, precision, peft_config, may_see
-        options = _loading_options(args, quantization_config, precision.device)
-        self.sources = [ModelSource(it, name, options, args.trust_remote_code, may_see) for name, it in given.items()]
+        options = loading_options(args.model_init_kwargs, args, quantization_config, precision.device)
+        self.sources = [
+            ModelSource(it, name, options, args.trust_remote_code, may_see, as_classifier=as_classifier)
+            for name, it in given.items()
+        ]
         policy = self.sources[0]
         if policy.is_whole and not policy.adapter and names_the_language_model_alone(peft_config):
             log.info("peft_config names layers as the language model alone has them, so no vision tower is loaded.")
@@ -95,15 +104,23 @@ class CausalLM:
                 self.processing_class.chat_template = self.tokenizer.chat_template
             for source in self.sources:
                 source.make_room_for(max(self._template_tokens, default=-1) + 1)
-        if (eos := getattr(args, "eos_token", None)) is not None:
-            if self.tokenizer is None or eos not in self.tokenizer.get_vocab():
-                raise InputError(f"eos_token={eos!r} is not one of the tokenizer's tokens.")
-            self.tokenizer.eos_token = eos
+        for name in ("eos_token", "pad_token") if policy.as_classifier else ("eos_token",):
+            if (token := getattr(args, name, None)) is not None:
+                if self.tokenizer is None or token not in self.tokenizer.get_vocab():
+                    raise InputError(f"{name}={token!r} is not one of the tokenizer's tokens.")
+                setattr(self.tokenizer, name, token)
+        if policy.as_classifier:
+            self.pad_with_eos()
 
     def pad_with_eos(self) -> None:
         """Give a tokenizer that lacks a pad token its EOS as that, as TRL does: scripts go on to pad with it."""
         if self.tokenizer is not None and self.tokenizer.pad_token is None and not getattr(self._args, "pad_token", 0):
             self.tokenizer.pad_token = self.tokenizer.eos_token
+
+    @property
+    def pad_token_id(self) -> int:
+        sources = self.tokenizer, self.sources[0].config.get_text_config()
+        return next((token for it in sources if (token := getattr(it, "pad_token_id", None)) is not None), 0)
 
     @property
     def findings(self) -> dict[str, str]:
@@ -128,7 +145,7 @@ class CausalLM:
                 join().gather(f"a change to the {role}'s hooks or layers, which every rank must make")
             if has_noise := bool(self._args.neftune_noise_alpha and self._args.layout == "auto" and role == "model"):
                 log.info("With neftune_noise_alpha each sequence has noise of its own, so no prefix is shared.")
-            scorer = probe(
+            scorer = (probe_classifier if is_classifier(model) else probe)(
                 model, self._precision, self._args.layout, role, effects=effects, rows=rows, may_share=not has_noise
             )
             # Each rank works out its own shard of a step, which needs all to have one layout.
@@ -137,6 +154,8 @@ class CausalLM:
     def load(self, digests: Digests | None = None, *, may_round: bool = True) -> nn.Module:
         """Load the policy, whose weights may stay deferred. `digests` receives those of weights that are rounded."""
         source = self.sources[0]
+        if source.as_classifier:
+            set_seed(self._args.seed)  # so that a new head is the same as TRL's, whatever the data's code has drawn
         rounds = may_round and self._rounds(source) and (self._peft_config is not None or source.adapter is not None)
         model = (source.load_deferred if rounds or self._args._is_sharded else source.load)(self._adapted)
         if rounds:
@@ -212,7 +231,10 @@ class CausalLM:
             peft_config.revision = self.sources[0].revision or peft_config.revision
         if self._template_tokens and peft_config is not None and not hasattr(model, "peft_config"):
             peft_config = training_rows(peft_config, model, self._template_tokens)
-        return with_adapter(model, peft_config)
+        if not self.sources[0].as_classifier:
+            return with_adapter(model, peft_config)
+        classifiers.train_the_head(model := with_adapter(model, classifiers.for_a_classifier(peft_config, model)))
+        return model
 
     def make_ready(self, model: PreTrainedModel, tags: list[str], *, takes_virtual_tokens: bool = False) -> None:
         self.tokenising.virtual_tokens = virtual_tokens(model)
@@ -226,7 +248,11 @@ class CausalLM:
             prepare_trained_weights(model, self._precision, self._args.learning_rate)
         adopt_generation_config(model, getattr(self._args, "generation_config", None))
         align_special_tokens(model, self.processing_class)
-        stop_where_trained(model, self.processing_class)
+        if self.sources[0].as_classifier:
+            classifiers.check_loaded(model, "model")
+            classifiers.check_pad_token(model, self.tokenizer)
+        else:
+            stop_where_trained(model, self.processing_class)
 
     def _check_same_tokens(self, reference: ModelSource) -> None:
         if self.tokenizer is not None and not reference.is_loaded and (theirs := reference.tokenizer()) is not None:
@@ -243,8 +269,11 @@ def _round(model: nn.Module, weights: list[nn.Parameter], digests: Digests | Non
     hold_in_bf16(model, weights)
 
 
-def _loading_options(args: LanguageModelArguments, quantization_config: object, device: torch.device) -> dict[str, Any]:
-    options = dict(args.model_init_kwargs or {})
+def loading_options(
+    given: dict[str, Any] | None, args: LanguageModelArguments, quantization_config: object, device: torch.device
+) -> dict[str, Any]:
+    """Turn a user's options for `from_pretrained` into those that load a model where this process trains."""
+    options = dict(given or {})
     if quantization_config is not None:
         options["quantization_config"] = quantization_config
     if options.get("use_cache") is False:  # as scripts pass it with gradient checkpointing

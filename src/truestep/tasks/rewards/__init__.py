@@ -1,0 +1,1 @@
+"""The parts of a reward model's task."""
