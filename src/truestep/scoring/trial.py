@@ -16,8 +16,9 @@ from truestep.models.precision import Precision, is_coarse, split_tolerance
 from truestep.parallel.placing import between_steps
 from truestep.scoring.fusing import FusedLayers, using_fused_layers
 from truestep.scoring.layouts import has_pattern, lay_out
+from truestep.scoring.mixers.switching import following_trees
 from truestep.scoring.planner import Planner
-from truestep.scoring.scorer import attention_for, head_input
+from truestep.scoring.scorer import head_input
 from truestep.scoring.tree import sort_key
 
 Ids = NDArray[np.int32]
@@ -77,10 +78,10 @@ class Trial:
             rows = self._states(self._rows, planner, self.precision) if self._rows else []
         except Exception as error:  # a family that does not expect these inputs can fail in any way
             return _reason(error)
-        if has_pattern(planner.layout, planner.packing) and not self.windows_handled:
+        if has_pattern(planner.layout, planner.packing) and not (self.windows_handled or planner.mixing):
             return "it does not use transformers' attention interface"
-        tolerance = 2e-2 if self._rounds_apart else 1e-5
-        if _gap(altered[-1], states[-1]) > tolerance or (self._needs_gradient and self._has_gradient_across(planner)):
+        tolerance, needs_gradient = 2e-2 if self._rounds_apart else 1e-5, self._needs_gradient or planner.mixing
+        if _gap(altered[-1], states[-1]) > tolerance or (needs_gradient and self._has_gradient_across(planner)):
             return "sequences would see each other"
         # The sequences are kept apart, so only its own answer can have changed this prompt.
         if _gap(altered[1][:_BEFORE_THE_CHANGE], states[1][:_BEFORE_THE_CHANGE]) > 10 * tolerance:
@@ -123,7 +124,8 @@ class Trial:
         pattern = laid_out.pattern
         self.windows_handled = pattern.windows_used if pattern else set()
         self.kernels_used = pattern.kernels_used if pattern else set()
-        with (self._state or nullcontext)(), attention_for(self.model, planner.layout, planner.packing):
+        switched = following_trees(self.model, planner.mixing) if pattern else nullcontext()
+        with (self._state or nullcontext)(), switched:
             with precision.autocast():
                 states = head_input(self.model, self.head, laid_out.model_inputs)[0]
             yield states.float().cpu(), laid_out.places
