@@ -14,14 +14,14 @@ from truestep.config.losses import (
     name_of,
     wrong_signature,
 )
-from truestep.config.pairs import PairArguments
+from truestep.config.reference import ReferenceArguments
 from truestep.config.values import setting
 
 _OF_THE_REFERENCE = ("precompute_ref_log_probs", "precompute_ref_batch_size", "ref_cache_dir", "sync_ref_model")
 
 
 @dataclass(kw_only=True)
-class DPOConfig(PairArguments):
+class DPOConfig(ReferenceArguments):
     """Settings of `DPOTrainer`, under TRL's names. Each argument is a field with its help; see docs/settings.md.
 
     Example:
@@ -41,17 +41,6 @@ class DPOConfig(PairArguments):
     discopop_tau: float = setting(0.05, "The temperature of `discopop`.", above=0)
     simpo_gamma: float = setting(0.5, "The margin that `simpo` aims at.")
 
-    precompute_ref_log_probs: bool | None = setting(
-        None, "Score with the reference before step 1, then let it go. Unset: yes, for the pairs that the run reaches."
-    )
-    precompute_ref_batch_size: int | None = setting(
-        None, "Pairs in one pass of the reference; never changes the step. Unset: sized by tokens.", least=1
-    )
-    ref_cache_dir: str | None = setting(None, "Where precomputed scores are cached. Unset: the user's cache folder.")
-    sync_ref_model: bool = setting(False, "Move the reference towards the policy now and then (TR-DPO).")
-    ref_model_sync_steps: int = setting(512, "Steps between those moves.", least=1)
-    ref_model_mixup_alpha: float = setting(0.6, "The share of the way that each goes.", least=0)
-
     @property
     def _needs_reference(self) -> bool:
         names = {loss if isinstance(loss, str) else "" for loss in self.loss_type}
@@ -61,9 +50,8 @@ class DPOConfig(PairArguments):
         yield from super()._conflicts()
         yield from self._loss_conflicts()
         yield from self._reference_conflicts()
-        for name in ("ld_alpha", "ref_model_mixup_alpha"):
-            if (getattr(self, name) or 0) > 1:
-                yield f"{name} must be at most 1, not {getattr(self, name)}."
+        if (self.ld_alpha or 0) > 1:
+            yield f"ld_alpha must be at most 1, not {self.ld_alpha}."
 
     def _loss_conflicts(self) -> Iterator[str]:
         every = [name_of(loss) for loss in self.loss_type]
@@ -95,13 +83,6 @@ class DPOConfig(PairArguments):
         for name in _OF_THE_REFERENCE:
             if getattr(self, name) and not self._needs_reference:
                 yield f"{name} has no effect: {' and '.join(map(name_of, self.loss_type))} needs no reference."
-        if self.sync_ref_model and self.precompute_ref_log_probs:
-            yield "precompute_ref_log_probs cannot be used with sync_ref_model, under which the reference changes."
-        if self.ref_cache_dir and (self.precompute_ref_log_probs is False or self.sync_ref_model):
-            yield "ref_cache_dir has no effect: only precomputed scores are cached."
-        for name in ("ref_model_sync_steps", "ref_model_mixup_alpha"):
-            if self._is_set(name) and not self.sync_ref_model:
-                yield f"{name} has no effect without sync_ref_model."
 
     def _is_set(self, name: str) -> bool:
         return getattr(self, name) != getattr(DPOConfig, name)

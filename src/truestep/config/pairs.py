@@ -30,7 +30,7 @@ class PairArguments(LanguageModelArguments, TrainingArguments):
     def _unused(self) -> Iterator[str]:
         yield from super()._unused()
         if self.label_names:
-            yield "label_names has no effect: the labels of a pair are its tokens."
+            yield "label_names has no effect: the labels of an answer are its tokens."
         if not self.dataloader_num_workers:
             options = "dataloader_prefetch_factor", "dataloader_multiprocessing_context"
             yield from self._unused_with("dataloader_num_workers", *options)
@@ -40,4 +40,4 @@ class PairArguments(LanguageModelArguments, TrainingArguments):
         if self.label_smoothing_factor:
             yield "label_smoothing_factor is not supported: set `label_smoothing`, with a loss that reads it."
         if self.predict_with_generate:
-            yield "predict_with_generate is not supported: a pair's predictions are its logits. See sample_prompts."
+            yield "predict_with_generate is not supported: the predictions are logits. See sample_prompts."

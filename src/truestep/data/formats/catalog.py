@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from truestep.config.roles import ALIASES, answer_names
-from truestep.data.formats import dialogues, logs, pairs, tokens, trees, votes
+from truestep.data.formats import dialogues, labels, logs, pairs, tokens, trees, votes
 from truestep.data.formats.added_tokens import MASKS_OF_A_PAIR, OF_A_PAIR
 from truestep.data.formats.content import Completions, Content, Dialogue, Text, TokenIds
 from truestep.data.formats.fields import Fields
+from truestep.data.formats.labels import LABEL, LABEL_NAMES, Labelled
 from truestep.data.formats.messages import UTTERANCE
 from truestep.data.formats.pairs import PAIR
 
@@ -35,6 +36,8 @@ class Format:
     """Tells it by the `role` of all of the first rows, where a row is one message."""
     regroup: Callable[[trees.Numbered, trees.ByRole], trees.Numbered] | None = None
     """Turns the rows into others, keyed by role, where a row is more or less than one dialogue."""
+    take_apart: Callable[[Content], list[Labelled]] | None = None
+    """Makes a row of each answer, where the content itself says which are good and which bad."""
     is_pair: bool = False
     is_basic: bool = False
     """Whether messages offer it to a user whose rows have no known shape."""
@@ -44,6 +47,11 @@ class Format:
     @property
     def name(self) -> str:
         return " + ".join(self.names_of(role)[0] for role in self.roles)
+
+    @property
+    def is_labelled(self) -> bool:
+        """Whether each answer is read with a label, which therefore rules no row out."""
+        return LABEL in self.roles or self.take_apart is not None
 
     def names_of(self, role: str) -> tuple[str, ...]:
         return self.names.get(role) or ALIASES.get(role, (role,))
@@ -195,6 +203,19 @@ def sft_formats(text_field: str = "text", as_chat: bool | None = None) -> list[F
 
 def pair_formats(as_chat: bool | None = None) -> list[Format]:
     return _formats(as_chat, is_pair=True)
+
+
+def labelled_formats(as_chat: bool | None = None) -> list[Format]:
+    """List the formats in which each answer is good or bad: pairs, an answer with a label, and labelled turns."""
+    answered = [
+        Format(("prompt_ids", "completion_ids"), labels.tokens_of_an_answer, ()),
+        *(it for it in _formats(as_chat, is_pair=False) if "completion" in it.roles or "messages" in it.roles),
+    ]
+    return [
+        *(replace(it, take_apart=labels.sides_of) for it in pair_formats(as_chat)),
+        *(replace(it, roles=(*it.roles, LABEL), names={**it.names, LABEL: LABEL_NAMES}) for it in answered),
+        _dialogue(fits=labels.has_labelled_turns, take_apart=labels.labelled_turns),
+    ]
 
 
 def _formats(as_chat: bool | None, *, is_pair: bool) -> list[Format]:

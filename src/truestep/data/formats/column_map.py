@@ -7,7 +7,8 @@ from functools import lru_cache
 from truestep.config.roles import columns_flag, normal
 from truestep.data.formats.catalog import Format
 from truestep.data.formats.content import Content
-from truestep.data.formats.fields import Fields, LeftOut, Unwanted
+from truestep.data.formats.fields import Fields, LeftOut, Unwanted, is_empty
+from truestep.data.formats.labels import LABEL, Labelled, label_of, last_answer
 from truestep.data.rows import RowError
 
 _ABSENT = object()
@@ -106,6 +107,15 @@ class ColumnMap:
                 column = path[0] if path else self.sources.get(problem.role, problem.role)
                 message += f". {columns_flag(self._chosen, ignore=column)} leaves the column out"
             raise RowError(re.sub("is null$", "is empty", message) if self._has_cells else message) from None
+
+    def labelled(self, fields: Fields, content: Content) -> list[Labelled]:
+        """List the answers of a row that has been read, each with its label."""
+        if self.format.take_apart:
+            return self.format.take_apart(content)
+        column, values = self.sources[LABEL], self.by_role(fields)
+        if is_empty(values.get(LABEL)):
+            raise RowError(f"field {column!r} is {'empty' if LABEL in values else 'missing'}")
+        return [Labelled(last_answer(content), label_of(values[LABEL], column))]
 
     def _find_paths(self, header: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
         """Find the keys that lead to each role's value in rows with this header, whose case may vary by row."""

@@ -11,6 +11,7 @@ from truestep.data.formats.catalog import Format, pair_formats, sft_formats
 from truestep.data.formats.column_map import ColumnMap
 from truestep.data.formats.content import Content, turns_of
 from truestep.data.formats.fields import LeftOut
+from truestep.data.formats.labels import LABEL, Labelled
 from truestep.data.formats.other_columns import OtherColumns
 from truestep.data.formats.recognition import Recognition
 from truestep.data.formats.trees import REMARK
@@ -27,7 +28,7 @@ OnFormat = Callable[[str, OtherColumns], None]
 
 
 class Read(NamedTuple):
-    """A row with its content, or with why it has none. The branches of a message tree may share a number."""
+    """A row with its content, or with why it has none. Rows that were made of one, as of a pair, share a number."""
 
     number: int
     record: Record
@@ -77,7 +78,7 @@ class Recogniser:
                     )
                 numbered = regroup(numbered, column_map.by_role)
             for record, number in numbered:
-                yield self._read(number, record, column_map, others)
+                yield from self._read(number, record, column_map, others)
 
     def _has_only_tokens(self, part: Part, head: list[Record]) -> bool:
         """Tell whether rows are tokenised, and have lost the columns that their tokens were made of."""
@@ -97,9 +98,9 @@ class Recogniser:
         of_tokens = (it for it in self.formats if it.roles[0] in ("input_ids", "prompt_ids"))
         return next((it for it in of_tokens if it.roles[0] in fields.tokens), None)
 
-    def _read(self, number: int, record: Record, column_map: ColumnMap | None, others: OtherColumns) -> Read:
+    def _read(self, number: int, record: Record, column_map: ColumnMap | None, others: OtherColumns) -> list[Read]:
         if record.problem:
-            return Read(number, record, None, record.problem)
+            return [Read(number, record, None, record.problem)]
         remarks: list[str] = []
         try:
             if column_map and column_map.format.regroup:  # its flags have gone to its turns
@@ -113,12 +114,23 @@ class Recogniser:
             else:
                 assert self.own_reader
                 content = self.own_reader(record)
+            is_labelled = bool(column_map and column_map.format.is_labelled)
+            answers = column_map.labelled(record.fields, content) if column_map and is_labelled else []
         except RowError as problem:
-            return Read(number, record, None, str(problem), isinstance(problem, LeftOut))
+            return [Read(number, record, None, str(problem), isinstance(problem, LeftOut))]
         for turn in turns_of(content):
             if len(turn) > 2 and column_map:
-                remarks += weigh_turn(turn, self.chosen, obeys_verdicts=not column_map.format.is_pair)
-        return Read(number, record, content, None, False, weight, remarks)
+                remarks += weigh_turn(turn, self.chosen, obeys_verdicts=not (column_map.format.is_pair or is_labelled))
+        whole = Read(number, record, content, None, False, weight, remarks)
+        return [_of_one_answer(whole, it) for it in answers] or [whole]
+
+
+def _of_one_answer(whole: Read, answer: Labelled) -> Read:
+    """Make the row of one answer, with its label as a number under the usual name."""
+    record = whole.record
+    origin = f"{record.origin}, {answer.place}" if answer.place else record.origin
+    record = record._replace(origin=origin, fields={**record.fields, LABEL: int(answer.is_good)})
+    return whole._replace(record=record, content=answer.content)
 
 
 def head_of(records: Iterator[Record]) -> list[Record]:

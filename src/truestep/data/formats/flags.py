@@ -80,6 +80,11 @@ def truth(value: object) -> bool | None:
     return _VALUES.get(_word(value))
 
 
+def is_a_judgement(value: object) -> bool:
+    """Tell whether a value means good or bad by itself, whatever its field is called."""
+    return _word(value) in _JUDGEMENTS
+
+
 def says_nothing(value: object) -> bool:
     """Tell whether a flag's value is empty, or a word for that."""
     return is_empty(value) or _word(value) in _NO_VERDICTS

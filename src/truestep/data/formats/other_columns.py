@@ -18,6 +18,7 @@ from truestep.data.formats.flags import (
     says_nothing,
     truth,
 )
+from truestep.data.formats.labels import LABEL, LABEL_NAMES
 from truestep.data.formats.text_columns import doubt_of_text
 from truestep.data.formats.trees import goes_to_the_turn
 from truestep.data.rows import RowError
@@ -66,6 +67,8 @@ class OtherColumns:
         thoughts = column_map.sources.get("reasoning") if column_map and "reasoning" not in chosen else None
         if thoughts in self._judged:
             self.notes += [f"{thoughts!r} is trained as reasoning. {self._ignoring(thoughts)} leaves it out."]
+        if column_map and LABEL in column_map.sources and likely_meaning(label := column_map.sources[LABEL]) is False:
+            self.notes += [f"an answer is bad where {label!r} is true."]
 
     def weigh(self, fields: Fields, remark: Callable[[str], None]) -> float:
         """Return a row's weight, or raise `LeftOut`."""
@@ -151,6 +154,8 @@ class OtherColumns:
     def _meaning_as_flag(self, column: str, values: list[object], rows: Sequence[Fields]) -> bool | None:
         if not self._obeys or not self._map or "train" in self._chosen:
             return None
+        if self._map.format.is_labelled and plain_name(column) in LABEL_NAMES:
+            return None  # a second label would rule out the bad answers, which are wanted too
         meaning = flag_meaning(column, values, beside_an_answer=self._has_one_answer)
         if meaning is None or plain_name(column) in ORDERS:
             return meaning

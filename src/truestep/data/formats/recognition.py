@@ -7,6 +7,7 @@ from truestep.config.roles import ABOUT_TRAINING, ALIASES, columns_flag, ignored
 from truestep.data.formats.catalog import Format, pair_formats, sft_formats
 from truestep.data.formats.column_map import ColumnMap, ambiguity, columns_by_role
 from truestep.data.formats.fields import is_empty
+from truestep.data.formats.labels import LABEL, are_labels, scale_of
 from truestep.data.formats.text_columns import holds_prose, is_surely_reasoning
 from truestep.data.reading.tables import Part, Record
 from truestep.errors import InputError, first_few, suggestion
@@ -41,7 +42,13 @@ class Recognition:
                     f"{self._part.name} is a message tree, whose rows --columns cannot pick or weight. "
                     "Give the answers a field 'weight'."
                 )
-            return self._map(candidate, found)
+            column_map = self._map(candidate, found)
+            if LABEL in found and (grades := scale_of(column_map.value(it.fields, LABEL) for it in self._head)):
+                raise InputError(
+                    f"{self._part.name}: {found[LABEL][0]!r} holds grades ({first_few([f'{it:g}' for it in grades], ', ', shown=6)}), "
+                    "but an answer must be either good or bad. Add a column 'label' that says which."
+                )
+            return column_map
         raise InputError(f"{self._head[0].origin}: {self._why_none_of(formats)}")
 
     def has_format(self, formats: Sequence[Format]) -> bool:
@@ -85,6 +92,8 @@ class Recognition:
                 if candidate.fits_speakers and has_answers:
                     continue  # each row is whole, and no mere message
                 found = columns_by_role(candidate, columns, self._named)
+                if len(rivals := found.get(LABEL, [])) > 1:  # `feedback` may be a comment beside the thumb
+                    found[LABEL] = [it for it in rivals if are_labels(self._values(it))] or rivals
                 if all(found[role] for role in candidate.roles) and self._map(candidate, found).fits(rows):
                     yield candidate, found
 
@@ -97,7 +106,7 @@ class Recognition:
         for role, column in self._named.items():
             if role not in (*candidate.roles, *candidate.optional):
                 return False
-            has_own_name = candidate.is_basic and role in candidate.names and role != "text"
+            has_own_name = candidate.is_basic and role in candidate.names and role not in ("text", LABEL)
             if has_own_name and normal(column) != normal(candidate.names[role][0]):
                 return False
         return True
@@ -119,7 +128,7 @@ class Recognition:
         def nearness(candidate: Format) -> tuple[int, bool, bool]:
             found = columns_by_role(candidate, self._columns, self._named)
             present = sum(bool(found.get(role)) for role in {*candidate.roles, "prompt"})
-            return present, "prompt" in candidate.roles, "text" in candidate.roles
+            return present, "prompt" in candidate.roles, not {"text", LABEL}.isdisjoint(candidate.roles)
 
         usable = list(filter(self._takes_named, formats))
         return max([it for it in usable if it.is_basic] or usable, key=nearness)
@@ -128,7 +137,7 @@ class Recognition:
         if (text_field := nearest.names.get("text", ("text",))[0]) != "text":
             yield f"No column is {text_field!r}: name the one with the text, as in `--dataset_text_field NAME`."
             return
-        if not nearest.is_pair and self.has_format(pair_formats()):
+        if not (nearest.is_pair or nearest.is_labelled) and self.has_format(pair_formats()):
             yield "They are pairs of answers, which dpo trains."
             better = [name for name in self._columns if normal(name) in ALIASES["chosen"]]
             if better and lacks == ["completion"]:
@@ -140,7 +149,9 @@ class Recognition:
             yield f"Say which is which, as in {columns_flag(self._chosen, **dict.fromkeys(lacks, 'NAME'))}."
         elif len(self._columns) == len(spare) == 1 and not nearest.is_pair and holds_prose(self._values(spare[0])):
             yield f"{columns_flag(self._chosen, text=spare[0])} trains the column as plain text."
-        if nearest.is_pair and self.has_format(sft_formats()):
+        if nearest.is_labelled and self.has_format(sft_formats()):
+            yield "If every answer is a good one, sft trains them."
+        elif nearest.is_pair and self.has_format(sft_formats()):
             yield "If the rows have only one answer each, sft trains them."
         if self._part.has_cells and len(lacks) == len(nearest.roles):
             yield "If the first row is no header, add one."

@@ -1,0 +1,55 @@
+"""Losses of answers that are each labelled good or bad. Each is a pure function that gives one loss an answer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from truestep.config.kto import KTOConfig
+from truestep.losses.tokens import no_columns
+
+
+@dataclass(frozen=True)
+class LabelledAnswers:
+    """Some answers, as a loss of `KTOTrainer` is given them. Each tensor has one entry an answer.
+
+    Args:
+        log_prob: Under the policy, summed over the answer's tokens.
+        log_ratio: `log_prob` less the reference's.
+        length: The answer's tokens.
+        label: True for a good answer.
+        kl: The whole step's estimate of the policy's KL divergence from the reference.
+
+    Example:
+        def logistic(answers, args):
+            lead = args.beta * (answers.log_ratio - answers.kl)
+            return softplus(torch.where(answers.label, -lead, lead))
+    """
+
+    log_prob: Tensor
+    log_ratio: Tensor
+    length: Tensor
+    label: Tensor
+    kl: float
+    _column: Callable[[str], Tensor] = field(default=no_columns, repr=False, compare=False)
+
+    def column(self, name: str) -> Tensor:
+        """Read the number that each answer's row has in the column `name`."""
+        return self._column(name)
+
+
+def kto(answers: LabelledAnswers, args: KTOConfig) -> Tensor:
+    """Ethayarajh et al. 2024, "KTO: Model Alignment as Prospect Theoretic Optimization"."""
+    return _value_missed(answers.log_ratio - answers.kl, answers.label, args.beta)
+
+
+def apo_zero_unpaired(answers: LabelledAnswers, args: KTOConfig) -> Tensor:
+    """D'Oosterlinck et al. 2024, "Anchored Preference Optimization and Contrastive Revisions"."""
+    return _value_missed(answers.log_ratio, answers.label, args.beta)
+
+
+def _value_missed(gain: Tensor, is_good: Tensor, beta: float) -> Tensor:
+    return (beta * (-gain).where(is_good, gain)).sigmoid()
+
+
+UNPAIRED_LOSSES = {"kto": kto, "apo_zero_unpaired": apo_zero_unpaired}

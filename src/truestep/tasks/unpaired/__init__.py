@@ -1,0 +1,1 @@
+"""The parts of KTO, which trains on answers that are each labelled good or bad."""
