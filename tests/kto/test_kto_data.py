@@ -155,7 +155,12 @@ def test_sft_still_leaves_the_bad_answers_out_and_shares_no_tokens_with_kto():
     ("good", "bad", "settings", "warning"),
     [
         (9, 3, {}, "desirable_weight between 0.333 and 0.444, or else undesirable_weight between 2.25 and 3."),
-        (2, 8, {"undesirable_weight": 2}, "desirable_weight between 8 and 10.7, or else undesirable_weight between 0.188"),
+        (
+            2,
+            8,
+            {"undesirable_weight": 2},
+            "desirable_weight between 8 and 10.7, or else undesirable_weight between 0.188",
+        ),
         (9, 3, {"undesirable_weight": 2.5}, None),
         (49, 51, {}, None),
         (4, 0, {}, "KTO learns from both kinds"),

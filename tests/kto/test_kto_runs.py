@@ -9,7 +9,7 @@ import peft
 import pytest
 import torch
 import trl
-from transformers import AutoModelForCausalLM, LlamaModel
+from transformers import AutoModelForCausalLM
 
 from support.kto import KTOConfig, KTOTrainer, build, labelled_rows, plain_step, trained, worse_reference
 from support.models import tiny_model
@@ -18,6 +18,8 @@ from support.runs import StopAt, history
 from support.text import rows
 from truestep import InputError
 from truestep.cli.main import main
+from truestep.scoring.scorer import Scorer
+from truestep.scoring.scores import Detail
 
 ROWS, PAIRS = labelled_rows(7), rows("chat pair", 6)
 SHUFFLED = {"train_sampling_strategy": "random", "global_batch_size": 4, "num_train_epochs": 2}
@@ -25,34 +27,35 @@ SHUFFLED = {"train_sampling_strategy": "random", "global_batch_size": 4, "num_tr
 
 @pytest.fixture
 def reference_passes(monkeypatch):
-    """For each pass of a reference with one layer, the step that had been reached."""
-    passes, forward = [], LlamaModel.forward
+    """The number of sequences in each pass of the reference, which is told by having one layer."""
+    passes, score = [], Scorer.__call__
 
-    def counted(model, *given, **named):
-        passes.extend([named] * (len(model.layers) == 1))
-        return forward(model, *given, **named)
+    def counted(scorer, batch, head):
+        if scorer.model.config.num_hidden_layers == 1 and head.detail == Detail.LOG_PROBS:
+            passes.append(len(batch.sequences))
+        return score(scorer, batch, head)
 
     tiny_model(num_hidden_layers=1).save_pretrained("reference")
-    monkeypatch.setattr(LlamaModel, "forward", counted)
+    monkeypatch.setattr(Scorer, "__call__", counted)
     return passes
 
 
 @pytest.mark.parametrize("changes", [{}, pytest.param({"dataloader_drop_last": True}, marks=pytest.mark.slow)])
-def test_the_reference_scores_all_before_step_1_and_nothing_in_a_second_run(reference_passes, said, changes):
+def test_the_reference_scores_all_before_step_1_and_nothing_in_a_second_run(reference_passes, changes):
     def run():
         class Watcher(StopAt):
             def on_step_begin(self, *_, **__):
-                seen.append(len(reference_passes))
+                seen.append(sum(reference_passes))
 
-        seen, options = [], SHUFFLED | {"global_batch_size": 5, "eval_strategy": "epoch"} | changes
+        seen, options = [], SHUFFLED | {"global_batch_size": 8, "eval_strategy": "epoch"} | changes
         built = build(PAIRS, ref_model="reference", eval_dataset=ROWS, callbacks=[Watcher(0)], **options)
-        reference_passes.clear()  # those of the probe
+        reference_passes.clear()
         built.train()
-        return history(built), set(seen), len(reference_passes)
+        return history(built), set(seen), sum(reference_passes)
 
     losses, seen, count = run()
     assert seen == {count} != {0}
-    assert changes or "38 sequences to score" in said()  # each of 19 rows and its mismatch once, in two epochs
+    assert changes or count == 2 * 19  # each of 19 rows and its mismatch once, in two epochs
     assert run() == (losses, {0}, 0)
 
 
@@ -101,7 +104,7 @@ def test_what_is_saved_is_what_was_trained(model_folder, has_adapter):
     assert (run.ref_model is None) == has_adapter
     run.save_model("saved")
     if has_adapter:
-        assert not main(["merge", "saved", "--output_dir", "merged"])
+        assert not main(["merge", "--model", "saved", "--output_dir", "merged"])
     loaded = AutoModelForCausalLM.from_pretrained("merged" if has_adapter else "saved")
     figures, plain = run.evaluate(ROWS), plain_step(loaded, tiny_model(), ROWS)[1]
     assert plain["rewards/margins"] > 0.01
@@ -135,7 +138,11 @@ def test_compute_metrics_and_predict_get_each_rows_logits_and_tokens():
 
 def test_it_takes_trls_arguments_and_settings():
     assert list(inspect.signature(KTOTrainer).parameters) == list(inspect.signature(trl.KTOTrainer).parameters)
-    theirs = {it.name: it.default for it in dataclasses.fields(trl.KTOConfig) if it.name in vars(trl.KTOConfig)["__annotations__"]}
+    theirs = {
+        it.name: it.default
+        for it in dataclasses.fields(trl.KTOConfig)
+        if it.name in vars(trl.KTOConfig)["__annotations__"]
+    }
     theirs.pop("_VALID_DICT_FIELDS", None)
     other = {name for name, default in theirs.items() if getattr(KTOConfig("out"), name) != default}
     assert other == {"train_sampling_strategy", "precompute_ref_log_probs", "pad_to_multiple_of"}

@@ -192,7 +192,9 @@ def labelled(kind, count, seed=0):
         (labelled("completion", 24), {"max_length": 12, "desirable_weight": 0.6, "beta": 0.3}),
         pytest.param(labelled("chat completion", 24), {"loss_type": "apo_zero_unpaired"}, marks=pytest.mark.slow),
         pytest.param(rows("pair", 1020), {"seed": 7}, marks=pytest.mark.slow),
-        pytest.param(rows("chat pair", 12), {"sync_ref_model": True, "ref_model_sync_steps": 2}, marks=pytest.mark.slow),
+        pytest.param(
+            rows("chat pair", 12), {"sync_ref_model": True, "ref_model_sync_steps": 2}, marks=pytest.mark.slow
+        ),
     ],
     ids=["pairs", "cut", "apo", "many pairs", "synced"],
 )

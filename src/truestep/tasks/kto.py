@@ -111,7 +111,9 @@ class KTOTask(LanguageModelTask[KTOConfig]):
         """Give each example its prompt with another's answer."""
         if not self.args._estimates_kl:
             return examples
-        is_trls = training and self.args.train_sampling_strategy == "sequential" and isinstance(self.train_set, Prepared)
+        is_trls = (
+            training and self.args.train_sampling_strategy == "sequential" and isinstance(self.train_set, Prepared)
+        )
         collected, cut = list(examples), self._truncation
         for place, other in partners(examples, as_drawn=is_trls).items():
             fields = {**examples[place].fields, MISMATCHED: mismatched(examples[place], examples[other], cut)}
@@ -180,7 +182,8 @@ def tokenised(tokenising: Tokenising, args: KTOConfig, dataset: object, name: st
 
 
 def _order(examples: Tokenised, args: KTOConfig) -> StepOrder:
-    assert isinstance(items := examples.items, Store)
+    items = examples.items
+    assert isinstance(items, Store)
     usual = len(items), args._step_size, args._order_seed, True, args.dataloader_drop_last
     if args.train_sampling_strategy == "sequential":
         return ShuffledOnce(*usual, row_numbers=[row for row, _ in outline(items)])

@@ -27,6 +27,7 @@ _NEVER_CALLED = {
     "pass a ref_model": ("compute_ref_log_probs", "_precompute_ref_logps"),
     "give a function as loss_type, which may do without the KL estimate": ("_compute_kl_logps",),
     "change the rows before you pass them": ("_prepare_dataset",),
+    "override evaluate, or pass compute_metrics": ("prediction_step", "get_eval_dataloader", "_get_eval_sampler"),
 }
 
 
@@ -91,7 +92,7 @@ class KTOTrainer(AsInTrl, BaseTrainer):
             self._task.take_ref_model(model)
 
     @property
-    def calculate_KL(self) -> bool:  # noqa: N802, as in TRL
+    def calculate_KL(self) -> bool:
         """Whether the loss has a KL estimate."""
         return self.args._estimates_kl
 

@@ -44,9 +44,10 @@ class Recognition:
                 )
             column_map = self._map(candidate, found)
             if LABEL in found and (grades := scale_of(column_map.value(it.fields, LABEL) for it in self._head)):
+                shown = first_few([f"{it:g}" for it in grades], ", ", shown=6)
                 raise InputError(
-                    f"{self._part.name}: {found[LABEL][0]!r} holds grades ({first_few([f'{it:g}' for it in grades], ', ', shown=6)}), "
-                    "but an answer must be either good or bad. Add a column 'label' that says which."
+                    f"{self._part.name}: {found[LABEL][0]!r} holds grades ({shown}), but an answer must be either good "
+                    "or bad. Give the rows a true or a false as their 'label'."
                 )
             return column_map
         raise InputError(f"{self._head[0].origin}: {self._why_none_of(formats)}")

@@ -13,7 +13,7 @@ def partners(step: Sequence[Example], *, as_drawn: bool) -> dict[int, int]:
     """Map the place of each row to that of the row whose answer its prompt gets: the one before it, in a ring.
 
     An answer to the same prompt is no mismatch. So unless the ring is to stay `as_drawn`, such neighbours are parted by
-    taking every prompt's first row, then every second row, and so on. A row that still follows its own prompt gets none.
+    taking every prompt's first row, then every second row, and so on. A row still after its own prompt gets none.
     """
     ring = list(range(len(step)))
     prompts = [place if as_drawn else _prompt(it.sequences[0]).tobytes() for place, it in enumerate(step)]

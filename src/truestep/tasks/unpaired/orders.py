@@ -15,7 +15,7 @@ _ROWS_UNPAIRED_TOGETHER = 1000  # by TRL, which lists their chosen answers and t
 
 @dataclass(frozen=True, eq=False)
 class ByPrompt(StepOrder):
-    """Shuffles prompts, each with its answers. Later epochs take the same steps in another order, unless `is_redrawn`."""
+    """Shuffles prompts, each with its answers. Later epochs only reorder the steps, unless `is_redrawn`."""
 
     prompts: NDArray[np.int64] = field(kw_only=True)
     """A key for each example, equal for those with the same prompt."""
