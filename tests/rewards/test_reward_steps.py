@@ -121,7 +121,8 @@ def test_predictions_are_each_rows_rewards_in_the_order_of_its_answers():
     found, plain = run.predict(RANKINGS), [plain_rewards(classifier(), it).tolist() for it in RANKINGS]
     for rewards, wanted in zip(found.predictions.tolist(), plain, strict=True):
         assert rewards == pytest.approx(wanted + [-100] * (len(rewards) - len(wanted)), abs=1e-5)
-    assert found.label_ids.tolist() == (best := [it["scores"].index(max(it["scores"])) for it in RANKINGS])
+    best = [it["scores"].index(max(it["scores"])) for it in RANKINGS]
+    assert found.label_ids.tolist() == best
     hits = [rewards.index(max(rewards)) == place for rewards, place in zip(plain, best, strict=True)]
     assert run.evaluate(RANKINGS)["eval_best"] == pytest.approx(sum(hits) / len(hits))
     assert found.metrics["test_losses"] == pytest.approx(found.metrics["test_loss"])

@@ -7,6 +7,7 @@ from truestep.config.language_model import LanguageModelArguments
 from truestep.config.training import TrainingArguments
 from truestep.config.values import setting
 
+_UPSTREAM = {name: it for name, it in LanguageModelArguments._upstream_settings.items() if name != "pad_token"}
 _NOT_SUPPORTED = {
     "a reward model does not generate": ("sample_prompts", "predict_with_generate", "generation_config"),
     "a comparison has no classes to smooth": ("label_smoothing_factor",),
@@ -21,9 +22,7 @@ class RewardConfig(LanguageModelArguments, TrainingArguments):
         RewardConfig("runs/reward", learning_rate=5e-5, center_rewards_coefficient=0.01)
     """
 
-    _upstream_settings = {
-        name: it for name, it in LanguageModelArguments._upstream_settings.items() if name != "pad_token"
-    }
+    _upstream_settings = _UPSTREAM
 
     learning_rate: float = setting(1e-4, "Peak learning rate.", least=0)
     max_length: int | None = setting(1024, "Drop a row that has a text of more tokens than this.", least=2)
