@@ -71,7 +71,7 @@ def test_an_odd_model_gets_the_fastest_path_that_is_exact(said, forward, layout,
         ("mixtral", "tree"),
         ("bloom", "padded"),
         ("mamba", "padded"),
-        ("lfm2", "padded"),
+        ("lfm2", "tree"),
     ],
 )
 def test_the_verdict_holds_for_small_weights_in_either_precision(family, layout, dtype):

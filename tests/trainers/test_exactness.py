@@ -18,8 +18,8 @@ from truestep.scoring import head, sdpa
 OBJECTIVES = ["sft", "dpo"]
 LAYOUT_OF = {
     **dict.fromkeys(["llama", "qwen3", "gpt2", "mistral", "gemma2", "granite"], "tree"),
-    **dict.fromkeys(["cohere", "phi", "gpt_oss", "mixtral"], "tree"),
-    **dict.fromkeys(["bloom", "mamba", "lfm2"], "padded"),
+    **dict.fromkeys(["cohere", "phi", "gpt_oss", "mixtral", "lfm2"], "tree"),
+    **dict.fromkeys(["bloom", "mamba"], "padded"),
     "falcon": "padded" if Version(transformers.__version__) < Version("5.24") else "packed",
 }
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from truestep.errors import InputError, first_few
 from truestep.models.modes import DropoutSwitch, attending_by, in_mode, is_flash, on_trial, without_functional_dropout
-from truestep.models.parts import Signature
+from truestep.models.parts import Signature, head_of, is_classifier
 from truestep.models.precision import Precision
 from truestep.scoring import limits
 from truestep.scoring.as_if_trained import AsIfTrained
@@ -23,6 +23,7 @@ from truestep.scoring.head import VocabularyHead
 from truestep.scoring.hooks import skipping
 from truestep.scoring.kernel_check import FLEX, VARLEN
 from truestep.scoring.layouts import Layout, Packing, has_pattern, lay_out
+from truestep.scoring.mixers.switching import Mixing, mixings_for
 from truestep.scoring.planner import Planner
 from truestep.scoring.recognising import norms_before_products
 from truestep.scoring.scorer import Scorer, head_input
@@ -102,6 +103,8 @@ def _with_limits(planner: Planner, trial: Trial, precision: Precision, own: str)
 
 def _describe(planner: Planner, failures: dict[str, str]) -> str:
     remarks = [f"not {layout}, as {reason}" for layout, reason in failures.items()]
+    if planner.mixing:
+        remarks.append(f"convolutions and scans run along its {planner.mixing}")
     if planner.row_limit:
         remarks.append(f"examples of over {planner.row_limit:,} tokens are padded")
     if planner.rope_limit:
@@ -127,14 +130,19 @@ def _choose_layout(
             log.warning("The model's layers draw random numbers in training mode, so it was probed in eval mode only.")
             trials[-1] = _further_trial(trial, rows, training=False)
 
+    mixings = mixings_for(trial.model, trial.precision.device)
+    if any(mixings) and len(trials) == 1:  # in training mode, a mixer may hand all its work to one kernel
+        trials.append(_further_trial(trial, list, training=True))
+        trials = trials[:1] if trials[-1].is_random() else trials
+
     failures: dict[str, str] = {}
     for layout, packing in layouts:
         if has_pattern(layout, packing) and failures:
             continue
         planner = Planner(layout, attention="eager" if own == "eager" else "sdpa", packing=packing)
         try:
-            failure = limits.failure_of_alora(alterations.invocations, layout)
-            failure = failure or next(filter(None, (it.failure(planner) for it in trials)), None)
+            if not (failure := limits.failure_of_alora(alterations.invocations, layout)):
+                planner, failure = _with_mixing(planner, trials, mixings)
         except NotCausal as error:
             if not (alterations.layers or effects.acting):
                 raise
@@ -145,6 +153,16 @@ def _choose_layout(
             return planner, {it: reason for it, reason in failures.items() if it != layout}
         failures[layout] = failure
     return alone, failures
+
+
+def _with_mixing(planner: Planner, trials: list[Trial], mixings: list[Mixing | None]) -> tuple[Planner, str | None]:
+    """Find the first way for the mixers to follow the layout with which it passes, or else why the last one fails."""
+    failure = None
+    for mixing in mixings if has_pattern(planner.layout, planner.packing) else [None]:
+        planner = replace(planner, mixing=mixing)
+        if not (failure := next(filter(None, (it.failure(planner) for it in trials)), None)):
+            break
+    return planner, failure
 
 
 def _further_trial(trial: Trial, rows: Rows, *, training: bool) -> Trial:
@@ -182,8 +200,11 @@ def _check_flash(model: PreTrainedModel, head: nn.Module, precision: Precision, 
 
 def _measure_head(model: PreTrainedModel, device: torch.device, effects: Effects) -> VocabularyHead:
     """Put known values in place of the head's output, and see which logits the model makes of them."""
-    module = model.get_output_embeddings()
+    module = head_of(model)
     inputs = lay_out([np.array([1], dtype=np.int32)], "alone", device).model_inputs
+    if module is not None and is_classifier(model):  # `classifiers.py` has measured it: a vocabulary of one
+        head_input(model, module, inputs)
+        return VocabularyHead(module, LogitTransform(), 1)
     tiny, huge = 2.0**-16, 2.0**40
     given: list[Tensor] = []
 

@@ -25,6 +25,8 @@ from truestep.parallel.placing import between_steps, buffer_bytes, needs_all_ran
 from truestep.scoring.flash import most_keys_a_node
 from truestep.scoring.head import workspace_bytes
 from truestep.scoring.layouts import has_pattern
+from truestep.scoring.mixers.branches import CHUNK
+from truestep.scoring.mixers.rows import MOST_KEPT
 from truestep.scoring.planner import Budget
 from truestep.scoring.sdpa import MOST_KEYS_KEPT
 from truestep.tasks.base import Checkpointing
@@ -70,7 +72,8 @@ class Budgeting:
         args, model, usable = self.args, self.scorer.model, _USABLE * free
         was_on = is_checkpointing(model)
         plain = self._growth(training=not was_on)  # in eval mode nothing is checkpointed
-        plain = plain._replace(linear=plain.linear + self._attention_copies)
+        copies = MOST_KEPT if self.scorer.planner.mixing else 1  # mixers keep more on a tree than on one sequence
+        plain = plain._replace(linear=copies * plain.linear + self._attention_copies)
         kept, is_on = plain, was_on or args._checkpoints_activations
 
         def fits(tokens: int) -> bool:
@@ -148,7 +151,8 @@ class Budgeting:
         config, planner = self._config, self.scorer.planner
         if not (is_a_gpu(self.scorer.precision.device) and has_pattern(planner.layout, planner.packing)):
             return 0
-        heads = config.num_attention_heads
+        if not (heads := getattr(config, "num_attention_heads", 0)):  # it has only mixers
+            return 0
         key_heads = getattr(config, "num_key_value_heads", None) or heads
         width = getattr(config, "head_dim", None) or config.hidden_size // heads
         most_heads = max(4 * (heads + key_heads), 2 * key_heads * most_keys_a_node(heads // key_heads))
@@ -158,7 +162,8 @@ class Budgeting:
         """Overestimate what a model of these shapes saves for its backward pass, without running it."""
         model, planner = self.scorer.model, self.scorer.planner
         floats = 3 * sum(sum(shape[-2:]) * math.prod(shape[:-2]) for shape in self._matrices)
-        floats *= 1 if planner.layout == "tree" else 16  # it may be a recurrent model, with a state for each token
+        if planner.layout != "tree" or planner.mixing:  # it may be a recurrent model, with a state for each token
+            floats *= 16
         makes_scores = any(getattr(it, name, None) for it in configs_of(model) for name in _NEEDS_WHOLE_SCORES)
         makes_scores |= planner.attention == "eager" or planner.layout != "tree"
         per_pair = (4 if makes_scores else 1) * getattr(self._config, "num_attention_heads", 1)
@@ -169,6 +174,7 @@ class Budgeting:
         """Measure on three short sequences. Only their last token is trained, as the head is counted apart."""
         scorer = self.scorer
         unit = 16 if scorer.precision.device.type == "cpu" else 128  # a GPU's kernels round their sizes up
+        unit = max(unit, CHUNK) if scorer.planner.mixing else unit  # within a chunk, a scan is quadratic
         unit = max(1, min(unit, (self._longest - 1) // 4))
         objective, sizes = SequenceObjective(scorer, self.args), {}
         try:
