@@ -1,0 +1,1 @@
+"""The parts of distillation: its teacher, the check of the vocabulary, and its objective."""
