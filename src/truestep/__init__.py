@@ -5,7 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from truestep.compat.datasets import DatasetConfig, DatasetMixtureConfig, ScriptArguments, get_dataset
 from truestep.compat.model_config import ModelConfig, get_peft_config, get_quantization_config
+from truestep.config.distillation import DistillationConfig
 from truestep.config.dpo import DPOConfig
+from truestep.config.kto import KTOConfig
+from truestep.config.reward import RewardConfig
 from truestep.config.orpo_cpo import CPOConfig, ORPOConfig
 from truestep.config.sft import SFTConfig
 from truestep.config.training import Seq2SeqTrainingArguments, TrainingArguments
@@ -18,7 +21,11 @@ if TYPE_CHECKING:
     from truestep.losses.preference import Answers
     from truestep.losses.report import LossReport
     from truestep.losses.tokens import Tokens
+    from truestep.losses.unpaired import LabelledAnswers
+    from truestep.trainers.distillation import DistillationTrainer
     from truestep.trainers.dpo import DPOTrainer
+    from truestep.trainers.kto import KTOTrainer
+    from truestep.trainers.reward import RewardTrainer
     from truestep.trainers.orpo_cpo import CPOTrainer, ORPOTrainer
     from truestep.trainers.sft import SFTTrainer
     from truestep.trainers.trainer import Seq2SeqTrainer, Trainer
@@ -33,7 +40,14 @@ __all__ = [
     "DataCollatorForCompletionOnlyLM",
     "DatasetConfig",
     "DatasetMixtureConfig",
+    "DistillationConfig",
+    "DistillationTrainer",
     "InputError",
+    "KTOConfig",
+    "KTOTrainer",
+    "LabelledAnswers",
+    "RewardConfig",
+    "RewardTrainer",
     "LossReport",
     "ModelConfig",
     "NonFiniteError",
@@ -58,9 +72,13 @@ __all__ = [
 # These import torch, which takes seconds that `truestep --help` should not.
 _LAZY_MODULES = {
     "Answers": "truestep.losses.preference",
+    "LabelledAnswers": "truestep.losses.unpaired",
     "Tokens": "truestep.losses.tokens",
     "DPOTrainer": "truestep.trainers.dpo",
     "SFTTrainer": "truestep.trainers.sft",
+    "KTOTrainer": "truestep.trainers.kto",
+    "RewardTrainer": "truestep.trainers.reward",
+    "DistillationTrainer": "truestep.trainers.distillation",
     "LossReport": "truestep.losses.report",
     "Trainer": "truestep.trainers.trainer",
     "Seq2SeqTrainer": "truestep.trainers.trainer",

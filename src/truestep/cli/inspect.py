@@ -1,6 +1,6 @@
 """`truestep inspect`: exactly what a run would train, with no weights loaded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from truestep.cli.job import Job
@@ -11,7 +11,7 @@ from truestep.errors import InputError
 @dataclass
 class Inspect:
     job_for: Callable[[str], Job]
-    """The job that `sft` or `dpo` would make of the same flags."""
+    """The job that a command would make of the same flags."""
     method: str | None
     json: bool = setting(False, "Print each example's tokens and mask as a line of JSON, and nothing else.")
     examples: int = setting(3, "How many examples to show.", least=0)
@@ -33,9 +33,13 @@ class Inspect:
         return 0
 
 
-def method_of(names: set[str], only_sft: set[str], only_dpo: set[str]) -> str | None:
-    """Name the method that the given settings belong to, if they tell."""
-    sft, dpo = sorted(names & only_sft), sorted(names & only_dpo)
-    if sft and dpo:
-        raise InputError(f"--{sft[0]} is a setting of sft, and --{dpo[0]} one of dpo. Give those of one.")
-    return "sft" if sft else "dpo" if dpo else None
+def method_of(names: set[str], takes: Mapping[str, set[str]]) -> str | None:
+    """Name the first method that `takes` all the given settings, or None if the rows must tell SFT from DPO."""
+    fitting = [method for method, its in takes.items() if names <= its]
+    if fitting:
+        return None if {"sft", "dpo"} <= set(fitting) else fitting[0]
+    nearest = max(takes, key=lambda method: len(names & takes[method]))
+    stray = min(names - takes[nearest])
+    owner = next(method for method, its in takes.items() if stray in its)
+    own = min(names & takes[nearest] - takes[owner])
+    raise InputError(f"--{own} is a setting of {nearest}, and --{stray} one of {owner}. Give those of one.")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from itertools import groupby
@@ -13,13 +14,15 @@ from rich.text import Text
 from transformers import PreTrainedTokenizerBase
 
 from truestep.cli.job import Job
-from truestep.data.examples import TokenSequence
+from truestep.cli.methods import METHODS
+from truestep.data.examples import Example, TokenSequence
+from truestep.data.formats.labels import LABEL
+from truestep.data.formats.rankings import MARGIN
 from truestep.data.reading.tables import Table
 from truestep.data.sets import ExampleSet
 from truestep.models.precision import Precision
-from truestep.tasks.pairs.task import tokenised_pairs
+from truestep.tasks.rewards.objective import ranks_of
 from truestep.tasks.sequences.causal_lm import CausalLM
-from truestep.tasks.supervised.texts import tokenised_texts
 from truestep.tracking.console import printable
 
 _BAR_WIDTH, _SHOWN_CHARACTERS = 40, 1200
@@ -33,24 +36,34 @@ _COUNTS = {
     "identical_rows": "  with chosen = rejected",
     "overlap_rows": "  with a prompt in train",
     "examples": "Examples",
+    "desirable_rows": "  good",
+    "undesirable_rows": "  bad",
     "tokens": "Tokens",
+}
+_NOT_SHOWN = {
+    **dict.fromkeys(("sft", "kto", "distill"), ("identical_rows",)),
+    "dpo": (),
+    "reward": ("cut_rows", "split_rows"),
 }
 
 
 def inspect(job: Job, train_rows: Table, eval_rows: Table | None, example_count: int, *, as_json: bool) -> None:
-    model = CausalLM(job.model, None, job.settings, Precision(torch.device("cpu")))
-    tokenised: Callable[..., ExampleSet] = tokenised_pairs if job.command == "dpo" else tokenised_texts
+    model = CausalLM(job.model, None, job.settings, Precision(torch.device("cpu")), as_classifier=job.command == "reward")
+    tokenised: Callable[..., ExampleSet] = pkgutil.resolve_name(METHODS[job.command].tokenised)
     sets = {train_rows.name: tokenised(model.tokenising, job.settings, train_rows, "--data", "train")}
     if eval_rows is not None:
         sets[f"{eval_rows.name} (eval)"] = tokenised(model.tokenising, job.settings, eval_rows, "--eval_data", "eval")
     try:
-        _print_json(sets[train_rows.name]) if as_json else _show(sets, job.command, model.tokenizer, example_count)
+        if as_json:
+            _print_json(sets[train_rows.name], job.command)
+        else:
+            _show(sets, job.command, model.tokenizer, example_count)
         sys.stdout.flush()
     except BrokenPipeError:  # as under `head`, which has what it wanted
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _print_json(examples: ExampleSet) -> None:
+def _print_json(examples: ExampleSet, method: str) -> None:
     for index in range(examples.count or 0):
         [example] = examples.fetch([index])
         # A sequence's first token is never trained, since nothing comes before it.
@@ -59,7 +72,29 @@ def _print_json(examples: ExampleSet) -> None:
             | ({} if it.weights is None else {"weights": it.weights.tolist()})
             for it in example.sequences
         ]
-        print(json.dumps({"row": example.row or None, "sequences": sequences}))
+        print(json.dumps({"row": example.row or None, "sequences": sequences} | _verdict(example, method)))
+
+
+def _verdict(example: Example, method: str) -> dict[str, Any]:
+    """Give what a loss reads of an example besides its tokens."""
+    if method == "kto":
+        return {"label": bool(example.fields[LABEL])}
+    if method == "reward":
+        return {"ranks": [1 + it for it in ranks_of(example)], "margin": example.fields.get(MARGIN, 0)}
+    return {}
+
+
+def _labels(example: Example, method: str) -> list[str]:
+    """Say what each of an example's sequences is."""
+    count, verdict = len(example.sequences), _verdict(example, method)
+    if method == "kto":
+        return ["good" if verdict["label"] else "bad"] * count
+    if method == "reward":
+        margin = f", margin {verdict['margin']:g}" if verdict["margin"] else ""
+        return [f"rank {it} of {count}{margin}" for it in verdict["ranks"]]
+    if method == "dpo":
+        return ["chosen", "rejected"]
+    return [f"sequence {n + 1} of {count}" for n in range(count)] if count > 1 else [""]
 
 
 def _show(sets: Mapping[str, ExampleSet], method: str, tokenizer: PreTrainedTokenizerBase, example_count: int) -> None:
@@ -79,12 +114,15 @@ def _show(sets: Mapping[str, ExampleSet], method: str, tokenizer: PreTrainedToke
             write(line)
 
     if shown := next(iter(sets.values())).sample(example_count):
-        write(f"Trained tokens are between {opening} and {closing}.")
+        is_whole = method == "reward"
+        write("Each text is scored as a whole." if is_whole else f"Trained tokens are between {opening} and {closing}.")
     for example in shown:
-        count = len(example.sequences)
-        labels = ["chosen", "rejected"] if method == "dpo" else [f"sequence {n + 1} of {count}" for n in range(count)]
-        for label, sequence in zip(labels, example.sequences, strict=True):
-            place = f"{example.origin}, {label}" if count > 1 else example.origin
+        for label, sequence in zip(_labels(example, method), example.sequences, strict=True):
+            place = f"{example.origin}, {label}" if label else example.origin
+            if is_whole:
+                write(f"\n{place}: {len(sequence):,} tokens", "bold")
+                write(next(_stretches(TokenSequence(sequence.ids, [False] * len(sequence)), tokenizer))[0])
+                continue
             write(f"\n{place}: {len(sequence):,} tokens, {sequence.trained_count:,} trained", "bold")
             parts = (
                 (f"{opening}{text}{closing}", "green") if is_trained else (text, "dim")
@@ -95,11 +133,13 @@ def _show(sets: Mapping[str, ExampleSet], method: str, tokenizer: PreTrainedToke
 
 def _figures(summary: dict[str, Any], method: str) -> Iterator[str]:
     tokens, trained, saved = summary["tokens"], summary["trained_tokens"], summary["tokens"] - summary["tree_tokens"]
-    yield f"Format: {summary['format']}, for {method.upper()}"
+    yield f"Format: {summary['format']}, for {METHODS[method].title}"
     for key, label in _COUNTS.items():
-        if key in summary and (key != "identical_rows" or method == "dpo"):
+        if key in summary and key not in _NOT_SHOWN[method]:
+            label = "  dropped" if (key, method) == ("dropped_rows", "reward") else label  # for their length too
             yield f"{label:<26}{summary[key]:>14,}"
-    yield f"{'  trained':<26}{trained:>14,}  {trained / tokens:.0%}"
+    if method != "reward":
+        yield f"{'  trained':<26}{trained:>14,}  {trained / tokens:.0%}"
     yield f"{'  saved by the tree':<26}{saved:>14,}  {saved / tokens:.0%}"
     if summary.get("is_weighted"):
         yield "The data weights the losses of some tokens. --json shows by how much."

@@ -1,4 +1,4 @@
-"""What `truestep sft` and `truestep dpo` are asked to do, and with which model."""
+"""What a command that trains is asked to do, and with which model."""
 
 import dataclasses
 from collections.abc import Iterator

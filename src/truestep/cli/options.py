@@ -6,13 +6,14 @@ from typing import Any, get_args
 from truestep.cli.inspect import Inspect, method_of
 from truestep.cli.job import Job, ModelFlags
 from truestep.cli.merge import Merge
-from truestep.cli.parser import ALIASES, METHODS, build_parser, flags_of
+from truestep.cli.methods import METHODS
+from truestep.cli.parser import ALIASES, build_parser, flags_of
 from truestep.cli.report import Report
 from truestep.compat.datasets import DatasetMixtureConfig
 from truestep.compat.recipes import read_recipe
 from truestep.config.base import declared_fields, init_names, raise_all
 from truestep.config.losses import LossName
-from truestep.config.values import checked
+from truestep.config.values import checked, choices_of, kind_of
 from truestep.errors import InputError, attempt, unknown_flags
 
 
@@ -22,7 +23,7 @@ def parse(arguments: Sequence[str]) -> Job | Inspect | Merge | Report:
     given = vars(flags)
     verifies = (command := given.pop("command")) == "verify"
     command = given.pop("method") if verifies else command
-    for name in ("data", "eval_data", "loss_type"):  # `inspect` reads DPO's list of losses, but SFT takes one name
+    for name in ("data", "eval_data", "loss_type"):  # `inspect` reads DPO's list of losses, but the others take one name
         if isinstance(value := given.get(name), list) and len(value) == 1:
             given[name] = value[0]
     problems = list(unknown_flags(unknown, [f"--{name}" for name in flags_of(command)], f"`truestep {command}`"))
@@ -52,7 +53,7 @@ def _job(command: str, values: dict[str, Any], problems: list[str], verifies: bo
     own = {name: value for name in of_job if (value := values.pop(name, None)) is not None}
     job_values = attempt(problems, _taken, Job, own, required) or {}
     lora, mixture = (built(kind, init_names(kind)) for kind in (ModelFlags, DatasetMixtureConfig))
-    settings = built(METHODS[command], values)
+    settings = built(METHODS[command].config, values)
     if settings and lora:
         settings.model_init_kwargs = attempt(problems, lora.added_to, settings.model_init_kwargs)
     job = Job(command, settings, lora, mixture, verifies, **job_values)
@@ -81,17 +82,20 @@ def _data_conflicts(job: Job) -> Iterator[str]:
 
 
 def _inspection(given: dict[str, Any]) -> Inspect:
-    """Build `inspect`, which takes the flags of both methods so that a training command is inspected as it stands."""
+    """Build `inspect`, which takes the flags of all methods so that a training command is inspected as it stands."""
     method, own = given.pop("method", None), _taken(Inspect, given)
     if own.get("json") and "examples" in own:
         raise InputError("--examples has no effect with --json, which prints them all.")
-    sft, dpo = set(flags_of("sft")), set(flags_of("dpo"))
+    takes = {name: set(flags_of(name)) for name in METHODS}
     problems: list[str] = []
-    values = _with_recipe(given, sft | dpo, problems)
+    values = _with_recipe(given, set().union(*takes.values()), problems)
     raise_all(problems)
     if isinstance(loss := values.get("loss_type"), list) or loss in get_args(LossName):
-        sft.discard("loss_type")
-    method = method or method_of(set(values), sft - dpo, dpo - sft)
+        takes["sft"].discard("loss_type")
+    elif loss in choices_of(kind_of(flags_of("kto")["loss_type"])):
+        takes["sft"].discard("loss_type")
+        takes["dpo"].discard("loss_type")
+    method = method or method_of(set(values), takes)
     return Inspect(lambda command: _job(command, dict(values), []), method, **own)
 
 

@@ -13,33 +13,32 @@ import truestep
 from truestep.cli.inspect import Inspect
 from truestep.cli.job import Job, ModelFlags
 from truestep.cli.merge import Merge
+from truestep.cli.methods import METHODS
 from truestep.cli.report import Report
 from truestep.compat.datasets import DatasetMixtureConfig
 from truestep.config.base import declared_fields
-from truestep.config.language_model import LanguageModelArguments
 from truestep.config.lora import LoraSettings
 from truestep.config.training import RunArguments, TrainingArguments, by_topic
 from truestep.config.values import Field, Flag, choices_of, declarations, kind_of, kinds_of
 from truestep.errors import InputError
 
-METHODS: dict[str, type[LanguageModelArguments]] = {"sft": truestep.SFTConfig, "dpo": truestep.DPOConfig}
 _SUMMARIES = {
-    "sft": "Fine-tune on texts, dialogues, or prompts with completions.",
-    "dpo": "Train on pairs of a chosen and a rejected answer.",
+    **{name: method.summary for name, method in METHODS.items()},
     "verify": "Compute one step whole and split, fast and plain, and print the differences. Trains and writes nothing.",
     "inspect": "Show exactly what a run would train: format, counts, lengths and examples. Loads no weights.",
     "merge": "Write an adapter and its base model as one plain model.",
     "report": "Write one page that overlays runs, and shows which of their settings differ.",
 }
 _CLASSES: dict[str, tuple[type, ...]] = {
-    **{name: (Job, ModelFlags, DatasetMixtureConfig, config_class) for name, config_class in METHODS.items()},
-    "inspect": (Job, Inspect, ModelFlags, DatasetMixtureConfig, *METHODS.values()),
+    **{name: (Job, ModelFlags, DatasetMixtureConfig, method.config) for name, method in METHODS.items()},
+    # DPO's come last and so win, since its loss_type is a list, which can hold any other's one name.
+    "inspect": (Job, Inspect, ModelFlags, DatasetMixtureConfig, *(it.config for it in METHODS.values()), truestep.DPOConfig),
     "merge": (Merge,),
     "report": (Report,),
 }
-ALIASES = {"model_name_or_path": "model", "dataset_name": "data"}
+ALIASES = {"model_name_or_path": "model", "dataset_name": "data", "teacher_model": "teacher_model_name_or_path"}
 _SHOWN_FIRST = (
-    *("model", "data", "output_dir", "eval_fraction", "learning_rate", "num_train_epochs"),
+    *("model", "teacher_model_name_or_path", "data", "output_dir", "eval_fraction", "learning_rate", "num_train_epochs"),
     *("per_device_train_batch_size", "global_batch_size", "max_length", "beta", "use_peft", "resume_from_checkpoint"),
 )
 _ABOUT_DATA = ("max_length", "truncation_mode", "columns", "encoding", "as_chat", "chat_template_path", "on_bad_row")
@@ -50,7 +49,9 @@ def flags_of(command: str) -> dict[str, Field]:
     """Return the fields that a command has flags for. Of two with one name, ours wins over an upstream setting."""
     fields = [field for kind in _CLASSES[command] for field in dataclasses.fields(kind) if field.metadata]
     flags = {field.name: field for field in fields} | {field.name: field for field in fields if field in declarations}
-    return {name: field for name, field in flags.items() if (name, command) != ("ref_model", "sft")}
+    if command in METHODS and not METHODS[command].has_reference:
+        del flags["ref_model"]
+    return flags
 
 
 class _Parser(argparse.ArgumentParser):
@@ -84,8 +85,9 @@ def _add_commands(parser: _Parser, dest: str, names: Iterable[str]) -> dict[str,
 
 def _add_training_flags(command: _Parser, method: str) -> None:
     command.description = f"{command.description} Flags take _ or -, and override the --config file."
-    command.usage = "%(prog)s --model NAME --data FILE --output_dir DIR [--config run.yaml] [--any_setting VALUE]"
     left, job = flags_of(method), declared_fields(Job)
+    models = "--model NAME --teacher_model NAME" if ALIASES["teacher_model"] in left else "--model NAME"
+    command.usage = f"%(prog)s {models} --data FILE --output_dir DIR [--config run.yaml] [--any_setting VALUE]"
 
     def taken(names: Iterable[str]) -> list[Field]:
         return [left.pop(name) for name in list(names) if name in left and left[name] in declarations]
@@ -99,7 +101,7 @@ def _add_training_flags(command: _Parser, method: str) -> None:
         "data": taken([*of_data, *_ABOUT_DATA, *declared_fields(DatasetMixtureConfig)]),
         "LoRA and quantised weights": taken(declared_fields(LoraSettings)),
         "model": taken([*job, *declared_fields(ModelFlags), "model_init_kwargs", "trust_remote_code"]),
-        method.upper(): taken(left),
+        f"for {METHODS[method].title}": taken(left),
     }
     for topic, fields in (topics | general).items():
         _add_flags(command.add_argument_group(topic), fields)
@@ -107,9 +109,9 @@ def _add_training_flags(command: _Parser, method: str) -> None:
 
 
 def _add_inspect_flags(command: _Parser) -> None:
-    command.description = f"{command.description} It also takes every flag of `truestep sft` and `truestep dpo`."
-    command.usage = "%(prog)s [sft|dpo] --model NAME --data FILE [--columns prompt=Q,completion=A] [--json]"
-    command.add_argument("method", nargs="?", choices=list(METHODS), default=None, help="Unset: dpo, for pairs.")
+    command.description = f"{command.description} It also takes every flag of the commands that train."
+    command.usage = f"%(prog)s [{'|'.join(METHODS)}] --model NAME --data FILE [--columns prompt=Q,completion=A] [--json]"
+    command.add_argument("method", nargs="?", choices=list(METHODS), default=None, help="Unset: sft, or dpo for pairs.")
     command.add_argument("--config", metavar="FILE", help="YAML file with the settings of a run.")
     shown = {*declared_fields(Job), *declared_fields(Inspect), *_ABOUT_DATA} - {"ref_model"}
     for name, field in flags_of("inspect").items():

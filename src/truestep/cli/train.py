@@ -1,4 +1,4 @@
-"""`truestep sft`, `truestep dpo` and `truestep verify`."""
+"""The commands that train, and `truestep verify`."""
 
 import logging
 import os
@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-import truestep
 from truestep.checkpoint.finding import tracker_ids
 from truestep.checkpoint.lock import locked
 from truestep.checkpoint.saving import Saver
 from truestep.cli.inputs import read_inputs
 from truestep.cli.job import Job
+from truestep.cli.methods import METHODS
 from truestep.compat.model_config import quantization_config
 from truestep.config.base import changed_names, notes_on_unused, own_values
 from truestep.data.reading.tables import is_hub_name
@@ -51,7 +51,7 @@ def _run(job: Job) -> int:
     train_rows, eval_rows = read_inputs(job)
     for note in _notes_on_unused(job, evaluates=eval_rows is not None):
         log.info(note)
-    trainer_class: Callable[..., Any] = truestep.SFTTrainer if job.command == "sft" else truestep.DPOTrainer
+    trainer_class: Callable[..., Any] = METHODS[job.command].trainer
     models = _adapter_arguments(job) | ({"ref_model": job.ref_model} if job.ref_model else {})
     trainer = trainer_class(job.model, args=job.settings, train_dataset=train_rows, eval_dataset=eval_rows, **models)
     if job.verifies:

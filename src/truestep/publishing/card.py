@@ -92,7 +92,7 @@ def card_text(
     origin = {
         "Base model": base,
         "Data": ", ".join(_listed(datasets, details.dataset_args)),
-        "Method": method.upper(),
+        "Method": method.upper() if len(method) <= 4 else method.capitalize(),  # an abbreviation, or a word
         "Steps": state.global_step,
         "Weights of the best step": best,
         "Epochs": state.epoch,

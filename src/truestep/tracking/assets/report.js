@@ -6,8 +6,12 @@
   const CHARTS = [
     ["Loss", ["loss"]],
     ["Rewards", ["rewards/chosen", "rewards/rejected"]],
+    ["Rewards", ["max_reward", "mean_reward", "min_reward"]],
     ["Reward margin", ["rewards/margins"]],
     ["Reward accuracy", ["rewards/accuracies"]],
+    ["KL estimate", ["kl"]],
+  ];
+  const LAST_CHARTS = [
     ["Learning rate", ["learning_rate"]],
     ["Gradient norm", ["grad_norm"]],
     ["Tokens a second", ["tokens_per_second"]],
@@ -105,6 +109,7 @@
       ["Loss", (run) => last(run, "loss")],
       ["Eval loss", (run) => last(run, "eval_loss")],
       ["Eval reward accuracy", (run) => last(run, "eval_rewards/accuracies")],
+      ["Eval accuracy", (run) => last(run, "eval_accuracy")],
       ["Tokens", (run) => last(run, "num_tokens") || undefined],
       ["Seconds", (run) => last(run, "train_runtime")],
     ]
@@ -119,10 +124,10 @@
   function charts() {
     const grid = section("Metrics", element("div", "grid"));
     const all = new Set(runs.flatMap((run) => Object.keys(run.lines)).map((name) => name.replace(/^eval_/, "")));
-    const others = [...all].filter((name) => !NEVER_CHARTED.test(name) && !CHARTS.some(([, names]) => names.includes(name)));
-    CHARTS.slice(0, 4).forEach(([title, names]) => chart(grid, title, names));
+    const others = [...all].filter((name) => !NEVER_CHARTED.test(name) && ![...CHARTS, ...LAST_CHARTS].some(([, names]) => names.includes(name)));
+    CHARTS.forEach(([title, names]) => chart(grid, title, names));
     others.filter((name) => !FOLDED.test(name)).forEach((name) => chart(grid, name[0].toUpperCase() + name.slice(1).replaceAll("_", " "), [name]));
-    CHARTS.slice(4).forEach(([title, names]) => chart(grid, title, names));
+    LAST_CHARTS.forEach(([title, names]) => chart(grid, title, names));
     if (!grid.children.length) grid.append(element("p", "faint", "Nothing has been logged yet."));
     const folded = others.filter((name) => FOLDED.test(name));
     if (!folded.length) return;
