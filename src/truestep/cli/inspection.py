@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 
 from truestep.cli.job import Job
 from truestep.cli.methods import METHODS
+from truestep.config.distillation import DistillationConfig
 from truestep.data.examples import Example, TokenSequence
 from truestep.data.formats.labels import LABEL
 from truestep.data.formats.rankings import MARGIN
@@ -23,6 +24,8 @@ from truestep.data.sets import ExampleSet
 from truestep.models.precision import Precision
 from truestep.tasks.rewards.objective import ranks_of
 from truestep.tasks.sequences.causal_lm import CausalLM
+from truestep.tasks.teaching.teacher import teacher_source
+from truestep.tasks.teaching.vocabulary import check_vocabulary
 from truestep.tracking.console import printable
 
 _BAR_WIDTH, _SHOWN_CHARACTERS = 40, 1200
@@ -36,8 +39,8 @@ _COUNTS = {
     "identical_rows": "  with chosen = rejected",
     "overlap_rows": "  with a prompt in train",
     "examples": "Examples",
-    "desirable_rows": "  good",
-    "undesirable_rows": "  bad",
+    "desirable_rows": "  labelled good",
+    "undesirable_rows": "  labelled bad",
     "tokens": "Tokens",
 }
 _NOT_SHOWN = {
@@ -48,7 +51,11 @@ _NOT_SHOWN = {
 
 
 def inspect(job: Job, train_rows: Table, eval_rows: Table | None, example_count: int, *, as_json: bool) -> None:
-    model = CausalLM(job.model, None, job.settings, Precision(torch.device("cpu")), as_classifier=job.command == "reward")
+    model = CausalLM(
+        job.model, None, job.settings, Precision(torch.device("cpu")), as_classifier=job.command == "reward"
+    )
+    if isinstance(job.settings, DistillationConfig) and job.settings.teacher_model_name_or_path:
+        check_vocabulary(model.sources[0], model.tokenizer, teacher_source(None, job.settings, torch.device("cpu")))
     tokenised: Callable[..., ExampleSet] = pkgutil.resolve_name(METHODS[job.command].tokenised)
     sets = {train_rows.name: tokenised(model.tokenising, job.settings, train_rows, "--data", "train")}
     if eval_rows is not None:
