@@ -7,7 +7,7 @@ GPU_CHECK_JSON ?= runs/gpu-check.json
 GPU_CHECK_FLAGS ?=
 WHEELS ?= .wheels
 
-.PHONY: setup demo test test-slow test-real test-adapters test-lowest test-installs lint fuzz docs bench bench-quick bench-own-loss gpu-check gpu-wheels results soak constraints
+.PHONY: setup demo test test-slow test-real test-adapters test-lowest test-installs lint fuzz docs bench bench-quick bench-hybrids bench-own-loss gpu-check gpu-wheels results soak constraints
 
 setup: $(INSTALLED)
 
@@ -57,6 +57,9 @@ bench: setup
 bench-quick: setup
 	$(BIN)/python benchmarks/against_trl.py $(DATA) --workloads short-pairs --repeats 1 $(BENCH_FLAGS)
 
+bench-hybrids: setup
+	$(BIN)/python benchmarks/hybrids.py $(DATA) $(BENCH_FLAGS)
+
 bench-own-loss: setup
 	$(BIN)/python benchmarks/own_loss.py $(DATA) $(BENCH_FLAGS)
 
@@ -77,6 +80,10 @@ results: setup
 	$(BIN)/python benchmarks/loss_curves.py $(DATA)
 	$(BIN)/python benchmarks/banking77.py $(DATA)
 	$(BIN)/python benchmarks/sft_then_dpo.py $(DATA)
+	$(BIN)/python benchmarks/reward_model.py $(DATA)
+	$(BIN)/python benchmarks/kto_beside_dpo.py $(DATA)
+	$(BIN)/python benchmarks/distil_360m.py $(DATA)
+	$(BIN)/python benchmarks/count_shapes.py
 
 soak: setup
 	$(BIN)/python benchmarks/soak.py

@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 from statistics import geometric_mean, median
 
-from workloads import ENCODER, HEADLINE, MODEL, WORKLOADS
+from workloads import FURTHER_METHODS, HEADLINE, MODEL, WORKLOADS
 
 from losses import LOSS_TOLERANCE, loss_gap
 
@@ -24,7 +24,7 @@ def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     add, as_json = parser.add_argument, {"type": json.loads, "default": {}, "metavar": "JSON"}
     add("data", type=Path, help="the folder with the files that workloads.py names")
-    add("--workloads", nargs="+", choices=WORKLOADS, default=list(HEADLINE))
+    add("--workloads", nargs="+", choices=WORKLOADS, default=[*HEADLINE, *FURTHER_METHODS])
     add("--repeats", type=int, default=3)
     precision = parser.add_mutually_exclusive_group()
     for name, text in [("bf16", "the default on a device that is fast at it"), ("fp32", "the default elsewhere")]:
@@ -66,7 +66,7 @@ def model_for(options, folder):
         return folder
     from huggingface_hub import snapshot_download
 
-    for name in {MODEL if WORKLOADS[it].peer == "trl" else ENCODER for it in options.workloads}:
+    for name in {name for it in options.workloads for name in WORKLOADS[it].models}:
         snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"], ignore_patterns="*/*")
     return MODEL
 
@@ -130,8 +130,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         model = model_for(options, folder)
         ratios, gaps = zip(*(measure(name, model, options) for name in options.workloads), strict=True)
-    if len(ratios) > 1 and not options.alone:
-        print(f"geometric mean {geometric_mean(ratios):.2f}")
+    of_headline = [ratio for name, ratio in zip(options.workloads, ratios, strict=True) if name in HEADLINE]
+    if len(of_headline) > 1 and not options.alone:
+        print(f"geometric mean of SFT and DPO on text {geometric_mean(of_headline):.2f}")
     if max(gaps) > LOSS_TOLERANCE[options.precision]:
         sys.exit(f"The losses differ by {max(gaps):.1e}, so the two libraries did not do the same work.")
 

@@ -6,10 +6,11 @@ import os
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-from workloads import ENCODER, MAX_LENGTH, WORKLOADS, Classification
+from workloads import ENCODER, FURTHER_METHODS, MAX_LENGTH, MODEL, SEEING, TEACHER, WORKLOADS, Classification, Pictures
 
 from truestep.cli.allocator import tune_allocator
 
@@ -41,6 +42,12 @@ def run(library_name, name, data, model, device, precision, settings, times_the_
         common |= {"max_length": MAX_LENGTH}
         if not with_defaults:
             common |= {checkpointing_setting(config_class): False}
+    if isinstance(workload, Pictures):
+        from count_shapes import one_tile_processor
+
+        model, more, common["max_length"] = SEEING, {"processing_class": one_tile_processor()}, None
+    if workload.method == "Distillation":
+        common["teacher_model_name_or_path"] = TEACHER if model == MODEL else model
     if workload.lora:
         more["peft_config"] = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
 
@@ -53,10 +60,17 @@ def run(library_name, name, data, model, device, precision, settings, times_the_
 
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_CACHE_HOME"] = folder
-        args, step_seconds = config_class(output_dir=folder, **(common | settings)), []
+        settings, step_seconds = {"output_dir": folder} | common | settings, []
+        if (library_name, workload.method) == ("trl", "Distillation"):
+            from given_text import distiller, tokens_of
+
+            texts, teacher = [tokens_of(row, tokenizer) for row in rows], settings["teacher_model_name_or_path"]
+            build = partial(distiller, model, teacher, texts, settings, processing_class=tokenizer)
+        else:
+            build = partial(trainer_class, model=model, args=config_class(**settings), train_dataset=rows)
         transformers.set_seed(0)
         started = now(device)
-        trainer = trainer_class(model=model, args=args, train_dataset=rows, callbacks=[Clock()], **more)
+        trainer = build(callbacks=[Clock()], **more)
         autocasts = None if library_name == "truestep" else watch_autocast(trainer, device)
         trainer.train()
         result = {"seconds": now(device) - started, "step_seconds": step_seconds}
@@ -64,7 +78,8 @@ def run(library_name, name, data, model, device, precision, settings, times_the_
             sys.exit(f"{library_name} was to compute in {precision}, but whether autocast was on is {autocasts}.")
         result["peak_gb"] = peak_gb(device)
         result["losses"] = [row["loss"] for row in trainer.state.log_history if "loss" in row]
-        return result | (work_of(trainer, workload, device) if counts_work and not classifies else {})
+        counts_work &= not classifies and name not in FURTHER_METHODS
+        return result | (work_of(trainer, workload, device) if counts_work else {})
 
 
 def classifier(transformers, class_count):

@@ -38,9 +38,9 @@ def _wrapped(backend):
     )
 
 
-def save_random_model(config, tokenizer, folder, device):
+def save_random_model(config, tokenizer, folder, device, seed=0):
     """In bf16, as published models are."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder)

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_LENGTH = 1024
 SYSTEM_PROMPT_TOKENS = 500
@@ -26,6 +28,10 @@ class Workload:
     has_system_prompt: bool = False
 
     peer = "trl"
+
+    @property
+    def models(self):
+        return (MODEL, TEACHER) if self.method == "Distillation" else (MODEL,)
 
     def read(self, folder, tokenizer):
         def fits(row):
@@ -45,7 +51,7 @@ class Classification:
     step_size: int
     peers_micro_batch: int
 
-    method, peer, lora = "", "transformers", False
+    method, peer, lora, models = "", "transformers", False, (ENCODER,)
 
     def read(self, folder, tokenizer):
         """Rows from all over the file, which is sorted by class."""
@@ -54,6 +60,22 @@ class Classification:
         classes = sorted({row["category"] for row in table})
         rows = random.Random(0).sample(table, min(self.rows, len(table)))
         return [{**tokenizer(row["text"]), "label": classes.index(row["category"])} for row in rows]
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """Pairs of answers about a drawn picture."""
+
+    rows: int
+    step_size: int
+    peers_micro_batch: int
+
+    method, peer, lora, models = "DPO", "trl", False, (SEEING,)
+
+    def read(self, folder, processor):
+        from count_shapes import shape_rows
+
+        return shape_rows(self.rows, seed=0, pairs=True)
 
 
 def system_prompt(path, tokenizer):
@@ -108,9 +130,22 @@ HEADLINE = {
     "short-sft": Workload("SFT", "rasbt_instruction-data.json", instruction, 96, 32, 8),
     "long-sft": Workload("SFT", "gsm8k_test.jsonl", word_problem, 48, 16, 1),
 }
-WORKLOADS = HEADLINE | {
-    "lora-pairs": replace(HEADLINE["short-pairs"], lora=True),
-    "lora-sft": replace(HEADLINE["short-sft"], lora=True),
-    "system-prompt": replace(HEADLINE["short-sft"], rows=32, step_size=16, peers_micro_batch=1, has_system_prompt=True),
-    "banking77": Classification("banking77_train.csv", 1280, 64, 16),
+FURTHER_METHODS = {
+    "reward": replace(HEADLINE["short-pairs"], method="Reward", peers_micro_batch=4),
+    # A step counts answers, two to a pair. TRL has the step's KL estimate only if that is one micro-batch.
+    "kto": replace(HEADLINE["short-pairs"], method="KTO", rows=24, peers_micro_batch=16),
+    "distillation": replace(HEADLINE["short-sft"], method="Distillation"),
+    "image-pairs": Pictures(9, 3, 1),
 }
+WORKLOADS = (
+    HEADLINE
+    | FURTHER_METHODS
+    | {
+        "lora-pairs": replace(HEADLINE["short-pairs"], lora=True),
+        "lora-sft": replace(HEADLINE["short-sft"], lora=True),
+        "system-prompt": replace(
+            HEADLINE["short-sft"], rows=32, step_size=16, peers_micro_batch=1, has_system_prompt=True
+        ),
+        "banking77": Classification("banking77_train.csv", 1280, 64, 16),
+    }
+)

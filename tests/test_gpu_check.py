@@ -60,7 +60,16 @@ def test_trl_is_tuned_and_has_the_same_losses():
     pairs = results["speed"]["short-pairs"]["truestep"]
     assert pairs["reference_seconds"] > 0
     assert pairs["profile"]["kernels"]
-    assert [it["is_met"] for it in results["targets"]] == [None] * 4  # as workloads are missing
+    assert [it["is_met"] for it in results["targets"]] == [None] * 7  # as workloads are missing
+
+
+@pytest.mark.slow
+def test_the_further_methods_are_timed_beside_trl():
+    results = gpu_check("--parts speed --workloads reward kto distillation --trials 2", OPTIONAL)
+    assert [it["peer_trials"] for it in results["figures"].values()] == [2, 2, 2]
+    assert all(it["loss_gap"] < 1e-3 for it in results["figures"].values())
+    assert results["speed"]["kto"]["truestep"]["reference_seconds"] > 0
+    assert None not in [it["is_met"] for it in results["targets"][4:]]
 
 
 PARTS = """

@@ -36,6 +36,8 @@ GRADIENT_CASES = {"SFT": ("long-sft", 6, False), "DPO": ("dialogue-pairs", 4, Fa
 """The shape, the rows, and whether there is an adapter."""
 SHARE_FOR_CORRECTNESS = 0.3
 GB_FOR_A_JOB = 6
+SECONDS_FOR_A_METHOD = 60
+"""A method besides SFT and DPO is timed only if so much is left."""
 
 
 def parse_options():
@@ -107,13 +109,17 @@ class Check:
         """Each workload first gets one figure from each library. The time that is left goes to tuning the peer."""
         tried = {name: {} for name in self._options.workloads}
         for name in tried:
+            shape, peer = self._shapes[name], self.results["machine"]["peer"]
+            if shape.trains and self._runner.seconds_left < SECONDS_FOR_A_METHOD:
+                print(f"No time is left for {name}. Run it with --parts speed --workloads {name}.", flush=True)
+                continue
             runs = self.results["speed"][name] = {}
             job = Job(f"{name}, truestep", "gpu_check.speed:time_truestep", self._workload(name), limit=90)
             self._run_alone(job, runs, "truestep")
-            trial = search.first_trial(self.results["machine"]["peer"], self._shapes[name])
+            trial = search.first_trial(peer, shape)
             while trial and not search.fastest(tried[name]) and self._runner.seconds_left > 0:
                 self._try(name, trial, tried[name])
-                trial = search.next_trial(tried[name], self._shapes[name])
+                trial = search.next_trial(tried[name], shape)
         for _ in range(self._options.trials - 1):
             for name, trials in tried.items():
                 best = search.fastest(trials)

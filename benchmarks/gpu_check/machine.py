@@ -13,6 +13,11 @@ _LIBRARIES = {"torch", "triton", "transformers", "huggingface_hub", "peft", "acc
 SHALLOW_LAYERS = 2
 
 
+def teacher_of(model):
+    """The folder of a model of the same size, with other weights."""
+    return f"{model}-teacher"
+
+
 def prepare(report, config_file, model, shallow_model, needs_gpu):
     device = "cuda" if needs_gpu or torch.cuda.is_available() else "cpu"
     found = {str(it.name).lower().replace("-", "_"): it for it in reversed(list(metadata.distributions()))}
@@ -25,6 +30,7 @@ def prepare(report, config_file, model, shallow_model, needs_gpu):
 
     tokenizer = numeral_tokenizer(TOKENS.stop)
     save_random_model(read_config(config_file), tokenizer, model, device)
+    save_random_model(read_config(config_file), tokenizer, teacher_of(model), device, seed=1)
     save_random_model(read_config(config_file, num_hidden_layers=SHALLOW_LAYERS), tokenizer, shallow_model, device)
     try:
         for method in ("sft", "dpo"):

@@ -19,6 +19,8 @@ class Trial:
 
 def first_trial(library, shape):
     """Rows of one length need no padding and one plan, which is where cuDNN is at its best."""
+    if library == "plain" and shape.trains:  # the plain loop has only SFT and DPO
+        return None
     return Trial(library, shape.peers_micro_batch, cudnn=len(set(shape.prompt)) == 1)
 
 
@@ -31,7 +33,7 @@ def fastest(tried):
 def next_trial(tried, shape):
     """The most promising untried neighbour of the fastest so far, or None."""
     best = fastest(tried)
-    candidates = _neighbours(best, shape) if best else _remedies(*list(tried.items())[-1])
+    candidates = _neighbours(best, shape) if best else _remedies(*list(tried.items())[-1], shape)
     return next((it for it in candidates if it not in tried and 1 <= it.micro_batch <= shape.step_size), None)
 
 
@@ -43,11 +45,11 @@ def _neighbours(best, shape):
         yield replace(best, padding_free=True, cudnn=False)
 
 
-def _remedies(failed, found):
+def _remedies(failed, found, shape):
     if is_out_of_memory(found):
         yield replace(failed, micro_batch=failed.micro_batch // 2)
         yield replace(failed, checkpointing=True)
-    else:
+    elif not shape.trains:
         yield replace(failed, library="plain")
 
 

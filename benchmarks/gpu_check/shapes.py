@@ -26,10 +26,16 @@ class Shape:
     answers: tuple[tuple[int, ...], ...]
     answers_share: int = 0
     longest: int = MAX_LENGTH
+    trains: str | None = None
+    """The method, if it is neither SFT nor DPO."""
 
     @property
     def method(self):
-        return "DPO" if len(self.answers) == 2 else "SFT"
+        return self.trains or ("DPO" if len(self.answers) == 2 else "SFT")
+
+    @property
+    def examples_a_row(self):
+        return 2 if self.method == "KTO" else 1
 
     def shrunk(self):
         """Four rows a step at most, of at most a few hundred tokens."""
@@ -65,6 +71,11 @@ SHAPES = {
         (34, 40, 46, 116, 195, 334, 516, 550),
         ((5, 15, 27, 58, 95, 144, 245, 254), (5, 12, 21, 44, 76, 110, 157, 255)),
     ),
+}
+SHAPES |= {
+    "reward": replace(SHAPES["short-pairs"], trains="Reward"),
+    "kto": replace(SHAPES["short-pairs"], trains="KTO", step_size=64),
+    "distillation": replace(SHAPES["short-sft"], trains="Distillation"),
 }
 
 

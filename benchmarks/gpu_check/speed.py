@@ -15,14 +15,16 @@ from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback
 
 import truestep
 from gpu_check import plain_loop
+from gpu_check.machine import teacher_of
 from gpu_check.shapes import steps_of
 from truestep.data.examples import TokenSequence
 from truestep.scoring.reference.scores import Reference
 
 WARM_UP_STEPS, TIMED_STEPS = 2, 5
-LEARNING_RATE = {"SFT": 1e-5, "DPO": 1e-6}
+LEARNING_RATE = {"SFT": 1e-5, "DPO": 1e-6, "Reward": 1e-6, "KTO": 1e-6, "Distillation": 1e-5}
 _STEPS = WARM_UP_STEPS + TIMED_STEPS
 _KERNELS_KEPT = 25
+_WITH_A_REFERENCE = ("DPO", "KTO")
 
 
 class Clock(TrainerCallback):
@@ -94,25 +96,26 @@ class Profiler(TrainerCallback):
 def time_truestep(report, model, shape, device):
     """With its defaults, and one more step for the profile."""
     steps = steps_of(shape, _STEPS + 1)
-    report(**_work_of(model, steps, shape))
+    if not shape.trains:
+        report(**_work_of(model, steps, shape))
     trainer_class, rows = getattr(truestep, f"{shape.method}Trainer"), [it.as_text() for step in steps for it in step]
-    args = getattr(truestep, f"{shape.method}Config")("run", **_settings(shape, shape.step_size, device))
+    args = getattr(truestep, f"{shape.method}Config")("run", **_settings(model, shape, shape.step_size, device))
     clock, profiler = Clock(report, steps, device), Profiler(device)
     with _timing_the_reference(clock, device):
         trainer_class(model, args=args, train_dataset=rows, callbacks=[clock, profiler]).train()
-    if shape.method == "DPO" and not clock.reference_seconds:
+    if shape.method in _WITH_A_REFERENCE and not clock.reference_seconds:
         raise RuntimeError("The reference was not scored where it is timed, so the speed may leave it out.")
     report(profile=profiler.findings())
 
 
 def time_peer(report, model, shape, device, trial):
-    steps = steps_of(shape, _STEPS)
+    steps = steps_of(shape, _STEPS + 1)  # as truestep has, since KTO shuffles them all
     torch.backends.cuda.enable_cudnn_sdp(trial.cudnn)
     if trial.library == "trl":
         _train_with_trl(report, model, steps, shape, device, trial)
     else:
         clock, rate = Clock(report, steps, device), LEARNING_RATE[shape.method]
-        report(losses=plain_loop.train(model, steps, shape.method, trial, rate, device, clock))
+        report(losses=plain_loop.train(model, steps[:_STEPS], shape.method, trial, rate, device, clock))
 
 
 def _train_with_trl(report, model, steps, shape, device, trial):
@@ -120,23 +123,32 @@ def _train_with_trl(report, model, steps, shape, device, trial):
     import trl
 
     config_class, trainer_class = (getattr(trl, shape.method + part) for part in ("Config", "Trainer"))
-    options = {checkpointing_setting(config_class): trial.checkpointing, "padding_free": trial.padding_free}
-    options |= {"pad_to_multiple_of": 128 if trial.cudnn else None, "disable_tqdm": True}
-    args = config_class("run", **_settings(shape, trial.micro_batch, device), **options)
-    rows = datasets.Dataset.from_list([row.as_text() for step in steps for row in step])
-    clock, more = Clock(report, steps, device), {}
-    if shape.method == "DPO":  # left to itself, TRL would hold it in fp32 and cast it for each micro-batch
+    settings = _settings(model, shape, trial.micro_batch, device) | {"max_steps": _STEPS, "disable_tqdm": True}
+    settings |= {"output_dir": "run", checkpointing_setting(config_class): trial.checkpointing}
+    settings |= {"pad_to_multiple_of": 128} if trial.cudnn else {}
+    settings |= {"padding_free": True} if trial.padding_free else {}
+    rows, more = [row for step in steps for row in step], {"callbacks": [Clock(report, steps, device)]}
+    if shape.method in _WITH_A_REFERENCE:  # left to itself, TRL would hold it in fp32 and cast it for each micro-batch
         more["ref_model"] = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
-    trainer = trainer_class(model, args=args, train_dataset=rows, callbacks=[clock], **more)
+    if shape.method == "Distillation":
+        from given_text import distiller
+
+        trainer = distiller(model, teacher_of(model), [(it.prompt, *it.answers) for it in rows], settings, **more)
+    else:
+        dataset = datasets.Dataset.from_list([row.as_text() for row in rows])
+        trainer = trainer_class(model, args=config_class(**settings), train_dataset=dataset, **more)
     autocasts = watch_autocast(trainer, device)
     trainer.train()
     if autocasts != {True}:
         raise RuntimeError(f"TRL was to compute in bf16, but whether autocast was on is {autocasts}.")
 
 
-def _settings(shape, micro_batch, device):
-    schedule = {"learning_rate": LEARNING_RATE[shape.method], "lr_scheduler_type": "constant"}
-    return common_settings(shape.step_size, micro_batch, device, "bf16") | schedule | {"max_length": None}
+def _settings(model, shape, micro_batch, device):
+    """`micro_batch` counts rows, as the step's size does."""
+    sizes = (shape.examples_a_row * it for it in (shape.step_size, micro_batch))
+    settings = common_settings(*sizes, device, "bf16") | {"max_length": None}
+    settings |= {"learning_rate": LEARNING_RATE[shape.method], "lr_scheduler_type": "constant"}
+    return settings | ({"teacher_model_name_or_path": teacher_of(model)} if shape.method == "Distillation" else {})
 
 
 def _timing_the_reference(clock, device):

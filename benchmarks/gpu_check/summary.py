@@ -1,9 +1,11 @@
 """The findings in words: a few lines as each part ends, and at the end the figures beside the targets."""
 
+import operator
 from collections import Counter
+from functools import partial
 from statistics import geometric_mean, median
 
-from workloads import HEADLINE
+from workloads import FURTHER_METHODS, HEADLINE
 
 from gpu_check.jobs import OUT_OF_TIME
 from gpu_check.search import is_out_of_memory
@@ -49,8 +51,9 @@ def conclude(results):
         ran = {key: it for key, it in peers.items() if "tokens_per_second" in it and "error" not in it}
         if "tokens_per_second" in ours:
             speed = ours["tokens_per_second"]
-            share = speed * ours["flop"] / ours["tokens"] / rate
-            figures[name] = {"tokens_per_second": speed, "share_of_matmul_rate": share, "peak_gb": ours["peak_gb"]}
+            figures[name] = {"tokens_per_second": speed, "peak_gb": ours["peak_gb"]}
+            if "flop" in ours:
+                figures[name]["share_of_matmul_rate"] = speed * ours["flop"] / ours["tokens"] / rate
         if name in figures and ran:
             best = max(ran, key=lambda key: ran[key]["tokens_per_second"])
             figures[name] |= _comparison(ours, ran[best]) | {"peer": best, "peer_trials": len(ran)}
@@ -93,6 +96,10 @@ def _targets(figures):
             max,
             lambda it: it <= 0.5,
         ),
+        *(
+            target(f"{name} against TRL, at least {least}", "ratio", [name], min, partial(operator.le, least))
+            for name, least in {"reward": 2.5, "kto": 2.0, "distillation": 2.0}.items()
+        ),
     ]
 
 
@@ -112,7 +119,7 @@ def _faults(results, figures):
             is_excused = label != "truestep" and (is_out_of_memory(found) or OUT_OF_TIME in found.get("error", ""))
             if "error" in found and not is_excused:
                 yield f"{name}, {label}: {found['error']}"
-        if name in figures and "ratio" not in figures[name]:
+        if name in figures and "ratio" not in figures[name] and (name not in FURTHER_METHODS or len(runs) > 1):
             yield f"{name}: no run of the peer has ended"
         elif (gap := figures.get(name, {}).get("loss_gap", 0)) > LOSS_TOLERANCE["bf16"]:
             yield f"{name}: the losses differ from the peer's by {gap:.1e}"
@@ -123,7 +130,8 @@ def closing_lines(results):
     yield from (f"{name}: {_gradient(it)}" for name, it in results["gradients"].items() if "gradient_error" in it)
     yield f"\n{'':14} {'tokens/s':>9} {'matmul':>6} {'GB':>5} {'ratio':>5} {'memory':>6} {'loss gap':>8}  peer's best"
     for name, it in results["figures"].items():
-        own = f"{name:14} {it['tokens_per_second']:9,.0f} {it['share_of_matmul_rate']:6.0%} {it['peak_gb']:5.1f}"
+        share = format(it["share_of_matmul_rate"], ".0%") if "share_of_matmul_rate" in it else "-"
+        own = f"{name:14} {it['tokens_per_second']:9,.0f} {share:>6} {it['peak_gb']:5.1f}"
         if "ratio" in it:
             own += f" {it['ratio']:5.2f} {it['share_of_peers_memory']:6.0%} {it['loss_gap']:8.0e}"
             own += f"  {it['peer']} (of {it['peer_trials']})"
