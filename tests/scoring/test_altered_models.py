@@ -18,6 +18,7 @@ from support.runs import ForwardWatcher, GradientWatcher, history, trainer
 from support.text import token_rows
 from truestep import InputError
 from truestep.models.precision import Precision
+from truestep.scoring.mixers import switching
 from truestep.scoring.probe import probe
 
 ROWS, PAIRS = token_rows("sft", 4), token_rows("dpo", 4)
@@ -451,7 +452,10 @@ def hybrid(family):
 
 
 @pytest.mark.parametrize("family", _HYBRIDS)
-def test_a_leak_beside_experts_is_caught_in_bf16(family, said):
+@pytest.mark.parametrize("layout", ["tree", "padded"])
+def test_a_leak_beside_experts_is_caught_in_bf16(family, layout, said, monkeypatch):
+    if layout == "padded":  # as with a mixer of a kind that is not found
+        monkeypatch.setattr(switching, "mixers_of", lambda _: {})
     model, watcher = hybrid(family), GradientWatcher()
     rows = [{"input_ids": [10 + it, 50 + it, 90 + it], "labels": [-100, 50 + it, 90 + it]} for it in range(6)]
     expected = plain(model, lambda it: sft_loss(it, rows))
@@ -461,7 +465,10 @@ def test_a_leak_beside_experts_is_caught_in_bf16(family, said):
         gap(*both) for both in zip(watcher.gradients[0].split(ends), expected.split(ends), strict=True) if both[1].any()
     ]
     assert max(gaps) < 0.1  # for each weight, as those that leak have small gradients
-    assert "Layout of the model: padded (not tree, as sequences would see each other" in said()
+    # Jamba's scan is not one that goes by branch, and the probe must see that it leaks there.
+    on_the_tree = f"tree (convolutions and scans run along its {'paths' if family == 'jamba' else 'branches'}"
+    verdict = on_the_tree if layout == "tree" else "padded (not tree, as sequences would see each other"
+    assert f"Layout of the model: {verdict}" in said()
 
 
 def test_the_rounding_of_experts_is_not_taken_for_a_leak():
@@ -536,7 +543,7 @@ def test_all_ranks_follow_a_change_and_one_alone_may_watch(fsdp):
             assert all(weight.requires_grad and weight.grad is None for weight in run.model.parameters())
             forwards = ForwardWatcher(run.model)
             run.train()
-            assert forwards.layouts == {"padded"}
+            assert forwards.layouts == {"tree"}
         return gradients
 
     (first, second, third, fourth), model = values(2, train)[0], tiny_model()

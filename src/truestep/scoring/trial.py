@@ -152,7 +152,7 @@ class Trial:
             gradient = cast(Tensor, embedded[-1].grad).flatten(0, 1).cpu()
             return bool(gradient[np.setdiff1d(np.concatenate(others), own).tolist()].nan_to_num().any())
         except Exception:  # a kernel without a backward pass, in a model that is only evaluated
-            return False
+            return planner.mixing == "branches"  # which an unknown scan would cross, unlike the rows of paths
 
 
 def _reason(error: Exception) -> str:

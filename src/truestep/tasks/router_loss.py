@@ -65,6 +65,8 @@ def router_loss_of(
     """
     config = model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
     own = getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", None)) or 0.0
+    if getattr(config, "num_local_experts", None) == 0:  # as in Granite's dense hybrids, which keep a coefficient
+        own = 0.0
     adds_its_own = own and getattr(config, "output_router_logits", False)
     if not (adds_its_own or coefficient or (by_default and own and coefficient is None)):
         return None
@@ -81,8 +83,12 @@ def router_loss_of(
 def _matches_on_one_sequence(router_loss: RouterLoss, model: PreTrainedModel, device: torch.device) -> bool:
     if model.config.is_encoder_decoder or not router_loss.experts_per_token:
         return False
-    with torch.no_grad(), on_trial(model):
-        output = model(input_ids=torch.arange(1, 6, device=device)[None], output_router_logits=True, use_cache=False)
+    ids = torch.arange(1, 6, device=device)[None]
+    try:
+        with torch.no_grad(), on_trial(model):
+            output = model(input_ids=ids, output_router_logits=True, use_cache=False)
+    except IndexError:  # transformers' loss, where no layer has a router
+        return False
     if not isinstance(output.get("aux_loss"), Tensor) or not output.get("router_logits"):
         return False
     found = router_loss.imbalances(Routing(output["router_logits"], [np.arange(5)]))

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from truestep.models.devices import is_a_gpu
 from truestep.scoring.attention import TreePattern, attending_over_trees
+from truestep.scoring.hooks import tensors_in
 from truestep.scoring.mixers.branches import Branches, may_go_by_branch
 from truestep.scoring.mixers.paths import Paths, with_forwards
 
@@ -70,6 +71,14 @@ def _mixing_over_trees(model: nn.Module, mixing: Mixing) -> Iterator[None]:
     def note(layer: nn.Module, _: object, named: dict[str, Any]) -> None:
         patterns[layer] = next(filter(None, map(named.get, _PATTERNS)), None)
 
+    def note_for_backward(layer: nn.Module, _: object, output: object) -> None:
+        """Activation checkpointing may run a layer again without its hooks, and after a pass over another tree."""
+        for tensor in (it for it in tensors_in(output) if it.requires_grad):
+            tensor.register_hook(partial(restore, layer, patterns[layer]))
+
+    def restore(layer: nn.Module, pattern: TreePattern | None, _: object) -> None:
+        patterns[layer] = pattern
+
     def forward(mixer: nn.Module, own: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
         if (pattern := patterns.get(mixers[mixer])) is None:
             raise NotImplementedError("it does not hand extra arguments on to its layers")
@@ -79,4 +88,5 @@ def _mixing_over_trees(model: nn.Module, mixing: Mixing) -> Iterator[None]:
     with ExitStack() as hooks, with_forwards((it, partial(forward, it, it.forward)) for it in mixers):
         for layer in set(mixers.values()):
             hooks.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
+            hooks.enter_context(layer.register_forward_hook(note_for_backward))
         yield
