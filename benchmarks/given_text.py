@@ -8,14 +8,12 @@ from trl.experimental.gkd import GKDConfig, GKDTrainer
 def distiller(student, teacher, texts, settings, **more):
     """`texts` has the tokens of each prompt and its answer. `lmbda=0` among the settings picks the older trainer."""
     settings = {name: it for name, it in settings.items() if name not in ("max_length", "teacher_model_name_or_path")}
-    if settings["bf16"]:  # as truestep holds it
-        settings["teacher_model_init_kwargs"] = {"dtype": "bfloat16"}
+    settings["teacher_model_init_kwargs"] = {"dtype": "bfloat16" if settings["bf16"] else "float32"}  # as in truestep
     if "lmbda" in settings:
         rows = [
             {"prompt": "", "input_ids": prompt + answer, "completion_mask": [0] * len(prompt) + [1] * len(answer)}
             for prompt, answer in texts
         ]
-        settings.setdefault("teacher_model_init_kwargs", {"dtype": "float32"})
         args = GKDConfig(**{"beta": 1.0, "max_length": None} | settings)
         return GKDTrainer(student, teacher, args, train_dataset=datasets.Dataset.from_list(rows), **more)
 

@@ -7,17 +7,14 @@ import truestep
 from truestep.cli.job import Job, ModelFlags
 from truestep.compat.overrides import NEVER_CALLED
 from truestep.config.base import declared_fields
-from truestep.config.pairs import PairArguments
 from truestep.config.training import RunArguments, by_topic
 from truestep.config.upstream import UpstreamSetting
 from truestep.config.values import choices_of, kind_of
 
 MARK = "<!-- From here on, this page is written by docs/generate.py. -->"
-CLASSES = (
-    *("TrainingArguments", "Seq2SeqTrainingArguments", "SFTConfig", "DPOConfig", "ORPOConfig", "CPOConfig"),
-    *("ModelConfig", "ScriptArguments", "DatasetMixtureConfig", "DatasetConfig"),
-)
-OF_TRAINERS = CLASSES[:6]
+OF_METHODS = ("SFTConfig", "DPOConfig", "ORPOConfig", "CPOConfig", "KTOConfig", "RewardConfig", "DistillationConfig")
+OF_TRAINERS = ("TrainingArguments", "Seq2SeqTrainingArguments", *OF_METHODS)
+CLASSES = (*OF_TRAINERS, "ModelConfig", "ScriptArguments", "DatasetMixtureConfig", "DatasetConfig")
 
 
 def pages() -> dict[Path, str]:
@@ -31,21 +28,11 @@ def with_sections(page: Path, sections: dict[str, str]) -> str:
 
 
 def of_settings() -> dict[str, str]:
-    run, general, sft, dpo, model = (
-        declared_fields(kind)
-        for kind in (RunArguments, truestep.TrainingArguments, truestep.SFTConfig, truestep.DPOConfig, ModelFlags)
-    )
-    both = {name: field for name, field in sft.items() if name in dpo and name not in general}
-    pairs = without(declared_fields(PairArguments), general, both)
+    run, general, model = (declared_fields(it) for it in (RunArguments, truestep.TrainingArguments, ModelFlags))
+    methods = {name.removesuffix("Config"): declared_fields(getattr(truestep, name)) for name in OF_METHODS}
     groups = {f"Every trainer: {topic}": fields for topic, fields in by_topic(run.values()).items()} | {
         "Every trainer: batches and predictions": without(general, run),
-        "`SFTConfig`, `DPOConfig`, `ORPOConfig` and `CPOConfig`": both,
-        "`SFTConfig`": without(sft, general, both),
-        "`DPOConfig`, `ORPOConfig` and `CPOConfig`": pairs,
-        **{
-            f"`{kind.__name__}`": without(declared_fields(kind), general, both, pairs)
-            for kind in (truestep.DPOConfig, truestep.ORPOConfig, truestep.CPOConfig)
-        },
+        **by_owners(methods, general),
         "`ModelConfig` and the command line": {name: it for name, it in model.items() if name != "device_map"},
         "`DatasetMixtureConfig` and the command line": declared_fields(truestep.DatasetMixtureConfig),
         "`DatasetConfig`": declared_fields(truestep.DatasetConfig),
@@ -54,14 +41,28 @@ def of_settings() -> dict[str, str]:
     }
 
     def row(name, field) -> list[str]:
-        own = [(method, fields[name]) for method, fields in (("SFT", sft), ("DPO", dpo)) if name in run]
-        others = "".join(f"; {method}: `{it.default!r}`" for method, it in own if it.default != field.default)
+        own = [(method, its[name].default) for method, its in methods.items() if general.get(name) is field]
+        changed = grouped((method, repr(it)) for method, it in own if it != field.default)
+        others = "".join(f"; {names.replace('`', '')}: `{default}`" for names, default in changed)
         choices = ", ".join(f"`{it}`" for it in choices_of(kind_of(field)))
         meaning = field.metadata["help"] + (f" One of {choices}." if choices else "")
         return [f"`{name}`", f"`{field.default!r}`{others}" if field.default != "" else "", meaning]
 
     header = ["Setting", "Default", "Meaning"]
     return {title: table(header, (row(*it) for it in fields.items())) for title, fields in groups.items()}
+
+
+def by_owners(methods: dict[str, dict], general: dict) -> dict[str, dict]:
+    """Put each setting under the configs that have it alike, those that many share first."""
+    owned: dict = {}
+    for method, fields in methods.items():
+        for name, field in without(fields, general).items():
+            owned.setdefault((name, repr(field.default), field.metadata["help"]), (field, []))[1].append(method)
+    groups: dict = {}
+    for field, names in sorted(owned.values(), key=lambda it: -len(it[1])):
+        title = "Every method" if len(names) == len(methods) else ", ".join(f"`{it}Config`" for it in names)
+        groups.setdefault(title, {})[field.name] = field
+    return groups
 
 
 def without(fields: dict, *others: dict) -> dict:
@@ -101,6 +102,8 @@ def by_name(entries_of) -> Iterable[tuple]:
 def owners(kinds: list[str]) -> str:
     if tuple(kinds) == OF_TRAINERS:
         return "Every trainer's"
+    if tuple(kinds) == OF_METHODS:
+        return "Every method's"
     return ", ".join(f"`{it}`" for it in kinds if not (it.startswith("Seq2Seq") and "TrainingArguments" in kinds))
 
 

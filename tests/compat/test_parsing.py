@@ -36,6 +36,7 @@ from truestep.config.values import setting
 
 PEERS = {
     **{name: getattr(trl, name) for name in ("SFTConfig", "DPOConfig", "ModelConfig", "ScriptArguments")},
+    **{name: getattr(trl, name) for name in ("KTOConfig", "RewardConfig", "DistillationConfig")},
     **{name: getattr(transformers, name) for name in ("TrainingArguments", "Seq2SeqTrainingArguments")},
 }
 

@@ -11,9 +11,10 @@ import torch
 import trl
 import yaml
 from peft import AutoPeftModelForCausalLM
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from support import processes
+from support.models import tiny_model
 from support.oracle import flat_weights, gap
 from truestep import InputError
 from truestep.cli.main import main
@@ -97,6 +98,32 @@ def test_the_dpo_script_gives_the_model_that_it_gives_with_trl(script, dataset_f
         script("dpo", *as_recipe(settings), "--output_dir", package + "-out", package=package)
     first, ours, theirs = (flat_weights(loaded(it)) for it in (model_folder, "truestep-out", "trl-out"))
     assert gap(ours - first, theirs - first) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["kto", "reward"])
+def test_so_do_the_scripts_of_kto_and_reward_models(script, dataset_folder, model_folder, name):
+    settings = SETTINGS | {"model_name_or_path": model_folder, "dataset_name": dataset_folder("chat pair")}
+    settings |= {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1, "eval_strategy": "no"}
+    settings |= {"train_sampling_strategy": "sequential"}
+    for package in ("truestep", "trl"):
+        script(name, *as_recipe(settings), "--output_dir", package + "-out", package=package)
+    kind = AutoModelForSequenceClassification if name == "reward" else AutoModelForCausalLM
+    folders = model_folder, "truestep-out", "trl-out"
+    first, ours, theirs = (flat_weights(kind.from_pretrained(it).model) for it in folders)
+    assert gap(ours - first, theirs - first) < 1e-4
+
+
+@pytest.mark.slow
+def test_the_distillation_script_gives_the_model_of_the_command(script, dataset_folder, model_folder):
+    tiny_model(seed=1).save_pretrained("teacher")
+    settings = SETTINGS | {"model_name_or_path": model_folder, "dataset_name": dataset_folder("chat completion")}
+    recipe = as_recipe(settings | {"teacher_model_name_or_path": "teacher"})
+    script("distillation", *recipe, "--output_dir", "script")
+    assert main(["distill", *recipe, "--output_dir", "command"]) == 0
+    first, ours, commands = (flat_weights(loaded(it)) for it in (model_folder, "script", "command"))
+    assert torch.equal(ours, commands)
+    assert not torch.equal(ours, first)
 
 
 def test_a_recipe_with_a_mixture_and_older_names_runs_both_ways(

@@ -15,6 +15,7 @@ import trl
 import truestep
 from support.models import tiny_model
 from support.oracle import flat_weights, gap
+from support.rewards import classifier
 from support.runs import NO_CHECKPOINTING, PLAIN
 from support.tasks import pad, task
 from support.text import rows, tokenizer
@@ -28,20 +29,27 @@ TRAINERS = {
     "SFTTrainer": (trl, "SFTConfig", "text"),
     "DPOTrainer": (trl, "DPOConfig", "pair"),
 }
+FURTHER = {
+    "KTOTrainer": (trl, "KTOConfig", "pair"),
+    "RewardTrainer": (trl, "RewardConfig", "pair"),
+    "DistillationTrainer": (trl, "DistillationConfig", "completion"),
+}
 
 
 def build(library, name, subclass=lambda it: it):
-    _, config, kind = TRAINERS[name]
+    _, config, kind = (TRAINERS | FURTHER)[name]
     settings = PLAIN | {"report_to": "none", "disable_tqdm": True, "max_steps": 2, "per_device_train_batch_size": 4}
     settings |= {"eval_strategy": "steps", "save_strategy": "steps", "save_steps": 1, "load_best_model_at_end": True}
     settings |= {"dataloader_pin_memory": False} | NO_CHECKPOINTING
     args = getattr(library, config)(f"{library.__name__}-{name}", **settings)
+    model = classifier() if name == "RewardTrainer" else tiny_model()
     if kind:
         data, given = datasets.Dataset.from_list(rows(kind, 8)), {"processing_class": tokenizer()}
-        given |= {"ref_model": tiny_model()} if kind == "pair" else {}
+        given |= {"ref_model": tiny_model()} if name in ("DPOTrainer", "KTOTrainer") else {}
+        given |= {"teacher_model": tiny_model(seed=1)} if name == "DistillationTrainer" else {}
     else:
         data, given = datasets.Dataset.from_list(task("causal LM").rows), {"data_collator": pad}
-    return subclass(getattr(library, name))(tiny_model(), args=args, train_dataset=data, eval_dataset=data, **given)
+    return subclass(getattr(library, name))(model, args=args, train_dataset=data, eval_dataset=data, **given)
 
 
 def parameters(function):
@@ -57,7 +65,7 @@ def takes(function, name):
 @cache
 def surface(name):
     """Say of each public name of a peer's trainer and of its settings whether it works here."""
-    peer, ours = build(TRAINERS[name][0], name), build(truestep, name)
+    peer, ours = build((TRAINERS | FURTHER)[name][0], name), build(truestep, name)
     works = {("argument", it): it in parameters(type(ours)) for it in parameters(type(peer))}
     fields, refused = {it.name for it in dataclasses.fields(peer.args)}, ours.args._upstream_settings
     for owner, theirs, mine in (("trainer", peer, ours), ("args", peer.args, ours.args)):
@@ -84,6 +92,11 @@ def test_each_public_name_works_or_is_on_the_page_and_the_readme_gives_the_share
         stated = re.search(r"Of the (\w+) public .*? (\w+) work \((\w+)%\), and (\w+) more", readme).groups()
         working = sum(found.values())
         assert stated == tuple(map(str, (len(found), working, round(100 * working / len(found)), idle)))
+
+
+@pytest.mark.parametrize("name", FURTHER)
+def test_so_does_each_of_the_further_methods(name):
+    assert sorted(key for key, works in surface(name).items() if not works and key[1] not in ON_THE_PAGE) == []
 
 
 def _upstream():

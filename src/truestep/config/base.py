@@ -44,7 +44,7 @@ class Settings(metaclass=_ChecksKeywords):
                 # `HfArgumentParser` overwrites the field's own record of its type, and refuses most wider unions.
                 kinds = kinds_of(kind := cls.__annotations__[name])
                 declarations[field].kind = kind
-                cls.__annotations__[name] = Any if len(kinds) > 2 and str not in kinds else kind
+                cls.__annotations__[name] = Any if len({*kinds} - {type(None)}) > 1 and str not in kinds else kind
         for name, upstream in vars(cls).get("_upstream_settings", {}).items():
             cls.__annotations__[name] = Any
             setattr(cls, name, upstream.as_field())
