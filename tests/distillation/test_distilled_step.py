@@ -8,10 +8,10 @@ from peft import LoraConfig, get_peft_model
 
 from support.distilling import ROWS, distiller, our_step, plain_step, tiny_teacher, trls_trainer
 from support.models import tiny_model
-from support.oracle import gap
+from support.oracle import balancing_loss, gap
 from support.processes import values
 from support.runs import ForwardWatcher, GradientWatcher, history
-from support.text import token_rows
+from support.text import token_rows, tokenizer
 
 slow = pytest.mark.slow
 
@@ -95,8 +95,6 @@ def test_rows_that_fork_or_repeat_count_each_time_under_their_weights():
 
 @pytest.mark.parametrize("sizes", [(400, 448), (448, 400)])
 def test_embeddings_padded_to_other_sizes_are_compared_over_their_common_rows(sizes, said):
-    from support.text import tokenizer
-
     tiny_teacher(vocab_size=sizes[1]).save_pretrained("teacher")
     tokenizer().save_pretrained("teacher")
     student = tiny_model("phi", vocab_size=sizes[0])
@@ -109,7 +107,8 @@ def test_the_teachers_dropout_is_off_and_it_is_left_as_it_came():
     expected, before = plain_step(tiny_model(), teacher), copy.deepcopy(teacher.state_dict())
     (run := distiller(teacher=teacher.train(), global_batch_size=9)).train()
     assert history(run) == pytest.approx([expected[0]], rel=1e-5)
-    assert teacher.training and all(it.requires_grad and it.grad is None for it in teacher.parameters())
+    assert teacher.training
+    assert all(it.requires_grad and it.grad is None for it in teacher.parameters())
     assert all(torch.equal(it, before[name]) for name, it in teacher.state_dict().items())
 
 
@@ -126,8 +125,6 @@ def test_activation_checkpointing_changes_nothing():
 
 @slow
 def test_a_student_with_experts_adds_its_router_loss_only_if_asked():
-    from support.oracle import balancing_loss
-
     student = tiny_model("mixtral")
     assert_exact(student, tiny_teacher(), max_tokens_per_micro_batch=40)
     found = our_step(student, tiny_teacher(), router_aux_loss_coef=0.5, overwrite_output_dir=True)

@@ -9,8 +9,7 @@ from support.models import tiny_model
 from support.oracle import flat_gradient
 from support.runs import NO_CHECKPOINTING, PLAIN, GradientWatcher, history
 from support.text import token_rows, tokenizer
-from truestep.config.distillation import DistillationConfig
-from truestep.trainers.distillation import DistillationTrainer
+from truestep import DistillationConfig, DistillationTrainer
 
 ROWS = token_rows("sft", 9)
 

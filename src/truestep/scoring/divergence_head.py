@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from truestep.data.examples import TokenSequence
 from truestep.models.casts import compute_dtype
 from truestep.models.devices import is_a_gpu, sent_to
 from truestep.scoring.head import VocabularyHead
-from truestep.scoring.in_place import is_plain
+from truestep.scoring.in_place import can_add_in_place, is_plain
 from truestep.scoring.linear_divergence import Job, LinearDivergence
 from truestep.scoring.scores import LogitTransform
 from truestep.scoring.teacher import TeacherStates, places_before_targets
@@ -66,9 +66,10 @@ class DivergenceHead:
         width, is_linear = min(it.vocabulary_size for it in heads), is_plain(module, nn.Linear)
         chunks = _chunks(len(states), width * (dtype.itemsize if is_linear else _BYTES_UNDER_AUTOGRAD), device)
         teachers_head, transforms = taught.head(width, dtype), [self._with_temperature(it.transform) for it in heads]
+        in_place = is_linear and self.student.adds_in_place and can_add_in_place(cast(Tensor, module.weight))
         job = Job(
             *(chunks, lambda chunk: teachers_head(teachers_rows[chunk]), (transforms[0], transforms[1])),
-            *(self.beta, width, torch.is_grad_enabled()),
+            *(self.beta, width, torch.is_grad_enabled(), in_place),
         )
         if is_linear:
             total, entropies = LinearDivergence.apply(states, module.weight, module.bias, factors, job)

@@ -1,7 +1,7 @@
 """A plain linear head with its divergence from a teacher, forward and backward by hand, a chunk of rows at a time.
 
 The weight of each row in the loss is known beforehand. So a chunk's gradient is made at once, while its logits are at
-hand, and the backward pass only scales it. That takes each product with a head once, and keeps no logits.
+hand, and the backward pass only scales it. That takes each product with a head once, and keeps at most one chunk.
 """
 
 import math
@@ -15,6 +15,7 @@ from torch.autograd.function import once_differentiable
 from truestep.models.casts import cast, compute_dtype
 from truestep.models.devices import is_a_gpu
 from truestep.scoring.compiling import Kernel, fused
+from truestep.scoring.in_place import own_gradient
 from truestep.scoring.products import add_product, linear
 from truestep.scoring.scores import LogitTransform, slope, transformed
 
@@ -33,6 +34,8 @@ class Job(NamedTuple):
     width: int
     """How many of the first tokens are compared."""
     differentiates: bool
+    adds_in_place: bool
+    """Whether the weight's gradient may go straight into its `grad`."""
 
 
 class LinearDivergence(torch.autograd.Function):
@@ -42,10 +45,12 @@ class LinearDivergence(torch.autograd.Function):
     def forward(
         ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, factors: Tensor, job: Job
     ) -> tuple[Tensor, ...]:
-        wanted = zip((states, weight, bias), ctx.needs_input_grad, strict=False)
+        wants_states, wants_weight, wants_bias = (job.differentiates and it for it in ctx.needs_input_grad[:3])
+        # A single chunk's product can wait for its scale, which spares a second tensor of the weight's size.
+        waits, ctx.weight, ctx.waiting = wants_weight and job.adds_in_place and len(job.chunks) == 1, weight, None
         ctx.gradients = grad_states, grad_weight, grad_bias = [
-            torch.zeros_like(it, dtype=torch.float32) if it is not None and wants and job.differentiates else None
-            for it, wants in wanted
+            torch.zeros_like(it, dtype=torch.float32) if it is not None and is_wanted else None
+            for it, is_wanted in ((states, wants_states), (weight, wants_weight and not waits), (bias, wants_bias))
         ]
         dtype, width = compute_dtype(weight), job.width
         weight, bias = cast(weight, dtype)[:width], None if bias is None else cast(bias, dtype)[:width]
@@ -56,7 +61,9 @@ class LinearDivergence(torch.autograd.Function):
             divergences[chunk], entropies[chunk], grad = _of_a_chunk(raw, job.teachers_raw(chunk), factors[chunk], job)
             if grad_states is not None:
                 grad_states[chunk] = linear(grad, weight.T)
-            if grad_weight is not None:
+            if waits:
+                ctx.waiting = grad, rows
+            elif grad_weight is not None:
                 add_product(grad_weight[:width], grad.T, rows)
             if grad_bias is not None:
                 grad_bias[:width] += grad.sum(dim=0, dtype=torch.float32)
@@ -66,9 +73,12 @@ class LinearDivergence(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        if waiting := vars(ctx).pop("waiting"):
+            grad, rows = waiting
+            add_product(own_gradient(ctx.weight)[: grad.shape[1]], grad.T, rows * scale)
         gradients = vars(ctx).pop("gradients")  # so that autograd may keep them without a copy
-        return *(None if it is None else it.mul_(grad) for it in gradients), None, None
+        return *(None if it is None else it.mul_(scale) for it in gradients), None, None
 
 
 def _of_a_chunk(raw: Tensor, teachers_raw: Tensor, factors: Tensor, job: Job) -> list[Tensor]:
