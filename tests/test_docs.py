@@ -15,6 +15,7 @@ import openpyxl
 import pytest
 
 import truestep
+from support.images import seeing
 from support.runs import history, trainer
 from support.text import rows
 from truestep.cli.main import main
@@ -23,7 +24,7 @@ from truestep.config.base import Settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-MODEL = re.compile(r"HuggingFaceTB/SmolLM2-135M-Instruct|\bNAME\b")
+MODEL = re.compile(r"HuggingFaceTB/SmolLM2-\d+M-Instruct|\bNAME\b")
 
 
 def snippets(language):
@@ -54,6 +55,9 @@ def _with_the_files_that_snippets_name():
 
 @snippets("python")
 def test_python_runs(code, model_folder):
+    if "SmolVLM" in code:
+        for it in seeing("idefics3"):
+            it.save_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
     exec(MODEL.sub(model_folder, code), names := {})
     args = names.get("args")
     if isinstance(args, truestep.DPOConfig | truestep.SFTConfig) and "trainer" not in names:

@@ -28,6 +28,8 @@ class DPOConfig(ReferenceArguments):
         DPOConfig("runs/dpo", beta=0.05, loss_type=["sigmoid", "sft"], loss_weights=[1, 0.2])
     """
 
+    _images = "trained"
+
     beta: float = setting(0.1, "How strongly the policy is held to the reference.", above=0)
     loss_type: list[LossName | Callable[..., Any]] = setting(cast(Any, "sigmoid"), "One loss, or several to add up.")
     loss_weights: list[float] | None = setting(None, "A weight for each loss. Unset: 1.")

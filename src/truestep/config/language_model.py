@@ -25,6 +25,7 @@ class LanguageModelArguments(RunArguments):
     """The settings of every task that trains a causal language model on token sequences."""
 
     _upstream_settings = upstream.RUN | _UPSTREAM
+    _images = "refused"  # or "trained"; or "unused", where only a model that takes images refuses them
 
     bf16: bool | None = setting(None, "Compute in bfloat16. Unset: where the device is fast at it.")
     logging_steps: float = setting(10, "Steps between logs; below 1, a share of all steps.", least=0)
@@ -45,6 +46,7 @@ class LanguageModelArguments(RunArguments):
         None, "A model or a .jinja file whose chat template to use. Its special tokens are added and trained."
     )
     weight_column: str | None = setting(None, "A column with a number for each row, by which its loss is multiplied.")
+    freeze_vision_tower: bool = setting(False, "Leave the vision tower as it is, and train only the rest.")
     on_bad_row: Literal["error", "skip"] = setting("error", "What a row that cannot be read leads to.")
     layout: Literal["auto", "tree", "packed", "padded"] = setting(
         "auto", "How sequences are batched; never changes the step. `auto` takes the fastest that suits the model."

@@ -25,6 +25,7 @@ class ORPOConfig(PairArguments):
     """
 
     _upstream_settings = _UPSTREAM | upstream.without_effect("padding is never read", "padding_value")
+    _images = "unused"
 
     beta: float = setting(0.1, "The weight of the odds-ratio term, which the paper calls λ.", least=0)
 
@@ -38,6 +39,7 @@ class CPOConfig(PairArguments):
     """
 
     _upstream_settings = _UPSTREAM
+    _images = "unused"
 
     beta: float = setting(0.1, "What the difference of the two answers' rewards is multiplied by.", above=0)
     loss_type: Literal["sigmoid", "hinge", "ipo", "simpo", "alphapo"] = setting(

@@ -25,6 +25,7 @@ class SFTConfig(LanguageModelArguments, TrainingArguments):
     """
 
     _upstream_settings = LanguageModelArguments._upstream_settings | _UPSTREAM
+    _images = "trained"
 
     learning_rate: float = setting(2e-5, "Peak learning rate.", least=0)
     loss_type: Literal["nll", "chunked_nll", "dft"] | Callable[..., Any] | None = setting(

@@ -8,30 +8,59 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from truestep.data.images import PlacedImage
+
 IGNORED_LABEL = -100
 
 
 class TokenSequence:
-    """Token ids, a mask of those to train, and any weights that the data gives their losses."""
+    """Token ids, a mask of those to train, any weights that the data gives their losses, and any images."""
 
-    __slots__ = ("ids", "trained", "weights")
+    __slots__ = ("ids", "images", "trained", "weights")
 
-    def __init__(self, ids: ArrayLike, trained: ArrayLike, weights: ArrayLike | None = None) -> None:
+    def __init__(
+        self, ids: ArrayLike, trained: ArrayLike, weights: ArrayLike | None = None, images: Iterable[PlacedImage] = ()
+    ) -> None:
         self.ids: NDArray[np.int32] = np.asarray(ids, dtype=np.int32)
         self.trained: NDArray[np.bool_] = np.asarray(trained, dtype=np.bool_)
         self.weights: NDArray[np.float32] | None = None if weights is None else np.asarray(weights, dtype=np.float32)
         """One for each token. None stands for all ones."""
+        self.images = tuple(images)
+        """In their order. In an example, a trained token follows each."""
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, part: slice) -> "TokenSequence":
-        """Copy a part, so that it does not keep the whole in memory."""
+        """Copy a part, so that it does not keep the whole in memory. It has the images that lie wholly in it."""
         weights = None if self.weights is None else self.weights[part].copy()
-        return TokenSequence(self.ids[part].copy(), self.trained[part].copy(), weights)
+        start, stop, _ = part.indices(len(self))
+        inside = (it for it in self.images if start <= it.start and it.end <= stop)
+        images = [it._replace(start=it.start - start, end=it.end - start) for it in inside]
+        return TokenSequence(self.ids[part].copy(), self.trained[part].copy(), weights, images)
+
+    def without_idle_images(self) -> "TokenSequence":
+        """End it before the first image that no trained token follows."""
+        idle = next((it for it in self.images if not self.trained[it.end :].any()), None)
+        return self if idle is None else self[: idle.start]
 
     def weighted(self, factor: float) -> "TokenSequence":
-        return self if factor == 1 else TokenSequence(self.ids, self.trained, self.weights_or_ones * factor)
+        if factor == 1:
+            return self
+        return TokenSequence(self.ids, self.trained, self.weights_or_ones * factor, self.images)
+
+    @property
+    def marked_ids(self) -> NDArray[np.int32]:
+        """The ids, with each image's replaced by a hash of it: for sorting, and for estimating what is shared."""
+        ids = self.ids.copy() if self.images else self.ids
+        for image in self.images:
+            ids[image.start : image.end] = ~int(image.key[:7], 16)
+        return ids
+
+    @property
+    def image_keys(self) -> bytes:
+        """What decides its scores besides its tokens. Empty for text."""
+        return "".join(it.key for it in self.images).encode()
 
     @property
     def weights_or_ones(self) -> NDArray[np.float32]:

@@ -54,6 +54,10 @@ def bytes_held(fields: Mapping[str, Any]) -> int:
         value = waiting.pop()
         if isinstance(value, str | bytes):
             size += len(value)
+        elif hasattr(value, "getexif"):  # a PIL image
+            size += 4 * value.width * value.height
+        elif isinstance(count := getattr(value, "nbytes", None), int) and getattr(value, "ndim", 0) > 1:
+            size += count
         elif isinstance(value, dict | list | tuple):
             size += (len(value) + 1) * _BYTES_OF_A_VALUE
             if isinstance(value, dict):

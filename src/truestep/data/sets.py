@@ -97,7 +97,9 @@ def require_same_data(name: str, count: int | None, contents: Callable[[], objec
 
 
 def _content(example: Row | Example) -> object:
-    return example.fields if isinstance(example, Row) else [(it.ids, it.trained) for it in example.sequences]
+    if isinstance(example, Row):
+        return example.fields
+    return [(it.ids, it.trained, *(image.picture.digest for image in it.images)) for it in example.sequences]
 
 
 def _row(name: str, index: int, fields: Any) -> Row:

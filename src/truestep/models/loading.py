@@ -92,13 +92,11 @@ class ModelSource:
 
     def tokenizer(self) -> "transformers.PreTrainedTokenizerBase | transformers.ProcessorMixin | None":
         """Load the model's own tokenizer, or return None where there is none; tokenised rows need none."""
-        is_bare = self.adapter and not has_file(self.name, "tokenizer_config.json", **self._file_options)
-        name, options = (self._base, self._base_options) if is_bare else (self.name, self._hub_options)
+        name, options = self._where_tokenizer_is()
         if not name:
             return None
         if self._sees and not self.is_loaded:
-            with self._explaining_failure("has a processor that cannot be loaded"):
-                return transformers.AutoProcessor.from_pretrained(name, **options)
+            return self.processor()
         try:
             tokenizer = AutoTokenizer.from_pretrained(name, **options)
         except (OSError, ValueError) as error:
@@ -107,6 +105,19 @@ class ModelSource:
             raise InputError(f"The tokenizer of {name!r} cannot be loaded: {one_line(error)}") from error
         # For a folder without tokenizer files, transformers makes up one that knows only its special tokens.
         return tokenizer if len(tokenizer) > len(tokenizer.get_added_vocab()) + 1 else None
+
+    def processor(self) -> Any:
+        name, options = self._where_tokenizer_is()
+        with self._explaining_failure("has a processor that cannot be loaded"):
+            return transformers.AutoProcessor.from_pretrained(name, **options)
+
+    def use_vision_tower(self) -> None:
+        """Have `load` give the class that takes images."""
+        self._sees = self.is_for_images
+
+    def _where_tokenizer_is(self) -> tuple[str, dict[str, Any]]:
+        is_bare = self.adapter and not has_file(self.name, "tokenizer_config.json", **self._file_options)
+        return (self._base, self._base_options) if is_bare else (self.name, self._hub_options)
 
     def check_fits(self, examples: Sequence[Example], virtual_tokens: int = 0) -> None:
         """Refuse tokens and positions for which the model has no embedding."""

@@ -3,7 +3,7 @@
 from bisect import bisect, bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -34,6 +34,19 @@ class Budget(NamedTuple):
 
 
 @dataclass(frozen=True)
+class ImagePlan:
+    """How examples with images are run. They never share a micro-batch with others."""
+
+    layout: Layout = "alone"
+    repeats_features: bool = False
+    """Whether the vision tower's output can be repeated, for an image that is in several places of a pass."""
+    weight: int = 1
+    """How many tokens of a budget one of an image takes, for its share of the vision tower's memory."""
+    when_long: Layout = "alone"
+    """For an example over the `row_limit`."""
+
+
+@dataclass(frozen=True)
 class SequenceBatch:
     """The examples of a micro-batch, and how they are laid out."""
 
@@ -51,6 +64,11 @@ class SequenceBatch:
     @property
     def passes(self) -> list[list[TokenSequence]]:
         return [[sequence] for sequence in self.sequences] if self.layout == "alone" else [self.sequences]
+
+    @property
+    def passes_with_images(self) -> tuple[bool, ...]:
+        """For each pass, whether it runs the vision tower."""
+        return tuple(map(has_images, self.passes))
 
     def halves(self) -> list["SequenceBatch"]:
         """Cut it in two between examples. The list is empty if it has only one."""
@@ -79,17 +97,20 @@ class Planner:
     """Whether the model needs the tokens that no trained one follows."""
     mixing: Mixing | None = None
     """How a hybrid model's convolutions and scans follow the tree."""
+    images: ImagePlan | None = None
+    """Set once images have been probed. Until then, they get the plain computation."""
 
     def plan(self, examples: Sequence[Example], budget: Budget, **reading: bool) -> list[SequenceBatch]:
         """Make micro-batches within the budget, but of at least one example. `reading` goes to `SequenceBatch`."""
         reading |= {"reads_every_token": True} if self.reads_every_token else {}
-        empty, by_layout = SequenceBatch(self.layout, (), **reading), dict[Layout, list[Example]]()
+        empty, by_layout = SequenceBatch(self.layout, (), **reading), dict[tuple[Layout, bool], list[Example]]()
         for example in examples:
-            by_layout.setdefault(self._layout_for(example, empty), []).append(example)
+            by_layout.setdefault((self._layout_for(example, empty), has_images(example.sequences)), []).append(example)
         batches = []
-        for layout, members in by_layout.items():
+        for (layout, _), members in by_layout.items():
             most = min(budget.most, self.row_limit or budget.most) if layout == self.layout else budget.most
-            batches += _fill(members, replace(empty, layout=layout), Budget(most * (layout != "alone"), budget.ample))
+            its = Budget(most * (layout != "alone"), budget.ample)
+            batches += _fill(members, replace(empty, layout=layout), its, self._image_weight)
         return batches
 
     def divide(self, examples: Sequence[Example], parts: int) -> Partition:
@@ -98,11 +119,11 @@ class Planner:
             return [list(range(len(examples)))]
 
         def cost(places: Sequence[int]) -> int:
-            tokens = _Tokens(SequenceBatch("tree" if self.layout == "tree" else "packed"))
+            tokens = _Tokens(SequenceBatch("tree" if self.layout == "tree" else "packed"), self._image_weight)
             return tokens.add(*(examples[place] for place in places))
 
         costs = [cost([place]) for place in range(len(examples))]
-        order = sorted(range(len(examples)), key=lambda place: sort_key(examples[place].sequences[0].ids))
+        order = sorted(range(len(examples)), key=lambda place: sort_key(examples[place].sequences[0].marked_ids))
         added = [costs[order[0]], *(cost(pair) - costs[pair[0]] for pair in pairwise(order))]
         runs = in_runs([costs[place] for place in order], added, parts)
         candidates = [[sorted(order[index] for index in run) for run in runs], by_cost(costs, parts)]
@@ -111,9 +132,20 @@ class Planner:
     def _layout_for(self, example: Example, empty: SequenceBatch) -> Layout:
         if self.rope_limit and max(map(len, example.sequences)) >= self.rope_limit:
             return "alone"
+        images = (self.images or ImagePlan()) if has_images(example.sequences) else None
+        if images and images.layout != self.layout:
+            return images.layout
         if self.row_limit and _Tokens(empty).add(example) > self.row_limit:
-            return "padded"
+            return images.when_long if images else "padded"
         return self.layout
+
+    @property
+    def _image_weight(self) -> int:
+        return self.images.weight if self.images else 1
+
+
+def has_images(sequences: Sequence[TokenSequence]) -> bool:
+    return any(it.images for it in sequences)
 
 
 def budget_for(
@@ -137,18 +169,19 @@ def budget_for(
     return Budget(min(room, _MOST_ON_A_GPU), _AMPLE_ON_A_GPU) if room else Budget(implied_tokens)
 
 
-def _fill(examples: list[Example], empty: SequenceBatch, budget: Budget) -> list[SequenceBatch]:
+def _fill(examples: list[Example], empty: SequenceBatch, budget: Budget, image_weight: int) -> list[SequenceBatch]:
     """Fill as few micro-batches as the budget allows, to an even size."""
     if empty.layout == "tree":  # neighbours share the most
-        examples = sorted(examples, key=lambda example: sort_key(example.sequences[0].ids))
+        examples = sorted(examples, key=lambda example: sort_key(example.sequences[0].marked_ids))
     else:  # neighbours pad the least
         examples = sorted(examples, key=lambda example: max(map(len, example.sequences)), reverse=True)
-    alone = [_Tokens(empty).add(example) for example in examples]
-    starts, sizes, added, tokens = [0], [0], [], _Tokens(empty)
+    counter = partial(_Tokens, empty, image_weight)
+    alone = [counter().add(example) for example in examples]
+    starts, sizes, added, tokens = [0], [0], [], counter()
     for place, example in enumerate(examples):
         added.append(tokens.add(example) - sizes[-1])
         if place and _is_full(sizes[-1], added[place], alone[place], budget):
-            tokens = _Tokens(empty)
+            tokens = counter()
             starts.append(place)
             sizes.append(tokens.add(example))
         else:
@@ -160,7 +193,7 @@ def _fill(examples: list[Example], empty: SequenceBatch, budget: Budget) -> list
     parts = cut_at(starts)
     if empty.layout in ("tree", "packed") and (evened := _evened(starts, added, alone, budget)) != starts:
         # What an example adds depends on its company, so count again. A cut may also have moved into a shared prefix.
-        counts = [_Tokens(empty).add(*part) for part in cut_at(evened)]
+        counts = [counter().add(*part) for part in cut_at(evened)]
         lengths = np.diff([*evened, len(examples)])
         is_within = all(count <= budget.most or length == 1 for count, length in zip(counts, lengths, strict=True))
         if is_within and sum(counts) <= _COST_OF_EVENNESS * sum(sizes):
@@ -196,14 +229,18 @@ def _evened(starts: list[int], added: list[int], alone: list[int], budget: Budge
 class _Tokens:
     """Counts the tokens that a growing micro-batch would send through the model."""
 
-    def __init__(self, batch: SequenceBatch) -> None:
-        self._layout, self._tokens_read = batch.layout, batch.tokens_read
+    def __init__(self, batch: SequenceBatch, image_weight: int = 1) -> None:
+        self._layout, self._tokens_read, self._image_weight = batch.layout, batch.tokens_read, image_weight
+        self._images: dict[str, int] = {}
         self._contexts: list[NDArray[np.int32]] = []
         self._total = self._longest = 0
 
     def add(self, *examples: Example) -> int:
         for sequence in sequences_of(examples):
             context = self._tokens_read(sequence)
+            if sequence.images:
+                context = sequence.marked_ids[: len(context)]
+                self._images |= {it.key: it.end - it.start for it in sequence.images}
             place, shared = 0, 0
             if self._layout == "tree":
                 place = bisect(self._contexts, sort_key(context), key=sort_key)
@@ -212,4 +249,5 @@ class _Tokens:
             self._contexts.insert(place, context)
             self._total += len(context) - shared
             self._longest = max(self._longest, len(context))
-        return self._longest * len(self._contexts) if self._layout == "padded" else self._total
+        in_the_tower = (self._image_weight - 1) * sum(self._images.values())
+        return in_the_tower + (self._longest * len(self._contexts) if self._layout == "padded" else self._total)

@@ -12,17 +12,21 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
+from truestep.data.encoding.image_inputs import naming_the_row
+from truestep.data.encoding.processing import ImageProcessing
 from truestep.data.examples import TokenSequence
+from truestep.models.modes import overriding
 from truestep.models.parts import head_of, is_classifier
 from truestep.models.precision import Precision
 from truestep.scoring.effects import Effects, OwnLoss
 from truestep.scoring.fusing import FusedLayers, using_fused_layers
 from truestep.scoring.head import Head, VocabularyHead
-from truestep.scoring.layouts import Layout, has_pattern, lay_out
+from truestep.scoring.layouts import LaidOut, Layout, has_pattern, lay_out
 from truestep.scoring.mixers.switching import following_trees
-from truestep.scoring.planner import Planner, SequenceBatch
+from truestep.scoring.planner import Planner, SequenceBatch, has_images
 from truestep.scoring.scores import LogitTransform, Scores, joined
 from truestep.scoring.watchers import Watchers
+from truestep.scoring.with_images import attention_of_the_tower, laid_out_with_images
 
 
 class Routing(NamedTuple):
@@ -45,6 +49,8 @@ class Scorer:
     fused: FusedLayers = field(default_factory=FusedLayers)
     effects: Effects | None = None
     """What the user's alterations did when the model was probed."""
+    images: ImageProcessing | None = None
+    """For a model that takes images."""
 
     @property
     def own_loss(self) -> OwnLoss | None:
@@ -64,7 +70,8 @@ class Scorer:
     def ready_for(self, batch: SequenceBatch) -> Iterator[None]:
         """Switch the attention and the fused layers in. Keep it open for the backward pass, which may rerun layers."""
         attention = attention_for(self.model, batch.layout, self.planner)
-        with attention, using_fused_layers(self.fused), self._watchers.checked():
+        tower = overriding(attention_of_the_tower(self.model) if has_images(batch.sequences) else ())
+        with attention, tower, using_fused_layers(self.fused), self._watchers.checked():
             yield
 
     def __call__(self, batch: SequenceBatch, head: Head[Scores]) -> tuple[Scores, list[Routing]]:
@@ -94,20 +101,30 @@ class Scorer:
         self, batch: SequenceBatch, passes: list[list[TokenSequence]], module: nn.Module, head: Head[Scores]
     ) -> tuple[Scores, list[Routing]]:
         """Make the passes, and give `head` the input of `module` in each."""
-        device, layout, planner = self.precision.device, batch.layout, self.planner
+        layout, planner = batch.layout, self.planner
         scores, routings = [], []
         with self.precision.autocast():
             for sequences in passes:
                 if layout == "alone" and planner.rope_limit:
                     self._reset_rope(sequences[0])
-                tokens = list(map(batch.tokens_read, sequences))
-                laid_out = lay_out(tokens, layout, device, planner.attention, planner.packing)
-                inputs = laid_out.model_inputs | ({"output_router_logits": True} if batch.routed else {})
-                states, output = head_input(self.model, module, inputs)
+                with self._laid_out(batch, sequences) as laid_out:
+                    inputs = laid_out.model_inputs | ({"output_router_logits": True} if batch.routed else {})
+                    states, output = head_input(self.model, module, inputs)
                 scores.append(head(states, sequences, laid_out.places))
                 routings.append(Routing(output.get("router_logits", ()), laid_out.places))
                 del states, output  # before the next pass makes its own
         return joined(scores), routings
+
+    @contextmanager
+    def _laid_out(self, batch: SequenceBatch, sequences: list[TokenSequence]) -> Iterator[LaidOut]:
+        tokens, planner, device = list(map(batch.tokens_read, sequences)), self.planner, self.precision.device
+        if not has_images(sequences):
+            yield lay_out(tokens, batch.layout, device, planner.attention, planner.packing)
+            return
+        assert self.images
+        given = self.model, self.images, sequences, list(map(len, tokens)), batch.layout, planner, device
+        with naming_the_row(batch.examples), laid_out_with_images(*given) as laid_out:
+            yield laid_out
 
     @torch.no_grad()
     def _reset_rope(self, sequence: TokenSequence) -> None:

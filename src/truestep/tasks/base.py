@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -125,6 +125,9 @@ class Task(ABC, Generic[Args]):
 
     def load_as(self, class_name: str | None) -> None:
         """Load the model again if the run to resume had it as another class. Older checkpoints name none."""
+
+    def read_as(self, data: Mapping[str, Any]) -> None:
+        """Read the data as the run to resume did, if that was in an older way. `data` is its part of the identity."""
 
     def prepare_run(self) -> None:
         """Make the model ready for a run, whichever objective that has."""

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from torch import nn
 from truestep.config.sft import SFTConfig
 from truestep.data.encoding.summary import is_weighted
 from truestep.data.reading.tables import Table
-from truestep.data.sets import ExampleSet, Use
+from truestep.data.sets import ExampleSet, Use, fingerprint, open_dataset
 from truestep.engine.comparison import Variant
 from truestep.engine.loader import Work
 from truestep.engine.memory import MemoryPlan
@@ -73,9 +73,10 @@ class SFTTask(LanguageModelTask[SFTConfig]):
         given = given or next((how for it, how in self.prepared.get(use, ()) if it is dataset), None)
         keeps_columns = self.collated.users_collator is not None and not self.args.remove_unused_columns
         given = replace(given or Preparing(self.format_row), keeps_columns=keeps_columns)
-        given = replace(given, templates=self.collated.templates)
+        given = replace(given, templates=self.collated.templates, has_collator=self.collated.users_collator is not None)
         try:
-            return tokenised_texts(self.lm.tokenising, self.args, dataset, name, use, given)
+            examples = tokenised_texts(self.lm.tokenising, self.args, dataset, name, use, given)
+            return self.collated.images.note(examples, self.lm, self.context)
         except HasImages as error:
             if self.attached or self.context.train_set or isinstance(dataset, str | os.PathLike | Table):
                 raise
@@ -105,6 +106,15 @@ class SFTTask(LanguageModelTask[SFTConfig]):
         super().attach_model(model)
         self.collated.router_loss, self._virtual_tokens = self.router_loss, self.lm.tokenising.virtual_tokens
 
+    def read_as(self, data: Mapping[str, Any]) -> None:
+        """Go on with a collator where the run to resume had one for its images, as all runs once did."""
+        rows = self._as_passed(self.train_set) if self.collated.images.are_used else None
+        if not rows or rows.count != self.train_set.count or fingerprint(self.train_set).items() <= data.items():
+            return
+        if fingerprint(rows).items() <= data.items():
+            log.info("The checkpoint's run gave its rows to a collator, so this one does too.")
+            self._give_rows_to_collator(self.lm.processing_class)
+
     def begin_run(self) -> tuple[Objective, dict[str, Any]]:
         self._choose_path()
         if not self._reasons_in_training:
@@ -132,6 +142,7 @@ class SFTTask(LanguageModelTask[SFTConfig]):
 
     def evaluate(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, generation: Options) -> dict[str, Any]:
         self._choose_path()
+        examples = self._for_the_collator(examples)
         if not (self._reasons_to_pad or self.collated.wants_predictions or generation):
             return super().evaluate(examples, None, {})
         figures = self.collated.evaluate(examples, ignore_keys, generation)
@@ -140,7 +151,9 @@ class SFTTask(LanguageModelTask[SFTConfig]):
         )
 
     def predict(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, generation: Options) -> Predicted:
+        self._follow_collator()
         self._look_for_own_loss()
+        examples = self._for_the_collator(examples)
         figures, results = self.collated.predict(examples, ignore_keys, generation)
         if self._needs_a_second_pass(examples) and (statistics := examples.statistics):
             del figures["loss"]  # a test set need not have the columns that the loss reads
@@ -221,13 +234,41 @@ class SFTTask(LanguageModelTask[SFTConfig]):
         check_for_images(args, self.format_row, has_collator=self.collated.users_collator is not None)
         self.lm = self._lm_that_sees(args=args, precision=self.precision)
         trainer.processing_class = self.lm.processing_class
-        if self.collated.users_collator is None:
-            masks = args.completion_only_loss, args.assistant_only_loss
-            trainer.data_collator = ImageCollator(self.lm.processing_class, args.dataset_text_field, *masks)
-        self.collated.collates_raw_rows = True
+        self._give_rows_to_collator(self.lm.processing_class)
         self._check_path(has_reference=len(self.lm.sources) > 1)
 
+    def _give_rows_to_collator(self, processor: object) -> None:
+        context, args = self.context, self.args
+        if self.collated.users_collator is None:
+            masks = args.completion_only_loss, args.assistant_only_loss
+            self.collated.trainer.data_collator = ImageCollator(processor, args.dataset_text_field, *masks)
+        self.collated.collates_raw_rows = True
+        context.train_set = context.train_set and self._for_the_collator(context.train_set)
+        context.eval_sets = {name: self._for_the_collator(it) for name, it in context.eval_sets.items()}
+
+    def _follow_collator(self) -> None:
+        """Give a collator that a script has assigned the rows with their images, and not only their tokens."""
+        if self.collated.images.are_used and self.collated.users_collator and not self.collated.collates_raw_rows:
+            self._give_rows_to_collator(self.lm.processing_class)
+
+    def _for_the_collator(self, examples: ExampleSet) -> ExampleSet:
+        if not (self.collated.collates_raw_rows and hasattr(examples, "table")):
+            return examples
+        if (rows := self._as_passed(examples)) is None or examples.count not in (None, rows.count):
+            raise InputError(
+                "The rows have images, so pass your data_collator to the trainer, with a list or a dataset."
+            )
+        return rows
+
+    def _as_passed(self, examples: Any) -> ExampleSet | None:
+        """Return the rows that examples were made of, unless they came from files."""
+        table: Table | None = getattr(examples, "table", None)
+        if table is None or len(table.parts) > 1 or table.data_files or table.side:
+            return None
+        return open_dataset(table.parts[0].source, table.name, self.args._order_seed)
+
     def _choose_path(self) -> None:
+        self._follow_collator()
         self._look_for_own_loss()
         self._check_path(has_reference=bool(self.reference))
         check_prefix(self.model, self.args)

@@ -24,7 +24,7 @@ _SETTLED = (
     *("use_cpu", "bf16", "fp16", "fsdp", "model_init_kwargs", "layout", "disable_dropout", "router_aux_loss_coef"),
     *("max_length", "truncation_mode", "dataset_text_field", "eos_token", "completion_only_loss"),
     *("assistant_only_loss", "shuffle_dataset", "packing", "packing_strategy", "eval_packing"),
-    *("columns", "encoding", "as_chat", "chat_template_path", "on_bad_row"),
+    *("columns", "encoding", "as_chat", "chat_template_path", "on_bad_row", "freeze_vision_tower"),
     *("tf32", "neftune_noise_alpha", "dataset_kwargs", "max_prompt_length", "generation_config", "weight_column"),
     *("full_determinism", "teacher_model_name_or_path", "teacher_model_revision", "teacher_model_init_kwargs"),
 )

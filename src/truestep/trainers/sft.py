@@ -32,7 +32,7 @@ class SFTTrainer(AsInTrl, BaseTrainer):
         data_collator: Makes a padded batch of tokenised rows. With one of your own, no prefix is shared.
         train_dataset: A list of dicts, a `datasets.Dataset`, a stream, or the path of a data file.
         eval_dataset: The same, or a dict of them by name.
-        processing_class: The tokenizer. By default, the model's own.
+        processing_class: The tokenizer or, for rows with images, the processor. By default, the model's own.
         compute_loss_func, compute_metrics, callbacks, optimizers, optimizer_cls_and_kwargs,
             preprocess_logits_for_metrics, peft_config: As for `Trainer`.
         quantization_config: How to quantise a model that is given by name. It needs an adapter.
@@ -100,7 +100,8 @@ class SFTTrainer(AsInTrl, BaseTrainer):
             task.lm.pad_with_eos()  # not for a script's collator, which may then take the EOS for padding
             limit = None if args._skips_preparation or args.packing else args.max_length
             truncation = Truncation(limit, keep_end=args.truncation_mode == "keep_end")
-            self.data_collator = PaddingCollator(getattr(task.lm.tokenizer, "pad_token_id", None) or 0, truncation)
+            pad_token_id = getattr(task.lm.tokenizer, "pad_token_id", None) or 0
+            self.data_collator = PaddingCollator(pad_token_id, truncation, task.collated.images)
         return task
 
     def _prepare_dataset(  # type: ignore[override]  # TRL's two trainers differ in this way

@@ -10,8 +10,10 @@ from transformers import PreTrainedTokenizerBase
 from truestep.data.encoding import marked_up
 from truestep.data.encoding.chat import PLAIN_TEXT, ChatTemplate
 from truestep.data.encoding.dialogues import Dialogues
+from truestep.data.encoding.images import plan_with_images
 from truestep.data.encoding.markup import Markup, MarkupFinder
 from truestep.data.encoding.masks import after_prompt, between_prefixes, trained_from
+from truestep.data.encoding.processing import ImageProcessing
 from truestep.data.encoding.tokenizer_calls import Ids, Plan, Tokenised
 from truestep.data.examples import TokenSequence
 from truestep.data.formats.catalog import Completions, Content, Dialogue, Text, TokenIds
@@ -43,6 +45,7 @@ class Encoder:
     as_chat: bool | None = None
     day: date | None = None
     """The date that a template prints as today's."""
+    images: ImageProcessing | None = None
     remarks: set[str] = field(default_factory=set)
     """Warnings about the row planned last."""
     style: str = ""
@@ -54,7 +57,14 @@ class Encoder:
 
     def plan(self, content: Content) -> Plan:
         self.remarks.clear()
-        plan = self._plan(content)
+        if not isinstance(content, tuple) and content.images:
+            assert self.images
+            plan = plan_with_images(content, self.images, self._for_images._plan)
+            self.style = self._for_images.style
+        elif self.images and self.images.is_loaded and self.images.has_a_prefix:
+            raise RowError("the row has no image, without which this model would see the answer that it is to write")
+        else:
+            plan = self._plan(content)
         if sum(map(len, plan.texts)) > _MAX_BYTES // 4 and sum(len(it.encode()) for it in plan.texts) > _MAX_BYTES:
             raise RowError(_TOO_MUCH_TEXT)
         return plan
@@ -196,6 +206,14 @@ class Encoder:
             )
         self.style = "plain text"
         return self._plain
+
+    @cached_property
+    def _for_images(self) -> "Encoder":
+        """An encoder with the processor's chat template, which adds to the same `remarks`."""
+        assert self.images
+        options = self.completion_only, self.assistant_only, self.as_chat, self.day
+        is_own = self.images.tokenizer is self.tokenizer
+        return self if is_own else Encoder(self.images.tokenizer, *options, remarks=self.remarks)
 
     @cached_property
     def _model_template(self) -> ChatTemplate | None:

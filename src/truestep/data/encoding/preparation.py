@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -12,16 +13,18 @@ from truestep.config.roles import normal
 from truestep.data.encoding import store
 from truestep.data.encoding.answers import has_an_empty_answer, weighs_a_question, why_nothing_is_trained
 from truestep.data.encoding.packing import pack
-from truestep.data.encoding.recipe import TokenRecipe
+from truestep.data.encoding.recipe import TokenRecipe, without_start
 from truestep.data.encoding.statistics import DataStatistics, number_in
 from truestep.data.encoding.summary import Summariser
 from truestep.data.encoding.tokenizer_calls import Batcher, Plan
 from truestep.data.examples import Example, TokenSequence
-from truestep.data.formats.columns import Read, Recogniser
+from truestep.data.formats.columns import Read
 from truestep.data.formats.content import Content, Dialogue, Text, prompt_of
 from truestep.data.formats.fields import as_text
+from truestep.data.formats.images import RecogniserOfImages, Treatment, folder_of
 from truestep.data.formats.other_columns import OtherColumns
 from truestep.data.formats.tools import has_null_argument
+from truestep.data.images import stamp_of
 from truestep.data.reading.tables import Record, Table
 from truestep.data.rows import MAX_BYTES_HELD, RowError, bytes_held, row_count
 from truestep.data.sampling import permutation
@@ -31,6 +34,7 @@ _MAYBE_FILLED_IN = "a tool call has a null argument, which Arrow may have filled
 _BATCH_ROWS, _BATCH_CHARACTERS = 128, 1_000_000
 _WEIGHS_A_QUESTION = "a turn that is not the assistant's is marked to be trained, but only the assistant's turns are"
 _TRAINS_EVERY_TURN = " (`--assistant_only_loss false` trains every turn)"
+_IS_LEFT_WHOLE = "there are images, so the default max_length does not apply. Any other value does"
 _ONLY_THE_ASSISTANT = (
     "only the assistant's turns are trained, unlike in TRL. assistant_only_loss=False trains every token."
 )
@@ -39,6 +43,16 @@ _ONLY_THE_ASSISTANT = (
 def prompt_key(content: Content) -> int:
     text = repr(prompt_of(content)).encode(errors="surrogatepass")
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little", signed=True)
+
+
+def has_current_images(facts: dict[str, Any], recipe: TokenRecipe, table: Table) -> bool:
+    """Tell whether cached tokens were made with this processor, of the image files as they are now."""
+    if not (then := facts.get("images")):
+        return True
+    if not recipe.images or then["processor"] != recipe.images.identity:
+        return False
+    is_in_place = then["folders"] in (None, list(map(folder_of, table.parts)))
+    return is_in_place and all(stamp_of(path) == stamp for path, stamp in then["files"].items())
 
 
 class Preparation:
@@ -51,10 +65,14 @@ class Preparation:
         self.statistics = DataStatistics(recipe.truncation.max_length, recipe.defers_numbers)
         obeys_flags = not (recipe.defers_numbers or recipe.keeps_columns)
         own_reader = self._formatted if recipe.format_row else None
-        self.recogniser = Recogniser(recipe.formats, recipe.columns, recipe.weight_column, obeys_flags, own_reader)
+        treatment: Treatment = "read" if recipe.images else "refused" if recipe.refuses_images else "unread"
+        self.recogniser = RecogniserOfImages(
+            recipe.formats, recipe.columns, recipe.weight_column, obeys_flags, own_reader, treatment
+        )
         self._batcher = Batcher(recipe.tokenizer)
-        options = recipe.completion_only, recipe.assistant_only, recipe.as_chat, recipe.day
+        options = recipe.completion_only, recipe.assistant_only, recipe.as_chat, recipe.day, recipe.images
         self.encoder, self._summariser = recipe.encoder(recipe.tokenizer, *options), Summariser()
+        self._has_met_images = False
         self._longest_dropped = 0
         """The tokens of the longest row that is dropped for its length."""
         self._prompt_keys = array("q")
@@ -72,6 +90,9 @@ class Preparation:
     def manifest(self) -> store.Manifest:
         """Describe the examples, once they have all been taken."""
         facts = {"summary": self._summariser.summary, "extremes": self._summariser.extremes}
+        if (images := self.recipe.images) and (self._has_met_images or self.recogniser.stamps):
+            folders = list(map(folder_of, self.table.parts)) if self.recogniser.stamps else None
+            facts["images"] = {"processor": images.identity, "folders": folders, "files": self.recogniser.stamps}
         return facts | {"statistics": asdict(self.statistics)}, np.array(self._prompt_keys, dtype=np.int64)
 
     def _tokenised(self) -> Iterator[Example]:
@@ -146,6 +167,8 @@ class Preparation:
                 raise RowError(f"the weight_column {column!r} is missing.{suggestion(column, map(str, fields))}")
             if column and (weight := number_in(fields, column)) < 0:
                 raise RowError(f"field {column!r} is a weight, so it must be at least 0, not {weight:g}")
+            if getattr(read.content, "images", ()):
+                self._check_takes_images(origin)
             plan = encoder.plan(read.content)
         except RowError as problem:
             statistics.add("bad_rows", f"{origin}: {problem}")
@@ -165,6 +188,11 @@ class Preparation:
             statistics.notes.append(_ONLY_THE_ASSISTANT)
         return plan
 
+    def _check_takes_images(self, origin: str) -> None:
+        self._has_met_images = True
+        if self.recipe.packing and (strategy := self.recipe.packing[1]) != "bfd":
+            raise InputError(f"{origin} has an image, which packing_strategy={strategy!r} would cut. Use 'bfd'.")
+
     def _finish(self, batch: list[tuple[Read, Plan]]) -> Iterator[Example]:
         if self.recipe.skips_bad_rows or not self.statistics.count("bad_rows"):
             try:
@@ -181,8 +209,12 @@ class Preparation:
 
     def _fitted(self, read: Read, whole: list[TokenSequence]) -> list[Example]:
         statistics, limit, origin = self.statistics, self.truncate.max_length, read.record.origin
+        has_images = any(it.images for it in whole)
         if surplus := self.truncate.surplus_of_prompt(whole):
             kept = self.truncate.max_prompt_length
+            if not all(len(without_start(it, surplus)) for it in whole if it.images):
+                statistics.drop(f"whose image lies before the last max_prompt_length={kept} tokens", origin)
+                return []
             statistics.add(f"the prompt is cut to its last max_prompt_length={kept} tokens", origin)
             whole = [sequence[surplus:] for sequence in whole]
         whole = [sequence.weighted(read.weight) for sequence in whole]
@@ -191,6 +223,9 @@ class Preparation:
             statistics.drop(f"with a text of over max_length={limit} tokens", origin)
             self._longest_dropped = max(self._longest_dropped, *map(len, whole))
             return []
+        if is_long and has_images and self.truncate.spares_images:
+            statistics.add(_IS_LEFT_WHOLE, origin)
+            is_long = False
         sequences = tuple(it for it in map(self.truncate, whole) if it.trained_count)
         if (templates := self.recipe.templates) and sequences:
             if all(missing := [templates.missing_from(it.ids) for it in sequences]):
@@ -200,9 +235,11 @@ class Preparation:
             sequences = tuple(it for it in map(templates.masked, sequences) if it.trained_count)
         groups, needs_all = [sequences], self.recipe.needs_every_sequence
         is_split = is_long and self.truncate.splits_text and isinstance(read.content, Text) and whole[0].trained_count
+        is_split = is_split and not has_images
         if not is_split and (not sequences or (needs_all and len(sequences) < len(whole))):
             if whole and (all if needs_all else any)(it.trained_count for it in whole):
-                statistics.drop(f"with no token to train{statistics.within}", origin)
+                lack = "whose images and answer do not fit" if has_images else "with no token to train"
+                statistics.drop(lack + statistics.within, origin)
                 self._longest_dropped = max(self._longest_dropped, *map(len, whole))
             else:
                 statistics.drop(why_nothing_is_trained(read.content), origin)

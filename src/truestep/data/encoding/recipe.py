@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from truestep import __version__
 from truestep.config import roles
 from truestep.data.encoding.encoder import Encoder
+from truestep.data.encoding.processing import ImageProcessing
 from truestep.data.encoding.response_templates import ResponseTemplates
 from truestep.data.examples import TokenSequence
 from truestep.data.formats.catalog import Format
@@ -29,6 +30,8 @@ class Truncation:
     max_prompt_length: int | None = None
     drops_long: bool = False
     """Whether a row with a sequence over `max_length` is dropped, and not cut."""
+    spares_images: bool = False
+    """Whether a sequence with images is left whole."""
 
     def surplus_of_prompt(self, sequences: list[TokenSequence]) -> int:
         """Count the first tokens to cut. The prompt is what comes before any sequence's first trained token."""
@@ -38,9 +41,17 @@ class Truncation:
         return max(0, length - self.max_prompt_length)
 
     def __call__(self, sequence: TokenSequence) -> TokenSequence:
-        if self.max_length is None or len(sequence) <= self.max_length:
+        """Cut a sequence, but never through an image. Nothing is left of one whose answer would lose its image."""
+        limit, images = self.max_length, sequence.images
+        if limit is None or len(sequence) <= limit or (images and self.spares_images):
             return sequence
-        return sequence[-self.max_length :] if self.keep_end else sequence[: self.max_length]
+        if self.keep_end:
+            return without_start(sequence, len(sequence) - limit)
+        return sequence[: next((it.start for it in images if it.start < limit < it.end), limit)].without_idle_images()
+
+
+def without_start(sequence: TokenSequence, count: int) -> TokenSequence:
+    return sequence[:0] if sequence.images and count > sequence.images[0].start else sequence[count:]
 
 
 @dataclass(frozen=True)
@@ -71,6 +82,10 @@ class TokenRecipe:
     packing: tuple[int, str] | None = None
     """The length of a block, and the strategy."""
     encoder: type[Encoder] = Encoder
+    images: ImageProcessing | None = None
+    """Set where images are trained on."""
+    refuses_images: bool = False
+    """Otherwise, whether a row with an image is an error, or its column is only unused."""
 
     def key(self, table: Table) -> str | None:
         """Compute the cache's key, or None where the tokens depend on code that a key cannot describe."""

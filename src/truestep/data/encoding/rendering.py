@@ -9,6 +9,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import chat_template_utils
 
+from truestep.data.formats.content import IMAGE
 from truestep.data.formats.messages import Message, turn
 from truestep.data.rows import RowError
 from truestep.errors import one_line
@@ -33,8 +34,8 @@ class Renderer:
         self._needs_parts = not self._shows(_WORDS) and self._shows(_as_parts(_WORDS))
 
     def __call__(self, messages: list[Message], arguments: dict[str, Any], *, awaiting_answer: bool = False) -> str:
-        if self._needs_parts:
-            messages = list(map(_as_parts, messages))
+        if self._needs_parts or any(IMAGE in it["content"] for it in messages):
+            messages = [_as_parts(it) if self._needs_parts or IMAGE in it["content"] else it for it in messages]
         try:
             text = self._render(messages, arguments, awaiting_answer)
             if not text.isascii():
@@ -109,7 +110,11 @@ def _clock_at(day: date) -> str:
 
 def _as_parts(message: Message) -> Message:
     """Write the content as a list of parts, which is all that some templates of models for images read."""
-    return message | {"content": [{"type": "text", "text": message["content"]}]}
+    first, *others = message["content"].split(IMAGE)
+    parts = [{"type": "text", "text": first}] if first or not others else []
+    for text in others:
+        parts += [{"type": "image"}, *([{"type": "text", "text": text}] if text else [])]
+    return message | {"content": parts}
 
 
 def _with_arguments_as_text(message: Message) -> Message:

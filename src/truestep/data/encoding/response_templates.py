@@ -33,7 +33,8 @@ class ResponseTemplates:
         return trained
 
     def masked(self, sequence: TokenSequence) -> TokenSequence:
-        return TokenSequence(sequence.ids, sequence.trained & self.responses(sequence.ids), sequence.weights)
+        trained = sequence.trained & self.responses(sequence.ids)
+        return TokenSequence(sequence.ids, trained, sequence.weights, sequence.images).without_idle_images()
 
 
 def _starts(template: tuple[int, ...], ids: NDArray[np.integer]) -> list[int]:

@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 from truestep.caches import cache_folder
 from truestep.data.encoding.spilling import SpillingFile
 from truestep.data.examples import Example, TokenSequence, sequences_of, weights_of
+from truestep.data.images import Picture, PlacedImage
 from truestep.errors import InputError, explaining
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,8 @@ _SCHEMA = pa.schema(
         "origin": pa.large_binary(),
         "row": pa.int64(),
         "fields": pa.large_string(),  # JSON of an example's fields and members, or null
+        "images": pa.large_string(),  # JSON of each sequence's images, or null
+        "image_files": pa.large_list(pa.large_binary()),  # the bytes of those that have no file of their own
     }
 )
 
@@ -82,13 +85,15 @@ class Store(Sequence[Example]):
         if self._map and self._reads % _READS_BETWEEN_RELEASES == 0 and hasattr(mmap, "MADV_DONTNEED"):
             self._map.madvise(mmap.MADV_DONTNEED)  # or the whole file would come to count as this process's memory
         number, place = divmod(range(self._count)[index], _BATCH)
-        ids, trained, weights, lengths, origin, row, extra = (
+        ids, trained, weights, lengths, origin, row, extra, images, files = (
             it[place] for it in self._reader.get_batch(number).columns
         )
         ids, trained, lengths = (scalar.values.to_numpy() for scalar in (ids, trained, lengths))
         weights = np.frombuffer(weights.as_py(), dtype=np.float32) if weights.is_valid else None
         joined = TokenSequence(ids, trained, weights)
-        sequences = (joined[start:end] for start, end in pairwise([0, *np.cumsum(lengths).tolist()]))
+        sequences = [joined[start:end] for start, end in pairwise([0, *np.cumsum(lengths).tolist()])]
+        for sequence, its in zip(sequences, json.loads(images.as_py()) if images.is_valid else (), strict=False):
+            sequence.images = tuple(_placed(files.values, *it) for it in its)
         fields, members = json.loads(extra.as_py()) if extra.is_valid else ({}, ())
         origin = self.renamed(origin.as_py().decode(errors="surrogatepass"))
         return Example(tuple(sequences), origin, fields, row.as_py(), members)
@@ -112,15 +117,20 @@ def outline(examples: Sequence[Example]) -> Iterator[tuple[int, int]]:
         yield from zip(batch["row"].to_pylist(), np.diff(batch["lengths"].offsets).tolist(), strict=True)
 
 
-def find(key: str, names: Sequence[str]) -> Store | None:
-    """Open the cached store of this key. A file that does not match the checksum in its name is removed."""
+def find(key: str, names: Sequence[str], is_current: Callable[[dict[str, Any]], bool] = lambda _: True) -> Store | None:
+    """Open the cached store of this key whose facts still hold.
+
+    A file that does not match the checksum in its name is removed.
+    """
     folders = [cache_folder() / _FOLDER, *([temporary_folder()] if temporary_folder.cache_info().currsize else [])]
     for path in (it for folder in folders for it in folder.glob(f"{key}-*.arrow")):
         with suppress(OSError, InputError, ValueError, KeyError, pa.ArrowException):
             if path.stem.endswith(_checksum(path)):
+                if not is_current((found := Store(path, names)).facts):
+                    continue
                 with suppress(OSError):
                     os.utime(path)
-                return Store(path, names)
+                return found
             log.warning(f"The cached tokens in {path} are damaged, and are made again.")
             path.unlink()
     return None
@@ -167,6 +177,7 @@ def _batch(examples: list[Example]) -> pa.RecordBatch:
     starts = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])[firsts]
     extras = [json.dumps([it.fields, it.members]) if it.fields or it.members else None for it in examples]
     weights = [weights_of(example.sequences) for example in examples]
+    images, files = zip(*map(_images_of, examples), strict=True)
     columns = [
         pa.LargeListArray.from_arrays(starts, np.concatenate([it.ids for it in sequences])),
         pa.LargeListArray.from_arrays(starts, np.concatenate([it.trained for it in sequences]).view(np.uint8)),
@@ -175,8 +186,29 @@ def _batch(examples: list[Example]) -> pa.RecordBatch:
         pa.array([example.origin.encode(errors="surrogatepass") for example in examples], pa.large_binary()),
         pa.array([example.row for example in examples], pa.int64()),
         pa.array(extras, pa.large_string()),
+        pa.array(images, pa.large_string()),
+        pa.array(files, pa.large_list(pa.large_binary())),
     ]
     return pa.RecordBatch.from_arrays(columns, schema=_SCHEMA)
+
+
+def _images_of(example: Example) -> tuple[str | None, list[bytes] | None]:
+    """Describe an example's images. Each has its path, or else its place among the files, which are also returned."""
+    if not (pictures := {it.picture.digest: it.picture for one in example.sequences for it in one.images}):
+        return None, None
+    held = [digest for digest, it in pictures.items() if not isinstance(it.source, str)]
+    sources = {digest: held.index(digest) if digest in held else it.source for digest, it in pictures.items()}
+    described = [
+        [(it.start, it.end, it.key, it.picture.digest, sources[it.picture.digest]) for it in sequence.images]
+        for sequence in example.sequences
+    ]
+    return json.dumps(described), [bytes(pictures[it].source) for it in held]
+
+
+def _placed(files: pa.Array, start: int, end: int, key: str, digest: str, source: str | int) -> PlacedImage:
+    """Restore an image. Its bytes stay in the mapped file until they are decoded."""
+    found = source if isinstance(source, str) else memoryview(files[source].as_buffer())
+    return PlacedImage(start, end, Picture(digest, found), key)
 
 
 def _checksum(path: Path) -> str:

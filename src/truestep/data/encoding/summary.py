@@ -22,7 +22,7 @@ class Summariser:
     def __init__(self) -> None:
         self._hasher = hashlib.blake2b(digest_size=16)
         self._lengths: Counter[int] = Counter()
-        self._examples = self._trained = 0
+        self._examples = self._trained = self._images = 0
         self._is_weighted = False
         self._records: dict[str, tuple[int, int]] = {}
 
@@ -38,10 +38,15 @@ class Summariser:
         for sequence, length in zip(sequences, lengths, strict=True):
             self._hasher.update(length.to_bytes(4, "little") + sequence.ids.tobytes() + sequence.trained.tobytes())
             self._trained += sequence.trained_count
+            self._hasher.update("".join(it.picture.digest for it in sequence.images).encode())
             if sequence.weights is not None:
                 self._hasher.update(sequence.weights.tobytes())
                 self._is_weighted = True
         self._lengths.update(lengths)
+        self._images += sum(
+            max(len(it.images) for it in example.sequences)
+            for example in (row for block in group for row in block.unpacked())
+        )
 
         owners = np.repeat(np.arange(len(group)), [len(example.sequences) for example in group]) + self._examples
         ids, starts = np.concatenate([sequence.ids for sequence in sequences]), np.cumsum([0, *lengths[:-1]])
@@ -68,6 +73,7 @@ class Summariser:
             "lengths": {"bin_width": width, "counts": np.bincount((lengths - 1) // width, counts).astype(int).tolist()},
             "fingerprint": self._hasher.hexdigest(),
             **({"is_weighted": True} if self._is_weighted else {}),
+            **({"images": self._images} if self._images else {}),
         }
 
 
@@ -83,7 +89,7 @@ def tree_tokens(examples: Sequence[Example], tokens: int, order: StepOrder) -> i
     seen = left = 0
     for position in range(min(order.steps_per_epoch or 0, max(1, _SAMPLED_EXAMPLES // order.step_size))):
         step = sequences_of(examples[index] for index in order.indices(0, position)[:_SAMPLED_EXAMPLES])
-        ids = sorted((sequence.ids for sequence in step), key=lambda it: it.tobytes())
+        ids = sorted((sequence.marked_ids for sequence in step), key=lambda it: it.tobytes())
         seen += sum(map(len, ids))
         left += sum(map(len, ids)) - sum(shared_length(*neighbours) for neighbours in pairwise(ids))
     return round(tokens * left / seen) if seen else tokens

@@ -1,11 +1,17 @@
 """The four kinds of content that rows of every shape reduce to."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from truestep.data.images import Picture
+
 Message = dict[str, Any]
+IMAGE = "\ufdd0image\ufdd1"
+"""Marks an image's place in a message's text. Unicode keeps these two characters for such private use."""
+SOURCES = "truestep_images"
+"""The key of a message's parts that are images, until the row's images are read."""
 
 
 @dataclass(frozen=True)
@@ -13,6 +19,7 @@ class Text:
     text: str
     trained: tuple[tuple[int, int], ...] | None = None
     """The start and end of each stretch of characters that is trained, unless all are."""
+    images: tuple[Picture, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,7 @@ class Dialogue:
     template_arguments: dict[str, Any]
     is_from_text: bool = False
     """Whether it was built from text columns, so that a model without a template can train on it as plain text."""
+    images: tuple[Picture, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,7 @@ class Completions:
     completions: tuple[Any, ...]
     template_arguments: dict[str, Any]
     is_from_text: bool = False
+    images: tuple[Picture, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,8 @@ def prompt_of(content: Content) -> object:
         first = content[0]
         marks = np.array([first.labelled, *first.masks.values()]).all(axis=0)
         return first.ids[: int(np.argmax(marks)) or None] if marks.size else []
+    if content.images:
+        return prompt_of(replace(content, images=())), [it.digest for it in content.images]
     if isinstance(content, Text):
         return content.text
     prompt = content.messages[:-1] or content.messages if isinstance(content, Dialogue) else content.prompt

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from functools import lru_cache
 
 from truestep.config.roles import ALIASES, normal
-from truestep.data.formats.content import Message
+from truestep.data.formats.content import SOURCES, Message
 from truestep.data.formats.fields import Fields, as_text, required, unpacked, weight, without_nulls, wrong_shape
 from truestep.data.formats.flags import WEIGHTS, plain_name
 from truestep.data.formats.parts import read_parts
@@ -98,8 +98,10 @@ def _add(turns: list[Message], item: object, name: str) -> None:
         raise RowError(f"field '{name}' has 'candidates', which only a pair's last turn may have, in dpo")
 
     may_be_silent = calls or any(key in message for key in REASONING_KEYS)
-    parts = read_parts(message.get("content", "" if may_be_silent else None), f"{name}.content")
+    parts = read_parts(message.get("content", "" if may_be_silent else None), f"{name}.content", may_have_images=True)
     message["content"] = parts.text
+    if parts.images:
+        message[SOURCES] = parts.images
     if calls or parts.calls:
         message["tool_calls"] = calls + parts.calls
     if any(parts.thoughts):

@@ -1,15 +1,17 @@
-"""Reads a message's content where it is a list of parts: text, reasoning, calls and their results."""
+"""Reads a message's content where it is a list of parts: text, images, reasoning, calls and their results."""
 
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from truestep.data.formats.content import Message
+from truestep.data.formats.content import IMAGE, Message
 from truestep.data.formats.fields import Fields, as_text, without_nulls
 from truestep.data.formats.flags import ORDERS, WEIGHTS
 from truestep.data.formats.tools import tool_calls
 from truestep.data.rows import RowError
+
+_IMAGES = ("image", "image_url", "input_image")
 
 
 @dataclass
@@ -18,6 +20,8 @@ class Parts:
     thoughts: list[str] = field(default_factory=list)
     calls: list[Mapping[str, object]] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
+    images: list[Fields] = field(default_factory=list)
+    """The parts that are images, whose places `texts` marks."""
     flags: list[dict[str, Any]] = field(default_factory=list)
     """What each part says about training it, if any part says something."""
 
@@ -26,12 +30,16 @@ class Parts:
         return "".join(self.texts)
 
 
-def read_parts(content: object, name: str) -> Parts:
+def read_parts(content: object, name: str, *, may_have_images: bool = False) -> Parts:
     if not isinstance(content, list):
         return Parts([as_text(content, name)])
     parts = Parts()
     for item in content:
         part = without_nulls(item) if isinstance(item, Mapping) else {"text": item}
+        if may_have_images and is_an_image(part):
+            parts.texts.append(IMAGE)
+            parts.images.append(part)
+            continue
         kind = part.get("type") or next((key for key in part if key in _READERS), None) or next(iter(part), None)
         if not isinstance(kind, str) or kind not in _READERS:
             raise RowError(f"field {name!r} has a part of type {kind!r:.40}, and only text can be trained")
@@ -40,6 +48,17 @@ def read_parts(content: object, name: str) -> Parts:
         parts.flags.append({key: value for key, value in part.items() if key in ORDERS or key in WEIGHTS})
     parts.flags = parts.flags if any(parts.flags) else []
     return parts
+
+
+def is_an_image(part: object) -> bool:
+    """Tell whether a part is an image, by its `type`, or else by its key, as in Bedrock and Gemini."""
+    if not isinstance(part, Mapping):
+        return False
+    if (kind := part.get("type")) is not None:
+        return isinstance(kind, str) and kind in _IMAGES
+    inline = without_nulls(part.get("inline_data") or part.get("inlineData"))
+    is_inline = str(_first(inline, "mime_type", "mimeType")).startswith("image/")
+    return is_inline or any(part.get(it) is not None for it in _IMAGES)
 
 
 def _first(part: Fields, *keys: str) -> Any:

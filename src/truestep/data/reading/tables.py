@@ -1,10 +1,12 @@
 """Wraps any source of rows as a table that can be read repeatedly and is never held whole."""
 
+import copy
 import hashlib
 import json
 import os
 import re
 import reprlib
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -50,6 +52,8 @@ class Part:
     """The rows to take, if not all."""
     columns: tuple[str, ...] | None = None
     """The columns to keep, if not all."""
+    decodes_images: bool = False
+    """Whether a `datasets.Dataset` is left to decode its images, as a user's own code expects."""
 
     @property
     def has_cells(self) -> bool:
@@ -62,7 +66,7 @@ class Part:
 
     def records(self) -> Iterator[Record]:
         is_file = isinstance(self.source, DataFile)
-        values = self.source.records() if is_file else ((0, row) for row in _each_row(self.source))
+        values = self.source.records() if is_file else ((0, row) for row in self._rows())
         start, stop = (0, None) if self.span is None else (self.span.start, self.span.stop)
         for index, (line, value) in islice(enumerate(values), start, stop):
             place = f"row {index + 1}" if is_file else place_in_list(index)
@@ -74,6 +78,9 @@ class Part:
                 yield Record({}, origin, str(value))
             else:
                 yield Record({}, origin, f"a row must have named fields, but this is {reprlib.repr(value)}")
+
+    def _rows(self) -> Iterable[object]:
+        return _each_row(self.source if self.decodes_images else _with_images_undecoded(self.source))
 
     @cached_property
     def contents(self) -> Contents:
@@ -87,13 +94,15 @@ class Part:
                 return value.tolist()
             if isinstance(value, Mapping):
                 return dict(value)
+            if isinstance(value, bytes):
+                return hashlib.sha256(value).hexdigest()
             is_complete = False
             return type(value).__name__
 
         for path in self.files:
             with open_bytes(path, decompress=False) as file:
                 hasher.update(hashlib.file_digest(file, "sha256").digest())  # type: ignore[call-overload]
-        for row in () if self.files else _each_row(self.source):
+        for row in () if self.files else self._rows():
             try:
                 hasher.update(json.dumps(row, default=plain).encode())
             except (TypeError, ValueError, RecursionError):  # odd keys, or a row that holds itself
@@ -268,6 +277,26 @@ def _split_of(splits: Mapping[str, T], name: str, reading: Reading) -> T:
 
 def _is_indexed(source: object) -> bool:
     return isinstance(source, Sized) and hasattr(source, "__getitem__")
+
+
+def _with_images_undecoded(dataset: Any) -> Any:
+    """Have a `datasets.Dataset` give an image as its bytes or path. Decoding would fetch a URL, and name no bad row."""
+    datasets = sys.modules.get("datasets")
+    if not (datasets and isinstance(dataset, datasets.Dataset)) or dataset._format_type not in (None, "numpy", "torch"):
+        return dataset
+    if "Image(" not in repr(dataset.features):
+        return dataset
+
+    def undecoded(feature: Any) -> Any:
+        if isinstance(feature, Mapping):
+            return {name: undecoded(it) for name, it in feature.items()}
+        if hasattr(feature, "feature"):
+            (feature := copy.copy(feature)).feature = undecoded(feature.feature)
+        return datasets.Image(decode=False) if isinstance(feature, datasets.Image) else feature
+
+    dataset = dataset.with_format(None, dataset._format_columns, dataset._output_all_columns)  # a copy
+    dataset.info.features = datasets.Features(undecoded(dataset.features))
+    return dataset
 
 
 def _each_row(dataset: Any) -> Iterable[object]:

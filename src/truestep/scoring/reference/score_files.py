@@ -25,7 +25,8 @@ _HEADER = struct.Struct("<16sII")
 
 
 def key_of(sequence: TokenSequence) -> bytes:
-    return hashlib.blake2b(sequence.ids.astype("<i4").tobytes() + sequence.trained.tobytes(), digest_size=16).digest()
+    content = sequence.ids.astype("<i4").tobytes() + sequence.trained.tobytes() + sequence.image_keys
+    return hashlib.blake2b(content, digest_size=16).digest()
 
 
 class ScoreFolder:

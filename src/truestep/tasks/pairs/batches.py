@@ -1,7 +1,7 @@
 """Pairs as padded batches in TRL's form, and back. A batch has the chosen rows first, and then the rejected ones."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,8 +18,10 @@ from truestep.models.parts import Signature
 from truestep.nested import map_tensors
 from truestep.objective import MicroBatch
 from truestep.scoring.head import VocabularyHead
+from truestep.scoring.planner import has_images
 from truestep.tasks.collated.collation import Collation
 from truestep.tasks.pairs.terms import Pairs
+from truestep.tasks.sequences.image_rows import EXAMPLE, ImageRows
 from truestep.tasks.sequences.objective import Scored
 
 SIDES = ("chosen", "rejected")
@@ -34,22 +36,30 @@ class PairCollator:
     pad_token_id: int
     truncation: Truncation
     weight_column: str | None = None
+    images: ImageRows = field(default_factory=ImageRows)
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
+        if self.images.are_used and not all("prompt_ids" in row for row in rows):  # as a script reads them
+            rows = [pair.fields | row for pair in self.images.examples(rows) for row in rows_of_pair(pair)]
         rows = [row for row in rows if all(len(row[f"{side}_ids"]) for side in SIDES)]  # a dropped pair has no tokens
         if not rows:
             return dict.fromkeys(_TOKENS, torch.zeros(0, 1, dtype=torch.long))
         columns = [name for name in (*REFERENCE_TOTALS, self.weight_column) if name and name in rows[0]]
-        sequences = [self.truncation(_sequence(row, side)) for side in SIDES for row in rows]
+        sequences = [
+            row[EXAMPLE].sequences[number] if EXAMPLE in row else self.truncation(_sequence(row, side))
+            for number, side in enumerate(SIDES)
+            for row in rows
+        ]
 
         def padded(arrays: list[Any], value: int = 0) -> Tensor:
             return pad_sequence([torch.tensor(it).long() for it in arrays], batch_first=True, padding_value=value)
 
-        return {
+        batch = {
             "input_ids": padded([it.ids for it in sequences], self.pad_token_id),
             "attention_mask": padded([np.ones(len(it)) for it in sequences]),
             "completion_mask": padded([it.trained for it in sequences]),
         } | {name: torch.tensor([float(row[name]) for row in rows]) for name in columns}
+        return batch | (self.images.inputs(sequences, batch["input_ids"]) if has_images(sequences) else {})
 
 
 def rows_of_pair(pair: Example) -> list[dict[str, Any]]:
@@ -61,7 +71,7 @@ def rows_of_pair(pair: Example) -> list[dict[str, Any]]:
         row[f"{side}_ids"] = sequence.ids[start:].tolist()
         if not sequence.trained[start:].all():
             row[_mask_of(side)] = sequence.trained[start:].tolist()
-    return [row]
+    return [row | {EXAMPLE: pair} if has_images(pair.sequences) else row]
 
 
 @dataclass(frozen=True)

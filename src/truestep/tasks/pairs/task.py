@@ -27,6 +27,7 @@ from truestep.tasks.pairs.batches import PairCollator, Unpadded
 from truestep.tasks.pairs.objective import PairObjective
 from truestep.tasks.pairs.padded import PaddedPairs
 from truestep.tasks.pairs.terms import Args, PairTerms
+from truestep.tasks.sequences.image_rows import ImageRows
 from truestep.tasks.sequences.objective import SequenceObjective
 from truestep.tasks.sequences.task import LanguageModelTask
 from truestep.tasks.sequences.tokenising import Tokenising
@@ -53,6 +54,7 @@ class PairTask(LanguageModelTask[Args]):
         self.context, self.own_code = context, own_code
         self.collated = PaddedPairs(self)
         self._said: set[str] = set()
+        self._images = ImageRows()
         super().__init__(context, model, **loading)
         self.lm.pad_with_eos()
 
@@ -80,7 +82,7 @@ class PairTask(LanguageModelTask[Args]):
         args, tokenizer = self.args, self.lm.tokenizer
         ids = (getattr(tokenizer, name, None) for name in ("pad_token_id", "eos_token_id"))
         truncation = Truncation(args.max_length, keep_end=args.truncation_mode == "keep_end")
-        return PairCollator(next((it for it in ids if it is not None), 0), truncation, args.weight_column)
+        return PairCollator(next((it for it in ids if it is not None), 0), truncation, args.weight_column, self._images)
 
     @property
     def default_loss(self) -> Any:
@@ -104,7 +106,8 @@ class PairTask(LanguageModelTask[Args]):
 
     def examples(self, dataset: object, name: str, use: Use) -> ExampleSet:
         keeps_columns = self.has_own_collator and not self.args.remove_unused_columns
-        return tokenised_pairs(self.lm.tokenising, self.args, dataset, name, use, keeps_columns)
+        pairs = tokenised_pairs(self.lm.tokenising, self.args, dataset, name, use, keeps_columns, self.has_own_collator)
+        return self._images.note(pairs, self.lm, self.context)
 
     def metric_names(self) -> Sequence[str] | None:
         may_add = self._reasons_to_pad or self.collated.wants_predictions or self.own_code.may_log
@@ -181,6 +184,8 @@ class PairTask(LanguageModelTask[Args]):
 
     def check_batches(self) -> None:
         """Refuse what padded batches cannot honour."""
+        if self.has_own_collator and self._images.are_used:
+            raise InputError("The pairs have images, which your data_collator would not be given. Leave it out.")
         if self.has_own_collator and self.args.truncation_mode == "keep_end":
             raise InputError("truncation_mode='keep_end' leaves a pair no one prompt to give your data_collator.")
 
@@ -195,9 +200,15 @@ class PairTask(LanguageModelTask[Args]):
 
 
 def tokenised_pairs(
-    tokenising: Tokenising, args: PairArguments, dataset: object, name: str, use: Use, keeps_columns: bool = False
+    tokenising: Tokenising,
+    args: PairArguments,
+    dataset: object,
+    name: str,
+    use: Use,
+    keeps_columns: bool = False,
+    has_collator: bool = False,
 ) -> ExampleSet:
     recipe = tokenising.recipe(pair_formats(args.as_chat))
     truncation = replace(recipe.truncation, max_prompt_length=args.max_prompt_length)
     recipe = replace(recipe, needs_every_sequence=True, truncation=truncation, keeps_columns=keeps_columns)
-    return tokenising.examples(dataset, name, use, recipe)
+    return tokenising.examples(dataset, name, use, recipe, has_collator)

@@ -23,9 +23,11 @@ from truestep.models.loading import ModelSource
 from truestep.models.parts import is_classifier, tokenizer_of
 from truestep.models.precision import Precision, prepare_trained_weights
 from truestep.models.templates import adopt_template, training_rows
+from truestep.models.vision import freeze_tower
 from truestep.parallel.placing import between_steps, multiplied_weights, needs_all_ranks
 from truestep.scoring.classifiers import probe_classifier
 from truestep.scoring.effects import effects_of
+from truestep.scoring.image_probe import probe_images
 from truestep.scoring.probe import Rows, probe
 from truestep.scoring.reference.earlier_policy import EarlierPolicy
 from truestep.scoring.reference.identity import Digests, digests_of
@@ -86,7 +88,7 @@ class CausalLM:
             raise InputError("model_init_kwargs is set, but the model is loaded already. Pass its name, or unset it.")
         self._template_tokens: list[int] = []
         self._adopt_tokenizer(policy.tokenizer() if processing_class is None else processing_class)
-        self.tokenising = Tokenising(self.tokenizer, args, self.sources)
+        self.tokenising = Tokenising(self.tokenizer, args, self.sources, partial(self._processor, processing_class))
         described = policy.adapter.config if policy.adapter else getattr(peft_config, "__dict__", {})
         self.tokenising.virtual_tokens = described.get("num_virtual_tokens") or virtual_tokens(model)
 
@@ -112,6 +114,14 @@ class CausalLM:
         if policy.as_classifier:
             self.pad_with_eos()
 
+    def _processor(self, given: object) -> object:
+        if given is not None:
+            return given
+        processor = self.sources[0].processor()
+        if self._args.chat_template_path:
+            processor.chat_template = self.tokenizer.chat_template
+        return processor
+
     def pad_with_eos(self) -> None:
         """Give a tokenizer that lacks a pad token its EOS as that, as TRL does: scripts go on to pad with it."""
         if self.tokenizer is not None and self.tokenizer.pad_token is None and not getattr(self._args, "pad_token", 0):
@@ -134,6 +144,16 @@ class CausalLM:
 
         One rank alone may have a hook that only watches, so nothing is exchanged unless the model is probed.
         """
+        scorer, images = self._probed_on_text(model, role, earlier, rows), self.tokenising.images
+        if images and scorer.images is None:
+            scorer = replace(scorer, images=images)
+        if images and images.is_used and scorer.planner.images is None:
+            with between_steps(model):
+                found = probe_images(scorer, self._args.layout, role)
+                scorer = replace(found, planner=join().from_main("the layout for images", lambda: found.planner))
+        return scorer
+
+    def _probed_on_text(self, model: PreTrainedModel, role: str, earlier: Scorer | None, rows: Rows) -> Scorer:
         known = earlier.effects if earlier else None
         if earlier and known and known.are_current():
             return earlier
@@ -169,6 +189,7 @@ class CausalLM:
             not policy.is_whole
             or policy.adapter
             or self._may_see
+            or (self.tokenising.images and self.tokenising.images.is_used)
             or not (class_name or "ForCausalLM").endswith("ForCausalLM")
         ):
             return False
@@ -242,6 +263,9 @@ class CausalLM:
             raise InputError(
                 "peft_config: this method cannot train adapters that add virtual tokens. Use LoRA or the like."
             )
+        if self._args.freeze_vision_tower:
+            with between_steps(model):
+                freeze_tower(model)
         if hasattr(model, "add_model_tags"):
             model.add_model_tags(tags)
         if not needs_all_ranks(model):  # or else it is sharded already, and its weights cannot change their type

@@ -70,10 +70,12 @@ class SequenceSplitter:
         counts["label_tokens"] = sum(it.trained_count for it in sequences)
         counts |= self.more_counts(examples)
         tokens = sum(map(len, sequences))
-        route = len(batch.passes), batch.layout == "alone"  # which may add a pass that resets RoPE
+        route = batch.passes_with_images, batch.layout == "alone"  # which may add a pass that resets RoPE
         return MicroBatch(batch, counts, tokens, route, size=tokens, origins=[it.origin for it in examples])
 
 
 def _shortened(sequence: TokenSequence) -> TokenSequence:
-    context, targets = sequence.context[:_FILLER_CONTEXT], sequence.ids[sequence.targets[:_FILLER_TARGETS]]
-    return TokenSequence(np.concatenate([context, targets]), [False] * len(context) + [True] * len(targets))
+    length = sequence.images[-1].end if sequence.images else _FILLER_CONTEXT  # so that the vision tower runs too
+    context, targets = sequence.context[:length], sequence.ids[sequence.targets[:_FILLER_TARGETS]]
+    trained = [False] * len(context) + [True] * len(targets)
+    return TokenSequence(np.concatenate([context, targets]), trained, images=sequence.images)

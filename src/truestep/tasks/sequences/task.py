@@ -299,4 +299,4 @@ def _plain(scorer: Scorer, *, with_own_logits: bool) -> Scorer:
     """Make a scorer that uses the model's own layers and attention."""
     head = VocabularyHead.of_logits(scorer.head.vocabulary_size) if with_own_logits else scorer.head
     planner = Planner("alone", rope_limit=scorer.planner.rope_limit)
-    return Scorer(scorer.model, head, planner, _without_autocast(scorer).precision)
+    return Scorer(scorer.model, head, planner, _without_autocast(scorer).precision, images=scorer.images)

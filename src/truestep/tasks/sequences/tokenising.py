@@ -2,10 +2,11 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
+from truestep.config.base import changed_names
 from truestep.config.language_model import LanguageModelArguments
 from truestep.data.encoding import store
-from truestep.data.encoding.preparation import Preparation
+from truestep.data.encoding.preparation import Preparation, has_current_images
+from truestep.data.encoding.processing import ImageProcessing
 from truestep.data.encoding.recipe import TokenRecipe, Truncation
 from truestep.data.encoding.redrawing import source_of_randomness
 from truestep.data.encoding.rendering import prints_date
@@ -24,7 +27,9 @@ from truestep.data.encoding.streams import StreamedExamples
 from truestep.data.encoding.summary import tree_tokens
 from truestep.data.examples import Example
 from truestep.data.formats.catalog import Format
+from truestep.data.formats.columns import head_of
 from truestep.data.formats.fields import Fields
+from truestep.data.formats.images import count_of, has_images
 from truestep.data.reading.tables import Reading, Table, read_table
 from truestep.data.rows import row_count
 from truestep.data.sampling import StepOrder
@@ -38,11 +43,11 @@ from truestep.tracking.progress import Display
 
 log = logging.getLogger(__name__)
 
-_STREAMED_EXAMPLES_CHECKED = 256
+_STREAMED_EXAMPLES_CHECKED, _STREAMED_ROWS_SEARCHED = 256, 32
 
 
 class HasImages(InputError):
-    """The rows have images, which the model could see."""
+    """The rows have images that only a collator can prepare."""
 
     first_row: Fields
 
@@ -65,9 +70,15 @@ class Tokenised(Prepared):
 
 class Tokenising:
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase | None, args: LanguageModelArguments, sources: Sequence[ModelSource]
+        self,
+        tokenizer: PreTrainedTokenizerBase | None,
+        args: LanguageModelArguments,
+        sources: Sequence[ModelSource],
+        load_processor: Callable[[], object] = lambda: None,
     ) -> None:
         self._tokenizer, self._args, self._sources = tokenizer, args, sources
+        takes_images = args._images == "trained" and all(it.is_for_images for it in sources)
+        self.images = ImageProcessing(tokenizer, load_processor) if takes_images else None
         self.defers_numbers = args._has_user_loss
         self.virtual_tokens = 0
         self._display = Display(lambda: bool(args.disable_tqdm) or not join().is_main)
@@ -78,8 +89,11 @@ class Tokenising:
     def recipe(self, formats: Sequence[Format]) -> TokenRecipe:
         """Start a recipe for rows of these formats, from the settings that all methods have."""
         args = self._args
+        # One image often has more tokens than the default, which is meant for text.
+        spares_images = bool(self.images) and "max_length" not in changed_names(args)
+        truncation = Truncation(args.max_length, args.truncation_mode == "keep_end", spares_images=spares_images)
         return TokenRecipe(
-            *(self._tokenizer, formats, Truncation(args.max_length, keep_end=args.truncation_mode == "keep_end")),
+            *(self._tokenizer, formats, truncation),
             weight_column=args.weight_column,
             defers_numbers=self.defers_numbers,
             encoding=args.encoding,
@@ -87,24 +101,33 @@ class Tokenising:
             as_chat=args.as_chat,
             skips_bad_rows=args.on_bad_row == "skip",
             day=self.day,
+            images=self.images,
+            refuses_images=args._images == "refused" or any(it.is_for_images for it in self._sources),
         )
 
-    def examples(self, dataset: object, name: str, use: Use, recipe: TokenRecipe) -> ExampleSet:
-        """Read, check and tokenise a dataset, or take its tokens from the cache, and report on it."""
+    def examples(
+        self, dataset: object, name: str, use: Use, recipe: TokenRecipe, has_collator: bool = False
+    ) -> ExampleSet:
+        """Read, check and tokenise a dataset, or take its tokens from the cache, and report on it.
+
+        Raises `HasImages` if its images are for a user's collator, as `has_collator` says, or suit no other.
+        """
         if use == "predict":  # a test set need have no flags or weights, and each of its rows is predicted
             columns = {role: it for role, it in recipe.columns.items() if role not in ("train", "weight")}
             recipe = replace(recipe, weight_column=None, defers_numbers=True, columns=columns)
         splits = ("train",) if use == "train" else ("test", "validation")
         expected = (*recipe.columns.values(), recipe.text_field)
         table = read_table(as_given(dataset), name, Reading(recipe.encoding, expected, default_splits=splits))
-        if any(source.is_for_images for source in self._sources):
-            _refuse_images(table)
+        if recipe.keeps_columns or recipe.format_row:
+            table = replace(table, parts=[replace(it, decodes_images=True) for it in table.parts])
+        if self.images:
+            recipe = self._for_images(table, recipe, has_collator)
         if use == "train":
             self._train_prompts = None
             if recipe.encoding and not table.data_files:
                 log.info(f"encoding has no effect on {table.name}, which is no file.")
             if table.is_stream:
-                return self._streamed(table, name, recipe)
+                return self._streamed(table, name, recipe, dataset, has_collator)
 
         require_same_data(name, table.count, lambda: digest([self._vocabulary, table.contents().digest]), join())
         examples: Sequence[Example]
@@ -116,6 +139,8 @@ class Tokenising:
             facts, prompts, statistics = stored.facts, stored.prompt_keys, DataStatistics(**stored.facts["statistics"])
             statistics.rename_places(stored.renamed)
         self._check_fit([examples[index] for index in facts["extremes"]])
+        if has_any := "images" in facts["summary"]:
+            self._take_images(table.name, has_collator)
 
         summary = statistics.counts | facts["summary"] | {"format": statistics.description}
         is_shuffled = use == "train" and self._args.train_sampling_strategy != "sequential"
@@ -131,7 +156,33 @@ class Tokenising:
                 log.warning(f"{table.name}: in {row_count(overlap)}, the prompt is also in the training data.")
         tokenised = Tokenised(examples, summary, statistics)
         tokenised.table, tokenised.recipe = table, recipe
+        tokenised.as_seen = dataset if has_any else None  # as in TRL, the collator prepares such rows
         return tokenised
+
+    def _for_images(self, table: Table, recipe: TokenRecipe, has_collator: bool) -> TokenRecipe:
+        """Give a table whose first rows have an image the processor's chat template, for its other rows too."""
+        assert self.images
+        head = head_of(islice(table.parts[0].records(), _STREAMED_ROWS_SEARCHED if table.is_stream else None))
+        is_meant = any(it.fields.get(name) is not None for it in head[:1] for name in ("image", "images"))
+        if not (is_meant and has_collator) and not any(has_images(it.fields, recipe.columns) for it in head):
+            return recipe
+        if has_collator or self.images.obstacle:
+            cause = "with a data_collator of your own" if has_collator else f"and {self.images.obstacle}"
+            error = HasImages(
+                f"{table.name} has images, {cause}. Only SFTTrainer trains on those, if it is built with such rows, "
+                "in a list or a dataset."
+            )
+            error.first_row = head[0].fields
+            raise error
+        return replace(recipe, tokenizer=self.images.tokenizer)
+
+    def _take_images(self, name: str, has_collator: bool) -> None:
+        assert self.images
+        if has_collator:
+            raise InputError(f"{name} has images, but not in its first rows, which decide what your collator is given.")
+        self.images.is_used = True
+        for source in self._sources:
+            source.use_vision_tower()
 
     def _warn_of_one_draw(self, table: Table, recipe: TokenRecipe, count: int) -> None:
         args = self._args
@@ -150,7 +201,7 @@ class Tokenising:
         processes, key, names = join(), recipe.key(table), table.part_names
 
         def found_or_made(key: str | None) -> store.Store:
-            if key and (found := store.find(key, names)):
+            if key and (found := store.find(key, names, lambda it: has_current_images(it, recipe, table))):
                 log.info(f"{table.name}: the tokens come from the cache.")
                 return found
             with processes.busy(), self._display.counter("tokenising", table.count) as advance:
@@ -172,13 +223,22 @@ class Tokenising:
             preparation = Preparation(recipe, table, advance)
             return list(preparation.examples()), preparation.manifest()
 
-    def _streamed(self, table: Table, name: str, recipe: TokenRecipe) -> ExampleSet:
+    def _streamed(
+        self, table: Table, name: str, recipe: TokenRecipe, dataset: object, has_collator: bool
+    ) -> ExampleSet:
         if recipe.shuffle_seed is not None:
             raise InputError("shuffle_dataset cannot be used with a stream. Shuffle the stream itself.")
 
         processes = join()
         require_same_data(name, None, lambda: digest(self._vocabulary), processes)
-        stream = StreamedExamples(table, recipe, self._args._order_seed, processes, lambda it: self._check_fit([it]))
+
+        def check(example: Example) -> None:
+            self._check_fit([example])
+            if any(it.images for it in example.sequences):
+                self._take_images(table.name, has_collator)
+                stream.as_seen = dataset
+
+        stream = StreamedExamples(table, recipe, self._args._order_seed, processes, check)
         stream.sample(_STREAMED_EXAMPLES_CHECKED)  # so that mistakes show before weights load
         return stream
 
@@ -200,21 +260,10 @@ class Tokenising:
         return date.today()
 
 
-def _refuse_images(table: Table) -> None:
-    """Refuse rows with images, since a model that could see them must not be trained on their text alone."""
-    first = next(table.parts[0].records(), None)
-    if first and any(first.fields.get(name) is not None for name in ("image", "images")):
-        error = HasImages(
-            f"{table.name} has images. Only SFTTrainer trains on those, if it is built with such rows, in a list or a "
-            "dataset."
-        )
-        error.first_row = first.fields
-        raise error
-
-
 def _tell(name: str, summary: dict[str, Any], statistics: DataStatistics, recipe: TokenRecipe) -> None:
     kept = statistics.rows - statistics.count("bad_rows") - statistics.count("dropped_rows")
     tokens = f"{summary['tokens']:,} tokens, {summary['trained_tokens']:,} trained"
+    tokens += f"; {count_of(summary['images'])}" if "images" in summary else ""
     log.info(f"{name}: {row_count(kept)} of {statistics.description}; {tokens}.")
     statistics.tell_findings(name)
     if recipe.packing:

@@ -1,4 +1,7 @@
-"""The collator of rows with images, which a model's processor turns into a batch as the steps reach them."""
+"""The collator of rows with images, for a processor whose images are no mere stretches of tokens, as Mllama's.
+
+It also serves a run that began with it, and is resumed. Other rows with images are examples like any other.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +15,9 @@ from transformers import ProcessorMixin
 from truestep.data.examples import IGNORED_LABEL, shared_length
 from truestep.data.formats.content import Message
 from truestep.data.formats.fields import number
+from truestep.data.formats.images import pictures_in
 from truestep.data.formats.turn_flags import weigh_turn
+from truestep.data.rows import RowError
 from truestep.errors import InputError
 
 Span = tuple[int, int]
@@ -65,7 +70,10 @@ class ImageCollator:
         return dict(self.processor(text=texts, images=images if any(images) else None, return_tensors="pt", **options))
 
     def _rendered(self, row: Mapping[str, Any]) -> _Rendered:
-        images = [row["image"]] if row.get("image") is not None else list(row.get("images") or ())
+        try:
+            images = [it.pixels() for it in pictures_in(row)]
+        except RowError as problem:
+            raise InputError(f"A row with images cannot be read: {problem}.") from None
         prompt, completion = row.get("prompt"), row.get("completion")
         if row.get("messages") is not None:
             is_whole = self.assistant_only is False or (self.assistant_only is None and self.completion_only is False)
@@ -145,7 +153,12 @@ def _with_places_for(count: int, given: list[Message]) -> list[Message]:
 
 
 def _parts(content: Any) -> list[dict[str, Any]]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else list(map(_without_nulls, content or ()))
+    return [{"type": "text", "text": content}] if isinstance(content, str) else list(map(_part, content or ()))
+
+
+def _part(part: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave an image's part only its place, since a template may fetch what it names."""
+    return {"type": "image"} if part.get("type") == "image" else _without_nulls(part)
 
 
 def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:

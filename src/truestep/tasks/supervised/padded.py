@@ -13,7 +13,7 @@ from torch import Tensor
 from truestep.config.sft import SFTConfig
 from truestep.data.encoding.recipe import Truncation
 from truestep.data.encoding.response_templates import ResponseTemplates
-from truestep.data.examples import IGNORED_LABEL
+from truestep.data.examples import IGNORED_LABEL, Example, sequences_of
 from truestep.data.formats.added_tokens import OVERFLOW
 from truestep.errors import InputError
 from truestep.losses.tokens import TOKEN_LOSSES, Tokens, no_columns
@@ -23,6 +23,7 @@ from truestep.tasks.base import Context
 from truestep.tasks.collated.collation import Collation, Columns, labelled_rows, pad_rows
 from truestep.tasks.collated.objective import DefaultLoss
 from truestep.tasks.collated.task import CollatedTask
+from truestep.tasks.sequences.image_rows import EXAMPLE, ImageRows
 from truestep.tasks.supervised.objective import token_metrics
 
 Integers = NDArray[np.int64]
@@ -34,8 +35,11 @@ class PaddingCollator:
 
     pad_token_id: int = 0
     truncation: Truncation = field(default_factory=lambda: Truncation(None))
+    images: ImageRows = field(default_factory=ImageRows)
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
+        if self.images.are_used and not all("input_ids" in row and EXAMPLE not in row for row in rows):
+            return _with_images(self.images, self.pad_token_id, rows)
         limit = self.truncation.max_length
         kept = slice(-limit, None) if limit and self.truncation.keep_end else slice(limit)
         sequences = [(ids[kept], labels[kept]) for row in rows for ids, labels in sequences_in(row)]
@@ -51,6 +55,7 @@ class PaddedSFT(CollatedTask):
 
     def __init__(self, context: Context, default_loss: object) -> None:
         super().__init__(context, default_loss, self._token_metrics)
+        self.images = ImageRows()
 
     @property
     def users_collator(self) -> Callable[[list[Any]], Any] | None:
@@ -67,6 +72,9 @@ class PaddedSFT(CollatedTask):
         return loss
 
     def collation(self) -> Collation:
+        if self.images.recipe and not (self.collates_raw_rows or self.users_collator):
+            with_images = partial(_with_images, self.images, self.pad_token_id)
+            return Collation(with_images, _rows_with_images, self.args.label_names or ["labels"])
         collator = self.users_collator or partial(pad_rows, pad_token_id=self.pad_token_id)
         # A collator that tokenises needs the very columns that `forward` does not name.
         rows_of = Columns(self.kept_columns, only_if="input_ids") if self.collates_raw_rows else labelled_rows
@@ -85,6 +93,18 @@ class PaddedSFT(CollatedTask):
             return {}
         head = VocabularyHead.of_logits(logits.shape[-1])
         return token_metrics(head.score(logits.detach().flatten(0, 1), places, following[places]))
+
+
+def _rows_with_images(example: Example) -> list[dict[str, Any]]:
+    rows = zip(labelled_rows(example), example.sequences, strict=True)
+    return [row | {EXAMPLE: Example((sequence,), example.origin)} for row, sequence in rows]
+
+
+def _with_images(images: ImageRows, pad_token_id: int, rows: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
+    examples = images.examples(rows)
+    labelled = [row for example in examples for row in labelled_rows(example)]
+    batch = pad_rows(labelled, pad_token_id) if labelled else padded([], pad_token_id)
+    return batch | images.inputs(sequences_of(examples), batch["input_ids"])
 
 
 def templates_of(collator: object) -> ResponseTemplates | None:

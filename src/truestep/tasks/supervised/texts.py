@@ -25,6 +25,7 @@ class Preparing:
 
     format_row: FormatRow | None = None
     keeps_columns: bool = False
+    has_collator: bool = False
     templates: ResponseTemplates | None = None
     packs: bool | None = None
     """In place of `packing` and `eval_packing`."""
@@ -49,7 +50,8 @@ def tokenised_texts(
         truncation = Truncation(None)
     else:  # a prediction belongs to one row, and packing has its own rule for long ones
         splits = use != "predict" and not args.packing and args.truncation_mode == "keep_start"
-        truncation = replace(recipe.truncation, splits_text=splits and not templates)
+        spares_images = recipe.truncation.spares_images and not args.packing
+        truncation = replace(recipe.truncation, splits_text=splits and not templates, spares_images=spares_images)
     # Templates are looked for in the whole text, unless a setting asks for a part of it.
     is_whole = bool(templates) and args.completion_only_loss is None and args.assistant_only_loss is None
     recipe = replace(
@@ -64,7 +66,7 @@ def tokenised_texts(
         shuffle_seed=args._order_seed if args.shuffle_dataset and use == "train" else None,
         packing=(args.max_length, args.packing_strategy) if packs and args.max_length else None,
     )
-    return tokenising.examples(dataset, name, use, recipe)
+    return tokenising.examples(dataset, name, use, recipe, given.has_collator)
 
 
 def is_packed(args: SFTConfig, use: Use) -> bool:
