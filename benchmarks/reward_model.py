@@ -53,7 +53,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with the two rasbt files")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--rows", type=int, default=320, help=f"pairs to train on, a multiple of {STEP_SIZE}")
+    parser.add_argument("--rows", type=int, default=192, help=f"pairs to train on, a multiple of {STEP_SIZE}")
     parser.add_argument("--held_out", type=int, help="the most pairs to judge on")
     parser.add_argument("--learning_rate", type=float, default=1e-4)
     options = parser.parse_args()

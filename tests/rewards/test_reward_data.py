@@ -81,6 +81,12 @@ def test_two_sides_need_no_prompt_in_common(row):
     assert ids_of(read([row])[0]) == texts_of(row, TOKENIZER)
 
 
+def test_columns_of_other_names_can_be_named():
+    row = {"Frage": "why", "Antworten": ANSWERS, "Noten": [3, 1, 2], "Abstand": 2}
+    [example] = read([row], columns="prompt=Frage,answers=Antworten,ranks=Noten,margin=Abstand")
+    assert (ids_of(example), list(ranks_of(example)), example.fields[MARGIN]) == (IDS, [2, 0, 1], 2)
+
+
 def test_long_rows_and_ties_are_dropped_and_counted(said):
     row = {"prompt": "why", "answers": ANSWERS, "scores": [1, 2, 3]}
     data = [row, row | {"answers": [*ANSWERS[:2], "red fox fox"]}, row | {"scores": [2, 2, 2]}]

@@ -170,6 +170,7 @@ def test_models_that_give_no_single_reward_are_refused():
             trainer(PAIRS, model, **options)
 
     refused(tiny_model(), "LlamaForCausalLM, not a sequence classifier.*num_labels=1")
+    refused(classifier().model, "LlamaModel, not a sequence classifier")
     refused(classifier(num_labels=3), "has num_labels=3")
     refused(saved(classifier(num_labels=3)), "classifier with num_labels=3.*ignore_mismatched_sizes")
     assert trainer(PAIRS, "base", model_init_kwargs={"ignore_mismatched_sizes": True}).model.score.out_features == 1

@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 import torch
+import transformers
 
 import truestep
 from support.oracle import flat_gradient, flat_weights, gap
@@ -12,7 +13,6 @@ from support.rewards import classifier, one_step, plain_rewards, plain_step, ran
 from support.rewards import reward_trainer as trainer
 from support.runs import NO_CHECKPOINTING, PLAIN, GradientWatcher, StopAt, history
 from support.text import rows, tokenizer
-from truestep.trainers.reward import RewardTrainer
 
 RANKINGS, PAIRS = rankings(7), [it | {"margin": number / 4} for number, it in enumerate(rows("pair", 7))]
 CENTERED = {"center_rewards_coefficient": 0.1}
@@ -37,7 +37,7 @@ def assert_figures(row, plain, prefix=""):
 
 
 @pytest.mark.parametrize("layout", ["tree", "packed", "padded"])
-@pytest.mark.parametrize(("budget", "are_pairs"), [(1, False), (150, False), (None, False), (50, True)])
+@pytest.mark.parametrize(("budget", "are_pairs"), [(150, False), pytest.param(1, True, marks=slow)])
 def test_the_step_and_its_metrics_are_the_plain_ones_under_any_split(layout, budget, are_pairs):
     data = PAIRS if are_pairs else RANKINGS
     row, gradient, forwards = one_step(data, layout=layout, max_tokens_per_micro_batch=budget, **CENTERED)
@@ -48,7 +48,9 @@ def test_the_step_and_its_metrics_are_the_plain_ones_under_any_split(layout, bud
 def test_each_prefix_is_computed_once():
     texts = [ids for row in RANKINGS for ids in texts_of(row, tokenizer())]
     prefixes = {tuple(ids[: end + 1]) for ids in texts for end in range(len(ids))}
-    assert one_step(RANKINGS, max_tokens_per_micro_batch=10_000)[2].sizes == [len(prefixes)]
+    row, gradient, forwards = one_step(RANKINGS, max_tokens_per_micro_batch=10_000, **CENTERED)
+    assert forwards.sizes == [len(prefixes)]
+    assert_alike(row, gradient, expected())
 
 
 @pytest.mark.parametrize(
@@ -85,6 +87,20 @@ def test_a_hook_on_the_rewards_is_obeyed_on_rows_that_are_padded_with_the_models
     assert_alike(row, gradient, plain_step(model, PAIRS))
 
 
+def test_a_head_of_zeros_does_not_hide_that_padding_changes_a_reward():
+    class LastToken(transformers.LlamaPreTrainedModel):
+        def __init__(self, like):
+            super().__init__(like.config)
+            self.model, self.value = like.model, like.score
+
+        def forward(self, input_ids, **inputs):
+            states = self.model(input_ids, **inputs).last_hidden_state
+            return transformers.modeling_outputs.SequenceClassifierOutput(logits=self.value(states[:, -1]))
+
+    torch.nn.init.zeros_((model := LastToken(classifier())).value.weight)
+    assert gap(one_step(PAIRS, model)[1], plain_step(model, PAIRS)[1]) < 1e-5
+
+
 def test_rows_are_weighted():
     data = [it | {"w": number} for number, it in enumerate(RANKINGS)]
     assert_alike(*one_step(data, weight_column="w")[:2], plain_step(classifier(), data))
@@ -95,7 +111,7 @@ def test_activation_checkpointing_changes_nothing_and_bf16_little():
     assert 1e-5 < gap(one_step(RANKINGS, bf16=True, **CENTERED)[1], expected()[1]) < 5e-2
 
 
-@pytest.mark.parametrize("family", ["llama", "bert"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("bert", marks=slow)])
 def test_verify_finds_every_way_the_same(family):
     table = trainer(RANKINGS, classifier(family), **CENTERED).verify()
     assert [row["same"] for row in table] == [True] * 4
@@ -140,7 +156,7 @@ def test_single_answers_of_any_length_are_predicted():
 
 @pytest.mark.parametrize(
     ("family", "fsdp"),
-    [("llama", False), ("llama", True), *[pytest.param("bert", it, marks=slow) for it in (False, True)]],
+    [("llama", True), *[pytest.param(*it, marks=slow) for it in (("llama", False), ("bert", False), ("bert", True))]],
 )
 def test_two_processes_take_the_plain_steps_also_where_one_has_no_row(family, fsdp):
     data = [*RANKINGS, RANKINGS[0]]
@@ -182,7 +198,7 @@ def test_a_stream_takes_the_same_step():
     assert_alike(run.state.log_history[0], watcher.gradients[0], expected())
 
 
-class WithOwnLoss(RewardTrainer):
+class WithOwnLoss(truestep.RewardTrainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         outputs = model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"])
         chosen, rejected = outputs.logits.squeeze(-1).chunk(2)
@@ -203,11 +219,29 @@ def test_an_override_of_compute_loss_is_trained_on_trls_batches_under_any_split(
         one_step(PAIRS, kind=WithOwnLoss, weight_column="margin")
 
 
+@slow
 def test_trls_collator_gives_the_same_step_and_metrics():
     from trl.trainer.reward_trainer import DataCollatorForPreference
 
     found = one_step(PAIRS, data_collator=DataCollatorForPreference(1), per_device_train_batch_size=3, **CENTERED)
     assert_alike(*found[:2], expected(are_pairs=True))
+
+
+@slow
+def test_overrides_of_the_steps_keep_the_metrics():
+    class Own(truestep.RewardTrainer):
+        def training_step(self, *given, **named):
+            return super().training_step(*given, **named)
+
+        def prediction_step(self, *given, **named):
+            return super().prediction_step(*given, **named)
+
+    row, gradient, _ = one_step(PAIRS, kind=Own, per_device_train_batch_size=3, **CENTERED)
+    plain = expected(are_pairs=True)
+    assert gap(gradient, plain[1]) < 1e-5
+    means = {name: it for name, it in plain[0].items() if name not in ("min_reward", "max_reward")}
+    assert_figures(row, means)
+    assert_figures(trainer(None, kind=Own, per_device_eval_batch_size=3, **CENTERED).evaluate(PAIRS), means, "eval_")
 
 
 @pytest.mark.parametrize("kind", ["pair", pytest.param("chat pair", marks=slow)])

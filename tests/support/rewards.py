@@ -12,8 +12,7 @@ from support.models import VOCABULARY_SIZE, tiny_model
 from support.oracle import flat_gradient
 from support.runs import PLAIN, ForwardWatcher, GradientWatcher
 from support.text import assistant, rows, tokenizer, user
-from truestep.config.reward import RewardConfig
-from truestep.trainers.reward import RewardTrainer
+from truestep import RewardConfig, RewardTrainer
 
 PAD = 1
 _SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}

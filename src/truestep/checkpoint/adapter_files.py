@@ -18,7 +18,7 @@ from truestep.models.adapters import peft, unmatched
 from truestep.models.classes import has_two_classes
 from truestep.models.frozen import rounded_weights, widen
 from truestep.models.modes import in_mode, overriding
-from truestep.models.parts import base_model_of, stored_buffers, tokenizer_of, uncompiled
+from truestep.models.parts import base_model_of, is_classifier, stored_buffers, tokenizer_of, uncompiled
 from truestep.models.stored_adapter import BASE_CHANGES, BESIDE, PREFIX, WEIGHTS
 from truestep.parallel.tensors import is_sharded, local
 
@@ -98,7 +98,13 @@ def explain_adapter(model: PreTrainedModel, processing_class: Any) -> None:
             f"The model has {rows:,} tokens and its base has not, so PEFT loads this adapter only after "
             f"base.resize_token_embeddings({rows}). truestep and `truestep merge` do that themselves."
         )
-    if isinstance(base, PreTrainedModel) and has_two_classes(base.config):
+    if isinstance(base, PreTrainedModel) and is_classifier(base):
+        pad = getattr(base.config.get_text_config(), "pad_token_id", None)
+        log.info(
+            f"PEFT keeps no config, so load its base with num_labels={base.config.num_labels} and set "
+            f"config.get_text_config().pad_token_id = {pad}. `truestep merge` does both."
+        )
+    elif isinstance(base, PreTrainedModel) and has_two_classes(base.config):
         log.info(f"The adapter fits {type(base).__name__}, and not the language model that AutoModelForCausalLM loads.")
 
 

@@ -34,11 +34,13 @@ ALIASES: dict[str, tuple[str, ...]] = {
     "answer_b": answer_names("b"),
     "winner": ("winner", "preference", "preferred", "better", "choice", "vote", "better_response_id"),
     "label": ("label",),
+    **{role: (role,) for role in ("answers", "scores", "ranks", "margin")},
 }
 ABOUT_TRAINING = ("train", "weight", "ignore")
 """What `--columns` can also say of a column, in any format: it picks the rows, weights them, or is not read."""
 
-_ORDINARY_WORDS = ("reasoning", "winner", "label")  # their names are too common to tell a header from data
+# Their names are too common to tell a header from data.
+_ORDINARY_WORDS = ("reasoning", "winner", "label", "answers", "scores", "ranks", "margin")
 KNOWN = frozenset(
     {name for role, names in ALIASES.items() if role not in _ORDINARY_WORDS for name in names}
     | {"input_ids", "prompt_ids", "chosen_ids", "rejected_ids", "chosen_messages", "rejected_messages"}

@@ -2,11 +2,14 @@
 
 import copy
 import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
-from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, PreTrainedConfig, PreTrainedModel
+from torch import Tensor, nn
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from truestep.errors import InputError
 from truestep.models.modes import on_trial
@@ -21,9 +24,10 @@ _LOAD_IT = "Pass its name, or load it with AutoModelForSequenceClassification.fr
 
 
 def check_loaded(model: PreTrainedModel, argument: str) -> None:
-    kind, config = type(base_model_of(uncompiled(model))).__name__, model.config
-    if not is_classifier(model):
-        raise InputError(f"{argument} is a {kind}, not a sequence classifier. {_LOAD_IT}")
+    base, config = base_model_of(uncompiled(model)), model.config
+    is_a_backbone = type(base) is MODEL_MAPPING.get(type(config), None)
+    if not is_classifier(base) or is_a_backbone or "ForTokenClassification" in type(base).__name__:
+        raise InputError(f"{argument} is a {type(base).__name__}, not a sequence classifier. {_LOAD_IT}")
     if config.num_labels != 1:
         raise InputError(f"{argument} has num_labels={config.num_labels}, but a reward is one number. {_LOAD_IT}")
     _refuse_encoder_decoder(config, argument)
@@ -99,6 +103,32 @@ def check_pad_token(model: PreTrainedModel, tokenizer: Any) -> None:
         )
 
 
+def are_alike(model: PreTrainedModel, plain: Callable[[], Tensor], other: Callable[[], Tensor]) -> bool:
+    """Tell whether two ways of running the model give the same rewards.
+
+    Its own last layer may be all zeros, or give rewards so near 0 that rounding is most of them. So for this a known
+    direction takes its place, and a gap is measured against the size of the states.
+    """
+    sizes: list[Tensor] = []
+
+    def project(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        states = inputs[0].float()
+        direction = torch.randn(states.shape[-1], generator=torch.Generator().manual_seed(0)).to(states.device)
+        sizes.append(states.square().mean().sqrt())
+        return (states * direction / direction.norm()).sum(dim=-1, keepdim=True)
+
+    layers = (it for head in _heads(base_model_of(model)).values() for it in head.modules())
+    with torch.no_grad(), on_trial(model), ExitStack() as hooks:
+        for layer in (it for it in layers if isinstance(it, nn.Linear) and it.out_features == 1):
+            hooks.enter_context(layer.register_forward_hook(project))
+        expected = plain()
+        size = max([*sizes, expected.abs().max()])
+        try:
+            return bool((other() - expected).abs().max() <= split_tolerance(model) * size)
+        except Exception:  # a model that does not expect these inputs can fail in any way
+            return False
+
+
 def pad_where_it_is_harmless(model: PreTrainedModel, tokenizer: Any, device: torch.device) -> None:
     """Have the tokenizer pad on the right if padding on the left changes a reward, as with learnt positions."""
     if getattr(tokenizer, "padding_side", None) != "left":
@@ -106,13 +136,12 @@ def pad_where_it_is_harmless(model: PreTrainedModel, tokenizer: Any, device: tor
     config = model.config.get_text_config()
     ids = torch.linspace(config.vocab_size // 8, config.vocab_size // 2, 24, device=device).long().view(4, 6)
 
-    def rewards(left: int, right: int) -> torch.Tensor:
+    def rewards(left: int, right: int) -> Tensor:
         mask = nn.functional.pad(torch.ones_like(ids), (left, right))
         padded = nn.functional.pad(ids, (left, right), value=config.pad_token_id)
         return model(input_ids=padded, attention_mask=mask, use_cache=False, return_dict=True).logits.float()
 
-    with torch.no_grad(), on_trial(model):
-        alone, left, right = rewards(0, 0), rewards(5, 0), rewards(0, 5)
-    if (left - alone).norm() > split_tolerance(model) * alone.norm() > (right - alone).norm():
+    alone, left, right = (partial(rewards, *it) for it in ((0, 0), (5, 0), (0, 5)))
+    if not are_alike(model, alone, left) and are_alike(model, alone, right):
         tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
         log.info("The tokenizer now pads on the right, since padding on the left would change this model's rewards.")

@@ -1,7 +1,6 @@
 """Looks through a model's wrappers, and at what its `forward` takes."""
 
 import inspect
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -9,8 +8,6 @@ from functools import cached_property
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
-
-_CLASSIFIER = re.compile("For(SequenceClassification|RewardModel)")
 
 
 def uncompiled(model: nn.Module) -> PreTrainedModel:
@@ -30,7 +27,10 @@ def has_adapter(model: nn.Module) -> bool:
 
 def is_classifier(model: nn.Module) -> bool:
     """Tell whether a model gives one row of logits for a whole sequence, as a reward model does."""
-    return any(_CLASSIFIER.search(it.__name__) for it in type(base_model_of(uncompiled(model))).__mro__)
+    base = base_model_of(uncompiled(model))
+    if any("ForSequenceClassification" in it.__name__ for it in type(base).__mro__):
+        return True
+    return base.config.num_labels == 1 and not base.can_generate() and base.get_output_embeddings() is None
 
 
 def head_of(model: PreTrainedModel) -> nn.Module | None:

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,10 +19,10 @@ from transformers import PreTrainedModel
 
 from truestep.data.examples import Example, TokenSequence
 from truestep.errors import InputError
+from truestep.models.classifiers import are_alike
 from truestep.models.devices import sent_to
-from truestep.models.modes import on_trial
 from truestep.models.parts import head_of
-from truestep.models.precision import Precision, split_tolerance
+from truestep.models.precision import Precision
 from truestep.scoring import limits
 from truestep.scoring.effects import Effects
 from truestep.scoring.fusing import fused_matrix_layers
@@ -102,7 +103,7 @@ def probe_classifier(
     if effects.by_row and requested == "auto":
         planner = replace(planner, layout="alone")
     elif not _scores_alike(alone, replace(alone, planner=planner), effects):
-        planner, reason = replace(planner, layout="alone"), f"{reason}, and padding would change them"
+        planner, reason = replace(planner, layout="alone"), f"{reason}, and padding would change a reward"
     if requested not in ("auto", planner.layout):
         raise InputError(f"layout={requested!r} does not suit {name}: {reason}. Use layout='auto'.")
     log.info(f"Layout of the {role}: {planner.layout} (not tree, as {reason}). Attention: {planner.attention}.")
@@ -120,10 +121,5 @@ def _scores_alike(plain: Scorer, other: Scorer, effects: Effects) -> bool:
     def rewards(scorer: Scorer) -> Tensor:
         return scorer(SequenceBatch(scorer.planner.layout, examples, reads_every_token=True), scorer.head)[0][0]
 
-    with skipping(effects.untried), torch.no_grad(), on_trial(plain.model):
-        expected = rewards(plain)
-        try:
-            found = rewards(other)
-            return bool((found - expected).norm() <= split_tolerance(plain.model) * expected.norm())
-        except Exception:  # a model that does not expect these inputs can fail in any way
-            return False
+    with skipping(effects.untried):
+        return are_alike(plain.model, partial(rewards, plain), partial(rewards, other))

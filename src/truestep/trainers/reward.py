@@ -90,6 +90,9 @@ class RewardTrainer(AsInTrl, BaseTrainer):
         loss, outputs = step.with_additions(compute, inputs, is_a_share=False) if step else compute()
         if step and not step.is_in_a_pass:
             step.note(padded.sums.metrics)
+        elif not padded.is_running:  # a script's own call, whose metrics take TRL's way to the log
+            for name, (total, count) in padded.sums.metrics.items():
+                self._metrics["train" if model.training else "eval"][name].append(total.item() / count)
         return (loss, outputs) if return_outputs else loss
 
     @property

@@ -52,10 +52,9 @@ def reward_formats(as_chat: bool | None = None) -> list[Format]:
     texts = [replace(it, read=_two_texts) if it.read is pairs.implicit_prompt else it for it in texts]
     whole = Format(tuple(_IDS), _whole_ids, tuple(_MASKS), _IDS | _MASKS, is_pair=True, is_basic=True)
     ranking = partial(Format, read=_ranking, names=_NAMES, is_pair=True)
-    rankings = [
-        ranking(("prompt", "answers"), optional=("context", "history", *_OF_ANY_RANKING), is_basic=True),
-        ranking(("messages", "answers"), optional=_OF_ANY_RANKING),
-    ]
+    after_prompt = ranking(("prompt", "answers"), optional=("context", "history", *_OF_ANY_RANKING))
+    after_messages = ranking(("messages", "answers"), optional=_OF_ANY_RANKING)
+    rankings = replace(after_prompt, is_basic=True), after_prompt, after_messages  # a basic one takes no other names
     return [
         replace(it, read=partial(_with_margin, content_of=it.read), optional=(*it.optional, "margin"))
         for it in (replace(tokens, is_basic=False), whole, *texts, *rankings)

@@ -84,7 +84,8 @@ class _Objective(ModelLoss):
     @contextmanager
     def forward(self, batch: MicroBatch) -> Iterator[Sums]:
         own = Sums({})
-        with overriding([(self.task, "sums", own)]), self.task.without_dropout(), super().forward(batch) as sums:
+        running = overriding([(self.task, "sums", own), (self.task, "is_running", True)])
+        with running, self.task.without_dropout(), super().forward(batch) as sums:
             yield replace(sums, metrics=own.metrics | sums.metrics, extremes=own.extremes)
 
 
@@ -96,6 +97,8 @@ class PaddedRewards(CollatedTask):
         self._owner = owner
         self.sums = Sums({})
         """Holds the metrics of the latest call of `loss`."""
+        self.is_running = False
+        """Whether the engine is running a micro-batch, and so logs those."""
 
     @property
     def overrides_compute_loss(self) -> bool:
