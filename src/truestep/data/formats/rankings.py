@@ -39,7 +39,7 @@ _MASKS = {f"{it}_mask": (f"{it}_attention_mask", f"attention_mask_{it}") for it 
 class Compared(Completions):
     """Answers to one prompt. Its example gets the `fields`: any `MARGIN`, and `RANKS` unless it is a pair."""
 
-    fields: Mapping[str, Any] = field(default_factory=dict)
+    fields: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
 
 
 class _ComparedTokens(tuple[TokenIds, ...]):
@@ -110,7 +110,7 @@ def _ranking(fields: Fields) -> Compared:
     answers = dialogues.without_prompt(prompt, [dialogues.answer(named, name) for name in named])
     is_from_text = isinstance(fields.get("prompt"), str) and not holds_messages(fields["prompt"])
     ranks = [sum(other > merit for other in merits) for merit in merits]
-    return Compared(prompt, answers, template_arguments(fields), is_from_text, {RANKS: ranks})
+    return Compared(prompt, answers, template_arguments(fields), is_from_text, fields={RANKS: ranks})
 
 
 def _listed(fields: Fields, name: str, expected: str) -> Sequence[Any]:
