@@ -30,13 +30,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with the two rasbt files")
     parser.add_argument("--output_dir", type=Path, default=Path("runs/kto-beside-dpo"))
-    parser.add_argument("--pairs", type=int, default=256, help="how many to train on")
+    parser.add_argument("--pairs", type=int, default=192, help="how many to train on")
     parser.add_argument("--held_out", type=int, help="how many to judge by; by default, all")
     options = parser.parse_args()
     tune_allocator()
-    from truestep import DPOConfig, DPOTrainer
-    from truestep.config.kto import KTOConfig
-    from truestep.trainers.kto import KTOTrainer
+    from truestep import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer
 
     prompts = set(map(prompt_of, json.loads((options.data / STAGES["sft"][0]).read_bytes())[::10]))
     pairs = json.loads((options.data / STAGES["dpo"][0]).read_bytes())

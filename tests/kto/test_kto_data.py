@@ -9,9 +9,9 @@ import openpyxl
 import pytest
 
 from support.data import bracketed, examples_of, prepared
-from support.kto import KTOConfig, build
+from support.kto import build
 from support.text import assistant, rows, tokenizer, user
-from truestep import InputError
+from truestep import InputError, KTOConfig
 from truestep.tasks.kto import tokenised
 from truestep.tasks.sequences.tokenising import Tokenising
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import weakref
 
 import datasets
 import numpy as np
@@ -11,12 +12,12 @@ import torch
 import trl
 from transformers import AutoModelForCausalLM
 
-from support.kto import KTOConfig, KTOTrainer, build, labelled_rows, plain_step, trained, worse_reference
+from support.kto import build, labelled_rows, plain_step, trained, worse_reference
 from support.models import tiny_model
 from support.oracle import flat_weights
 from support.runs import StopAt, history
 from support.text import rows
-from truestep import InputError
+from truestep import InputError, KTOConfig, KTOTrainer
 from truestep.cli.main import main
 from truestep.scoring.scorer import Scorer
 from truestep.scoring.scores import Detail
@@ -40,14 +41,13 @@ def reference_passes(monkeypatch):
     return passes
 
 
-@pytest.mark.parametrize("changes", [{}, pytest.param({"dataloader_drop_last": True}, marks=pytest.mark.slow)])
-def test_the_reference_scores_all_before_step_1_and_nothing_in_a_second_run(reference_passes, changes):
+def test_the_reference_scores_all_before_step_1_and_nothing_in_a_second_run(reference_passes):
     def run():
         class Watcher(StopAt):
             def on_step_begin(self, *_, **__):
                 seen.append(sum(reference_passes))
 
-        seen, options = [], SHUFFLED | {"global_batch_size": 8, "eval_strategy": "epoch"} | changes
+        seen, options = [], SHUFFLED | {"global_batch_size": 8, "eval_strategy": "epoch"}
         built = build(PAIRS, ref_model="reference", eval_dataset=ROWS, callbacks=[Watcher(0)], **options)
         reference_passes.clear()
         built.train()
@@ -55,8 +55,22 @@ def test_the_reference_scores_all_before_step_1_and_nothing_in_a_second_run(refe
 
     losses, seen, count = run()
     assert seen == {count} != {0}
-    assert changes or count == 2 * 19  # each of 19 rows and its mismatch once, in two epochs
+    assert count == 2 * 19  # each of 19 rows and its mismatch once, in two epochs
     assert run() == (losses, {0}, 0)
+
+
+@pytest.mark.parametrize("drops_last", [False, True])
+def test_the_reference_is_let_go_unless_later_epochs_have_new_steps(drops_last):
+    class Watcher(StopAt):
+        def on_step_begin(self, *_, **__):
+            held.append(reference() is not None)
+
+    held, reference = [], weakref.ref(model := worse_reference())
+    options = SHUFFLED | {"dataloader_drop_last": drops_last, "max_steps": 10**9}
+    run = build(ROWS, ref_model=model, callbacks=[Watcher(3)], **options)
+    del model
+    run.train()
+    assert held == [drops_last] * 3
 
 
 def test_a_sampler_of_the_scripts_decides_the_steps():
@@ -163,6 +177,11 @@ def test_an_override_that_needs_batches_is_refused_by_name_before_any_step(name)
         build(ROWS, kind=kind, eval_dataset=ROWS, eval_strategy="epoch", callbacks=[NoStep(0)]).train()
 
 
+def test_a_loader_says_why_it_has_no_batches():
+    with pytest.raises(InputError, match="KTO makes no padded batches"):
+        next(iter(build(ROWS).get_train_dataloader()))
+
+
 class NoStep(StopAt):
     def on_step_begin(self, *_, **__):
         pytest.fail("A step began.")
@@ -172,6 +191,7 @@ class NoStep(StopAt):
     ("options", "problem"),
     [
         ({"data_collator": list}, "data_collator"),
+        ({"include_for_metrics": ["loss"]}, "include_for_metrics"),
         ({"loss_type": "sigmoid"}, "loss_type"),
         ({"loss_type": lambda chosen, rejected, args: 0}, r"function of \(answers, args\)"),
         ({"desirable_weight": 0, "undesirable_weight": 0}, "both 0"),

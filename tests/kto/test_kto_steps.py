@@ -8,12 +8,13 @@ import pytest
 import torch
 import trl
 
-from support.kto import KTOConfig, KTOTrainer, build, labelled_rows, plain_run, plain_step, trained, worse_reference
+from support.kto import build, labelled_rows, plain_run, plain_step, trained, worse_reference
 from support.models import tiny_model
 from support.oracle import flat_weights, gap
 from support.processes import values
 from support.runs import NO_CHECKPOINTING, PLAIN, ForwardWatcher, history
 from support.text import rows
+from truestep import KTOConfig, KTOTrainer
 
 ROWS = labelled_rows(11)
 SETTINGS = {"global_batch_size": 5, "beta": 0.2, "desirable_weight": 0.7, "undesirable_weight": 1.3}

@@ -9,8 +9,7 @@ from support.models import tiny_model
 from support.oracle import balancing_loss, flat_gradient, token_log_probs
 from support.runs import PLAIN, GradientWatcher
 from support.text import token_rows, tokenizer
-from truestep.config.kto import KTOConfig
-from truestep.trainers.kto import KTOTrainer
+from truestep import KTOConfig, KTOTrainer
 
 
 def labelled_rows(count, seed=0):

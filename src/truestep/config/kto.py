@@ -42,5 +42,7 @@ class KTOConfig(ReferenceArguments):
         yield from super()._conflicts()
         if callable(self.loss_type):
             yield from wrong_signature(self.loss_type, "answers", "args")
+        if "loss" in (self.include_for_metrics or ()):
+            yield "include_for_metrics cannot have 'loss': in KTO, the pass that makes the logits computes none."
         if not (self.desirable_weight or self.undesirable_weight):
             yield "desirable_weight and undesirable_weight are both 0, so nothing would be trained."

@@ -96,15 +96,17 @@ class KTOTask(LanguageModelTask[KTOConfig]):
         return self.args._estimates_kl and not self._knows_its_steps
 
     def also_scored(self, examples: Prepared, schedule: Schedule | None) -> list[Example]:
-        """List the mismatched examples of an eval set, or of each step that the run will take."""
+        """List the mismatched examples of an eval set, or of the steps of the first epoch."""
         if not self.args._estimates_kl:
             return []
-        steps: Any = [range(examples.count or 0)]
+        steps = [list(range(examples.count or 0))]
         if schedule:
-            self._knows_its_steps = isinstance(sampler := schedule.sampler, StepOrder)  # asking another would draw
-            places = (divmod(step, schedule.steps_per_epoch) for step in range(schedule.total_steps))
-            steps = dict.fromkeys(tuple(sampler.indices(*it)) for it in places if self._knows_its_steps)
-        collected = (self.collect(examples.fetch(list(it)), training=schedule is not None) for it in steps)
+            sampler, count = schedule.sampler, min(schedule.total_steps, schedule.steps_per_epoch)
+            is_ours = isinstance(sampler, ByPrompt | ShuffledOnce)  # asking a script's would draw from it
+            steps = [sampler.indices(0, it) for it in range(count)] if is_ours else []
+            has_new_steps = isinstance(sampler, ByPrompt) and sampler.is_redrawn and count < schedule.total_steps
+            self._knows_its_steps = is_ours and not has_new_steps
+        collected = (self.collect(examples.fetch(it), training=schedule is not None) for it in steps)
         return [it.fields[MISMATCHED] for step in collected for it in step if MISMATCHED in it.fields]
 
     def collect(self, examples: list[Example], *, training: bool) -> list[Example]:

@@ -31,6 +31,11 @@ _NEVER_CALLED = {
 }
 
 
+def _no_batch(rows: list[Any]) -> Any:
+    """Stand in for a collator, so that a script which reads a loader learns why it gets nothing."""
+    raise InputError(f"{_NO_BATCHES}. `truestep inspect` shows the rows' tokens.")
+
+
 class KTOTrainer(AsInTrl, BaseTrainer):
     """Trains a causal language model on answers that are each labelled good or bad.
 
@@ -54,8 +59,7 @@ class KTOTrainer(AsInTrl, BaseTrainer):
 
     beta, loss_type, precompute_ref_logps = of_settings(), of_settings(), of_settings("precompute_ref_log_probs")
     desirable_weight, undesirable_weight = of_settings(), of_settings()
-    data_collator = compute_loss_func = None
-    model_accepts_loss_kwargs = False
+    compute_loss_func, model_accepts_loss_kwargs = None, False
 
     @takes_older_arguments
     @on_all_processes
@@ -74,7 +78,7 @@ class KTOTrainer(AsInTrl, BaseTrainer):
         quantization_config: object = None,
         peft_config: object = None,
     ) -> None:
-        self.data_collator, self.compute_metrics = data_collator, compute_metrics
+        self.data_collator, self.compute_metrics = data_collator or _no_batch, compute_metrics
         self.preprocess_logits_for_metrics = None
         self._refuse_own_code()
         loading: Any = {"ref_model": ref_model, "peft_config": peft_config, "quantization_config": quantization_config}
@@ -108,7 +112,8 @@ class KTOTrainer(AsInTrl, BaseTrainer):
         self._refuse_own_code()
 
     def _refuse_own_code(self) -> None:
-        refuse_unsupported(_NO_BATCHES, data_collator=self.data_collator, compute_loss_func=self.compute_loss_func)
+        collator = None if self.data_collator is _no_batch else self.data_collator
+        refuse_unsupported(_NO_BATCHES, data_collator=collator, compute_loss_func=self.compute_loss_func)
         raise_all(
             f"{type(self).__name__} overrides {name}, which truestep never calls. Instead, {remedy}."
             for remedy, names in _NEVER_CALLED.items()
