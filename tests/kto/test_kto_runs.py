@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 from support.kto import build, labelled_rows, plain_step, trained, worse_reference
 from support.models import tiny_model
 from support.oracle import flat_weights
+from support.processes import values
 from support.runs import StopAt, history
 from support.text import rows
 from truestep import InputError, KTOConfig, KTOTrainer
@@ -202,3 +203,19 @@ class NoStep(StopAt):
 def test_what_cannot_be_honoured_is_refused(options, problem):
     with pytest.raises(InputError, match=problem):
         build(ROWS, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp"])
+@pytest.mark.parametrize("is_stream", [False, True], ids=["list", "stream"])
+def test_two_processes_resume_a_run_of_one_against_the_models_own_first_weights(fsdp, is_stream):
+    def run(stop=0, resumes=False, **options):
+        data = datasets.Dataset.from_list(PAIRS).to_iterable_dataset() if is_stream else PAIRS
+        built = build(data, callbacks=[StopAt(stop)], max_steps=5, **SHUFFLED, **options)
+        built.train(resume_from_checkpoint=resumes)
+        return history(built), history(built, "rewards/margins")
+
+    losses, margins = run()
+    run(2, save_strategy="steps", save_steps=2)
+    for found in values(2, lambda _: run(resumes=True, fsdp=fsdp, overwrite_output_dir=False)):
+        assert found == (pytest.approx(losses, rel=1e-5), pytest.approx(margins, abs=1e-5))

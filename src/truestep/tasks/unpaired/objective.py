@@ -101,7 +101,8 @@ class KTOObjective(SequenceObjective[KTOConfig]):
         def compute() -> Tensor:
             with torch.no_grad(), in_mode(self.scorer.model, training=False), self.scorer.ready_for(batch):
                 scored = self.score(batch, replace(self.scorer.head, detail=Detail.LOG_PROBS))[0]
-                return (scored.scores.log_probs - scored.ref_log_probs).sum()
+            assert scored.ref_log_probs is not None
+            return (scored.scores.log_probs - scored.ref_log_probs).sum()
 
         if (total := unless_out_of_memory(compute)) is not None:
             return total
@@ -112,6 +113,7 @@ class KTOObjective(SequenceObjective[KTOConfig]):
 
 
 def _answers(batch: Scored[TokenScores]) -> LabelledAnswers:
+    assert batch.ref_log_probs is not None
     tokens, step = batch.scores.log_probs, batch.examples[0].fields.get(_STEP, _Step())
     # Subtracting token by token keeps the digits that the difference of two long sums would lose.
     log_probs, log_ratios = _totals(batch, tokens), _totals(batch, tokens - batch.ref_log_probs)
