@@ -64,8 +64,8 @@ class Picture:
 
     def _decoded(self, *, only_size: bool) -> Any:
         pillow, data, name = _pillow(), self.source, "an image"
-        if isinstance(data, str):
-            data, name = _read(data), f"the image {data}"
+        if isinstance(path := self.source, str):
+            data, name = _read(path), f"the image {path}"
             if digest_of(data) != self.digest:
                 raise RowError(f"{name} has changed since the rows were read")
         try:

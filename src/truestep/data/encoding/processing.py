@@ -91,7 +91,7 @@ class ImageProcessing:
     def identity(self) -> str:
         """A digest of all that decides what the model is given for an image."""
         parts = self.processor, getattr(self.processor, "image_processor", None)
-        facts = [(type(it).__qualname__, getattr(it, "to_dict", dict)()) for it in parts]
+        facts: list[object] = [(type(it).__qualname__, getattr(it, "to_dict", dict)()) for it in parts]
         return digest_of(json.dumps(facts, sort_keys=True, default=lambda it: type(it).__name__).encode())
 
     @cached_property
@@ -169,8 +169,8 @@ class ImageProcessing:
     def patch_token(self) -> int:
         """The token in whose place the model puts what its vision tower gives."""
         tokens = Counter(self.expansions([SMALL])[0].ids.tolist())
-        named = (getattr(it, "image_token_id", None) for it in (self._tokenizer, self.processor))
-        return next((it for it in named if tokens[it] == max(tokens.values())), tokens.most_common(1)[0][0])
+        named = (getattr(it, "image_token_id", -1) for it in (self._tokenizer, self.processor))
+        return int(next((it for it in named if tokens[it] == max(tokens.values())), tokens.most_common(1)[0][0]))
 
 
 class _Listener:

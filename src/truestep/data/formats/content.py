@@ -19,7 +19,7 @@ class Text:
     text: str
     trained: tuple[tuple[int, int], ...] | None = None
     """The start and end of each stretch of characters that is trained, unless all are."""
-    images: tuple[Picture, ...] = ()
+    images: tuple[Picture, ...] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Dialogue:
     template_arguments: dict[str, Any]
     is_from_text: bool = False
     """Whether it was built from text columns, so that a model without a template can train on it as plain text."""
-    images: tuple[Picture, ...] = ()
+    images: tuple[Picture, ...] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Completions:
     completions: tuple[Any, ...]
     template_arguments: dict[str, Any]
     is_from_text: bool = False
-    images: tuple[Picture, ...] = ()
+    images: tuple[Picture, ...] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -106,14 +106,16 @@ class RecogniserOfImages(Recogniser):
                 f"{read.record.origin} has an image. Only SFT and DPO train on images, if the model can.{way_out}"
             )
         if self.treatment == "unread":
-            raise RowError("a message has a part of type 'image', but the model takes no images")
+            name, image = next(it for turn in turns_of(content) for it in turn.get(SOURCES, ()))
+            kind = image.get("type", "image")
+            raise RowError(f"field {name!r} has a part of type {kind!r}, but the model takes no images")
         if isinstance(content, tuple):
             raise RowError("images need text or messages, not tokens. Pass your own data_collator for such rows")
         is_pair = isinstance(content, Completions) and len(content.completions) > 1
         asked = content.prompt if is_pair else turns_of(content)  # type: ignore[union-attr]
         if any(SOURCES in it and (it["role"] == "assistant" or it not in asked) for it in turns_of(content)):
             raise RowError("an answer has an image, and only text can be trained")
-        places = [_source_in(it) for turn in turns_of(content) for it in turn.pop(SOURCES, ())]
+        places = [_source_in(it) for turn in turns_of(content) for _, it in turn.pop(SOURCES, ())]
         if len(places) != sum(turn["content"].count(IMAGE) for turn in turns_of(content)):
             raise RowError("the images in the messages cannot be told from their text. Use one `messages` column")
         given = [it for column in _filled(fields, self.chosen) for it in _listed(fields[column], column)]

@@ -20,8 +20,8 @@ class Parts:
     thoughts: list[str] = field(default_factory=list)
     calls: list[Mapping[str, object]] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
-    images: list[Fields] = field(default_factory=list)
-    """The parts that are images, whose places `texts` marks."""
+    images: list[tuple[str, Fields]] = field(default_factory=list)
+    """The parts that are images, each with its field's name. `texts` marks their places."""
     flags: list[dict[str, Any]] = field(default_factory=list)
     """What each part says about training it, if any part says something."""
 
@@ -38,7 +38,7 @@ def read_parts(content: object, name: str, *, may_have_images: bool = False) -> 
         part = without_nulls(item) if isinstance(item, Mapping) else {"text": item}
         if may_have_images and is_an_image(part):
             parts.texts.append(IMAGE)
-            parts.images.append(part)
+            parts.images.append((name, part))
             continue
         kind = part.get("type") or next((key for key in part if key in _READERS), None) or next(iter(part), None)
         if not isinstance(kind, str) or kind not in _READERS:

@@ -40,7 +40,7 @@ class PairCollator:
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
         if self.images.are_used and not all("prompt_ids" in row for row in rows):  # as a script reads them
-            rows = [pair.fields | row for pair in self.images.examples(rows) for row in rows_of_pair(pair)]
+            rows = [{**pair.fields, **row} for pair in self.images.examples(rows) for row in rows_of_pair(pair)]
         rows = [row for row in rows if all(len(row[f"{side}_ids"]) for side in SIDES)]  # a dropped pair has no tokens
         if not rows:
             return dict.fromkeys(_TOKENS, torch.zeros(0, 1, dtype=torch.long))
