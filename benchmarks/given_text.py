@@ -26,7 +26,6 @@ def distiller(student, teacher, texts, settings, **more):
 
 
 def tokens_of(row, tokenizer):
-    """A chat's prompt, and its answer up to the stop token."""
+    """A chat's prompt and its answer."""
     prompt = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"]
-    answer = tokenizer.apply_chat_template(row["prompt"] + row["completion"])["input_ids"][len(prompt) :]
-    return prompt, answer[: answer.index(tokenizer.eos_token_id) + 1]
+    return prompt, tokenizer.apply_chat_template(row["prompt"] + row["completion"])["input_ids"][len(prompt) :]

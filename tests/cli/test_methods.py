@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import truestep
+from support.images import picture, seeing
 from support.models import tiny_model
 from support.oracle import flat_weights
 from support.text import rows, tokenizer
@@ -100,6 +101,17 @@ def test_inspect_shows_ranks_and_margins(capsys, model_folder):
     assert "rank 2 of 2, margin 1.5" in shown
     assert "one three" in shown
     assert "trained" not in shown.lower()
+
+
+def test_inspect_shows_where_the_images_are(capsys):
+    for part in seeing("llava"):
+        part.save_pretrained("seeing")
+    picture(0).save("one.png")
+    write([{"image": "one.png", "question": "why", "answer": "rain"}])
+    [sequence] = json.loads(inspected(capsys, "seeing", "--json"))["sequences"]
+    [(start, end)] = sequence["images"]
+    assert (end - start, len({*sequence["input_ids"][start:end]}), any(sequence["trained"][:end])) == (4, 1, False)
+    assert "[4 times <image>]" in inspected(capsys, "seeing")
 
 
 def test_inspect_refuses_a_teacher_with_other_tokens(capsys, flags):

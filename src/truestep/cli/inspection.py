@@ -3,6 +3,7 @@
 import json
 import os
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from itertools import groupby
@@ -41,6 +42,7 @@ _COUNTS = {
     "examples": "Examples",
     "desirable_rows": "  labelled good",
     "undesirable_rows": "  labelled bad",
+    "images": "Images",
     "tokens": "Tokens",
 }
 _NOT_SHOWN = {
@@ -77,6 +79,7 @@ def _print_json(examples: ExampleSet, method: str) -> None:
         sequences = [
             {"input_ids": it.ids.tolist(), "trained": [0, *it.trained[1:].astype(int).tolist()]}
             | ({} if it.weights is None else {"weights": it.weights.tolist()})
+            | ({"images": [[image.start, image.end] for image in it.images]} if it.images else {})
             for it in example.sequences
         ]
         print(json.dumps({"row": example.row or None, "sequences": sequences} | _verdict(example, method)))
@@ -171,6 +174,8 @@ def _stretches(sequence: TokenSequence, tokenizer: PreTrainedTokenizerBase) -> I
         else:
             whole = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
         text, before = whole[len(before.rstrip("\ufffd") if not whole.startswith(before) else before) :], whole
+        if sequence.images:  # which have hundreds of tokens, all alike
+            text = re.sub(r"(<[^<>]+>)\1{3,}", lambda run: f"[{run[0].count(run[1])} times {run[1]}]", text)
         if (hidden := len(text) - _SHOWN_CHARACTERS) > 50:
             text = f"{text[: _SHOWN_CHARACTERS // 2]} [... {hidden:,} characters ...] {text[-_SHOWN_CHARACTERS // 2 :]}"
         yield printable(text), is_trained

@@ -182,7 +182,7 @@ class LanguageModelTask(Task[Args]):
         if settings.precompute and not precomputes:
             log.warning("precompute_ref_log_probs has no effect on a stream, whose rows are scored as they come.")
         with display.tidy():
-            if precomputes:
+            if precomputes and isinstance(train_set, Prepared):
                 count = train_set.count or 0
                 takes_all = settings.precompute or not isinstance(schedule.sampler, StepOrder)  # or asking would draw
                 examples = train_set.fetch(list(range(count)) if takes_all else schedule.reached(count))
