@@ -59,7 +59,7 @@ def test_a_gpu_gets_a_few_large_kernels_and_is_never_waited_for():
     work = backward_through(nn.Linear(8, 150_000, device="meta"), 2000, device="meta")
     with Operations() as operations:
         work()  # a meta tensor has no values, so reading one would raise
-    assert len(operations.named("truestep::row_divergences")) == math.ceil(2000 * 150_000 * 4 / 2**29)
+    assert len(operations.named("truestep::row_divergences")) == math.ceil(2000 * 150_000 * 4 / 2**28)
 
 
 def test_the_divergences_of_two_coins():
@@ -77,8 +77,19 @@ def test_tokens_that_both_rule_out_change_nothing(beta):
     student, teacher = torch.randn(2, 5, 9)
     (expected := generalized_jsd(student.requires_grad_(), teacher, beta)).sum().backward()
     wider = [nn.functional.pad(it.detach(), (0, 3), value=-math.inf) for it in (student, teacher)]
-    found, _, by_hand = linear_divergence.row_divergences(*wider, torch.ones(5), 1.0, None, 1.0, None, beta, True)
+    found, by_hand = linear_divergence.row_divergences(*wider, torch.ones(5), 1.0, None, 1.0, None, beta, True)
     (public := generalized_jsd(wider[0].requires_grad_(), wider[1], beta)).sum().backward()
-    for values, gradient in ((found, by_hand), (public, wider[0].grad)):
+    for values, gradient in ((found[:, 0], by_hand), (public, wider[0].grad)):
         torch.testing.assert_close(values, expected)
         torch.testing.assert_close(gradient, nn.functional.pad(student.grad, (0, 3)))
+
+
+def test_no_digits_are_lost_over_a_real_vocabulary():
+    torch.manual_seed(0)
+    student, teacher = 3 * torch.randn(2, 8, 49152)
+    student[:, 0], teacher[:, 0] = 18, 17
+    log_q, log_p = (it.double().log_softmax(dim=1) for it in (student, teacher))
+    expected = (log_q.exp() * (log_q - log_p)).sum(dim=1).float()
+    [by_hand] = linear_divergence.row_divergences(student, teacher, torch.ones(8), 1.0, None, 1.0, None, 1.0, False)
+    for found in (by_hand[:, 0], generalized_jsd(student, teacher)):
+        torch.testing.assert_close(found, expected, rtol=2e-6, atol=0)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from support.distilling import ROWS, distiller, our_step, plain_step, tiny_teacher
@@ -88,6 +88,12 @@ def test_mistakes_about_the_teacher_are_refused_by_name(options, message):
         distiller(**options)
 
 
+def test_a_teacher_whose_virtual_tokens_would_shift_its_logits_is_refused():
+    teacher = get_peft_model(tiny_teacher(), PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM"))
+    with pytest.raises(InputError, match="teacher_model has an adapter that adds virtual tokens"):
+        distiller(teacher=teacher)
+
+
 def test_a_teacher_may_share_only_frozen_weights():
     model = tiny_model()
     for more in ({}, {"peft_config": LoraConfig(target_modules=["q_proj"])}):
@@ -163,6 +169,13 @@ def test_a_run_resumes_bit_for_bit_but_not_with_another_teacher():
     assert torch.equal(flat_weights(resumed.model), flat_weights(whole.model))
     assert history(resumed) == history(whole)
     assert distiller(teacher=other, allow_changed=["teacher"], **settings).train(True).global_step == 6
+
+
+@slow
+def test_a_run_goes_on_with_its_teacher_sharded_and_in_bf16():
+    settings = {"teacher": saved(tiny_teacher("qwen3", vocab_size=401)), "global_batch_size": 4, "save_strategy": "steps"}
+    distiller(callbacks=[StopAt(1)], save_steps=1, **settings).train()
+    assert values(2, lambda _: distiller(fsdp=True, bf16=True, **settings).train(True).global_step) == [3, 3]
 
 
 def test_the_folder_has_the_student_and_nothing_of_the_teacher_or_its_secrets(model_folder):

@@ -23,11 +23,16 @@ def generalized_jsd(student: Tensor, teacher: Tensor, beta: float = 1.0, tempera
     Example:
         generalized_jsd(student(ids).logits, teacher(ids).logits.detach(), beta=0.5).mean()
     """
-    ours, theirs = ((it.float() / temperature).log_softmax(-1).clamp(min=_LEAST_LOG_PROB) for it in (student, teacher))
+    ours, theirs = (_log_probs(it.float() / temperature) for it in (student, teacher))
     if beta in (0, 1):
         return _kl(ours, theirs) if beta else _kl(theirs, ours)
     mixture = torch.logaddexp(ours + math.log1p(-beta), theirs + math.log(beta))
     return beta * _kl(theirs, mixture) + (1 - beta) * _kl(ours, mixture)
+
+
+def _log_probs(logits: Tensor) -> Tensor:
+    below_top = logits - logits.detach().amax(dim=-1, keepdim=True)  # a CPU's `log_softmax` loses more digits
+    return (below_top - below_top.exp().sum(dim=-1, keepdim=True).log()).clamp(min=_LEAST_LOG_PROB)
 
 
 def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:

@@ -127,3 +127,16 @@ def broadcast_from_main(tensors: Iterable[Tensor], device: torch.device) -> None
         distributed.broadcast(flat.view(torch.uint8), 0)  # as bytes, since gloo lacks some types
         for tensor, values in zip(bundle, flat.split([tensor.numel() for tensor in bundle]), strict=True):
             tensor.copy_(values.view_as(tensor))
+
+
+def quick_digests(tensors: Mapping[str, Tensor], processes: Processes) -> dict[str, bytes]:
+    """Sum each tensor's bits as bf16, on its device. Neither sharding nor rounding to bf16 changes the result."""
+
+    def summed(tensor: Tensor) -> Tensor:
+        values = local(tensor).data.flatten()
+        blocks = values.split(2**18) if values.is_cpu else [values]  # which fit a cache
+        sums = [it.bfloat16().view(torch.int16).sum(dtype=torch.int16) for it in blocks]
+        return torch.stack(sums).sum() * (is_sharded(tensor) or processes.is_main)
+
+    by_rank = processes.gather("the weights' sums", torch.stack(list(map(summed, tensors.values()))).tolist())
+    return {name: (sum(sums) % 2**16).to_bytes(2) for name, *sums in zip(tensors, *by_rank, strict=True)}

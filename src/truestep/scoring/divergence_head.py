@@ -19,8 +19,8 @@ from truestep.scoring.linear_divergence import Job, LinearDivergence
 from truestep.scoring.scores import LogitTransform
 from truestep.scoring.teacher import TeacherStates, places_before_targets
 
-# One model's logits in a chunk. Those of both and the gradient fit in `head.workspace_bytes`.
-_BYTES_ON_A_CPU, _BYTES_ON_A_GPU = 2**26, 2**29
+# One model's logits in a chunk. Those of both, the gradient and any temporaries fit in `head.workspace_bytes`.
+_BYTES_ON_A_CPU, _BYTES_ON_A_GPU = 2**26, 2**28
 _BYTES_UNDER_AUTOGRAD = 16  # for each logit: it keeps several tensors in fp32
 
 

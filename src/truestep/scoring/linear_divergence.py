@@ -54,11 +54,11 @@ class LinearDivergence(torch.autograd.Function):
         ]
         dtype, width = compute_dtype(weight), job.width
         weight, bias = cast(weight, dtype)[:width], None if bias is None else cast(bias, dtype)[:width]
-        divergences, entropies = factors.new_empty(len(states)), factors.new_empty(len(states))
+        sums = factors.new_empty(len(states), 2)
         for chunk in job.chunks:
             rows = states[chunk].to(dtype)
             raw = linear(rows, weight, bias)
-            divergences[chunk], entropies[chunk], grad = _of_a_chunk(raw, job.teachers_raw(chunk), factors[chunk], job)
+            sums[chunk], grad = _of_a_chunk(raw, job.teachers_raw(chunk), factors[chunk], job)
             if grad_states is not None:
                 grad_states[chunk] = linear(grad, weight.T)
             if waits:
@@ -68,6 +68,7 @@ class LinearDivergence(torch.autograd.Function):
             if grad_bias is not None:
                 grad_bias[:width] += grad.sum(dim=0, dtype=torch.float32)
             del raw, grad  # before the next chunk's are made
+        divergences, entropies = sums.unbind(dim=1)
         ctx.mark_non_differentiable(entropies)
         return (divergences * factors).sum(), entropies
 
@@ -81,19 +82,19 @@ class LinearDivergence(torch.autograd.Function):
         return *(None if it is None else it.mul_(scale) for it in gradients), None, None
 
 
-def _of_a_chunk(raw: Tensor, teachers_raw: Tensor, factors: Tensor, job: Job) -> list[Tensor]:
+def _of_a_chunk(raw: Tensor, teachers_raw: Tensor, factors: Tensor, job: Job) -> tuple[Tensor, Tensor]:
     """Run `row_divergences`. Uncompiled it takes a few rows at a time, and their gradient replaces `raw`."""
     ours, theirs = job.transforms
     settings = ours.scale, ours.cap, theirs.scale, theirs.cap, job.beta, job.differentiates
     if is_a_gpu(raw.device) and not Kernel.has_failed:
-        divergences, entropies, *grad = row_divergences(raw, teachers_raw, factors, *settings)
-        return [divergences, entropies, *(grad or [raw])]
+        found = row_divergences(raw, teachers_raw, factors, *settings)
+        return found[0], found[-1]
     size, sums = max(1, (_LOGITS_IN_A_CPU_CACHE if raw.is_cpu else _LOGITS_UNCOMPILED) // job.width), []
     for some in zip(raw.split(size), teachers_raw.split(size), factors.split(size), strict=True):
-        sums.append((found := row_divergences(*some, *settings))[:2])
+        sums.append((found := row_divergences(*some, *settings))[0])
         if job.differentiates:
-            some[0].copy_(found[2])
-    return [*map(torch.cat, zip(*sums, strict=True)), raw]
+            some[0].copy_(found[1])
+    return torch.cat(sums), raw
 
 
 @fused(by_rows=True)
@@ -114,12 +115,9 @@ def row_divergences(
     KL(q‖m) is `q * (log(q / m) - KL(q‖m))`, for `m = p` and also for JSD's mixture, whose own part sums to a constant.
     """
     logits = transformed(raw, scale, cap)
-    log_q = logits.log_softmax(dim=-1).clamp_(min=_LEAST_LOG_PROB)
-    log_p = transformed(teachers_raw, teachers_scale, teachers_cap).log_softmax(dim=-1).clamp_(min=_LEAST_LOG_PROB)
-    q, factors = log_q.exp(), factors[:, None]
-    entropies = -(q * log_q).sum(dim=-1)
+    (q, log_q), (p, log_p) = _softmax(logits), _softmax(transformed(teachers_raw, teachers_scale, teachers_cap))
+    entropies, factors = -(q * log_q).sum(dim=-1), factors[:, None]
     if beta == 0:
-        p = log_p.exp()
         divergences = log_p.sub_(log_q).mul_(p).sum(dim=-1)
         grad = q.sub_(p)
     else:
@@ -128,8 +126,15 @@ def row_divergences(
         divergences = terms.sum(dim=-1)
         grad = terms.addcmul_(q, -divergences[:, None])
         if beta < 1:
-            divergences = (1 - beta) * divergences + beta * log_p.exp().mul_(log_p.sub_(log_m)).sum(dim=-1)
+            divergences = (1 - beta) * divergences + beta * log_p.sub_(log_m).mul_(p).sum(dim=-1)
             factors = (1 - beta) * factors
-    if not differentiates:
-        return [divergences, entropies]
-    return [divergences, entropies, grad.mul_(factors * slope(logits, scale, cap)).to(raw.dtype)]
+    # As one tensor, or else the check of a compiled kernel would take the rounding of a small divergence for a fault.
+    sums = torch.stack([divergences, entropies], dim=1)
+    return [sums, grad.mul_(factors * slope(logits, scale, cap)).to(raw.dtype)] if differentiates else [sums]
+
+
+def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Compute the probabilities and their logs. On a CPU, `log_softmax` is off by 2e-5 at 50,000 tokens."""
+    below_top = logits - logits.amax(dim=-1, keepdim=True)
+    total = (masses := below_top.exp()).sum(dim=-1, keepdim=True)
+    return masses.div_(total), below_top.sub_(total.log()).clamp_(min=_LEAST_LOG_PROB)

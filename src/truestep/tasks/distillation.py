@@ -21,7 +21,6 @@ from truestep.objective import Objective
 from truestep.parallel.placing import between_steps
 from truestep.scoring.head import VocabularyHead
 from truestep.scoring.planner import Planner
-from truestep.scoring.reference.identity import fingerprint
 from truestep.scoring.scorer import Scorer
 from truestep.scoring.teacher import TeacherStates
 from truestep.tasks.base import Context, Options
@@ -30,7 +29,7 @@ from truestep.tasks.sequences.task import LanguageModelTask
 from truestep.tasks.sequences.tokenising import Tokenising
 from truestep.tasks.teaching.budgeting import BudgetingWithTeacher
 from truestep.tasks.teaching.objective import DistillationObjective
-from truestep.tasks.teaching.teacher import check_is_apart, load_teacher, teacher_source
+from truestep.tasks.teaching.teacher import check_is_apart, fingerprint_of, load_teacher, teacher_source
 from truestep.tasks.teaching.vocabulary import check_vocabulary
 
 log = logging.getLogger(__name__)
@@ -109,8 +108,7 @@ class DistillationTask(LanguageModelTask[DistillationConfig]):
         return objective, findings | {"teacher": {"name": name, "layout": asdict(self.current_teacher().planner)}}
 
     def identity(self, checkpoint: Checkpoint | None) -> dict[str, dict[str, Any]]:
-        with between_steps(self.teacher_model):
-            found = fingerprint(self.teacher_model, self.precision, self.processes, {})
+        found = fingerprint_of(self.teacher_model, self.processes)
         return super().identity(checkpoint) | {"teacher": {"fingerprint": found}}
 
     def check_step(self, objective: Objective, work: Work, number: int) -> Objective:

@@ -10,10 +10,15 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from truestep.config.distillation import ONE_TEACHER, DistillationConfig
+from truestep.distributed.base import Processes
 from truestep.errors import InputError
+from truestep.models.adapters import virtual_tokens
 from truestep.models.frozen import frozen_weights, hold_in_bf16
 from truestep.models.loading import ModelSource
 from truestep.models.precision import Precision
+from truestep.parallel.placing import between_steps
+from truestep.parallel.tensors import quick_digests
+from truestep.scoring.reference.identity import fingerprint
 from truestep.tasks.sequences.causal_lm import loading_options
 
 log = logging.getLogger(__name__)
@@ -48,6 +53,8 @@ def load_teacher(source: ModelSource, precision: Precision, *, in_shards: bool) 
     """Load the teacher, in bf16 under bf16 unless it has a `dtype`. One that is loaded already stays as it is."""
     rounds = precision.autocast_dtype == torch.bfloat16 and source.may_be_rounded
     model = source.load_deferred() if rounds or in_shards else source.load()
+    if virtual_tokens(model):
+        raise InputError("teacher_model has an adapter that adds virtual tokens, which distillation cannot run.")
     if not source.is_loaded:
         model.requires_grad_(False).eval()
     if rounds:
@@ -62,3 +69,10 @@ def check_is_apart(teacher: nn.Module, student: nn.Module, *, in_shards: bool) -
         raise InputError("teacher_model shares trained weights with model, so it would move. Pass a copy, or its name.")
     if shared and in_shards:
         raise InputError("teacher_model shares weights with model, which fsdp cannot shard twice. Pass a copy of it.")
+
+
+def fingerprint_of(teacher: PreTrainedModel, processes: Processes) -> str:
+    """Identify the teacher by its config and weights, whatever its name, its placement or the run's precision."""
+    with between_steps(teacher):  # hashing every byte of a large teacher would take minutes
+        digests = quick_digests(dict(teacher.named_parameters(remove_duplicate=False)), processes)
+        return fingerprint(teacher, Precision(teacher.device), processes, digests)
