@@ -99,11 +99,13 @@ def test_it_evaluates_at_any_batch_size_under_the_beta_that_is_assigned_and_veri
     assert [it["same"] for it in run.verify()] == [True] * 4
 
 
+@pytest.mark.slow
 def test_verify_sees_a_wrong_gradient_in_the_head(monkeypatch):
     monkeypatch.setattr("truestep.scoring.linear_divergence.slope", lambda *_: 1.0)
     assert [it["same"] for it in distiller(temperature=2).verify()] == [True, False, False, False]
 
 
+@pytest.mark.slow
 def test_a_stream_and_unshuffled_rows_train_as_rows_in_order_do():
     settings = {"global_batch_size": 4, "max_steps": 2, "overwrite_output_dir": True}
     runs = [

@@ -69,6 +69,7 @@ def test_a_linear_head_adds_up_its_chunks_and_blocks(monkeypatch):
     assert_exact(tiny_model("phi"), with_lora(tiny_teacher(), "lm_head"))
 
 
+@slow
 def test_logits_that_a_hook_changes_are_those_that_are_compared():
     def shifted(_, __, output):
         output.logits = output.logits + torch.arange(400) / 100
@@ -112,6 +113,7 @@ def test_the_teachers_dropout_is_off_and_it_is_left_as_it_came():
     assert all(torch.equal(it, before[name]) for name, it in teacher.state_dict().items())
 
 
+@slow
 def test_the_students_dropout_is_on_unless_it_is_disabled():
     student = tiny_model("gpt2", resid_pdrop=0.5)
     assert_exact(student, tiny_teacher(), disable_dropout=True)
@@ -119,6 +121,7 @@ def test_the_students_dropout_is_on_unless_it_is_disabled():
     assert gap(found[2], plain_step(student, tiny_teacher())[2]) > 0.1
 
 
+@slow
 def test_activation_checkpointing_changes_nothing():
     assert_exact(with_lora(tiny_model(), "q_proj", "down_proj"), tiny_teacher(), gradient_checkpointing=True)
 

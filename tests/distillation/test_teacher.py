@@ -197,6 +197,7 @@ def test_the_folder_has_the_student_and_nothing_of_the_teacher_or_its_secrets(mo
     assert json.loads(Path("out/run.json").read_bytes())["teacher"]["name"] == "teacher"
 
 
+@slow
 def test_a_hook_that_is_put_on_the_teacher_later_counts():
     teacher = tiny_teacher()
     run = distiller(teacher=teacher, global_batch_size=9)
