@@ -7,6 +7,8 @@ import sys
 import numpy as np
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.nn import functional
@@ -88,9 +90,10 @@ ASKED_FOR = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "lfm2", "lfm2_moe
     ),
 )
 def test_each_family_takes_the_tree(family, objective, said):
+    if family == "mamba2" and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("its layers may get no extra arguments")
     assert_exact(objective, tiny_model(family), tiny_model(family, seed=1) if objective == "dpo" else None)
-    has_functions = hasattr(sys.modules[type(tiny_model(family)).__module__], "causal_conv1d_fn")
-    way = "branches" if has_functions and family != "jamba" else "paths"
+    way = "paths" if family in ("jamba", "minimax") else "branches"
     assert f"Layout of the model: tree (convolutions and scans run along its {way}" in said()
 
 
@@ -107,7 +110,7 @@ def test_packed_rows(way, only):
 
 
 def test_granites_dense_hybrids_have_no_balancing_loss(said):
-    model, data = tiny_model("granitemoehybrid", num_local_experts=0), token_rows("sft", 3)
+    model, data = tiny_model("granitemoehybrid", num_local_experts=0, router_aux_loss_coef=0.001), token_rows("sft", 3)
     gradient = first_step("sft", data, model)[1]
     assert "balancing" not in said()
     with pytest.raises(InputError, match="has no balancing loss"):

@@ -48,7 +48,9 @@ HYBRIDS = {
     "qwen3_next": _DELTA | _SHARED_EXPERT,
     "lfm2": _DECODER | {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": _DECODER | _EXPERTS | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
-    "granitemoehybrid": _TWO_KINDS | _MAMBA2 | {"num_local_experts": 4, "shared_intermediate_size": 16},
+    "granitemoehybrid": _TWO_KINDS
+    | _MAMBA2
+    | {"num_local_experts": 4, "shared_intermediate_size": 16, "router_aux_loss_coef": 0.0},
     "nemotron_h": {name: it for name, it in _DECODER.items() if name != "num_hidden_layers"}
     | {"layers_block_type": ["mamba", "attention", "mlp"], "time_step_limit": (0.02, 0.3), "chunk_size": 8}
     | {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 4, "n_groups": 2},
