@@ -12,12 +12,15 @@ from packaging.version import Version
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.nn import functional
+from transformers import AutoModelForSequenceClassification
 
+import truestep
+from support import text
 from support.counting import Operations
 from support.models import HYBRIDS, tiny_model
 from support.oracle import flat_gradient, flat_weights, gap, loss_and_gradient
 from support.processes import values
-from support.runs import ForwardWatcher, GradientWatcher, StopAt, first_step, trainer
+from support.runs import PLAIN, ForwardWatcher, GradientWatcher, StopAt, first_step, trainer
 from support.saving import qwen3_5
 from support.text import token_rows
 from truestep import InputError
@@ -79,21 +82,21 @@ def assert_exact(objective, model, reference=None, data=None, layouts=("tree",),
     assert max(gap(*it) for it in both if it[1].norm() > 1e-5 * expected.norm()) < 1e-3
 
 
-ASKED_FOR = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "lfm2", "lfm2_moe", "granitemoehybrid", "nemotron_h"]
+MOST_TUNED = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "lfm2", "lfm2_moe", "granitemoehybrid", "nemotron_h"]
 
 
 @pytest.mark.parametrize(
     ("family", "objective"),
     cases(
-        [*((it, "dpo") for it in HYBRIDS), *((it, "sft") for it in ASKED_FOR)],
-        [("qwen3_5_text", "dpo"), ("nemotron_h", "dpo"), ("granitemoehybrid", "sft"), ("minimax", "dpo")],
+        [(it, "dpo") for it in MOST_TUNED] + [(it, "sft") for it in HYBRIDS],
+        [("qwen3_5_text", "dpo"), ("nemotron_h", "dpo"), ("granitemoehybrid", "sft"), ("minimax", "sft")],
     ),
 )
 def test_each_family_takes_the_tree(family, objective, said):
     if family == "mamba2" and Version(transformers.__version__) < Version("5.27"):
         pytest.skip("its layers may get no extra arguments")
     assert_exact(objective, tiny_model(family), tiny_model(family, seed=1) if objective == "dpo" else None)
-    way = "paths" if family in ("jamba", "minimax") else "branches"
+    way = "paths" if family in ("jamba", "minimax", "recurrent_gemma") else "branches"
     assert f"Layout of the model: tree (convolutions and scans run along its {way}" in said()
 
 
@@ -264,8 +267,10 @@ def test_a_wide_tree_keeps_no_more_than_the_plan_for_memory_counts(family, way, 
 
 
 @slow
-@pytest.mark.parametrize("family", ["qwen3_next", "granitemoehybrid"])
-def test_under_autocast(family):
+@pytest.mark.parametrize(("family", "way"), [("qwen3_next", "branches"), ("granitemoehybrid", "paths")])
+def test_under_autocast(family, way, only, monkeypatch):
+    only(way)
+    monkeypatch.setattr(rows, "MOST_KEPT", 1)
     model, data = tiny_model(family, initializer_range=0.02), token_rows("sft", 5)
     expected = loss_and_gradient(model, data)[1]
     _, gradient, forwards = first_step("sft", data, model, bf16=True)
@@ -313,3 +318,23 @@ def test_a_run_that_was_padded_resumes_on_the_tree_with_its_reference(monkeypatc
     assert (forwards.layouts, len(forwards.calls)) == ({"tree"}, 1)
     (whole := run(overwrite_output_dir=True)).train()
     assert gap(flat_weights(resumed.model), flat_weights(whole.model)) < 1e-6
+
+
+@slow
+@pytest.mark.parametrize("method", ["KTO", "Reward", "Distillation"])
+def test_other_methods_take_the_step_that_they_take_on_padded_rows(method):
+    def gradient(layout):
+        model, more, watcher = tiny_model("qwen3_5_text"), {}, GradientWatcher()
+        if method == "Reward":
+            model.config.num_labels = 1
+            model = AutoModelForSequenceClassification.from_config(model.config)
+        else:
+            more = {"ref_model" if method == "KTO" else "teacher_model": tiny_model("nemotron_h")}
+        options = PLAIN | {"layout": layout, "per_device_train_batch_size": 8, "max_steps": 1}
+        args = getattr(truestep, f"{method}Config")("out", **options)
+        more |= {"train_dataset": text.rows("completion" if method == "Distillation" else "pair", 4)}
+        more |= {"processing_class": text.tokenizer(), "callbacks": [watcher]}
+        getattr(truestep, f"{method}Trainer")(model, args=args, **more).train()
+        return watcher.gradients[0]
+
+    assert gap(gradient("tree"), gradient("padded")) <= 1e-5

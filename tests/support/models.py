@@ -67,6 +67,7 @@ HYBRIDS = {
     "jamba": _DECODER
     | {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 4, "num_experts": 4}
     | {"router_aux_loss_coef": 0.5},
+    "recurrent_gemma": _DECODER | {"num_hidden_layers": 3, "lru_width": 32, "attention_window_size": 20},
     "minimax": _TWO_KINDS | {"num_local_experts": 4, "block_size": 8, "router_aux_loss_coef": 0.5},
 }
 _FAMILIES |= HYBRIDS

@@ -131,7 +131,8 @@ def _choose_layout(
             trials[-1] = _further_trial(trial, rows, training=False)
 
     mixings = mixings_for(trial.model, trial.precision.device)
-    if any(mixings) and len(trials) == 1:  # in training mode, a mixer may hand all its work to one kernel
+    # In training mode, a mixer may hand all its work to one kernel.
+    if any(mixings) and len(trials) == 1 and any(has_pattern(*it) for it in layouts):
         trials.append(_further_trial(trial, list, training=True))
         trials = trials[:1] if trials[-1].is_random() else trials
 
