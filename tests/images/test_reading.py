@@ -173,6 +173,24 @@ def test_examples_hold_no_pixels():
     assert len(pixels(examples)) == 20
 
 
+def test_looking_for_images_leaves_a_stream_in_its_place():
+    class Stream:
+        at = 0
+
+        def __iter__(self):
+            while self.at < 3:
+                self.at += 1
+                yield {"messages": TURNS, "image": picture(self.at)}
+
+        def state_dict(self):
+            return {"at": self.at}
+
+        def load_state_dict(self, state):
+            self.at = state["at"]
+
+    np.testing.assert_array_equal(pixels(tokenised(Stream())), [np.asarray(picture(n)) for n in (1, 2, 3)])
+
+
 def test_a_model_for_text_says_that_it_leaves_the_images_out(said):
     trainer("sft", [{"messages": TURNS, "image": PICTURE}])
     assert "'image' is not used: the model takes no images" in said()

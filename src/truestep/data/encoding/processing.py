@@ -106,8 +106,8 @@ class ImageProcessing:
         if not self.placeholder:
             return f"{name} has no token that stands for an image"
         try:
-            self.expansions([SMALL])
-            few, many = (self._call(self.processor, [[blank(SMALL)]], _GAP * count) for count in (1, 9))
+            self._check_any_neighbours()
+            few, many = (self._call(self.processor, [[blank(SMALL)]], [self._text(1, _GAP * n)]) for n in (1, 9))
         except Exception as error:  # a processor may be anyone's code
             return f"{name} does more than put tokens in place of {self.placeholder} ({one_line(error):.200})"
         grown = (key for key, it in few.items() if getattr(it, "shape", 0) != getattr(many[key], "shape", 0))
@@ -124,13 +124,22 @@ class ImageProcessing:
 
     def __call__(self, groups: Sequence[Sequence[Any]]) -> Processed:
         """Process PIL images. Those of a group are prepared as the images of one row."""
-        given = self._call(self.processor, groups, _GAP)
+        given = self._call(self.processor, groups, [self._text(len(it)) for it in groups])
         types = {name: given.pop(name) for name in list(given) if name.endswith("token_type_ids")}
         inputs = {name: it for name, it in given.items() if name not in _OF_EVERY_TEXT}
         return Processed(inputs, given["input_ids"], types)
 
-    def _call(self, processor: Any, groups: Sequence[Sequence[Any]], gap: str) -> dict[str, Any]:
-        texts = [gap + (self.placeholder + gap) * len(images) for images in groups]
+    def _check_any_neighbours(self) -> None:
+        """Require that an image's text is the same beside another image or a space, which Idefics2's is not."""
+        form, sizes = _GAP + "{}{} " + _GAP, [SMALL, SMALL]
+        expected = form.format(*(it.text for it in self.expansions(sizes)))
+        if not self.has_a_prefix and not self._heard(form.format(*[self.placeholder] * 2), sizes).endswith(expected):
+            raise RowError("an image's tokens depend on what is beside it")
+
+    def _text(self, images: int, gap: str = _GAP) -> str:
+        return gap + (self.placeholder + gap) * images
+
+    def _call(self, processor: Any, groups: Sequence[Sequence[Any]], texts: list[str]) -> dict[str, Any]:
         options = {"padding": len(texts) > 1, "add_special_tokens": False, "return_tensors": "pt"}
         if len(texts) > 1 and self._tokenizer.pad_token is None:  # the padding is never read
             processor = copy.copy(processor)
@@ -138,16 +147,19 @@ class ImageProcessing:
             processor.tokenizer.pad_token = self._tokenizer.eos_token
         return dict(processor(text=texts, images=list(map(list, groups)), **options))
 
-    def _texts_for(self, sizes: Sequence[Size]) -> list[str]:
+    def _heard(self, text: str, sizes: Sequence[Size]) -> str:
         """Listen to what the processor asks its tokenizer to tokenise."""
         processor = copy.copy(self.processor)
         processor.tokenizer = listener = _Listener(self._tokenizer)
         try:
-            self._call(processor, [list(map(blank, sizes))], _GAP)
+            self._call(processor, [list(map(blank, sizes))], [text])
         except Exception as error:
             described = " and ".join(f"{width} by {height}" for width, height in sizes)
             raise RowError(f"the processor cannot take images of {described} pixels: {one_line(error):.200}") from None
-        before, *texts, after = listener.heard.split(_GAP)
+        return listener.heard
+
+    def _texts_for(self, sizes: Sequence[Size]) -> list[str]:
+        before, *texts, after = self._heard(self._text(len(sizes)), sizes).split(_GAP)
         is_framed = before.removeprefix(self._tokenizer.bos_token or "") or (after and not self.has_a_prefix)
         if is_framed or len(texts) != len(sizes):
             raise RowError("the processor changes the text around the images")

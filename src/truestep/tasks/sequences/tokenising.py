@@ -1,5 +1,6 @@
 """From what a user passes as a dataset to a set of examples, tokenised once for all processes."""
 
+import copy
 import json
 import logging
 from collections.abc import Callable, Sequence
@@ -30,7 +31,7 @@ from truestep.data.formats.catalog import Format
 from truestep.data.formats.columns import head_of
 from truestep.data.formats.fields import Fields
 from truestep.data.formats.images import count_of, has_images
-from truestep.data.reading.tables import Reading, Table, read_table
+from truestep.data.reading.tables import Reading, Record, Table, read_table
 from truestep.data.rows import row_count
 from truestep.data.sampling import StepOrder
 from truestep.data.sets import ExampleSet, Prepared, Use, require_same_data
@@ -77,7 +78,7 @@ class Tokenising:
         load_processor: Callable[[], object] = lambda: None,
     ) -> None:
         self._tokenizer, self._args, self._sources = tokenizer, args, sources
-        takes_images = args._images == "trained" and all(it.is_for_images for it in sources)
+        takes_images = args._images == "trained" and sources and all(it.is_for_images for it in sources)
         self.images = ImageProcessing(tokenizer, load_processor) if takes_images else None
         self.defers_numbers = args._has_user_loss
         self.virtual_tokens = 0
@@ -162,7 +163,7 @@ class Tokenising:
     def _for_images(self, table: Table, recipe: TokenRecipe, has_collator: bool) -> TokenRecipe:
         """Give a table whose first rows have an image the processor's chat template, for its other rows too."""
         assert self.images
-        head = head_of(islice(table.parts[0].records(), _STREAMED_ROWS_SEARCHED if table.is_stream else None))
+        head = _first_rows(table)
         is_meant = any(it.fields.get(name) is not None for it in head[:1] for name in ("image", "images"))
         if not (is_meant and has_collator) and not any(has_images(it.fields, recipe.columns) for it in head):
             return recipe
@@ -258,6 +259,19 @@ class Tokenising:
             if any(folder.glob("checkpoint-*")):
                 return date.fromisoformat(json.loads((folder / "run.json").read_bytes())["template_date"])
         return date.today()
+
+
+def _first_rows(table: Table) -> list[Record]:
+    """Read the first rows, and leave a stream that keeps its place where it was."""
+    part, state = table.parts[0], None
+    if table.is_stream and not hasattr(part.source, "_starting_state_dict"):  # those of `datasets` start anew
+        with suppress(Exception):  # a stream need not have a working state
+            state = copy.deepcopy(part.source.state_dict())
+    head = head_of(islice(part.records(), _STREAMED_ROWS_SEARCHED if table.is_stream else None))
+    if state is not None:
+        with suppress(Exception):
+            part.source.load_state_dict(state)
+    return head
 
 
 def _tell(name: str, summary: dict[str, Any], statistics: DataStatistics, recipe: TokenRecipe) -> None:
