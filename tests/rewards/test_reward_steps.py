@@ -238,10 +238,9 @@ def test_overrides_of_the_steps_keep_the_metrics():
 
     row, gradient, _ = one_step(PAIRS, kind=Own, per_device_train_batch_size=3, **CENTERED)
     plain = expected(are_pairs=True)
-    assert gap(gradient, plain[1]) < 1e-5
-    means = {name: it for name, it in plain[0].items() if name not in ("min_reward", "max_reward")}
-    assert_figures(row, means)
-    assert_figures(trainer(None, kind=Own, per_device_eval_batch_size=3, **CENTERED).evaluate(PAIRS), means, "eval_")
+    assert_alike(row, gradient, plain)
+    found = trainer(None, kind=Own, per_device_eval_batch_size=3, **CENTERED).evaluate(PAIRS)
+    assert_figures(found, plain[0], "eval_")
 
 
 @pytest.mark.parametrize("kind", ["pair", pytest.param("chat pair", marks=slow)])

@@ -68,9 +68,8 @@ class ThroughPredictionStep:
         kept = self.prediction and self.prediction.keep(inputs, Selection(*result[1:], {}), loss, batch.size)  # type: ignore[call-arg]
         returned, sums = self.default or (None, Sums({}))
         is_default = returned is result[0] and all(unit in (None, *batch.counts) for _, unit in sums.losses.values())
-        yield Sums(
-            self._terms(loss, batch) if not is_default or len(sums.losses) < 2 else sums.losses, sums.metrics, kept
-        )
+        losses = self._terms(loss, batch) if not is_default or len(sums.losses) < 2 else sums.losses
+        yield replace(sums, losses=losses, predictions=kept)
 
     def _terms(self, loss: Tensor | None, batch: MicroBatch) -> dict[str, Term]:
         if (unit := self.plain.weights or self.plain.unit) == "nothing":

@@ -91,7 +91,7 @@ class OwnStep:
     def take(self, turn: Turn, forward: Forward, backward: Backward, *, is_last: bool) -> None:
         """Call the engine's `forward`, which comes back to this objective's, and so runs the override."""
         trainer, size = self._trainer, self._parallel.processes.size
-        self._turn, self._backward, self._passes, self._metrics = turn, backward, 0, dict[str, Any]()
+        self._turn, self._backward, self._passes, self._noted = turn, backward, 0, Sums({})
         each = self._micro_batches / size if self._micro_batches % size else self._micro_batches // size
         seen = [
             (trainer, "_own_step", self),
@@ -125,7 +125,7 @@ class OwnStep:
             cause = "training_step makes its own backward pass, which is taken as it is written."
             self._say(cause, advice if trainer.args.global_batch_size else "")
         total = torch.as_tensor(loss).detach().float().reshape(()) / self._parallel.processes.size
-        yield Sums({"loss": Term(total, None)}, self._metrics)
+        yield replace(self._noted, losses={"loss": Term(total, None)})
 
     def add_gradient(self, model: nn.Module, inputs: Any) -> Tensor:
         """Differentiate the loss of `inputs`, weighted as the share of the step that the micro-batch has."""
@@ -144,7 +144,7 @@ class OwnStep:
         def loss(stack: ExitStack) -> Tensor | None:
             with overriding(as_if_unsplit):
                 sums = stack.enter_context(objective.forward(batch))
-            self.note(sums.metrics)
+            self.note(sums.metrics, sums.extremes)
             terms = [self._share(it, original, batch) for it in sums.losses.values()]
             return size * sum(terms[1:], terms[0]) if terms else None
 
@@ -170,9 +170,9 @@ class OwnStep:
         share = self._totals.divided(self._turn.batch.counts["examples"], "examples") * self._parallel.processes.size
         return loss + router.total / sums.metrics["aux_loss"][1] * (share if is_a_share else 1), outputs
 
-    def note(self, metrics: dict[str, Any]) -> None:
+    def note(self, metrics: dict[str, Any], extremes: dict[str, Any] | None = None) -> None:
         """Keep a pass's metrics for the micro-batch, unless an earlier pass has given them."""
-        self._metrics = metrics | self._metrics
+        self._noted = Sums({}, metrics | self._noted.metrics, extremes=(extremes or {}) | self._noted.extremes)
 
     def differentiate(self, compute: Callable[[], Tensor | None]) -> Tensor:
         """Make one pass as the engine would. The loss is one that is to be averaged over the ranks."""

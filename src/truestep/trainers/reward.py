@@ -65,7 +65,7 @@ class RewardTrainer(AsInTrl, BaseTrainer):
     ) -> None:
         self.data_collator, self.compute_metrics = data_collator, compute_metrics
         self.preprocess_logits_for_metrics = preprocess_logits_for_metrics
-        loading = {"peft_config": peft_config, "quantization_config": quantization_config}
+        loading: Any = {"peft_config": peft_config, "quantization_config": quantization_config}
         task = partial(RewardTask, model=model, overridden=partial(overridden, self), **loading)
         data = train_dataset, eval_dataset, processing_class
         super().__init__(task, args, *data, callbacks, optimizers, optimizer_cls_and_kwargs)
@@ -89,7 +89,7 @@ class RewardTrainer(AsInTrl, BaseTrainer):
         compute = partial(padded.loss, model, inputs)
         loss, outputs = step.with_additions(compute, inputs, is_a_share=False) if step else compute()
         if step and not step.is_in_a_pass:
-            step.note(padded.sums.metrics)
+            step.note(padded.sums.metrics, padded.sums.extremes)
         elif not padded.is_running:  # a script's own call, whose metrics take TRL's way to the log
             for name, (total, count) in padded.sums.metrics.items():
                 self._metrics["train" if model.training else "eval"][name].append(total.item() / count)
