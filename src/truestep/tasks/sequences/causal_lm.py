@@ -154,6 +154,8 @@ class CausalLM:
         return scorer
 
     def _probed_on_text(self, model: PreTrainedModel, role: str, earlier: Scorer | None, rows: Rows) -> Scorer:
+        if role == "reference" and virtual_tokens(model):  # which would shift every token's score
+            raise InputError("ref_model has an adapter that adds virtual tokens, which a reference cannot have.")
         known = earlier.effects if earlier else None
         if earlier and known and known.are_current():
             return earlier
