@@ -87,6 +87,7 @@ def test_a_tokenizer_that_closes_a_text_itself_needs_no_eos():
         assert [it["chosen_ids"] for it in trainer(PAIRS, processing_class=tok).train_dataset] == expected
 
 
+@slow
 def test_the_settings_choose_the_pad_token_and_the_template(tmp_path):
     (path := tmp_path / "own.jinja").write_text("{% for m in messages %}<|turn|>{{ m.content }}<|end|>{% endfor %}")
     rewards = trained(CHATS, saved(tiny_model()), pad_token="<s>", chat_template_path=str(path))
@@ -123,6 +124,7 @@ def test_an_adapter_is_saved_with_its_head_and_merges_into_a_classifier(family, 
     assert_folder_scores_alike("merged", CHATS, rewards)
 
 
+@slow
 def test_a_head_that_a_users_adapter_leaves_frozen_is_trained_and_saved(said):
     base = AutoModelForSequenceClassification.from_pretrained(saved(tiny_model()), num_labels=1)
     first = base.score.weight.clone()

@@ -12,7 +12,6 @@ from transformers import AddedToken, AutoTokenizer, PreTrainedModel, PreTrainedT
 
 from truestep.data.encoding.chat import ChatTemplate
 from truestep.errors import InputError, explaining
-from truestep.models.parts import ends_of
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -72,7 +71,7 @@ def grow_embeddings(model: PreTrainedModel, size: int) -> None:
         model.resize_token_embeddings(size, mean_resizing=False)
     head = model.get_output_embeddings()
     with torch.no_grad():
-        for weight in dict.fromkeys(end.weight for end in ends_of(model)):
+        for weight in dict.fromkeys(end.weight for end in (model.get_input_embeddings(), head) if end is not None):
             old = weight[:old_size].float()
             noise = torch.randn(size - old_size, weight.shape[1], generator=torch.Generator().manual_seed(0))
             weight[old_size:] = old.mean(0) + 0.1 * old.std(0) * noise.to(old.device)

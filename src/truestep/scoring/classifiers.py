@@ -115,7 +115,7 @@ def _scores_alike(plain: Scorer, other: Scorer, effects: Effects) -> bool:
     """Compare two ways of scoring a few sequences of unlike lengths, one of which ends with the pad token."""
     config = plain.model.config.get_text_config()
     ids = np.linspace(config.vocab_size // 8, config.vocab_size // 2, num=12, dtype=np.int32)
-    rows = [ids[:3], ids[::-1], ids[4:9], [*ids[5:], config.pad_token_id]]
+    rows = [ids[:3], ids[::-1], ids[4:9], np.append(ids[5:], config.pad_token_id)]
     examples = [Example(tuple(TokenSequence(it, [True] * len(it)) for it in rows), "a trial")]
 
     def rewards(scorer: Scorer) -> Tensor:

@@ -126,8 +126,9 @@ class RewardTask(LanguageModelTask[RewardConfig]):
         return None if self._reasons_to_pad else super().plan_memory(stored, checkpointing)
 
     def check_step(self, objective: Objective, work: Work, number: int) -> Objective:
-        task = super() if isinstance(objective, SequenceObjective) else self.collated
-        return task.check_step(objective, work, number)
+        if isinstance(objective, SequenceObjective):
+            return super().check_step(objective, work, number)
+        return self.collated.check_step(objective, work, number)
 
     def state_dict(self) -> dict[str, Any]:
         return self.collated.state_dict()
@@ -145,14 +146,16 @@ class RewardTask(LanguageModelTask[RewardConfig]):
     def predict(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, generation: Options) -> Predicted:
         if self._reasons_to_pad:
             return self.collated.predict(examples, ignore_keys, generation)
-        own: dict[int, list[float]] = {}
+        own: list[dict[int, list[float]]] = []
         objective: Any = self.objective()
         prediction = self.collated.prediction(ignore_keys, generation)
         figures = self.evaluate_objective(
-            examples, replace(objective, predicts=True), on_part=lambda _, parts: any(map(own.update, parts))
+            examples, replace(objective, predicts=True), on_part=lambda _, found: own.extend(found)
         )
         # The tree takes rows in any order and on any rank, so they are put back into the user's batches.
-        by_row = {row: it for part in self.processes.gather("the rewards", own) for row, it in part.items()}
+        by_row = dict(
+            it for rank in self.processes.gather("the rewards", own) for batch in rank for it in batch.items()
+        )
         batches = map(examples.fetch, consecutive(examples.count or 0, self.args.per_device_eval_batch_size))
         results = [result_of(it, [by_row[row.row] for row in it], prediction, self.args) for it in batches]
         judge = Judge(self.collated.trainer.compute_metrics, self.args, self.precision.device, None, None, set())

@@ -72,7 +72,7 @@ def _with_margin(fields: Fields, content_of: Callable[[Fields], Content]) -> Con
         content = _ComparedTokens(content)
         content.fields = own
         return content
-    return Compared(**vars(content) | {"fields": own})
+    return replace(Compared(**vars(content)), fields=own)
 
 
 def _two_texts(fields: Fields) -> Completions:

@@ -121,7 +121,8 @@ class PaddedRewards(CollatedTask):
         with self.without_dropout(), self.precision.autocast():
             output = model(**tokens, use_cache=False)
         rewards = output["logits"].flatten().float()
-        sums = sums_of(rewards, Comparisons(*rewards.chunk(2), size, inputs.get("margin", 0.0)), self._owner.args)
+        pairs = Comparisons(rewards[:size], rewards[size:], size, inputs.get("margin", 0.0))
+        sums = sums_of(rewards, pairs, self._owner.args)
         self.sums.metrics.update(sums.metrics)
         self.sums.extremes.update(sums.extremes)
         return sums.losses["loss"].total / size, output
