@@ -175,7 +175,7 @@ def _stretches(sequence: TokenSequence, tokenizer: PreTrainedTokenizerBase) -> I
             whole = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
         text, before = whole[len(before.rstrip("\ufffd") if not whole.startswith(before) else before) :], whole
         if sequence.images:  # which have hundreds of tokens, all alike
-            text = re.sub(r"(<[^<>]+>)\1{3,}", lambda run: f"[{run[0].count(run[1])} times {run[1]}]", text)
+            text = re.sub(r"(<[^<>]+>)\1{3,}", lambda it: f"[{it[0].count(it[1])} times {it[1]}]", text)
         if (hidden := len(text) - _SHOWN_CHARACTERS) > 50:
             text = f"{text[: _SHOWN_CHARACTERS // 2]} [... {hidden:,} characters ...] {text[-_SHOWN_CHARACTERS // 2 :]}"
         yield printable(text), is_trained
