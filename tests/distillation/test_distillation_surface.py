@@ -10,6 +10,7 @@ import pytest
 import trl
 
 from support.distilling import ROWS, distiller, plain_step, tiny_teacher
+from support.images import image_rows
 from support.models import tiny_model
 from support.oracle import flat_weights
 from support.runs import history, trainer
@@ -47,6 +48,11 @@ def test_rows_become_the_tokens_that_they_do_in_sft(kind, settings, said):
 def test_prompts_without_answers_are_refused_with_the_reason(row):
     with pytest.raises(InputError, match="needs rows with answers, since truestep does not sample"):
         distiller(rows=[row, row])
+
+
+def test_rows_with_images_are_refused():
+    with pytest.raises(InputError, match=r"row 1.*image"):
+        distiller(rows=image_rows("messages"))
 
 
 def test_a_bad_row_is_named_with_its_line():

@@ -14,6 +14,7 @@ from support.models import tiny_model
 from support.oracle import flat_weights, gap
 from support.processes import values
 from support.runs import GradientWatcher, StopAt, history
+from support.saving import gemma3, qwen3_5
 from support.text import tokenizer
 from truestep import InputError
 from truestep.cli.main import main
@@ -92,6 +93,13 @@ def test_a_teacher_whose_virtual_tokens_would_shift_its_logits_is_refused():
     teacher = get_peft_model(tiny_teacher(), PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM"))
     with pytest.raises(InputError, match="teacher_model has an adapter that adds virtual tokens"):
         distiller(teacher=teacher)
+
+
+@slow
+@pytest.mark.parametrize("make", [gemma3, qwen3_5])
+def test_a_teacher_that_can_see_teaches_on_text(make):
+    folder = saved(teacher := make().eval())
+    assert gap(our_step(tiny_model(), folder)[2], plain_step(tiny_model(), teacher)[2]) < 1e-5
 
 
 def test_a_teacher_may_share_only_frozen_weights():
@@ -173,7 +181,11 @@ def test_a_run_resumes_bit_for_bit_but_not_with_another_teacher():
 
 @slow
 def test_a_run_goes_on_with_its_teacher_sharded_and_in_bf16():
-    settings = {"teacher": saved(tiny_teacher("qwen3", vocab_size=401)), "global_batch_size": 4, "save_strategy": "steps"}
+    settings = {
+        "teacher": saved(tiny_teacher("qwen3", vocab_size=401)),
+        "global_batch_size": 4,
+        "save_strategy": "steps",
+    }
     distiller(callbacks=[StopAt(1)], save_steps=1, **settings).train()
     assert values(2, lambda _: distiller(fsdp=True, bf16=True, **settings).train(True).global_step) == [3, 3]
 

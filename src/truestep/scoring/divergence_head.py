@@ -62,14 +62,17 @@ class DivergenceHead:
         factors = sent_to(device, np.bincount(rows, weights), torch.float32)
         states, teachers_rows = states.index_select(0, sent_to(device, ours[firsts])), sent_to(device, theirs[firsts])
 
-        heads, dtype = (self.student, taught.teacher.head), compute_dtype(states)
-        width, is_linear = min(it.vocabulary_size for it in heads), is_plain(module, nn.Linear)
-        chunks = _chunks(len(states), width * (dtype.itemsize if is_linear else _BYTES_UNDER_AUTOGRAD), device)
-        teachers_head, transforms = taught.head(width, dtype), [self._with_temperature(it.transform) for it in heads]
-        in_place = is_linear and self.student.adds_in_place and can_add_in_place(cast(Tensor, module.weight))
+        teacher, dtype, is_linear = taught.teacher.head, compute_dtype(states), is_plain(module, nn.Linear)
+        width = min(self.student.vocabulary_size, teacher.vocabulary_size)
+        teachers_head = taught.head(width, dtype)
         job = Job(
-            *(chunks, lambda chunk: teachers_head(teachers_rows[chunk]), (transforms[0], transforms[1])),
-            *(self.beta, width, torch.is_grad_enabled(), in_place),
+            chunks=_chunks(len(states), width * (dtype.itemsize if is_linear else _BYTES_UNDER_AUTOGRAD), device),
+            teachers_raw=lambda chunk: teachers_head(teachers_rows[chunk]),
+            transforms=(self._with_temperature(self.student.transform), self._with_temperature(teacher.transform)),
+            beta=self.beta,
+            width=width,
+            differentiates=torch.is_grad_enabled(),
+            adds_in_place=is_linear and self.student.adds_in_place and can_add_in_place(cast(Tensor, module.weight)),
         )
         if is_linear:
             total, entropies = LinearDivergence.apply(states, module.weight, module.bias, factors, job)
