@@ -82,7 +82,7 @@ def timed(model, tokenizer, rows, layout, step_size, options):
 def main():
     workload = WORKLOADS["short-pairs"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=Path("../shared/data"))
+    parser.add_argument("data", type=Path, help="the folder with the files that workloads.py names")
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     parser.add_argument("--rows", type=int, default=2 * workload.step_size)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")

@@ -218,7 +218,7 @@ def _measure_head(model: PreTrainedModel, device: torch.device, effects: Effects
         logits = head_input(model, nn.Identity(), inputs)[0][0].float()
     # aLoRA tells an adapted head where it applies only within the model's own pass.
     is_touched = effects.logits_touched_by or (effects.alterations.invocations and hasattr(module, "lora_A"))
-    if len(given) == 1 and given[0].shape == logits.shape and not is_touched:
+    if module is not None and len(given) == 1 and given[0].shape == logits.shape and not is_touched:
         scale, ceiling = logits[0].item() / tiny, logits[1].item()
         transform = LogitTransform(scale, cap=ceiling if 0 < ceiling < scale * huge / 2 else None)
         if torch.allclose(transform(given[0]), logits, rtol=1e-5, atol=1e-6):
