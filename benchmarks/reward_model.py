@@ -11,7 +11,7 @@ from pathlib import Path
 from sft_then_dpo import STAGES, prompt_of
 from workloads import MODEL, instruction_pair
 
-STEP_SIZE, PEERS_MICRO_BATCH = 16, 8
+STEP_SIZE, PEERS_MICRO_BATCH = 16, 4
 
 
 def pairs(folder, count):
