@@ -1,7 +1,7 @@
 """Times DPO on short pairs in the `tree` layout against `padded`, for five families of hybrid models.
 
-The models have random weights and few layers. Their widths, head sizes and mix of layers follow the smallest published
-model of each family; Qwen3-Next and Nemotron-H, whose smallest are large, are narrowed.
+The models have random weights and few layers. Their widths, head sizes and mix of layers are modelled on each family's
+small models. Qwen3-Next and Nemotron-H have none that small, so they are narrowed, and Qwen3-Next has 16 experts.
 """
 
 import argparse
