@@ -45,7 +45,7 @@ def of_padded_rows(processing: ImageProcessing, rows: Sequence[TokenSequence], i
     """Make the arguments for a collator's batch, in which every row has its own images."""
     shown = [(it, it.images) for it in rows if it.images]
     try:
-        return image_inputs(processing, shown, ids.numpy(), rows) if shown else {}
+        return image_inputs(processing, shown, ids.numpy(), rows)
     except RowError as problem:
         raise InputError(f"A batch cannot be made: {problem}.") from None
 

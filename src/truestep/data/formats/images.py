@@ -59,7 +59,8 @@ class RecogniserOfImages(Recogniser):
         part = next(parts)
         for read in super().rows(table, noted):
             if may_mix is None:
-                may_mix = self.treatment == "read" and any(map(self._is_of_images, read.record.fields))
+                has_a_column = any(map(self._is_of_images, read.record.fields))
+                may_mix = self.treatment == "read" and has_a_column and not self.formats[0].is_pair
             if may_mix and read.content is None and not (read.is_left_out or read.record.problem):
                 read = self._in_its_own_format(read)
             if read.content is not None and self._has_any(read):

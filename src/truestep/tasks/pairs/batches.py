@@ -59,7 +59,7 @@ class PairCollator:
             "attention_mask": padded([np.ones(len(it)) for it in sequences]),
             "completion_mask": padded([it.trained for it in sequences]),
         } | {name: torch.tensor([float(row[name]) for row in rows]) for name in columns}
-        return batch | (self.images.inputs(sequences, batch["input_ids"]) if has_images(sequences) else {})
+        return batch | self.images.inputs(sequences, batch["input_ids"])
 
 
 def rows_of_pair(pair: Example) -> list[dict[str, Any]]:

@@ -33,7 +33,7 @@ class ImageRows:
         return bool(self.recipe and self.recipe.images and self.recipe.images.is_used)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_encoder": None}
+        return {"recipe": self.recipe if self.are_used else None, "_encoder": None}  # a recipe may hold a lambda
 
     def note(self, examples: ExampleSet, lm: CausalLM, context: Context) -> ExampleSet:
         """Keep the examples' recipe. If there are images by now, give the trainer the processor, to be saved."""
@@ -55,6 +55,8 @@ class ImageRows:
         return list(preparation.examples())
 
     def inputs(self, sequences: Sequence[TokenSequence], ids: Tensor) -> dict[str, Any]:
+        if not any(it.images for it in sequences):
+            return {}
         assert self.recipe
         assert self.recipe.images
         return of_padded_rows(self.recipe.images, sequences, ids)
