@@ -8,8 +8,8 @@ from truestep.compat.model_config import ModelConfig, get_peft_config, get_quant
 from truestep.config.distillation import DistillationConfig
 from truestep.config.dpo import DPOConfig
 from truestep.config.kto import KTOConfig
-from truestep.config.reward import RewardConfig
 from truestep.config.orpo_cpo import CPOConfig, ORPOConfig
+from truestep.config.reward import RewardConfig
 from truestep.config.sft import SFTConfig
 from truestep.config.training import Seq2SeqTrainingArguments, TrainingArguments
 from truestep.errors import InputError, NonFiniteError, TruestepError
@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from truestep.trainers.distillation import DistillationTrainer
     from truestep.trainers.dpo import DPOTrainer
     from truestep.trainers.kto import KTOTrainer
-    from truestep.trainers.reward import RewardTrainer
     from truestep.trainers.orpo_cpo import CPOTrainer, ORPOTrainer
+    from truestep.trainers.reward import RewardTrainer
     from truestep.trainers.sft import SFTTrainer
     from truestep.trainers.trainer import Seq2SeqTrainer, Trainer
 
@@ -46,13 +46,13 @@ __all__ = [
     "KTOConfig",
     "KTOTrainer",
     "LabelledAnswers",
-    "RewardConfig",
-    "RewardTrainer",
     "LossReport",
     "ModelConfig",
     "NonFiniteError",
     "ORPOConfig",
     "ORPOTrainer",
+    "RewardConfig",
+    "RewardTrainer",
     "SFTConfig",
     "SFTTrainer",
     "ScriptArguments",

@@ -23,7 +23,11 @@ def parse(arguments: Sequence[str]) -> Job | Inspect | Merge | Report:
     given = vars(flags)
     verifies = (command := given.pop("command")) == "verify"
     command = given.pop("method") if verifies else command
-    for name in ("data", "eval_data", "loss_type"):  # `inspect` reads DPO's list of losses, but the others take one name
+    for name in (
+        "data",
+        "eval_data",
+        "loss_type",
+    ):  # `inspect` reads DPO's list of losses, but the others take one name
         if isinstance(value := given.get(name), list) and len(value) == 1:
             given[name] = value[0]
     problems = list(unknown_flags(unknown, [f"--{name}" for name in flags_of(command)], f"`truestep {command}`"))

@@ -32,13 +32,28 @@ _SUMMARIES = {
 _CLASSES: dict[str, tuple[type, ...]] = {
     **{name: (Job, ModelFlags, DatasetMixtureConfig, method.config) for name, method in METHODS.items()},
     # DPO's come last and so win, since its loss_type is a list, which can hold any other's one name.
-    "inspect": (Job, Inspect, ModelFlags, DatasetMixtureConfig, *(it.config for it in METHODS.values()), truestep.DPOConfig),
+    "inspect": (
+        Job,
+        Inspect,
+        ModelFlags,
+        DatasetMixtureConfig,
+        *(it.config for it in METHODS.values()),
+        truestep.DPOConfig,
+    ),
     "merge": (Merge,),
     "report": (Report,),
 }
 ALIASES = {"model_name_or_path": "model", "dataset_name": "data", "teacher_model": "teacher_model_name_or_path"}
 _SHOWN_FIRST = (
-    *("model", "teacher_model_name_or_path", "data", "output_dir", "eval_fraction", "learning_rate", "num_train_epochs"),
+    *(
+        "model",
+        "teacher_model_name_or_path",
+        "data",
+        "output_dir",
+        "eval_fraction",
+        "learning_rate",
+        "num_train_epochs",
+    ),
     *("per_device_train_batch_size", "global_batch_size", "max_length", "beta", "use_peft", "resume_from_checkpoint"),
 )
 _ABOUT_DATA = ("max_length", "truncation_mode", "columns", "encoding", "as_chat", "chat_template_path", "on_bad_row")
@@ -110,7 +125,9 @@ def _add_training_flags(command: _Parser, method: str) -> None:
 
 def _add_inspect_flags(command: _Parser) -> None:
     command.description = f"{command.description} It also takes every flag of the commands that train."
-    command.usage = f"%(prog)s [{'|'.join(METHODS)}] --model NAME --data FILE [--columns prompt=Q,completion=A] [--json]"
+    command.usage = (
+        f"%(prog)s [{'|'.join(METHODS)}] --model NAME --data FILE [--columns prompt=Q,completion=A] [--json]"
+    )
     command.add_argument("method", nargs="?", choices=list(METHODS), default=None, help="Unset: sft, or dpo for pairs.")
     command.add_argument("--config", metavar="FILE", help="YAML file with the settings of a run.")
     shown = {*declared_fields(Job), *declared_fields(Inspect), *_ABOUT_DATA} - {"ref_model"}
