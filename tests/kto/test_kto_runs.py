@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import shutil
 import weakref
 
 import datasets
@@ -106,6 +107,18 @@ def test_it_resumes_bit_for_bit(data, stop, changes):
     assert (history(resumed), history(resumed, "kl")) == (history(whole), history(whole, "kl"))
 
 
+@pytest.mark.slow
+def test_it_resumes_bit_for_bit_when_all_of_the_references_scores_are_gone(model_folder):
+    (whole := build(PAIRS, model_folder, output_dir="whole", **SHUFFLED)).train()
+    saving = {"save_strategy": "steps", "save_steps": 2, "ref_cache_dir": "scores"}
+    build(PAIRS, model_folder, callbacks=[StopAt(2)], **saving, **SHUFFLED).train()
+    for folder in ("scores", "out/reference"):
+        shutil.rmtree(folder)
+    resumed = build(PAIRS, model_folder, overwrite_output_dir=False, **saving, **SHUFFLED)
+    resumed.train(resume_from_checkpoint=True)
+    assert torch.equal(flat_weights(resumed.model), flat_weights(whole.model))
+
+
 def test_a_changed_label_is_noticed_on_resuming():
     build(ROWS, max_steps=1, save_strategy="steps", save_steps=1).train()
     with pytest.raises(InputError, match=r"The data has changed .* 'label'"):
@@ -198,6 +211,7 @@ class NoStep(StopAt):
         ({"desirable_weight": 0, "undesirable_weight": 0}, "both 0"),
         ({"sync_ref_model": True, "precompute_ref_log_probs": True}, "cannot be used with sync_ref_model"),
         ({"eval_dataset": ROWS, "metric_for_best_model": "rewards/accuracies"}, "gives no 'rewards/accuracies'"),
+        ({"eval_dataset": ROWS[1:3], "metric_for_best_model": "rewards/margins"}, "gives no 'rewards/margins'"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(options, problem):

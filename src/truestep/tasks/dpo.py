@@ -15,7 +15,6 @@ from truestep.data.encoding.summary import is_weighted
 from truestep.data.examples import sequences_of
 from truestep.data.sets import ExampleSet, Use
 from truestep.distributed.base import Processes
-from truestep.engine.loader import Work
 from truestep.errors import InputError, refuse_unsupported
 from truestep.models.devices import sent_to
 from truestep.models.modes import in_mode
@@ -29,7 +28,8 @@ from truestep.tasks.pairs.dpo_terms import DPOTerms, OwnLoss
 from truestep.tasks.pairs.prompts import EarlierPrompt
 from truestep.tasks.pairs.task import OwnCode, PairTask
 from truestep.tasks.pairs.terms import Pairs, by_side
-from truestep.tasks.sequences.objective import Scored, SequenceObjective
+from truestep.tasks.sequences.objective import Scored
+from truestep.tasks.sequences.referenced import ReferencedTask
 from truestep.tasks.sequences.task import NO_REFERENCE
 
 log = logging.getLogger(__name__)
@@ -47,8 +47,8 @@ class OwnDPOCode(OwnCode, Protocol):
     def assigned_ref_model(self) -> nn.Module | None: ...
 
 
-class DPOTask(PairTask[DPOConfig]):
-    name = "dpo"
+class DPOTask(ReferencedTask[DPOConfig], PairTask[DPOConfig]):
+    name, example_noun = "dpo", "pair"
     own_code: OwnDPOCode
 
     def __init__(self, context: Context, model: object, own_code: OwnDPOCode, **loading: Any) -> None:
@@ -76,19 +76,10 @@ class DPOTask(PairTask[DPOConfig]):
         return pairs
 
     def reference_settings(self) -> ReferenceSettings | None:
-        args = self.args
-        precomputes = False if self.own_code.reference else args.precompute_ref_log_probs  # nothing would read them
-        syncing = args.ref_model_sync_steps if args.sync_ref_model else None, args.ref_model_mixup_alpha
-        settings = ReferenceSettings("pair", precomputes, args.precompute_ref_batch_size, args.ref_cache_dir, *syncing)
-        return settings if args._needs_reference else None
-
-    def objective(self) -> SequenceObjective[DPOConfig]:
-        if self.args.sync_ref_model and hasattr(self.model, "peft_config"):
-            raise InputError(
-                "sync_ref_model cannot be used with an adapter: a mix of two adapters is no mix of models."
-            )
-        self.follow_ref_model()
-        return super().objective()
+        settings = super().reference_settings() if self.args._needs_reference else None
+        if settings and self.own_code.reference:  # then nothing would read precomputed scores
+            return settings._replace(precompute=False)
+        return settings
 
     def begin_run(self) -> tuple[Objective, dict[str, Any]]:
         objective, findings = super().begin_run()
@@ -102,22 +93,6 @@ class DPOTask(PairTask[DPOConfig]):
             raise InputError("compute_ref_log_probs would not be called: this loss_type needs no reference.")
         if not self.has_virtual_tokens:
             self.objective()  # which brings the reference up to date
-
-    def check_step(self, objective: Objective, work: Work, number: int) -> Objective:
-        self.follow_ref_model()
-        return super().check_step(objective, work, number)
-
-    def ref_model(self) -> nn.Module | None:
-        """Give the reference as a module of its own, unless it is the policy with an earlier adapter."""
-        return self.reference.model.lend() if self.reference and not self._is_earlier_adapter else None
-
-    def take_ref_model(self, model: nn.Module) -> None:
-        """Make a script's module the reference from now on."""
-        assert self.reference
-        self.lm.take_reference(model)
-        self.reference.model = self.lm.reference(self.current_scorer(), {}, self.place, moves=True)
-        self.reference.model.lend()
-        self.reference.forget()
 
     def score_ahead(self, batches: list[Unpadded], processes: Processes) -> None:
         self.follow_ref_model()
@@ -167,10 +142,6 @@ class DPOTask(PairTask[DPOConfig]):
             logits = run(**batch.model_inputs(model), use_cache=False)["logits"]
         return batch.scored(logits, replace(VocabularyHead.of_logits(logits.shape[-1]), detail=Detail.LOG_PROBS))
 
-    @property
-    def _is_earlier_adapter(self) -> bool:
-        return hasattr(self.model, "peft_config") and len(self.lm.sources) == 1
-
     def follow_ref_model(self) -> None:
         """Take in a module that a script has assigned to `trainer.ref_model`, or weights that it wrote into that."""
         assigned = self.own_code.assigned_ref_model
@@ -179,8 +150,5 @@ class DPOTask(PairTask[DPOConfig]):
         elif assigned is not None and not self.reference:
             self.say_once("trainer.ref_model was assigned, but this trainer's own loss does not read it.")
         elif assigned is not None and self.reference and not self.reference.model.is_of(assigned):
-            self.say_once("trainer.ref_model was assigned, so that is the reference from now on.")
-            self.take_ref_model(assigned)
-        if self.reference and (changed := self.reference.model.changed_on_loan()):
-            self.say_once("The weights of trainer.ref_model were changed, so the pairs are scored anew.")
-            self.take_ref_model(changed)
+            self.assign_ref_model(assigned)
+        super().follow_ref_model()

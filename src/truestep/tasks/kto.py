@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
-
 from truestep.checkpoint.finding import Checkpoint
 from truestep.config.kto import KTOConfig
 from truestep.data.encoding.recipe import Truncation
@@ -18,15 +16,11 @@ from truestep.data.formats.catalog import labelled_formats
 from truestep.data.formats.labels import LABEL
 from truestep.data.sampling import Sampler, StepOrder
 from truestep.data.sets import ExampleSet, Prepared, Use
-from truestep.engine.loader import Work
 from truestep.engine.schedule import Schedule
-from truestep.errors import InputError
 from truestep.objective import Objective
-from truestep.scoring.reference.scores import ReferenceSettings
 from truestep.tasks.base import Context, Options
 from truestep.tasks.collated.task import Predicted
-from truestep.tasks.sequences.objective import SequenceObjective
-from truestep.tasks.sequences.task import LanguageModelTask
+from truestep.tasks.sequences.referenced import ReferencedTask
 from truestep.tasks.sequences.tokenising import Tokenised, Tokenising
 from truestep.tasks.unpaired.balance import tell_balance
 from truestep.tasks.unpaired.logits import Logits
@@ -37,10 +31,11 @@ from truestep.tasks.unpaired.orders import ByPrompt, ShuffledOnce
 log = logging.getLogger(__name__)
 
 _STREAMED_ROWS_COUNTED = 256
+_SIDES = {"desirable_rows": "chosen", "undesirable_rows": "rejected"}
 
 
-class KTOTask(LanguageModelTask[KTOConfig]):
-    name = "kto"
+class KTOTask(ReferencedTask[KTOConfig]):
+    name, example_noun = "kto", "sequence"
     objective_class = KTOObjective
     applies_weights = True
 
@@ -57,21 +52,13 @@ class KTOTask(LanguageModelTask[KTOConfig]):
         return _order(examples, self.args) if isinstance(examples, Tokenised) else usual
 
     def metric_names(self) -> Sequence[str] | None:
-        return None if self._logits.wants_predictions else METRICS
-
-    def reference_settings(self) -> ReferenceSettings:
-        args = self.args
-        scoring = args.precompute_ref_log_probs, args.precompute_ref_batch_size, args.ref_cache_dir
-        syncing = args.ref_model_sync_steps if args.sync_ref_model else None, args.ref_model_mixup_alpha
-        return ReferenceSettings("sequence", *scoring, *syncing)
-
-    def objective(self) -> SequenceObjective[KTOConfig]:
-        if self.args.sync_ref_model and hasattr(self.model, "peft_config"):
-            raise InputError(
-                "sync_ref_model cannot be used with an adapter: a mix of two adapters is no mix of models."
-            )
-        self._follow_ref_model()
-        return super().objective()
+        """List the metrics that some eval set gives. One with only good answers has none of bad ones, nor a margin."""
+        if self._logits.wants_predictions:
+            return None
+        summaries = [it.summary or {} for it in self.context.eval_sets.values()]
+        lacking = [name for key, name in _SIDES.items() if all(it.get(key) == 0 for it in summaries)]
+        lacking += ["margins"] * bool(lacking) + ["aux_loss"] * (not self.router_loss)
+        return [it for it in METRICS if it.rpartition("/")[2] not in lacking]
 
     def begin_run(self) -> tuple[Objective, dict[str, Any]]:
         if self.args._step_size == 1 and self.args._estimates_kl:
@@ -122,10 +109,6 @@ class KTOTask(LanguageModelTask[KTOConfig]):
             collected[place] = replace(examples[place], fields=fields)
         return collected
 
-    def check_step(self, objective: Objective, work: Work, number: int) -> Objective:
-        self._follow_ref_model()
-        return super().check_step(objective, work, number)
-
     def evaluate(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, generation: Options) -> dict[str, Any]:
         if self._logits.wants_predictions:
             return self.predict(examples, ignore_keys, generation, keeps=False)[0]
@@ -137,24 +120,6 @@ class KTOTask(LanguageModelTask[KTOConfig]):
         figures = super().evaluate(examples, ignore_keys, generation)
         of_logits, results = self._logits.predict(examples, ignore_keys, generation, keeps=keeps)
         return of_logits | figures, results
-
-    def ref_model(self) -> nn.Module | None:
-        """Give the reference as a module of its own, unless it is the policy with an earlier adapter."""
-        is_earlier_adapter = hasattr(self.model, "peft_config") and len(self.lm.sources) == 1
-        return self.reference.model.lend() if self.reference and not is_earlier_adapter else None
-
-    def take_ref_model(self, model: nn.Module) -> None:
-        """Make a script's module the reference from now on."""
-        assert self.reference
-        log.info("trainer.ref_model was assigned or changed, so the answers are scored anew.")
-        self.lm.take_reference(model)
-        self.reference.model = self.lm.reference(self.current_scorer(), {}, self.place, moves=True)
-        self.reference.model.lend()
-        self.reference.forget()
-
-    def _follow_ref_model(self) -> None:
-        if self.reference and (changed := self.reference.model.changed_on_loan()):
-            self.take_ref_model(changed)
 
     @property
     def _truncation(self) -> Truncation:
@@ -177,6 +142,9 @@ def tokenised(tokenising: Tokenising, args: KTOConfig, dataset: object, name: st
         if use == "train":
             summary["tree_tokens"] = tree_tokens(examples.items, summary["tokens"], _order(examples, args))
             tell_balance(examples.table.name, good, summary["undesirable_rows"], args)
+        elif use == "eval" and good in (0, len(examples.items)):
+            kind = "good" if good else "bad"
+            log.warning(f"{examples.table.name} has only {kind} answers, so its evaluation gives no rewards/margins.")
     elif use == "train":
         labels = [int(it.fields[LABEL]) for it in examples.sample(_STREAMED_ROWS_COUNTED)]
         tell_balance(f"{name}, in its first rows", sum(labels), len(labels) - sum(labels), args)

@@ -93,7 +93,7 @@ class KTOTrainer(AsInTrl, BaseTrainer):
     @ref_model.setter
     def ref_model(self, model: nn.Module | None) -> None:
         if hasattr(self, "_task") and model is not None:  # TRL's constructor overwrites an earlier one too
-            self._task.take_ref_model(model)
+            self._task.assign_ref_model(model)
 
     @property
     def calculate_KL(self) -> bool:

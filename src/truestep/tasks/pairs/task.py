@@ -53,7 +53,6 @@ class PairTask(LanguageModelTask[Args]):
     def __init__(self, context: Context, model: object, own_code: OwnCode, **loading: Any) -> None:
         self.context, self.own_code = context, own_code
         self.collated = PaddedPairs(self)
-        self._said: set[str] = set()
         self._images = ImageRows()
         super().__init__(context, model, **loading)
         self.lm.pad_with_eos()
@@ -176,11 +175,6 @@ class PairTask(LanguageModelTask[Args]):
         if training:
             self.say_once(f"For {reason}, training gives up the tree: pairs are padded, with whole logits.")
         return self.collated
-
-    def say_once(self, remark: str) -> None:
-        if remark not in self._said:
-            self._said.add(remark)
-            log.info(remark)
 
     def check_batches(self) -> None:
         """Refuse what padded batches cannot honour."""

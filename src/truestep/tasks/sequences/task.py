@@ -75,6 +75,7 @@ class LanguageModelTask(Task[Args]):
         self.reference: Reference | None = None
         self._scorer: Scorer | None = None
         self._room: int | None = None
+        self._remarks: set[str] = set()
 
     @property
     def trains_own_loss(self) -> bool:
@@ -261,6 +262,11 @@ class LanguageModelTask(Task[Args]):
             reference = scored_once or (own and Reference(own.model, args, own.settings, self.processes, change))
             changed = replace(objective, scorer=change(objective.scorer), reference=reference, token_budget=budget)
             yield Variant(name, changed, changed.splitter(examples, args.per_device_train_batch_size))
+
+    def say_once(self, remark: str) -> None:
+        if remark not in self._remarks:
+            self._remarks.add(remark)
+            log.info(remark)
 
     def _some_rows(self) -> list[Ids]:
         dataset = self.context.train_set
