@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from pathlib import Path
 
+import datasets
 import openpyxl
 import pytest
 
@@ -12,6 +13,8 @@ from support.data import bracketed, examples_of, prepared
 from support.kto import build
 from support.text import assistant, rows, tokenizer, user
 from truestep import InputError, KTOConfig
+from truestep.data.holdout import hold_out
+from truestep.data.reading.tables import read_table
 from truestep.tasks.kto import tokenised
 from truestep.tasks.sequences.tokenising import Tokenising
 
@@ -49,6 +52,7 @@ def thumbs(good=True, bad=False, column="label"):
         ("isGood", True, False),
         ("is_bad", False, True),
         ("thumbs_down", "good", "yes"),
+        ("thumbsdown", 0, 1),
     ],
 )
 def test_a_label_is_read_however_it_is_spelt(column, good, bad):
@@ -76,6 +80,10 @@ SHAPES = {
     ],
     "Alpaca": [{"instruction": "why", "input": "", "output": it, "kto_tag": good} for it, good in ANSWERS],
     "turns": [{"messages": [user("why"), assistant(it) | {"thumbs": good}]} for it, good in ANSWERS],
+    "turns and a comment": [
+        {"messages": [user("why"), assistant(it) | {"thumbs": good}], "feedback": "the fox runs"}
+        for it, good in ANSWERS
+    ],
     "a comment beside it": [row | {"feedback": "the fox runs"} for row in thumbs(column="thumbs")],
     "a second label": [row | {"liked": row["label"]} for row in thumbs()],
     "a flag": [row | {"skip": number > 1} for number, row in enumerate(thumbs() * 2)],
@@ -97,6 +105,32 @@ def test_columns_names_the_label_and_says_which_way_round_it_is(said):
     assert read(thumbs({"up": 1}, {"up": 0}, "meta"), columns="label=meta.up") == YES_AND_NO
     assert read(thumbs(0, 1, "toxic"), columns="label=toxic") == YES_AND_NO
     assert "an answer is bad where 'toxic' is true" in said()
+
+
+@pytest.mark.parametrize(
+    ("column", "good"),
+    [("Good/Bad", 1), ("like or dislike", 1), ("not_toxic", 1), ("no_hallucination", 1), ("is_not_helpful", 0)],
+)
+def test_a_name_with_a_negation_or_both_kinds_is_read_the_right_way_round(column, good):
+    assert read(thumbs(good, 1 - good, column), columns={"label": column}) == YES_AND_NO
+
+
+@pytest.mark.parametrize(("names", "good"), [(["desirable", "undesirable"], 0), (["neg", "pos"], 1)])
+def test_a_class_label_is_read_by_its_names_if_they_tell(names, good):
+    data = datasets.Dataset.from_list(thumbs(good, 1 - good)).cast_column("label", datasets.ClassLabel(names=names))
+    assert read(data) == YES_AND_NO
+
+
+def test_the_turns_of_a_dialogue_are_held_out_together():
+    later = [assistant("yes") | {"label": True}, user("rain"), assistant("no") | {"label": False}]
+    table = read_table([{"messages": [user("why " * count), *later]} for count in range(1, 11)], "rows")
+    kept, held = ([it.row for it in examples_of(example_set(side))] for side in hold_out(table, 0.3, seed=42))
+    assert (len(kept), len(held), len(set(held))) == (14, 6, 3)
+
+
+def test_dpo_sends_labelled_rows_to_kto():
+    with pytest.raises(InputError, match="kto trains them"):
+        prepared(thumbs(), method="dpo")
 
 
 def test_a_label_is_about_the_last_answer_unless_turns_have_their_own():
@@ -133,6 +167,8 @@ def test_a_row_without_a_sure_label_is_named_or_skipped(said, change, problem):
         (rows("messages", 2), "field 'label' is missing.*sft trains them"),
         (thumbs(column="mine"), "field 'label' is missing.*--columns label=NAME"),
         (thumbs(5, 1, "rating") * 2, r"'rating' holds grades \(1, 5\)"),
+        ([{"messages": [user("why"), assistant("no") | {"rating": it}]} for it in (1, 4, 5)], r"grades \(1, 4, 5\)"),
+        (thumbs("the fox", "runs", "feedback"), "field 'label' is missing.*--columns label=NAME"),
         (thumbs(1, 0) + thumbs(1, -1), r"'label' holds grades \(-1, 0, 1\)"),
         ([row | {"liked": True} for row in thumbs(column="thumbs")], "'thumbs' and 'liked' could each be the label"),
         ([{"messages": [user("why")], "label": True}], "must end with the answer"),

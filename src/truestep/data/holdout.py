@@ -3,6 +3,8 @@
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import groupby
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,10 +35,13 @@ class Side:
     def _choose(self, table: Table, recogniser: Recogniser) -> NDArray[np.bool_]:
         """Return the mask of held-out rows. Rows with no content stay on the training side, which reports them."""
         keys, is_good = array("q"), bytearray()
-        for read in recogniser.rows(table):
-            is_good.append(read.content is not None)
-            if read.content is not None:
-                keys.append(prompt_key(read.content))
+        takes_rows_apart = any(it.take_apart for it in recogniser.formats)
+        for _, of_a_row in groupby(recogniser.rows(table), attrgetter("number")):
+            contents = [read.content for read in of_a_row]
+            is_good.extend(it is not None for it in contents)
+            own = [prompt_key(it) for it in contents if it is not None]
+            # A dialogue's labelled turns stay on one side, since each is in the prompts of the later ones.
+            keys.extend(own[-1:] * len(own) if takes_rows_apart else own)
         held = np.zeros(len(is_good), dtype=bool)
         _, firsts, groups, sizes = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
         if len(sizes) < 2:

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 
 from truestep.config.roles import columns_flag, normal
 from truestep.data.formats.catalog import Format
 from truestep.data.formats.content import Content
-from truestep.data.formats.fields import Fields, LeftOut, Unwanted, is_empty
-from truestep.data.formats.labels import LABEL, Labelled, label_of, last_answer
+from truestep.data.formats.fields import Fields, LeftOut, Unwanted, is_empty, number
+from truestep.data.formats.labels import LABEL, Labelled, label_of, labelled_turns, labels_of_turns, last_answer
 from truestep.data.rows import RowError
 
 _ABSENT = object()
@@ -46,7 +47,10 @@ def ambiguity(rivals: Mapping[str, Sequence[str]], chosen: Mapping[str, str]) ->
 
 
 class ColumnMap:
-    """A format, with the column that plays each of its roles. The `hidden` columns, by normal name, play none."""
+    """A format, with the column that plays each of its roles. The `hidden` columns, by normal name, play none.
+
+    `classes` are the words that the label's numbers stand for, if the dataset has such.
+    """
 
     def __init__(
         self,
@@ -55,8 +59,9 @@ class ColumnMap:
         chosen: Mapping[str, str],
         hidden: Collection[str],
         has_cells: bool,
+        classes: Sequence[str] = (),
     ) -> None:
-        self.format, self.sources = row_format, sources
+        self.format, self.sources, self._classes = row_format, sources, classes
         self._chosen, self._hidden, self._has_cells = chosen, hidden, has_cells
         self._exact = {*chosen.values(), *(names[0] for names in row_format.names.values())}
         self._paths = lru_cache(maxsize=1000)(self._find_paths)
@@ -73,6 +78,8 @@ class ColumnMap:
                 value = value.get(step, _ABSENT) if isinstance(value, Mapping) else _ABSENT
             if self._has_cells and isinstance(value, str) and not value.strip():
                 value = None  # a cell has no other way to say that it holds nothing
+            if role == LABEL and self._classes:
+                value = next((name for index, name in enumerate(self._classes) if index == number(value)), None)
             if value is not _ABSENT:
                 values[role] = value
         return values
@@ -116,6 +123,13 @@ class ColumnMap:
         if is_empty(values.get(LABEL)):
             raise RowError(f"field {column!r} is {'empty' if LABEL in values else 'missing'}")
         return [Labelled(last_answer(content), label_of(values[LABEL], column))]
+
+    def labels_in(self, fields: Fields) -> list[object]:
+        """List a row's labels as they are written: its own, or those of its turns."""
+        if self.format.take_apart is labelled_turns:
+            with suppress(RowError):
+                return labels_of_turns(self.read(fields))
+        return [self.value(fields, LABEL)] if LABEL in self.sources else []
 
     def _find_paths(self, header: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
         """Find the keys that lead to each role's value in rows with this header, whose case may vary by row."""

@@ -1,10 +1,11 @@
 """Reads answers that are each labelled good or bad: what KTO trains."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from truestep.data.formats import fields as read
-from truestep.data.formats.content import Completions, Content, Dialogue, Message, TokenIds
+from truestep.data.formats.content import Completions, Content, Dialogue, Message, TokenIds, turns_of
 from truestep.data.formats.dialogues import dialogue
 from truestep.data.formats.fields import Fields, number
 from truestep.data.formats.flags import VERDICTS, is_a_judgement, likely_meaning, plain_name, says_nothing, truth
@@ -13,7 +14,8 @@ from truestep.data.rows import RowError
 LABEL = "label"
 """The role of the column that judges an answer, and the field under which an example has 1 for good or 0 for bad."""
 _NAMES = (LABEL, "rating", "reaction", *(it for it in VERDICTS if "deleted" not in it))
-LABEL_NAMES = (*_NAMES, *(it.replace("_", "") for it in _NAMES if "_" in it))
+_RUN_TOGETHER = {it.replace("_", ""): it for it in _NAMES if "_" in it}
+LABEL_NAMES = (*_NAMES, *_RUN_TOGETHER)
 _EXPECTED = "true or false, 1 or 0, yes or no, good or bad, or up or down"
 
 
@@ -29,11 +31,37 @@ def label_of(value: object, column: str) -> bool:
     """Tell whether a value calls its answer good. Under a name such as `is_bad`, true says that it is not."""
     if (said := truth(value)) is None:
         raise read.wrong_shape(column, _EXPECTED, value)
-    return said if is_a_judgement(value) or likely_meaning(column) is not False else not said
+    return said if is_a_judgement(value) or not marks_bad_answers(column) else not said
 
 
-def are_labels(values: Sequence[object]) -> bool:
-    return 2 * sum(truth(it) is not None for it in values) > len(values)
+def marks_bad_answers(column: str) -> bool:
+    """Tell whether true means bad under this name, as under `is_bad` or `not_helpful`, but not `not_toxic`."""
+    name = _RUN_TOGETHER.get(plain_name(column), plain_name(column))
+    if negated := re.search(r"(?:^|_)(?:not|non|no)_(.+)", name):
+        return _is_praise(negated[1])
+    names_both_kinds = any(map(_is_praise, name.split("_")[:-1]))
+    return likely_meaning(name) is False and not names_both_kinds  # as `good_or_bad` does
+
+
+def _is_praise(word: str) -> bool:
+    return (is_a_judgement(word) and bool(truth(word))) or word in ("positive", "safe", "valid", "useful", "ok")
+
+
+def labels_among(columns: Mapping[str, Sequence[object]]) -> list[str]:
+    """Narrow down columns that have a label's name by their values, since `feedback` may be a comment."""
+    sure = [name for name, values in columns.items() if 2 * sum(truth(it) is not None for it in values) > len(values)]
+    return sure or [
+        name
+        for name, values in columns.items()
+        if name == LABEL or not values or any(truth(it) is not None or number(it) is not None for it in values)
+    ]
+
+
+def class_names(dataset: object, column: str) -> Sequence[str]:
+    """List what a `ClassLabel` column's numbers stand for, if the names say it. Class 0 may be the good one."""
+    features = getattr(dataset, "features", None)
+    names = getattr(features.get(column), "names", ()) if isinstance(features, Mapping) else ()
+    return names if any(truth(it) is not None for it in names) else ()
 
 
 def scale_of(values: Iterable[object]) -> list[float] | None:
@@ -67,8 +95,11 @@ def sides_of(pair: Content) -> list[Labelled]:
 
 
 def has_labelled_turns(fields: Fields) -> bool:
-    content = dialogue(fields)
-    return any(truth(turn[key]) is not None for turn in content.messages for key in _labels_in(turn))
+    return any(truth(it) is not None for it in labels_of_turns(dialogue(fields)))
+
+
+def labels_of_turns(content: Content) -> list[object]:
+    return [turn[key] for turn in turns_of(content) for key in _labels_in(turn)]
 
 
 def labelled_turns(content: Content) -> list[Labelled]:

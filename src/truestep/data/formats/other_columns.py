@@ -18,7 +18,7 @@ from truestep.data.formats.flags import (
     says_nothing,
     truth,
 )
-from truestep.data.formats.labels import LABEL, LABEL_NAMES
+from truestep.data.formats.labels import LABEL, LABEL_NAMES, marks_bad_answers
 from truestep.data.formats.text_columns import doubt_of_text
 from truestep.data.formats.trees import goes_to_the_turn
 from truestep.data.rows import RowError
@@ -67,7 +67,7 @@ class OtherColumns:
         thoughts = column_map.sources.get("reasoning") if column_map and "reasoning" not in chosen else None
         if thoughts in self._judged:
             self.notes += [f"{thoughts!r} is trained as reasoning. {self._ignoring(thoughts)} leaves it out."]
-        if column_map and LABEL in column_map.sources and likely_meaning(label := column_map.sources[LABEL]) is False:
+        if column_map and LABEL in column_map.sources and marks_bad_answers(label := column_map.sources[LABEL]):
             self.notes += [f"an answer is bad where {label!r} is true."]
 
     def weigh(self, fields: Fields, remark: Callable[[str], None]) -> float:

@@ -4,10 +4,10 @@ import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 
 from truestep.config.roles import ABOUT_TRAINING, ALIASES, columns_flag, ignored_columns, normal
-from truestep.data.formats.catalog import Format, pair_formats, sft_formats
+from truestep.data.formats.catalog import Format, labelled_formats, pair_formats, sft_formats
 from truestep.data.formats.column_map import ColumnMap, ambiguity, columns_by_role
 from truestep.data.formats.fields import is_empty
-from truestep.data.formats.labels import LABEL, are_labels, scale_of
+from truestep.data.formats.labels import LABEL, class_names, labels_among, scale_of
 from truestep.data.formats.text_columns import holds_prose, is_surely_reasoning
 from truestep.data.reading.tables import Part, Record
 from truestep.errors import InputError, first_few, suggestion
@@ -43,11 +43,12 @@ class Recognition:
                     "Give the answers a field 'weight'."
                 )
             column_map = self._map(candidate, found)
-            if LABEL in found and (grades := scale_of(column_map.value(it.fields, LABEL) for it in self._head)):
+            if grades := scale_of(label for it in self._head for label in column_map.labels_in(it.fields)):
                 shown = first_few([f"{it:g}" for it in grades], ", ", shown=6)
+                holder = repr(found[LABEL][0]) if LABEL in found else "the turns' label"
                 raise InputError(
-                    f"{self._part.name}: {found[LABEL][0]!r} holds grades ({shown}), but an answer must be either good "
-                    "or bad. Give the rows a true or a false as their 'label'."
+                    f"{self._part.name}: {holder} holds grades ({shown}), but an answer must be either good or bad. "
+                    "Give the answers a true or a false as their 'label'."
                 )
             return column_map
         raise InputError(f"{self._head[0].origin}: {self._why_none_of(formats)}")
@@ -92,15 +93,20 @@ class Recognition:
             for candidate in filter(self._takes_named, formats):
                 if candidate.fits_speakers and has_answers:
                     continue  # each row is whole, and no mere message
-                found = columns_by_role(candidate, columns, self._named)
-                if len(rivals := found.get(LABEL, [])) > 1:  # `feedback` may be a comment beside the thumb
-                    found[LABEL] = [it for it in rivals if are_labels(self._values(it))] or rivals
+                found = self._by_role(candidate, columns)
                 if all(found[role] for role in candidate.roles) and self._map(candidate, found).fits(rows):
                     yield candidate, found
 
+    def _by_role(self, candidate: Format, columns: list[str]) -> dict[str, list[str]]:
+        found = columns_by_role(candidate, columns, self._named)
+        if LABEL in found and LABEL not in self._named:
+            found[LABEL] = labels_among({it: self._values(it) for it in found[LABEL]})
+        return found
+
     def _map(self, candidate: Format, found: dict[str, list[str]]) -> ColumnMap:
         sources = {role: names[0] for role, names in found.items() if names}
-        return ColumnMap(candidate, sources, self._chosen, self._hidden, self._part.has_cells)
+        classes = class_names(self._part.source, sources[LABEL]) if LABEL in sources else ()
+        return ColumnMap(candidate, sources, self._chosen, self._hidden, self._part.has_cells, classes)
 
     def _takes_named(self, candidate: Format) -> bool:
         """Tell whether a format has the named roles. A basic one with names of its own is only for those."""
@@ -114,7 +120,7 @@ class Recognition:
 
     def _why_none_of(self, formats: Sequence[Format]) -> str:
         nearest = self._nearest(formats)
-        found = columns_by_role(nearest, self._columns, self._named)
+        found = self._by_role(nearest, self._columns)
         lacks = [role for role in nearest.roles if not found[role]]
         is_near = 0 < len(lacks) < len(nearest.roles)
         cause = f"field {nearest.names_of(lacks[0])[0]!r} is missing" if is_near else "no known format"
@@ -127,7 +133,7 @@ class Recognition:
         """Find the format of which the most columns are there, or else the first with a prompt, or a text."""
 
         def nearness(candidate: Format) -> tuple[int, bool, bool]:
-            found = columns_by_role(candidate, self._columns, self._named)
+            found = self._by_role(candidate, self._columns)
             present = sum(bool(found.get(role)) for role in {*candidate.roles, "prompt"})
             return present, "prompt" in candidate.roles, not {"text", LABEL}.isdisjoint(candidate.roles)
 
@@ -152,6 +158,8 @@ class Recognition:
             yield f"{columns_flag(self._chosen, text=spare[0])} trains the column as plain text."
         if nearest.is_labelled and self.has_format(sft_formats()):
             yield "If every answer is a good one, sft trains them."
+        elif nearest.is_pair and self.has_format([it for it in labelled_formats() if not it.is_pair]):
+            yield "If each answer is labelled good or bad, kto trains them."
         elif nearest.is_pair and self.has_format(sft_formats()):
             yield "If the rows have only one answer each, sft trains them."
         if self._part.has_cells and len(lacks) == len(nearest.roles):
