@@ -91,6 +91,7 @@ def test_inspect_shows_each_answers_thumb(capsys, model_folder):
     assert "for KTO" in shown
     assert "labelled good 2 labelled bad 1" in shown
     assert "(line 2), bad:" in shown
+    assert "for KTO" in inspected(capsys, model_folder, "--columns", "label=label")
 
 
 def test_inspect_shows_ranks_and_margins(capsys, model_folder):

@@ -24,7 +24,9 @@ class Inspect:
         show_messages()
         job = self.job_for(self.method or "sft")
         train_rows, eval_rows = read_inputs(job)
-        if self.method is None and holds_pairs(train_rows, job.settings._columns):
+        if self.method is None and "label" in job.settings._columns:
+            job = self.job_for("kto")
+        elif self.method is None and holds_pairs(train_rows, job.settings._columns):
             job = self.job_for("dpo")
         from truestep.cli.inspection import inspect  # only now, so that a mistake above does not wait for torch
 
