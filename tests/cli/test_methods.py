@@ -78,6 +78,11 @@ def test_an_adapter_is_resumed_and_merged(command, flags):
     assert torch.equal(*(flat_weights(loaded(command, f"merged-{it}")) for it in ("whole", "rest")))
 
 
+def test_whole_texts_that_share_no_prompt_are_held_out(capsys, model_folder):
+    write({"chosen": "yes " * count, "rejected": "no " * count} for count in range(1, 11))
+    assert len(inspected(capsys, model_folder, "reward", "--json", "--eval_fraction", "0.2").splitlines()) == 8
+
+
 def inspected(capsys, model_folder, *more):
     assert main(["inspect", *more, "--model", model_folder, "--data", "rows.jsonl"]) == 0
     return capsys.readouterr().out

@@ -118,7 +118,8 @@ def test_a_name_with_a_negation_or_both_kinds_is_read_the_right_way_round(column
 @pytest.mark.parametrize(("names", "good"), [(["desirable", "undesirable"], 0), (["neg", "pos"], 1)])
 def test_a_class_label_is_read_by_its_names_if_they_tell(names, good):
     data = datasets.Dataset.from_list(thumbs(good, 1 - good)).cast_column("label", datasets.ClassLabel(names=names))
-    assert read(data) == YES_AND_NO
+    data.to_parquet("rows.parquet")
+    assert read(data) == read("rows.parquet") == YES_AND_NO
 
 
 def test_the_turns_of_a_dialogue_are_held_out_together():

@@ -1,4 +1,4 @@
-"""The settings that SFT and DPO have alike."""
+"""The settings that the methods for language models have alike."""
 
 import codecs
 import json

@@ -53,7 +53,7 @@ class RunArguments(DerivedProperties):
     overwrite_output_dir: bool = setting(False, "Allow replacing the weights that an earlier run left in a folder.")
 
     per_device_train_batch_size: int = setting(
-        8, "Examples for a process at a time. Bounds memory, except for SFT and DPO on a GPU.", least=1
+        8, "Examples for a process at a time. Bounds memory, but on a GPU only in `Trainer`.", least=1
     )
     gradient_accumulation_steps: int = setting(1, "Multiplies the number of examples in a step.", least=1)
     global_batch_size: int | None = setting(

@@ -41,6 +41,11 @@ class Completions:
     is_from_text: bool = False
     images: tuple[Picture, ...] = field(default=(), kw_only=True)
 
+    @property
+    def asked(self) -> Any:
+        """What tells this row's question from another's."""
+        return self.prompt
+
 
 @dataclass(frozen=True)
 class TokenIds:
@@ -64,7 +69,7 @@ def prompt_of(content: Content) -> object:
         return prompt_of(replace(content, images=())), [it.digest for it in content.images]
     if isinstance(content, Text):
         return content.text
-    prompt = content.messages[:-1] or content.messages if isinstance(content, Dialogue) else content.prompt
+    prompt = content.messages[:-1] or content.messages if isinstance(content, Dialogue) else content.asked
     if isinstance(prompt, str):
         # An implicit prompt ends with whatever words its two answers happen to open with.
         return prompt.rpartition("\n\nAssistant:")[0] or prompt

@@ -9,6 +9,7 @@ from truestep.data.formats.content import Completions, Content, Dialogue, Messag
 from truestep.data.formats.dialogues import dialogue
 from truestep.data.formats.fields import Fields, number
 from truestep.data.formats.flags import VERDICTS, is_a_judgement, likely_meaning, plain_name, says_nothing, truth
+from truestep.data.reading.files import DataFile
 from truestep.data.rows import RowError
 
 LABEL = "label"
@@ -61,6 +62,8 @@ def class_names(dataset: object, column: str) -> Sequence[str]:
     """List what a `ClassLabel` column's numbers stand for, if the names say it. Class 0 may be the good one."""
     features = getattr(dataset, "features", None)
     names = getattr(features.get(column), "names", ()) if isinstance(features, Mapping) else ()
+    if isinstance(dataset, DataFile):
+        names = dataset.class_names(column)
     return names if any(truth(it) is not None for it in names) else ()
 
 

@@ -41,6 +41,10 @@ class Compared(Completions):
 
     fields: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
 
+    @property
+    def asked(self) -> Any:
+        return self.prompt or self.completions[0]  # whole texts that share no prompt
+
 
 class _ComparedTokens(tuple[TokenIds, ...]):
     fields: Mapping[str, Any]

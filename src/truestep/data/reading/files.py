@@ -81,6 +81,14 @@ class DataFile:
             raise InputError(f"{self.path} is of no known kind. Give it the ending of its kind: {', '.join(KINDS)}.")
         return named
 
+    def class_names(self, column: str) -> list[str]:
+        """List what a column's numbers stand for, where `datasets` has noted that in a Parquet file."""
+        if self.kind != "parquet":
+            return []
+        from truestep.data.reading.parquet import class_names
+
+        return class_names(self.path, column)
+
     def records(self) -> Records:
         if self.kind == "workbook":
             return workbook_records(self.path, self._sheet, self._known, self.notes)

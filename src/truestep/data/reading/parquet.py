@@ -1,6 +1,8 @@
 """Reads Parquet in batches that are sized beforehand, since a few bytes of it can stand for gigabytes."""
 
+import json
 import re
+from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
 import pyarrow as pa  # type: ignore[import-untyped, unused-ignore]
@@ -61,6 +63,14 @@ def parquet_records(location: Location) -> Records:
             raise
         except Exception as error:  # pyarrow raises many kinds
             raise InputError(f"{location} cannot be read as Parquet: {one_line(error)}") from None
+
+
+def class_names(location: Location, column: str) -> list[str]:
+    """Read the names of a `ClassLabel`. The file's first rows must have been read, which checks its footer."""
+    with open_seekable(location) as file, suppress(LookupError, TypeError, ValueError, RecursionError):
+        features = json.loads(pq.read_schema(file).metadata[b"huggingface"])["info"]["features"]
+        return list(map(str, features[column]["names"]))
+    return []
 
 
 def _plan(file: IO[bytes], group: Group, columns: list[Any], location: Location) -> _Plan:
