@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import truestep
+from support import distilling, kto, rewards
 from support.runs import trainer
 from support.text import rows
 
@@ -73,6 +74,18 @@ def test_a_trainer_has_these_public_names_and_no_others(objective, kind):
     run = trainer(objective, kind and rows(kind, 2))
     expected = OF_EVERY_TRAINER | {"any": set(), "sft": OF_BOTH | OF_SFT, "dpo": OF_BOTH | OF_DPO}[objective]
     assert {name for name in dir(run) if not name.startswith("_")} == expected
+
+
+def test_so_have_those_of_kto_reward_models_and_distillation():
+    of_kto = {"beta", "calculate_KL", "desirable_weight", "loss_type", "precompute_ref_logps", "ref_model"}
+    of_distillation = {"beta", "teacher_models", "temperature"}
+    common = OF_EVERY_TRAINER | OF_BOTH
+    for run, expected in (
+        (kto.build(kto.labelled_rows(2)), common | of_kto | {"undesirable_weight"}),
+        (rewards.reward_trainer(rows("pair", 2)), common),
+        (distilling.distiller(), common - {"compute_loss", "compute_loss_func"} | of_distillation),
+    ):
+        assert {name for name in dir(run) if not name.startswith("_")} == expected
 
 
 def test_verify_gives_these_keys():

@@ -96,7 +96,7 @@ def _inspection(given: dict[str, Any]) -> Inspect:
     raise_all(problems)
     if isinstance(loss := values.get("loss_type"), list) or loss in get_args(LossName):
         takes["sft"].discard("loss_type")
-    elif loss in choices_of(kind_of(flags_of("kto")["loss_type"])):
+    elif loss in list(choices_of(kind_of(flags_of("kto")["loss_type"]))):
         takes["sft"].discard("loss_type")
         takes["dpo"].discard("loss_type")
     method = method or method_of(set(values), takes)
