@@ -6,6 +6,7 @@ in its file are rebound while the mixer runs.
 """
 
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from math import ceil, inf
@@ -30,6 +31,7 @@ CHUNK = 64
 """The most tokens in a scan's chunk. Its size does not change the result, and a row is padded to whole chunks."""
 _COST_OF_A_STATE = 12  # about as much memory as this many tokens take in a mixer
 _CONVOLUTION = "causal_conv1d_fn"
+_REBINDING = threading.RLock()  # two threads would restore each other's functions
 
 
 class Branches:
@@ -47,14 +49,16 @@ class Branches:
 
     def run(self, mixer: nn.Module, forward: Function, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
         """Call the mixer's `forward`, whose inputs and first output are [1, nodes, ...]."""
-        file, called = _file_of(mixer), []
+        file, called, thread = _file_of(mixer), [], threading.get_ident()
 
         def instead(name: str, own: Function, *inputs: Any, **named: Any) -> Any:
+            if threading.get_ident() != thread:  # another model of the family, as one that generates meanwhile
+                return own(*inputs, **named)
             called.append(name)
             return _ALONG_BRANCHES[name](self, own, *inputs, **named)
 
         known = [name for name in _ALONG_BRANCHES if hasattr(file, name)]
-        with overriding((file, name, partial(instead, name, getattr(file, name))) for name in known):
+        with _REBINDING, overriding((file, name, partial(instead, name, getattr(file, name))) for name in known):
             output = forward(*inputs, **named)
         if _CONVOLUTION not in called:  # as where one kernel does all of the mixer's work
             raise NotImplementedError(f"{type(mixer).__name__} does not call {_CONVOLUTION}")

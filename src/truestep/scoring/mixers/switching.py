@@ -39,12 +39,15 @@ def mixers_of(model: nn.Module) -> dict[nn.Module, nn.Module]:
 
     def is_mixer(module: nn.Module) -> bool:
         parts = [getattr(it, "base_layer", it) for it in module.children()]
-        if any(isinstance(it, nn.Conv1d) for it in parts):
+        if any(isinstance(it, nn.Conv1d) and it.kernel_size != (1,) for it in parts):
             return not hasattr(module, "base_layer") and not isinstance(module, nn.ModuleDict)  # an adapter's
         return vars(module).get("layer_idx") in linear and not any("layer_idx" in vars(it) for it in parts)
 
-    # The innermost model with the embeddings: an audio tower has convolutions too.
-    return {part: layer for layer in around[-1].modules() for part in layer.children() if is_mixer(part)}
+    # An audio tower has convolutions too. It lies beside the innermost model with the embeddings, or is a model in it.
+    _, *inner = around[-1].modules()
+    towers = {part for it in inner if isinstance(it, PreTrainedModel) for part in it.modules()}
+    layers = (it for it in around[-1].modules() if it not in towers)
+    return {part: layer for layer in layers for part in layer.children() if part not in towers and is_mixer(part)}
 
 
 def mixings_for(model: nn.Module, device: torch.device) -> list[Mixing | None]:
