@@ -3,6 +3,7 @@
 import copy
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -229,6 +230,37 @@ def test_the_model_is_as_it_was_between_micro_batches(way, only):
     assert snapshot() == before
 
 
+def test_another_thread_runs_a_model_of_the_family_meanwhile():
+    scorer, other, found = probe(tiny_model("nemotron_h"), CPU, "tree"), tiny_model("nemotron_h", seed=1), []
+    prompt = torch.tensor([[5, 6, 7, 8]])
+
+    def meanwhile(*_):
+        with ThreadPoolExecutor(1) as thread:
+            found.append(thread.submit(other, prompt, use_cache=False).result(timeout=60).logits)
+
+    with scorer.model.model.layers[0].mixer.in_proj.register_forward_hook(meanwhile), on_the_tree(scorer):
+        states_of(scorer, [np.array(it, dtype=np.int32) for it in ([4, 5], [6, 7])])
+    assert torch.equal(found[0], other(prompt, use_cache=False).logits)
+
+
+def test_a_tower_and_a_pointwise_convolution_are_no_mixers():
+    model = tiny_model()
+    model.model.tower = tiny_model("lfm2").model  # where Phi-4 has its audio model
+    model.model.layers[0].pointwise = nn.Conv1d(32, 32, 1)
+    planner = probe(model, CPU, "auto").planner
+    assert (planner.layout, planner.mixing) == ("tree", None)
+
+
+@pytest.mark.parametrize(("family", "a_log"), cases([("qwen3_5_text", -8), ("nemotron_h", -8), ("nemotron_h", 7)], []))
+def test_a_chain_of_forks_with_a_decay_that_is_slight_or_underflows(family, a_log):
+    model, trunk = tiny_model(family), random.Random(0).choices(range(10, 60), k=140)
+    for name, weight in model.named_parameters():
+        if "A_log" in name:
+            weight.data.fill_(a_log)
+    every = [trunk, trunk, trunk[:100], *([*trunk[:fork], 4, 5] for fork in (1, 2, 3, 4, 5, 135))]
+    assert_exact("sft", model, data=[{"input_ids": it, "labels": [-100, *it[1:]]} for it in every])
+
+
 def wide_tree(answers, answer_length, prompt_length=120):
     return [np.array([*range(4, 4 + prompt_length), *[200 + it] * answer_length], np.int32) for it in range(answers)]
 
@@ -299,7 +331,7 @@ def test_on_two_processes(way, fsdp, only, monkeypatch):
         assert max(gap(*it) for it in zip(gradients, expected, strict=True)) < 1e-5
 
 
-def test_a_run_that_was_padded_resumes_on_the_tree_with_its_reference(monkeypatch):
+def test_a_run_that_was_padded_may_resume_on_the_tree_with_its_reference(monkeypatch):
     def run(**options):
         data, model = token_rows("dpo", 4), tiny_model("lfm2")
         return trainer(
@@ -312,12 +344,30 @@ def test_a_run_that_was_padded_resumes_on_the_tree_with_its_reference(monkeypatc
         first.train()
         assert forwards.layouts == {"padded"}
     with monkeypatch.context() as later:
-        forwards = ForwardWatcher((resumed := run()).model)
+        forwards = ForwardWatcher((resumed := run(layout="tree")).model)
         later.setattr(reference_scores, "_log_probs", None)  # the cache has all of them
         resumed.train(resume_from_checkpoint=True)
     assert (forwards.layouts, len(forwards.calls)) == ({"tree"}, 1)
     (whole := run(overwrite_output_dir=True)).train()
     assert gap(flat_weights(resumed.model), flat_weights(whole.model)) < 1e-6
+
+
+@pytest.mark.parametrize("objective", ["sft", pytest.param("dpo", marks=slow)])
+def test_a_run_that_was_padded_stays_so_and_keeps_its_dropout_draws(objective, monkeypatch):
+    def weights(stop, resumes=False, **options):
+        adapter = LoraConfig(r=2, target_modules="all-linear", lora_dropout=0.5)
+        options |= {"per_device_train_batch_size": 2, "save_strategy": "steps", "save_steps": 1}
+        options |= {"peft_config": adapter, "callbacks": [StopAt(stop)]}
+        options |= {"disable_dropout": False} if objective == "dpo" else {}
+        run = trainer(objective, token_rows(objective, 6), tiny_model("lfm2"), **options)
+        run.train(resume_from_checkpoint=resumes)
+        return flat_weights(run.model)
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(switching, "mixers_of", lambda _: {})
+        weights(1)
+    weights(2, resumes=True)
+    assert torch.equal(weights(3, resumes=True), weights(3, layout="padded", overwrite_output_dir=True))
 
 
 @slow

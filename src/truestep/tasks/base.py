@@ -129,6 +129,9 @@ class Task(ABC, Generic[Args]):
     def read_as(self, data: Mapping[str, Any]) -> None:
         """Read the data as the run to resume did, if that was in an older way. `data` is its part of the identity."""
 
+    def lay_out_as(self, checkpoint: Checkpoint) -> None:
+        """Keep to the layout of the run to resume, where a faster one has been added since."""
+
     def prepare_run(self) -> None:
         """Make the model ready for a run, whichever objective that has."""
 

@@ -170,6 +170,7 @@ class BaseTrainer(Datasets, Saving, OptimizerMethods, Search):
             if checkpoint and not steps_before:
                 self._task.load_as(checkpoint.manifest.get("model", {}).get("class"))
                 self._task.read_as(checkpoint.manifest["identity"].get("data", {}))
+                self._task.lay_out_as(checkpoint)
             restore_cache(self.model)
             align_special_tokens(self.model, self.processing_class)
             self._session.open(checkpoint.manifest["trackers"] if checkpoint else None)

@@ -1,7 +1,9 @@
 """Loading a causal language model with its tokenizer, its adapter and its reference."""
 
 import copy
+import json
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,6 +12,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin, set_seed
 
+from truestep.checkpoint.finding import Checkpoint
 from truestep.config.language_model import LanguageModelArguments
 from truestep.distributed.joining import join
 from truestep.errors import InputError
@@ -87,6 +90,7 @@ class CausalLM:
         if has_options and all(source.is_loaded for source in self.sources):
             raise InputError("model_init_kwargs is set, but the model is loaded already. Pass its name, or unset it.")
         self._template_tokens: list[int] = []
+        self._stays_padded = False
         self._adopt_tokenizer(policy.tokenizer() if processing_class is None else processing_class)
         self.tokenising = Tokenising(self.tokenizer, args, self.sources, partial(self._processor, processing_class))
         described = policy.adapter.config if policy.adapter else getattr(peft_config, "__dict__", {})
@@ -137,6 +141,23 @@ class CausalLM:
         """What `run.json` must keep, for a resumed run to get the same tokens."""
         return {"template_date": self.tokenising.day.isoformat()} if self.tokenising.day else {}
 
+    def keep_padded(self, checkpoint: Checkpoint) -> bool:
+        """Have `probed` choose `padded` if the run had it, as hybrids once did. Return whether to probe again.
+
+        Dropout's draws and the stored plan for memory both go by the layout.
+        """
+
+        def was_padded() -> bool:
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                record = json.loads((checkpoint.path.parent / "run.json").read_bytes())
+                return (record["run_id"], record["layout"]["layout"]) == (checkpoint.manifest["run_id"], "padded")
+            return False
+
+        self._stays_padded = self._args.layout == "auto" and join().from_main("the run's layout", was_padded)
+        if self._stays_padded:
+            log.info("The checkpoint's run was padded, so this one is too. layout='tree' would share prefixes.")
+        return self._stays_padded
+
     def probed(
         self, model: PreTrainedModel, role: str = "model", earlier: Scorer | None = None, rows: Rows = list
     ) -> Scorer:
@@ -165,10 +186,11 @@ class CausalLM:
                 return replace(earlier, effects=effects)
             if earlier:
                 join().gather(f"a change to the {role}'s hooks or layers, which every rank must make")
-            if has_noise := bool(self._args.neftune_noise_alpha and self._args.layout == "auto" and role == "model"):
+            layout = "padded" if self._stays_padded and role == "model" else self._args.layout
+            if has_noise := bool(self._args.neftune_noise_alpha and layout == "auto" and role == "model"):
                 log.info("With neftune_noise_alpha each sequence has noise of its own, so no prefix is shared.")
             scorer = (probe_classifier if is_classifier(model) else probe)(
-                model, self._precision, self._args.layout, role, effects=effects, rows=rows, may_share=not has_noise
+                model, self._precision, layout, role, effects=effects, rows=rows, may_share=not has_noise
             )
             # Each rank works out its own shard of a step, which needs all to have one layout.
             return replace(scorer, planner=join().from_main("the choice of a layout", lambda: scorer.planner))

@@ -147,6 +147,10 @@ class LanguageModelTask(Task[Args]):
             self.reference = self._scorer = None
             self.set_up()
 
+    def lay_out_as(self, checkpoint: Checkpoint) -> None:
+        if self._scorer and self._scorer.planner.mixing and self.lm.keep_padded(checkpoint):
+            self._scorer = self.lm.probed(self.model, rows=self._some_rows)
+
     def begin_run(self) -> tuple[Objective, dict[str, Any]]:
         objective, read = self.objective(), self.columns_read(self.train_set, warns=True)
         check_columns(read, "train_dataset", self.train_set.statistics)
