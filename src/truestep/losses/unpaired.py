@@ -39,12 +39,18 @@ class LabelledAnswers:
 
 
 def kto(answers: LabelledAnswers, args: KTOConfig) -> Tensor:
-    """Ethayarajh et al. 2024, "KTO: Model Alignment as Prospect Theoretic Optimization"."""
+    """Ethayarajh et al. 2024, "KTO: Model Alignment as Prospect Theoretic Optimization".
+
+    Returns one loss for each of the `answers`, with the beta of `args`.
+    """
     return _value_missed(answers.log_ratio - answers.kl, answers.label, args.beta)
 
 
 def apo_zero_unpaired(answers: LabelledAnswers, args: KTOConfig) -> Tensor:
-    """D'Oosterlinck et al. 2024, "Anchored Preference Optimization and Contrastive Revisions"."""
+    """D'Oosterlinck et al. 2024, "Anchored Preference Optimization and Contrastive Revisions".
+
+    Returns one loss for each of the `answers`, with the beta of `args`. It is `kto` with no KL estimate.
+    """
     return _value_missed(answers.log_ratio, answers.label, args.beta)
 
 

@@ -30,7 +30,7 @@ def mixers_of(model: nn.Module) -> dict[nn.Module, nn.Module]:
     Such a module has a convolution over tokens, or else it is the part with a place in the generation cache
     (a `layer_idx`) of a layer that the config calls linear.
     """
-    table = model.get_input_embeddings() if hasattr(model, "get_input_embeddings") else None
+    table = getattr(model, "get_input_embeddings", lambda: None)()
     around = [it for it in model.modules() if isinstance(it, PreTrainedModel) and table in it.modules()]
     if not around:
         return {}
