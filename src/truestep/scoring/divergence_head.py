@@ -46,7 +46,7 @@ class DivergenceHead:
     beta: float
     temperature: float
     divergence: Callable[[Tensor, Tensor, float], Tensor]
-    """The loss as a function of both logits and `beta`, for a head that is no plain `Linear`."""
+    """The loss as a function of both logits and `beta`, for a head that is called as a module."""
     weights: Mapping[TokenSequence, float] = field(default_factory=dict)
     """Multiply the weights that a sequence has for its tokens."""
 
@@ -62,7 +62,9 @@ class DivergenceHead:
         factors = sent_to(device, np.bincount(rows, weights), torch.float32)
         states, teachers_rows = states.index_select(0, sent_to(device, ours[firsts])), sent_to(device, theirs[firsts])
 
-        teacher, dtype, is_linear = taught.teacher.head, compute_dtype(states), is_plain(module, nn.Linear)
+        teacher, dtype = taught.teacher.head, compute_dtype(states)
+        # In fp16 a gradient needs the loss scale to stay in range, and only the backward pass has that.
+        is_linear = is_plain(module, nn.Linear) and not (dtype == torch.float16 and torch.is_grad_enabled())
         width = min(self.student.vocabulary_size, teacher.vocabulary_size)
         teachers_head = taught.head(width, dtype)
         job = Job(
