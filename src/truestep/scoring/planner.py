@@ -70,6 +70,11 @@ class SequenceBatch:
         """For each pass, whether it runs the vision tower."""
         return tuple(map(has_images, self.passes))
 
+    @property
+    def size(self) -> int:
+        """The tokens that it sends through the model, after sharing and padding."""
+        return _Tokens(self).add(*self.examples)
+
     def halves(self) -> list["SequenceBatch"]:
         """Cut it in two between examples. The list is empty if it has only one."""
         middle = len(self.examples) // 2

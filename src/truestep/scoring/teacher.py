@@ -9,12 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from truestep.data.examples import Example, TokenSequence, sequences_of
+from truestep.data.examples import Example, TokenSequence
 from truestep.models.casts import cast, compute_dtype
 from truestep.models.devices import sent_to
 from truestep.models.modes import in_mode
 from truestep.scoring.in_place import is_plain
-from truestep.scoring.planner import Budget, budget_for
+from truestep.scoring.planner import Budget
 from truestep.scoring.products import linear
 from truestep.scoring.scorer import Scorer
 from truestep.scoring.scores import joined
@@ -30,10 +30,8 @@ class TeacherStates:
     """For each sequence, the row of each trained token."""
 
     @staticmethod
-    def of(teacher: Scorer, examples: Sequence[Example]) -> "TeacherStates":
-        """Run the teacher in its own layout, without gradients or dropout."""
-        lengths = list(map(len, sequences_of(examples)))
-        most = budget_for(None, sum(lengths), max(lengths), teacher.precision.device).most
+    def of(teacher: Scorer, examples: Sequence[Example], most: int) -> "TeacherStates":
+        """Run the teacher in its own layout, without gradients or dropout, on at `most` so many tokens at a time."""
         batches, parts = teacher.planner.plan(examples, Budget(most)), []
         with torch.no_grad(), in_mode(teacher.model, training=False):
             for batch in batches:

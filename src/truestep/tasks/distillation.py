@@ -122,9 +122,9 @@ class DistillationTask(LanguageModelTask[DistillationConfig]):
     def variants(self, examples: list[Any]) -> Iterator[Variant]:
         """Vary both models. The plain variant has their own logits, and the public loss under autograd."""
         teacher, taught = self.current_teacher(), None
-        if is_coarse(teacher.model):  # it rounds too much to be compared with itself, so it reads the step once
+        if is_coarse(teacher.model):  # it rounds too much to be compared with itself, so it reads each example once
             with between_steps(teacher.model):
-                taught = TeacherStates.of(teacher, examples)
+                taught = TeacherStates.of(teacher, examples, most=1)
         for number, variant in enumerate(super().variants(examples)):
             objective: Any = variant.objective
             ours = objective.scorer

@@ -42,7 +42,8 @@ class DistillationObjective(SequenceObjective[DistillationConfig]):
         assert self.teacher
         with between_steps(self.teacher.model):
             open_for_inference(self.teacher.model)  # its head runs beside the student's
-            taught = self.taught or TeacherStates.of(self.teacher, batch.inputs.examples)
+            # The plan for memory is for the student's tokens, of which the teacher's layout may make many more.
+            taught = self.taught or TeacherStates.of(self.teacher, batch.inputs.examples, batch.inputs.size)
             with SequenceObjective.forward(replace(self, taught=taught), batch) as sums:
                 yield sums
 
