@@ -179,12 +179,22 @@ def test_steps_are_trls(which, beta, temperature):
     assert max(gap(*pair) for pair in zip(*(it.gradients for it in watchers), strict=True)) < 1e-5
 
 
-def test_both_models_read_a_shared_prompt_once():
+@pytest.mark.parametrize(("teacher", "passes"), [("llama", [30 + 4 * 2]), ("bloom", [30 + 2] * 4)])
+def test_the_teacher_reads_a_shared_prompt_once_or_else_in_passes_no_larger_than_the_students(teacher, passes):
     rows = [{"input_ids": [*range(10, 40), 50 + n, 5, 6], "labels": [-100] * 30 + [50 + n, 5, 6]} for n in range(4)]
-    run, sizes = distiller(rows=rows), []
+    run, sizes = distiller(teacher=tiny_teacher(teacher), rows=rows), []
     forwards = ForwardWatcher(run.model)
     run.teacher_models[None].register_forward_pre_hook(
         lambda _, __, inputs: sizes.append((inputs["input_ids"].numel(), torch.is_grad_enabled())), with_kwargs=True
     )
     run.train()
-    assert (forwards.sizes, sizes[-1]) == ([30 + 4 * 2], (30 + 4 * 2, False))
+    assert (forwards.sizes, sizes[-len(passes) :]) == ([30 + 4 * 2], [(it, False) for it in passes])
+
+
+@slow
+def test_a_sharded_teacher_may_make_more_passes_on_one_rank_also_under_fp16():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    teacher = tiny_teacher(rope_parameters=rope, max_position_embeddings=12)
+    rows = [{"input_ids": (ids := list(range(5 + n, 5 + 2 * n))), "labels": ids} for n in (30, 4, 5, 6, 13, 14, 7)]
+    for found in values(2, lambda _: our_step(tiny_model("qwen3"), teacher, rows, fsdp=True, fp16=True)):
+        assert gap(found[2], plain_step(tiny_model("qwen3"), teacher, rows)[2]) < 1e-2

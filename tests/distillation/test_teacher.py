@@ -18,6 +18,10 @@ from support.saving import gemma3, qwen3_5
 from support.text import tokenizer
 from truestep import InputError
 from truestep.cli.main import main
+from truestep.distributed.base import ALONE
+from truestep.models.modes import overriding
+from truestep.models.precision import is_coarse
+from truestep.tasks.teaching.teacher import fingerprint_of
 
 slow = pytest.mark.slow
 
@@ -135,14 +139,45 @@ def test_under_bf16_a_teacher_given_by_name_is_held_in_it_unless_it_has_a_dtype(
 
 
 @slow
-@pytest.mark.parametrize("precision", ["fp16", "teacher in bf16"])
-def test_other_precisions_give_nearly_the_step(precision):
-    teacher = tiny_teacher() if precision == "fp16" else tiny_teacher().bfloat16()
-    found, expected = (
-        our_step(tiny_model(), teacher, fp16=precision == "fp16"),
-        plain_step(tiny_model(), tiny_teacher()),
-    )
-    assert gap(found[2], expected[2]) < 5e-2
+def test_a_teacher_that_was_loaded_in_bf16_gives_nearly_the_step():
+    assert gap(our_step(tiny_model(), tiny_teacher().bfloat16())[2], plain_step(tiny_model(), tiny_teacher())[2]) < 5e-2
+
+
+@pytest.mark.parametrize("weight", [1e-5, pytest.param(1, marks=slow), pytest.param(3e4, marks=slow)])
+def test_under_fp16_the_loss_scale_keeps_the_heads_gradient_in_range(weight):
+    rows = [it | {"w": weight} for it in ROWS[:3]]
+    found = our_step(tiny_model(), tiny_teacher(), rows, fp16=True, weight_column="w")
+    assert gap(found[2], plain_step(tiny_model(), tiny_teacher(), rows)[2]) < 1e-2
+
+
+@pytest.mark.parametrize(
+    "family", ["llama", *(pytest.param(it, marks=slow) for it in ("phi", "qwen3", "mixtral", "mamba", "gpt2"))]
+)
+def test_in_fp32_a_teacher_that_is_stored_in_bf16_takes_less_memory_for_the_same_step(family):
+    def step(**options):
+        options |= {"global_batch_size": 9, "callbacks": [watcher := GradientWatcher()], "overwrite_output_dir": True}
+        (run := distiller(teacher="teacher", **options)).train()
+        teacher = run.teacher_models[None]
+        assert not is_coarse(teacher)  # or the probe would let more pass
+        identity = fingerprint_of(teacher, ALONE)
+        return sum(it.nbytes for it in teacher.parameters()), (history(run), watcher.gradients[0].tolist(), identity)
+
+    saved(tiny_teacher(family).bfloat16())
+    (size, found), (whole_size, expected) = step(), step(teacher_model_init_kwargs={"dtype": "float32"})
+    assert found == expected
+    assert size < whole_size or family == "gpt2"  # which has no `Linear`
+
+
+def test_the_identity_sees_a_weight_that_is_negated_doubled_or_reordered_but_not_tf32():
+    def after(change):
+        weight = (teacher := tiny_teacher()).lm_head.weight
+        weight.data[:32] = change(weight.data[:32])
+        return fingerprint_of(teacher, ALONE)
+
+    found = list(map(after, (torch.clone, torch.neg, lambda it: 2 * it, torch.flipud)))
+    assert len(set(found)) == 4
+    with overriding([(torch.backends.cuda.matmul, "fp32_precision", "tf32")]):
+        assert after(torch.clone) == found[0]
 
 
 @slow

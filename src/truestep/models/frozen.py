@@ -1,9 +1,10 @@
 """Holds in bf16 the weights that are not trained, and so need no fp32 masters."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial, update_wrapper
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from transformers import PreTrainedModel
 
 from truestep.errors import InputError
 from truestep.models.changes import changed_names
-from truestep.models.deferred import Deferred, leading_values
+from truestep.models.deferred import Deferred, leading_values, read
 from truestep.models.parts import base_model_of, weights_by_module
 
 _LEADING_VALUES = "_truestep_leading_values"
@@ -58,6 +59,28 @@ def hold_in_bf16(model: PreTrainedModel, weights: Iterable[nn.Parameter]) -> Non
     for name in _MERGES if base is not model else ():
         if merge := getattr(model.base_model, name, None):
             setattr(model.base_model, name, update_wrapper(partial(_in_fp32, model, merge), merge))
+
+
+class CompactLinear(nn.Linear):
+    """A frozen fp32 layer whose matrix is stored in bf16, which holds it exactly. Each use casts it up."""
+
+    @property
+    def weight(self) -> nn.Parameter:  # type: ignore[override]
+        return nn.Parameter(cast(Tensor, self._parameters["weight"]).float(), requires_grad=False)
+
+
+def store_compactly(model: PreTrainedModel) -> None:
+    """Halve those matrices of a frozen model that bf16 holds exactly, as from a checkpoint in it. No result changes.
+
+    The head stays as it is, since its copy in fp32 would be needed just when memory is at its peak.
+    """
+    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    candidates, head = {it for it in frozen_weights(model) if uses[it] == 1}, model.get_output_embeddings()
+    for module in (it for it in model.modules() if type(it) is nn.Linear and it is not head):
+        if module.weight in candidates and torch.equal(values := read(module.weight), stored := values.bfloat16()):
+            vars(module)[_LEADING_VALUES] = {"weight": leading_values(values)}
+            module.weight = nn.Parameter(stored, requires_grad=False)
+            module.__class__ = CompactLinear
 
 
 def widen(weights: Iterable[Tensor]) -> None:

@@ -10,7 +10,7 @@ from truestep.config.training import RunArguments
 from truestep.distributed.launch import choose_device
 from truestep.errors import InputError
 from truestep.models.deferred import is_deferred, leading_values
-from truestep.models.frozen import rounded_weights
+from truestep.models.frozen import CompactLinear, rounded_weights
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,8 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 def is_coarse(model: nn.Module, precision: Precision | None = None) -> bool:
     """Tell whether the model rounds far more than fp32 does. Without `precision`, autocast is taken to be off."""
-    is_half = any(weight.is_floating_point() and weight.element_size() < 4 for weight in model.parameters())
+    weights = (it for m in model.modules() if not isinstance(m, CompactLinear) for it in m.parameters(recurse=False))
+    is_half = any(weight.is_floating_point() and weight.element_size() < 4 for weight in weights)
     # cuDNN uses TF32 by default.
     uses_cudnn = any(isinstance(m, _CUDNN_LAYERS) and next(m.parameters()).is_cuda for m in model.modules())
     is_half |= getattr(model, "is_quantized", False) or bool(precision and precision.autocast_dtype)

@@ -130,13 +130,19 @@ def broadcast_from_main(tensors: Iterable[Tensor], device: torch.device) -> None
 
 
 def quick_digests(tensors: Mapping[str, Tensor], processes: Processes) -> dict[str, bytes]:
-    """Sum each tensor's bits as bf16, on its device. Neither sharding nor rounding to bf16 changes the result."""
+    """Sum each tensor's bits as bf16 on its device, each row times its number.
+
+    Neither sharding nor rounding to bf16 changes the result.
+    """
 
     def summed(tensor: Tensor) -> Tensor:
-        values = local(tensor).data.flatten()
-        blocks = values.split(2**18) if values.is_cpu else [values]  # which fit a cache
-        sums = [it.bfloat16().view(torch.int16).sum(dtype=torch.int16) for it in blocks]
-        return torch.stack(sums).sum() * (is_sharded(tensor) or processes.is_main)
+        own = torch.atleast_1d(local(tensor).data)
+        rows = own.reshape(len(own), width := math.prod(own.shape[1:]))
+        blocks = rows.split(math.ceil((2**18 if rows.is_cpu else _ELEMENTS_AT_ONCE) / max(width, 1)))  # to fit a cache
+        sums = torch.cat([it.bfloat16().view(torch.int16).sum(dim=1, dtype=torch.int32) for it in blocks])
+        first = 1 + (processes.rank * math.ceil(len(tensor) / processes.size) if is_sharded(tensor) else 0)
+        numbers = torch.arange(first, first + len(rows), device=rows.device)
+        return (sums * numbers).sum() * (is_sharded(tensor) or processes.is_main)
 
     by_rank = processes.gather("the weights' sums", torch.stack(list(map(summed, tensors.values()))).tolist())
-    return {name: (sum(sums) % 2**16).to_bytes(2) for name, *sums in zip(tensors, *by_rank, strict=True)}
+    return {name: (sum(sums) % 2**64).to_bytes(8) for name, *sums in zip(tensors, *by_rank, strict=True)}

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from truestep.models.casts import autocast_dtype, compute_dtype
+from truestep.models.frozen import CompactLinear
 from truestep.models.modes import in_mode, overriding
 from truestep.randomness import isolated
 from truestep.scoring import fused_layers, recognising
@@ -77,7 +78,7 @@ def using_fused_layers(fused: FusedLayers) -> Iterator[None]:
 def _by_type(module: nn.Module) -> FusedLayer | None:
     if type(module) is nn.Embedding:
         return _embedding
-    if type(module) in (nn.Linear, Conv1D):
+    if type(module) in (nn.Linear, CompactLinear, Conv1D):
         return _linear
     return _lora if recognising.is_lora(module) else None
 

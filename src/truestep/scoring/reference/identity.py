@@ -28,7 +28,7 @@ _TENSORS_IN_A_GROUP = 8  # part of the fingerprint's definition
 Digests = dict[str, bytes]
 
 
-def fingerprint(model: PreTrainedModel, precision: Precision, processes: Processes, known: Digests) -> str:
+def fingerprint(model: PreTrainedModel, precision: Precision | None, processes: Processes, known: Digests) -> str:
     """Hash all that decides a model's scores, whatever its name, device or placement. All ranks call it.
 
     A weight that truestep has rounded to bf16 counts as fp32: by its digest from before, if that is `known`.
@@ -36,10 +36,11 @@ def fingerprint(model: PreTrainedModel, precision: Precision, processes: Process
     adapters = _adapter_settings(model)
     with with_first_tokens(model):  # aligning them with the tokenizer changes no score
         config = _unusual(model.config, type(model.config).to_dict)
+    uses_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
     facts = {
         "config": [model.config.model_type, config],
         "adapters": [adapters, getattr(model, "active_adapters", None) if adapters else None],
-        "precision": [precision.autocast_dtype, torch.backends.cuda.matmul.fp32_precision == "tf32"],
+        "precision": precision and [precision.autocast_dtype, uses_tf32],
     }
     hasher = hashlib.sha256(json.dumps(_essential(facts), sort_keys=True, default=str).encode())
     tensors, rounded = _deciding_tensors(model), rounded_weights(model)

@@ -13,7 +13,7 @@ from truestep.config.distillation import ONE_TEACHER, DistillationConfig
 from truestep.distributed.base import Processes
 from truestep.errors import InputError
 from truestep.models.adapters import virtual_tokens
-from truestep.models.frozen import frozen_weights, hold_in_bf16
+from truestep.models.frozen import frozen_weights, hold_in_bf16, store_compactly
 from truestep.models.loading import ModelSource
 from truestep.models.precision import Precision
 from truestep.parallel.placing import between_steps
@@ -50,15 +50,23 @@ def teacher_source(given: object, args: DistillationConfig, device: torch.device
 
 
 def load_teacher(source: ModelSource, precision: Precision, *, in_shards: bool) -> PreTrainedModel:
-    """Load the teacher, in bf16 under bf16 unless it has a `dtype`. One that is loaded already stays as it is."""
+    """Load the teacher. Unless it has a `dtype`, it is held in bf16 under bf16, and in fp32 where that loses nothing.
+
+    One that is loaded already stays as it is.
+    """
     rounds = precision.autocast_dtype == torch.bfloat16 and source.may_be_rounded
-    model = source.load_deferred() if rounds or in_shards else source.load()
+    is_compact = source.may_be_rounded and source.config.dtype == torch.bfloat16
+    is_compact &= not (precision.autocast_dtype or in_shards or source.adapter)
+    # Deferred, or else the allocator would keep the memory of the weights in fp32.
+    model = source.load_deferred() if rounds or is_compact or in_shards else source.load()
     if virtual_tokens(model):
         raise InputError("teacher_model has an adapter that adds virtual tokens, which distillation cannot run.")
     if not source.is_loaded:
         model.requires_grad_(False).eval()
     if rounds:
         hold_in_bf16(model, frozen_weights(model))
+    elif is_compact:
+        store_compactly(model)
     return model
 
 
@@ -75,4 +83,4 @@ def fingerprint_of(teacher: PreTrainedModel, processes: Processes) -> str:
     """Identify the teacher by its config and weights, whatever its name, its placement or the run's precision."""
     with between_steps(teacher):  # hashing every byte of a large teacher would take minutes
         digests = quick_digests(dict(teacher.named_parameters(remove_duplicate=False)), processes)
-        return fingerprint(teacher, Precision(teacher.device), processes, digests)
+        return fingerprint(teacher, None, processes, digests)
