@@ -90,10 +90,10 @@ def _of_a_chunk(raw: Tensor, teachers_raw: Tensor, factors: Tensor, job: Job) ->
         found = row_divergences(raw, teachers_raw, factors, *settings)
         return found[0], found[-1]
     size, sums = max(1, (_LOGITS_IN_A_CPU_CACHE if raw.is_cpu else _LOGITS_UNCOMPILED) // job.width), []
-    for some in zip(raw.split(size), teachers_raw.split(size), factors.split(size), strict=True):
-        sums.append((found := row_divergences(*some, *settings))[0])
+    for some, teachers, its in zip(raw.split(size), teachers_raw.split(size), factors.split(size), strict=True):
+        sums.append((found := row_divergences(some, teachers, its, *settings))[0])
         if job.differentiates:
-            some[0].copy_(found[1])
+            some.copy_(found[1])
     return torch.cat(sums), raw
 
 

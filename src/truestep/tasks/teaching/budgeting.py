@@ -20,7 +20,7 @@ class BudgetingWithTeacher(Budgeting):
         teacher = self._of_the_teacher
         model, head = teacher.scorer.model, teacher.scorer.head
         width = head.vocabulary_size if isinstance(head.module, nn.Identity) else teacher._config.hidden_size
-        held = 4 * width * tokens + (teacher._copies if kept in (None, plain) else 0)
+        held: float = 4 * width * tokens + (teacher._copies if kept in (None, plain) else 0)
         if needs_all_ranks(model):
             held += buffer_bytes(model, self.processes, teacher._tables, teacher._layers)
         # It runs before the student, and has one layer's activations at a time.
