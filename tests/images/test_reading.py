@@ -11,6 +11,7 @@ from pathlib import Path
 
 import datasets
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from PIL import Image
@@ -19,6 +20,7 @@ from support.images import picture, seeing, tokenised
 from support.runs import trainer
 from support.text import assistant, user
 from truestep import InputError
+from truestep.data.encoding import store
 
 PICTURE = picture(0, (12, 8))
 TURNS = [user("why"), assistant("rain")]
@@ -119,10 +121,44 @@ def test_bad_images_name_their_rows_before_any_step(said):
     assert len(tokenised("data/rows.jsonl", on_bad_row="skip")) == 2
 
 
-def test_a_damaged_image_in_a_dataset_names_its_row():
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_a_damaged_image_in_a_dataset_names_its_row(is_stream):
     rows = [{"messages": TURNS, "image": {"bytes": it, "path": None}} for it in (encoded(), encoded()[:60])]
+    dataset = datasets.Dataset.from_list(rows).cast_column("image", datasets.Image())
     with pytest.raises(InputError, match=r"row 2 \(index 1\): an image"):
-        tokenised(datasets.Dataset.from_list(rows).cast_column("image", datasets.Image()))
+        tokenised(dataset.to_iterable_dataset() if is_stream else dataset)
+
+
+def test_a_stream_reads_the_files_of_its_own_archive():
+    with zipfile.ZipFile("images.zip", "w") as archive:
+        archive.writestr("a.png", encoded())
+    rows = [{"messages": TURNS, "image": f"zip://a.png::{Path('images.zip').absolute()}"}]
+    stream = datasets.Dataset.from_list(rows).to_iterable_dataset().cast_column("image", datasets.Image())
+    np.testing.assert_array_equal(pixels(tokenised(stream)), [np.asarray(PICTURE)])
+
+
+def test_grey_in_more_than_8_bits():
+    files = [b"P5 2 2 65535\n" + b"\x80\x00" * 4, encoded(Image.new("F", (2, 2), 0.5), "TIFF")]
+    np.testing.assert_array_equal(pixels(tokenised([{"messages": TURNS, "image": it} for it in files])), 128)
+
+
+def test_a_column_of_captions_is_given_a_way_out():
+    rows = [{"messages": TURNS, "image": "a red fox"}]
+    with pytest.raises(InputError, match=r"a red fox is missing\. `--columns ignore=image` trains the text alone"):
+        tokenised(rows)
+    assert not pixels(tokenised(rows, columns="ignore=image"))
+
+
+def test_tokens_that_were_stored_without_columns_for_images_still_open():
+    written = store.write(
+        None, ["rows"], tokenised([{"text": "a fox"}]), lambda: ({"summary": {"fingerprint": "a"}}, np.zeros(0, int))
+    )
+    reader = pa.ipc.open_file(written.path)
+    with pa.ipc.new_file("earlier.arrow", pa.schema(list(reader.schema)[:7])) as writer:
+        for batch, metadata in map(reader.get_batch_with_custom_metadata, range(reader.num_record_batches)):
+            writer.write_batch(batch.select(range(7)), metadata)
+    [sequence] = store.Store(Path("earlier.arrow"), ["rows"])[0].sequences
+    np.testing.assert_array_equal(sequence.ids, written[0].sequences[0].ids)
 
 
 def test_no_url_is_fetched():
@@ -130,7 +166,12 @@ def test_no_url_is_fetched():
         url = f"http://me:secret@127.0.0.1:{server.getsockname()[1]}/a.png"
         dataset = datasets.Dataset.from_list([{"messages": TURNS, "image": url}]).cast_column("image", datasets.Image())
         parts = [{"type": "image", "url": url}, {"type": "image_url", "image_url": {"url": url}}]
-        for data in (dataset, [{"messages": TURNS, "images": [url]}], *([asking(it)] for it in parts)):
+        for data in (
+            dataset,
+            dataset.to_iterable_dataset(),
+            [{"messages": TURNS, "images": [url]}],
+            *([asking(it)] for it in parts),
+        ):
             with pytest.raises(InputError, match=r"row 1 .*me:<hidden>@.* is a URL, and none is fetched"):
                 tokenised(data)
         server.setblocking(False)

@@ -1,7 +1,9 @@
 """Whole runs on rows with images: commands, saving, resuming, adapters, processes and a user's own code."""
 
 import copy
+import itertools
 import json
+import random
 import runpy
 import shutil
 from pathlib import Path
@@ -21,6 +23,7 @@ from support.runs import NO_CHECKPOINTING, PLAIN, GradientWatcher, first_step, h
 from support.text import rows, tokenizer
 from truestep import InputError
 from truestep.cli.main import main
+from truestep.data.images import Picture
 
 slow = pytest.mark.slow
 KINDS = {"sft": "chat completion", "dpo": "chat pair"}
@@ -81,10 +84,76 @@ def test_a_run_that_began_with_a_collator_resumes_with_it():
     assert history(run) == pytest.approx(list(map(float, Path("losses.txt").read_text().split())), rel=1e-5)
 
 
+class Augmented(torch.utils.data.Dataset):
+    def __init__(self, kind, draw):
+        self.row, self.draw = rows(kind, 1)[0], draw
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return [self.row | {"images": [picture(self.draw())]}][index]
+
+
+@pytest.mark.parametrize("way", ["transform", pytest.param("own generator", marks=slow)])
+def test_sft_draws_a_random_transform_in_every_epoch(way):
+    def augment(batch):
+        return batch | {"images": [[picture(random.randrange(10**6))] for _ in batch["prompt"]]}
+
+    data = datasets.Dataset.from_list(rows(KINDS["sft"], 1)).with_transform(augment)
+    data = data if way == "transform" else Augmented(KINDS["sft"], itertools.count().__next__)
+    model, processor = seeing()
+    (run := trainer("sft", data, model, processing_class=processor, max_steps=3, learning_rate=0)).train()
+    assert len(set(history(run))) == 3
+
+
 @slow
-def test_an_image_that_changes_during_a_run_names_its_row():
+@pytest.mark.parametrize(("objective", "options"), [("dpo", {}), ("sft", {"layout": "tree"})])
+def test_a_transform_that_is_drawn_once_is_warned_of(objective, options, said):
+    (model, processor), data = seeing(), Augmented(KINDS[objective], lambda: random.randrange(10**6))
+    trainer(objective, data, model, processing_class=processor, max_steps=2, **options)
+    assert "its transform is random, but the rows are tokenised once" in said()
+
+
+@pytest.mark.parametrize(
+    ("objective", "family", "context"),
+    [
+        ("dpo", "idefics3", "fork"),
+        pytest.param("sft", "qwen2_vl", "fork", marks=slow),
+        pytest.param("sft", "gemma3", "spawn", marks=slow),
+    ],
+)
+def test_workers_decode_the_images_and_change_no_step(objective, family, context, monkeypatch, said):
+    def weights(**more):
+        model, processor = seeing(family)
+        options = {"per_device_train_batch_size": 3, "overwrite_output_dir": True, **more}
+        run = trainer(objective, image_rows(KINDS[objective]), model, processing_class=processor, **options)
+        run.add_callback(type("Begins", (hf.TrainerCallback,), {"on_step_begin": lambda *_, **__: steps.append(0)}))
+        run.train()
+        return flat_weights(run.model)
+
+    steps, decoded, own = [], [], Picture.pixels
+    monkeypatch.setattr(Picture, "pixels", lambda it: decoded.extend(steps) or own(it))
+    found = weights(dataloader_num_workers=1, dataloader_multiprocessing_context=context)
+    assert not decoded  # in this process, since step 1
+    assert "has no effect" not in said()
+    assert torch.equal(found, weights())
+    assert decoded
+
+
+@slow
+def test_padded_rows_refuse_an_images_token_in_a_row_without_one():
+    data, (model, processor) = image_rows(KINDS["sft"])[:2], seeing()
+    data[1] = data[1] | {"prompt": [{"role": "user", "content": "why <image>"}], "images": []}
+    with pytest.raises(InputError, match="a row without images has <image>"):
+        trainer("sft", data, model, processing_class=processor).predict(data)
+
+
+@slow
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_image_that_changes_during_a_run_names_its_row(workers):
     stored("sft")
-    run = on_files("sft")
+    run = on_files("sft", dataloader_num_workers=workers)
     picture(9).save("data/3-1.png")
     with pytest.raises(InputError, match=r"row 4 \(line 4\): the image .*3-1.png has changed since the rows were read"):
         run.train()

@@ -6,6 +6,7 @@ import pytest
 from support.images import picture, seeing, template, tokenised
 from support.text import assistant, user
 from truestep import InputError
+from truestep.data.examples import sequences_of
 
 PICTURES = [picture(0), picture(1)]
 DIALOGUE = [user("why"), assistant("rain"), user("rain"), assistant("the fox")]
@@ -68,6 +69,20 @@ def test_the_tokens_are_the_processors_and_none_of_an_image_is_trained(family):
     )
     [example] = tokenised([{"messages": messages, "images": images}], family)
     assert trained(processor, example) == ["rain<|close|>yes<|close|>the fox<|close|>"]
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_vl"])
+def test_many_sizes_get_the_processors_tokens_from_few_calls(family, monkeypatch):
+    _, processor = seeing(family)
+    sizes = [(width, height) for width in range(5, 30, 3) for height in range(5, 30, 4)]
+    text = processor.image_token
+    expected = [list(processor(images=[[picture(0, it)]], text=[text])["input_ids"][0]) for it in sizes]
+    calls, own = [], type(processor).__call__
+    monkeypatch.setattr(type(processor), "__call__", lambda *it, **named: calls.append(1) or own(*it, **named))
+    examples = tokenised([{"text": text, "image": picture(0, it)} for it in sizes], family, processor)
+    found = [(it.ids[it.images[0].start : it.images[0].end]).tolist() for it in sequences_of(examples)]
+    assert found == [[token for token in it if token != processor.tokenizer.bos_token_id] for it in expected]
+    assert len(calls) < len(sizes) / 2
 
 
 def test_a_mark_in_the_text_places_the_image_for_any_model():

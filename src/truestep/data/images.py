@@ -152,7 +152,7 @@ def _from_array(array: Any) -> "Image":
     if array.dtype.kind == "f" and array.max() <= 1:
         array = array * 255
     if array.ndim not in (2, 3) or not 0 <= array.min() <= array.max() <= 255:
-        raise ValueError("an array must have rows of pixels, with values from 0 to 255 or from 0 to 1")
+        raise ValueError("it must have rows of pixels, with values from 0 to 255 or from 0 to 1")
     array = np.rint(array) if array.dtype.kind == "f" else array
     return _pillow().fromarray((array[..., 0] if array.shape[2:] == (1,) else array).astype(np.uint8))
 
@@ -160,8 +160,10 @@ def _from_array(array: Any) -> "Image":
 def _upright_rgb(image: "Image") -> "Image":
     """Turn an image as its EXIF says, and put what is transparent on white, as a viewer shows it."""
     image = library("PIL.ImageOps", "Reading images", "images").exif_transpose(image)
-    if image.mode.startswith("I;16"):  # which `convert` would clip to white
-        image = _pillow().fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode[0] in "IF":  # grey in more than 8 bits, which `convert` would clip to white or round to black
+        values = np.asarray(image)
+        is_of_16_bits = image.mode.startswith("I;16") or (image.mode == "I" and values.max() > 255)
+        image = _from_array(values >> 8 if is_of_16_bits else values)
     if "A" in image.mode.removeprefix("LAB").upper() or "transparency" in image.info:
         image = _pillow().alpha_composite(blank(image.size).convert("RGBA"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

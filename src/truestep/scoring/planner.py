@@ -1,11 +1,11 @@
 """Cutting a step into micro-batches. This decides speed and memory, never the result."""
 
 from bisect import bisect, bisect_left
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -56,6 +56,8 @@ class SequenceBatch:
     """Whether the routing of a mixture of experts is wanted, for every token."""
     reads_every_token: bool = False
     is_filler: bool = False
+    processed: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """What a loader's worker has made of the images of its passes."""
 
     @cached_property
     def sequences(self) -> list[TokenSequence]:

@@ -117,12 +117,14 @@ class Scorer:
 
     @contextmanager
     def _laid_out(self, batch: SequenceBatch, sequences: list[TokenSequence]) -> Iterator[LaidOut]:
-        tokens, planner, device = list(map(batch.tokens_read, sequences)), self.planner, self.precision.device
+        planner, device = self.planner, self.precision.device
         if not has_images(sequences):
-            yield lay_out(tokens, batch.layout, device, planner.attention, planner.packing)
+            yield lay_out(
+                list(map(batch.tokens_read, sequences)), batch.layout, device, planner.attention, planner.packing
+            )
             return
         assert self.images
-        given = self.model, self.images, sequences, list(map(len, tokens)), batch.layout, planner, device
+        given = self.model, self.images, batch, sequences, planner, device
         with naming_the_row(batch.examples), laid_out_with_images(*given) as laid_out:
             yield laid_out
 

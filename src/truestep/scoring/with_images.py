@@ -6,7 +6,7 @@ tokens only if it is the same image. Where they do not share them, the tower's o
 
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -16,16 +16,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from truestep.data.encoding.image_inputs import image_inputs, patches_in
+from truestep.data.encoding.image_inputs import Shown, image_inputs, patches_in, process
 from truestep.data.encoding.processing import ImageProcessing
 from truestep.data.examples import TokenSequence
 from truestep.data.images import PlacedImage
+from truestep.data.rows import RowError
 from truestep.models.devices import sent_to
 from truestep.models.modes import configs_of
 from truestep.models.vision import sparing_a_frozen_tower
 from truestep.nested import map_tensors
-from truestep.scoring.layouts import LaidOut, Layout, lay_out
-from truestep.scoring.planner import Planner
+from truestep.scoring.layouts import LaidOut, lay_out
+from truestep.scoring.planner import Planner, SequenceBatch, has_images
 
 _ENCODING = "get_image_features"
 
@@ -41,32 +42,35 @@ class _Use(NamedTuple):
 def laid_out_with_images(
     model: nn.Module,
     processing: ImageProcessing,
+    batch: SequenceBatch,
     sequences: Sequence[TokenSequence],
-    lengths: Sequence[int],
-    layout: Layout,
     planner: Planner,
     device: torch.device,
 ) -> Iterator[LaidOut]:
-    """Lay out the first `lengths` tokens of the sequences. Call the model while this is open."""
-    laid_out = lay_out(_told_apart(sequences, lengths), layout, device, planner.attention, planner.packing)
+    """Lay out one of a batch's passes. Call the model while this is open."""
+    laid_out, uses, encoded = _arranged(batch, sequences, planner, device)
     ids = np.zeros(laid_out.model_inputs["input_ids"].shape, dtype=np.int64)
-    by_place: dict[int, _Use] = {}
-    for sequence, places in sorted(zip(sequences, laid_out.places, strict=True), key=lambda it: len(it[0].images)):
+    for sequence, places in zip(sequences, laid_out.places, strict=True):
         ids.flat[places] = sequence.ids[: len(places)]
-        by_place |= {places[it.start]: _Use(sequence, it) for it in sequence.images}
-    uses = encoded = [by_place[place] for place in sorted(by_place)]
-    if planner.images and planner.images.repeats_features:
-        firsts: dict[str, _Use] = {}
-        encoded = [use for use in uses if firsts.setdefault(use.image.key, use) is use]
-
-    shown = [(sequence, [it.image for it in its]) for sequence, its in groupby(encoded, lambda it: it.sequence)]
-    inputs = image_inputs(processing, shown, ids, sequences) | {"input_ids": torch.from_numpy(ids)}
-    if layout != "alone" and (owner := _innermost_with(model, "get_rope_index")):
+    shown = _shown(encoded)
+    processed = batch.processed.get(_key_of(shown)) or process(processing, shown)
+    inputs = image_inputs(processing, processed, ids, sequences) | {"input_ids": torch.from_numpy(ids)}
+    if batch.layout != "alone" and (owner := _innermost_with(model, "get_rope_index")):
         inputs["position_ids"] = _positions(owner, inputs, encoded, sequences, laid_out.places)
     repeats = None if len(encoded) == len(uses) else sent_to(device, _repeats(uses, encoded, processing))
     inputs = laid_out.model_inputs | map_tensors(lambda it: sent_to(device, it), inputs)
     with sparing_a_frozen_tower(model), nullcontext() if repeats is None else _repeating_features(model, repeats):
         yield replace(laid_out, model_inputs=inputs)
+
+
+def with_pixels(batch: SequenceBatch, processing: ImageProcessing, planner: Planner) -> SequenceBatch:
+    """Decode and resize a batch's images ahead of its passes."""
+    processed = {}
+    for sequences in filter(has_images, batch.passes):
+        shown = _shown(_arranged(batch, sequences, planner, torch.device("cpu"))[2])
+        with suppress(RowError):  # which the pass raises again, and names its row
+            processed[_key_of(shown)] = process(processing, shown)
+    return replace(batch, processed=processed)
 
 
 def attention_of_the_tower(model: Any) -> list[tuple[object, str, object]]:
@@ -76,10 +80,33 @@ def attention_of_the_tower(model: Any) -> list[tuple[object, str, object]]:
     return [(it, "_attn_implementation_internal", it._attn_implementation) for it in others]
 
 
-def _told_apart(sequences: Sequence[TokenSequence], lengths: Sequence[int]) -> list[NDArray[np.int32]]:
+def _arranged(
+    batch: SequenceBatch, sequences: Sequence[TokenSequence], planner: Planner, device: torch.device
+) -> tuple[LaidOut, list[_Use], list[_Use]]:
+    """Lay out a pass. Returns it, its images in their order, and those of them that the tower is given."""
+    laid_out = lay_out(_told_apart(batch, sequences), batch.layout, device, planner.attention, planner.packing)
+    by_place: dict[int, _Use] = {}
+    for sequence, places in sorted(zip(sequences, laid_out.places, strict=True), key=lambda it: len(it[0].images)):
+        by_place |= {places[it.start]: _Use(sequence, it) for it in sequence.images}
+    uses = [by_place[place] for place in sorted(by_place)]
+    if not (planner.images and planner.images.repeats_features):
+        return laid_out, uses, uses
+    firsts: dict[str, _Use] = {}
+    return laid_out, uses, [use for use in uses if firsts.setdefault(use.image.key, use) is use]
+
+
+def _shown(encoded: Sequence[_Use]) -> list[Shown]:
+    return [(sequence, [it.image for it in its]) for sequence, its in groupby(encoded, lambda it: it.sequence)]
+
+
+def _key_of(shown: Sequence[Shown]) -> str:
+    return repr([[it.key for it in images] for _, images in shown])
+
+
+def _told_apart(batch: SequenceBatch, sequences: Sequence[TokenSequence]) -> list[NDArray[np.int32]]:
     """Give each distinct image a negative token of its own, so that the tree forks where two images differ."""
     numbers: dict[str, int] = {}
-    marked = [sequence.ids[:length].copy() for sequence, length in zip(sequences, lengths, strict=True)]
+    marked = [batch.tokens_read(sequence).copy() for sequence in sequences]
     for ids, sequence in zip(marked, sequences, strict=True):
         for image in sequence.images:
             ids[image.start : image.end] = ~numbers.setdefault(image.key, len(numbers))

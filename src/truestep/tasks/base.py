@@ -227,7 +227,8 @@ class Task(ABC, Generic[Args]):
 
         args, split = self.args, objective.splitter
         batch_size = args.per_device_train_batch_size if training else args.per_device_eval_batch_size
-        names = ("num_workers", "prefetch_factor", "multiprocessing_context") if split.runs_users_code else ()
+        has_work = split.runs_users_code or getattr(split, "images", None)
+        names = ("num_workers", "prefetch_factor", "multiprocessing_context") if has_work else ()
         return Loader(
             *(examples, sampler, args._order_seed if training else args.seed, split, batch_size, self.processes),
             collect=collect if self.collects else None,

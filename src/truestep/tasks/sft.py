@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,14 +11,19 @@ from typing import Any
 from torch import nn
 
 from truestep.config.sft import SFTConfig
+from truestep.data.encoding.redrawing import is_augmented
 from truestep.data.encoding.summary import is_weighted
-from truestep.data.reading.tables import Table
+from truestep.data.formats.fields import Fields
+from truestep.data.reading.tables import Table, read_table
 from truestep.data.sets import ExampleSet, Use, fingerprint, open_dataset
+from truestep.data.stand_ins import as_given
+from truestep.distributed.joining import join
 from truestep.engine.comparison import Variant
 from truestep.engine.loader import Work
 from truestep.engine.memory import MemoryPlan
 from truestep.errors import InputError
 from truestep.objective import Objective
+from truestep.randomness import seeded
 from truestep.tasks.base import Checkpointing, Context, Options
 from truestep.tasks.collated.objective import DefaultLoss
 from truestep.tasks.collated.task import CollatedTask, Predicted
@@ -64,8 +70,6 @@ class SFTTask(LanguageModelTask[SFTConfig]):
         self._virtual_tokens = self.lm.tokenising.virtual_tokens
         self._check_path(has_reference=loading.get("ref_model") is not None)
         check_preparation(args, format_row, collates_raw_rows=collated.collates_raw_rows)
-        if args.dataloader_num_workers and not self._reasons_to_pad:
-            log.info("dataloader_num_workers has no effect on training: its rows are tokenised, and need no collator.")
 
     def examples(self, dataset: object, name: str, use: Use, given: Preparing | None = None) -> ExampleSet:
         if self.collated.collates_raw_rows:
@@ -74,14 +78,19 @@ class SFTTask(LanguageModelTask[SFTConfig]):
         keeps_columns = self.collated.users_collator is not None and not self.args.remove_unused_columns
         given = replace(given or Preparing(self.format_row), keeps_columns=keeps_columns)
         given = replace(given, templates=self.collated.templates, has_collator=self.collated.users_collator is not None)
-        try:
-            examples = tokenised_texts(self.lm.tokenising, self.args, dataset, name, use, given)
-            return self.collated.images.note(examples, self.lm, self.context)
-        except HasImages as error:
-            if self.attached or self.context.train_set or isinstance(dataset, str | os.PathLike | Table):
-                raise
-            if self.collated.users_collator is None:
-                warn_of_flags(name, error.first_row)
+        may_turn = not (self.attached or self.context.train_set or isinstance(dataset, str | os.PathLike | Table))
+        if may_turn and use == "train" and (first_row := self._first_if_augmented(dataset, name)):
+            log.info(f"{name} has a random transform, which is drawn anew in every epoch.")
+        else:
+            try:
+                examples = tokenised_texts(self.lm.tokenising, self.args, dataset, name, use, given)
+                return self.collated.images.note(examples, self.lm, self.context)
+            except HasImages as error:
+                if not may_turn:
+                    raise
+                first_row = error.first_row
+        if self.collated.users_collator is None:
+            warn_of_flags(name, first_row)
         self._turn_to_images()
         return self.collated.examples(dataset, name, use)
 
@@ -98,6 +107,8 @@ class SFTTask(LanguageModelTask[SFTConfig]):
             return
         super().set_up()
         self._choose_path()
+        if self.args.dataloader_num_workers and not (self._reasons_to_pad or self.collated.images.are_used):
+            log.info("dataloader_num_workers has no effect on training: its rows are tokenised, and need no collator.")
         if self.collated.wants_predictions:
             log.info("Evaluation uses padded rows with whole logits, for compute_metrics.")
 
@@ -228,20 +239,40 @@ class SFTTask(LanguageModelTask[SFTConfig]):
         self._said.add(subject)
         return is_new
 
+    def _first_if_augmented(self, dataset: object, name: str) -> Fields | None:
+        """Return the first row of a dataset that augments its images, if a collator can take it with these settings."""
+        if not (images := self.lm.tokenising.images) or self.collated.users_collator:
+            return None
+        table = read_table(as_given(dataset), name)
+        if not join().from_main(f"whether {name} is augmented", lambda: is_augmented(table)):
+            return None
+        with seeded(0), suppress(Exception):  # or else it is tokenised, which names a bad row and warns of the one draw
+            row = next(table.parts[0].records()).fields
+            if any(row.get(column) is not None for column in ("image", "images")):
+                check_for_images(self.args, self.format_row, has_collator=False)
+                check_can_pad(self.args, "a random transform")
+                self._image_collator(images.processor)([row])
+                return row
+        return None
+
+    def _image_collator(self, processor: object) -> ImageCollator:
+        args = self.args
+        return ImageCollator(processor, args.dataset_text_field, args.completion_only_loss, args.assistant_only_loss)
+
     def _turn_to_images(self) -> None:
         """Leave the rows as they are for a collator, and have the model loaded with its vision tower."""
         trainer, args = self.collated.trainer, self.args
         check_for_images(args, self.format_row, has_collator=self.collated.users_collator is not None)
+        log.info("The data_collator prepares rows with images as the steps reach them. None is cut to max_length.")
         self.lm = self._lm_that_sees(args=args, precision=self.precision)
         trainer.processing_class = self.lm.processing_class
         self._give_rows_to_collator(self.lm.processing_class)
         self._check_path(has_reference=len(self.lm.sources) > 1)
 
     def _give_rows_to_collator(self, processor: object) -> None:
-        context, args = self.context, self.args
+        context = self.context
         if self.collated.users_collator is None:
-            masks = args.completion_only_loss, args.assistant_only_loss
-            self.collated.trainer.data_collator = ImageCollator(processor, args.dataset_text_field, *masks)
+            self.collated.trainer.data_collator = self._image_collator(processor)
         self.collated.collates_raw_rows = True
         context.train_set = context.train_set and self._for_the_collator(context.train_set)
         context.eval_sets = {name: self._for_the_collator(it) for name, it in context.eval_sets.items()}

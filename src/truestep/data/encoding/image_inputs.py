@@ -1,4 +1,4 @@
-"""The arguments that give a model the images of a batch. Pixels exist only here, for the length of one pass."""
+"""The arguments that give a model the images of a batch. Pixels exist only here, and are never stored."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from truestep.data.encoding.processing import ImageProcessing
+from truestep.data.encoding.processing import ImageProcessing, Processed
 from truestep.data.examples import Example, TokenSequence
 from truestep.data.images import PlacedImage
 from truestep.data.rows import RowError
@@ -18,10 +18,7 @@ Shown = tuple[TokenSequence, Sequence[PlacedImage]]
 """A sequence, and those of its images that are to be processed."""
 
 
-def image_inputs(
-    processing: ImageProcessing, shown: Sequence[Shown], ids: NDArray[np.int64], rows: Sequence[TokenSequence]
-) -> dict[str, Any]:
-    """Process images for a pass over `ids`, whose rows hold the sequences `rows` if they are padded."""
+def process(processing: ImageProcessing, shown: Sequence[Shown]) -> Processed:
     processed = processing([[it.picture.pixels() for it in images] for _, images in shown])
     expected = sum(patches_in(sequence, it, processing) for sequence, images in shown for it in images)
     if (found := int((processed.ids == processing.patch_token).sum())) != expected:
@@ -29,6 +26,13 @@ def image_inputs(
             f"the processor gives the images {found:,} tokens, but gave them {expected:,} when the rows were read. "
             "Set the processor up before the trainer is built"
         )
+    return processed
+
+
+def image_inputs(
+    processing: ImageProcessing, processed: Processed, ids: NDArray[np.int64], rows: Sequence[TokenSequence]
+) -> dict[str, Any]:
+    """Make the arguments for a pass over `ids`, whose rows hold the sequences `rows` if they are padded."""
     inputs = dict(processed.inputs)
     for name, values in processed.token_types.items():
         inputs[name] = types = torch.zeros(ids.shape, dtype=values.dtype)
@@ -45,7 +49,10 @@ def of_padded_rows(processing: ImageProcessing, rows: Sequence[TokenSequence], i
     """Make the arguments for a collator's batch, in which every row has its own images."""
     shown = [(it, it.images) for it in rows if it.images]
     try:
-        return image_inputs(processing, shown, ids.numpy(), rows)
+        if any(processing.patch_token in it.ids for it in rows if not it.images):
+            token = processing.tokenizer.convert_ids_to_tokens(processing.patch_token)
+            raise RowError(f"a row without images has {token}, which the model would take for one beside other rows")
+        return image_inputs(processing, process(processing, shown), ids.numpy(), rows)
     except RowError as problem:
         raise InputError(f"A batch cannot be made: {problem}.") from None
 

@@ -34,7 +34,7 @@ _MAYBE_FILLED_IN = "a tool call has a null argument, which Arrow may have filled
 _BATCH_ROWS, _BATCH_CHARACTERS = 128, 1_000_000
 _WEIGHS_A_QUESTION = "a turn that is not the assistant's is marked to be trained, but only the assistant's turns are"
 _TRAINS_EVERY_TURN = " (`--assistant_only_loss false` trains every turn)"
-_IS_LEFT_WHOLE = "there are images, so the default max_length does not apply. Any other value does"
+_IS_LEFT_WHOLE = "there are images, so the default max_length does not apply, even if it is given. Any other value does"
 _ONLY_THE_ASSISTANT = (
     "only the assistant's turns are trained, unlike in TRL. assistant_only_loss=False trains every token."
 )

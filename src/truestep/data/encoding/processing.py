@@ -6,6 +6,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -21,7 +22,9 @@ from truestep.errors import InputError, one_line
 _GAP = "q7z"  # text between two images, which no processor writes itself
 _OF_EVERY_TEXT = ("input_ids", "attention_mask", "labels")
 _BRACKET = re.compile(r"vision_(start|end)|(start|begin|end)_of_image|(image|img)_(start|end)", re.IGNORECASE)
-_SIZES_REMEMBERED = 4096
+_SIZES_REMEMBERED = 100_000
+# In other families one count may stand for several texts, as for 3 by 4 patches and 4 by 3.
+_COUNTS_ITS_TILES = re.compile(r"(Idefics3|SmolVLM|Qwen2VL)ImageProcessor(Pil|Fast)?")
 SMALL = (224, 56)
 """The size of an image to try a processor or a model on. Those that cut images into tiles make few of a narrow one."""
 
@@ -47,7 +50,8 @@ class ImageProcessing:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, load: Callable[[], Any]) -> None:
         self._tokenizer, self._load = tokenizer, load
-        self._expansions: dict[tuple[Size, ...], list[Expansion]] = {}
+        self._expansions: dict[tuple[object, ...], list[Expansion]] = {}
+        self._by_text: dict[str, Expansion] = {}
         self.is_used = False
         """Whether any dataset so far has had an image. It is the same on all ranks."""
 
@@ -116,11 +120,19 @@ class ImageProcessing:
 
     def expansions(self, sizes: Sequence[Size]) -> list[Expansion]:
         """Find the text of each of a row's images. It follows from their sizes, so no pixels are needed."""
-        if (key := tuple(sizes)) not in self._expansions:
+        if (key := tuple(map(self._class_of, sizes))) not in self._expansions:
             if len(self._expansions) == _SIZES_REMEMBERED:
                 self._expansions.clear()
             self._expansions[key] = list(map(self._expansion, self._texts_for(sizes)))
         return self._expansions[key]
+
+    def _class_of(self, size: Size) -> object:
+        """Return what sizes with the same text have alike. Running the processor on one may take 0.3 s."""
+        resizer: Any = getattr(self.processor, "image_processor", None)
+        if _COUNTS_ITS_TILES.fullmatch(type(resizer).__name__) and resizer.do_resize:
+            with suppress(Exception):  # the processor says what is wrong with the size
+                return "tiles", resizer.get_number_of_image_patches(size[1], size[0], {})
+        return size
 
     def __call__(self, groups: Sequence[Sequence[Any]]) -> Processed:
         """Process PIL images. Those of a group are prepared as the images of one row."""
@@ -168,10 +180,12 @@ class ImageProcessing:
         return texts
 
     def _expansion(self, text: str) -> Expansion:
-        ids = np.array(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], dtype=np.int32)
-        if not len(special := np.flatnonzero(np.isin(ids, self._added))):
-            raise RowError("the processor gives an image no special tokens")
-        return Expansion(text, ids[special[0] : special[-1] + 1])
+        if text not in self._by_text:  # many sizes have one text, and share its memory
+            ids = np.array(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], dtype=np.int32)
+            if not len(special := np.flatnonzero(np.isin(ids, self._added))):
+                raise RowError("the processor gives an image no special tokens")
+            self._by_text[text] = Expansion(text, ids[special[0] : special[-1] + 1])
+        return self._by_text[text]
 
     @cached_property
     def _added(self) -> list[int]:

@@ -85,9 +85,9 @@ class Store(Sequence[Example]):
         if self._map and self._reads % _READS_BETWEEN_RELEASES == 0 and hasattr(mmap, "MADV_DONTNEED"):
             self._map.madvise(mmap.MADV_DONTNEED)  # or the whole file would come to count as this process's memory
         number, place = divmod(range(self._count)[index], _BATCH)
-        ids, trained, weights, lengths, origin, row, extra, images, files = (
-            it[place] for it in self._reader.get_batch(number).columns
-        )
+        columns = [it[place] for it in self._reader.get_batch(number).columns]
+        ids, trained, weights, lengths, origin, row, extra = columns[:7]
+        images, files = columns[7:] or [pa.NA, pa.NA]  # an earlier release's file, which is found by its content
         ids, trained, lengths = (scalar.values.to_numpy() for scalar in (ids, trained, lengths))
         weights = np.frombuffer(weights.as_py(), dtype=np.float32) if weights.is_valid else None
         joined = TokenSequence(ids, trained, weights)

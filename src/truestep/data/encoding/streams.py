@@ -35,7 +35,7 @@ class StreamedExamples(Streamed):
     def __init__(
         self, table: Table, recipe: TokenRecipe, seed: int, processes: Processes, check: Callable[[Example], None]
     ) -> None:
-        super().__init__(table.parts[0].source, table.name, seed)
+        super().__init__(table.parts[0].as_read if recipe.images else table.parts[0].source, table.name, seed)
         self.table, self.recipe = table, recipe
         self.count = None  # rows may be dropped, split or packed
         # Any other table has no one place, and is resumed by passing over its rows.

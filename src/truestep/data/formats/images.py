@@ -22,7 +22,7 @@ from truestep.data.reading.files import DataFile
 from truestep.data.reading.tables import Part, Table
 from truestep.data.reading.unpacking import Location, open_bytes
 from truestep.data.rows import RowError
-from truestep.errors import InputError
+from truestep.errors import InputError, library, one_line
 from truestep.urls import without_passwords
 
 Treatment = Literal["read", "unread", "refused"]
@@ -32,6 +32,8 @@ _COLUMNS = ("image", "images")
 _KEYS = ("bytes", "image", "image_url", "url", "path", "source", "inline_data", "inlineData", "data", "base64")
 _IN_BASE64 = ("data", "base64")
 _URL = re.compile(r"\s*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+_OF_A_STREAM = re.compile(r"((zip|tar|gzip)://[^:]*::)*hf://[^:]*|((zip|tar|gzip)://[^:]*::)+(file://)?/[^:]*")
+"""How a stream of `datasets` names a file of its own: on the hub, or in an archive there or here."""
 _DEEPEST = 5
 
 
@@ -125,7 +127,13 @@ class RecogniserOfImages(Recogniser):
                 raise RowError(f"the row has {count_of(len(given))}, but its messages have places for {empty}")
             waiting = iter(given)
             given = [next(waiting) if it is None else it for it in places]
-        return replace(content, images=tuple(self._picture(it, part) for it in given))
+        try:
+            return replace(content, images=tuple(self._picture(it, part) for it in given))
+        except RowError as problem:
+            # Until a file has been found, the column may well hold captions or ids.
+            if places or any(self.stamps.values()) or not (columns := _filled(fields, self.chosen)):
+                raise
+            raise RowError(f"{problem}. {columns_flag(self.chosen, ignore=columns[0])} trains the text alone") from None
 
     def _picture(self, value: Any, part: Part) -> Picture:
         if isinstance(value, Mapping) and (inner := _source_in(value)) is not None:
@@ -144,9 +152,11 @@ class RecogniserOfImages(Recogniser):
         if name.startswith("file:///"):
             name = unquote(urlparse(name).path)
         elif _URL.match(name):
-            raise RowError(
-                f"the image {without_passwords(name):.200} is a URL, and none is fetched. Give a file's path"
-            )
+            is_streamed = hasattr(part.source, "_token_per_repo_id") and "Image(" in repr(part.source.features)
+            if is_streamed and _OF_A_STREAM.fullmatch(name):
+                return _from_stream(name, part.source)
+            way_out = "Pass dataset.decode(), to have `datasets` fetch it" if is_streamed else "Give a file's path"
+            raise RowError(f"the image {without_passwords(name):.200} is a URL, and none is fetched. {way_out}")
         file = part.source.path if isinstance(part.source, DataFile) else None
         if file and file.member and not os.path.isabs(name) and (found := _in_archive(file, name)):
             return Picture.of_bytes(found)
@@ -221,6 +231,15 @@ def _from_base64(text: str) -> bytes:
         return base64.b64decode(text)
     except (binascii.Error, ValueError):
         raise RowError("an image's data is not valid base64") from None
+
+
+def _from_stream(name: str, stream: Any) -> Picture:
+    feature = library("datasets", "A stream of datasets").Image()
+    try:
+        image = feature.decode_example({"path": name, "bytes": None}, stream._token_per_repo_id)
+    except Exception as error:  # each file system and decoder has its own
+        raise RowError(f"the image {name:.200} cannot be read: {one_line(error):.200}") from None
+    return Picture.of_pixels(image)
 
 
 def _in_archive(file: Location, name: str) -> bytes | None:

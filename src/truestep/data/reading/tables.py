@@ -53,7 +53,7 @@ class Part:
     columns: tuple[str, ...] | None = None
     """The columns to keep, if not all."""
     decodes_images: bool = False
-    """Whether a `datasets.Dataset` is left to decode its images, as a user's own code expects."""
+    """Whether `datasets` is left to decode its images, as a user's own code expects."""
 
     @property
     def has_cells(self) -> bool:
@@ -79,8 +79,13 @@ class Part:
             else:
                 yield Record({}, origin, f"a row must have named fields, but this is {reprlib.repr(value)}")
 
+    @property
+    def as_read(self) -> Any:
+        """The source, or a copy that leaves its images to be decoded here."""
+        return self.source if self.decodes_images else _with_images_undecoded(self.source)
+
     def _rows(self) -> Iterable[object]:
-        return _each_row(self.source if self.decodes_images else _with_images_undecoded(self.source))
+        return _each_row(self.as_read)
 
     @cached_property
     def contents(self) -> Contents:
@@ -280,11 +285,19 @@ def _is_indexed(source: object) -> bool:
 
 
 def _with_images_undecoded(dataset: Any) -> Any:
-    """Have a `datasets.Dataset` give an image as its bytes or path. Decoding would fetch a URL, and name no bad row."""
+    """Have `datasets` give an image as its bytes or path. Decoding would fetch a URL, and name no bad row."""
     datasets = sys.modules.get("datasets")
-    if not (datasets and isinstance(dataset, datasets.Dataset)) or dataset._format_type not in (None, "numpy", "torch"):
+    if not (datasets and isinstance(dataset, datasets.Dataset | datasets.IterableDataset)):
         return dataset
     if "Image(" not in repr(dataset.features):
+        return dataset
+    if isinstance(dataset, datasets.IterableDataset):
+        if getattr(dataset._ex_iterable, "decoding_pool", None):  # its user has called `decode()`
+            return dataset
+        (stream := dataset.decode(False)).set_epoch(dataset.epoch)
+        stream.load_state_dict(dataset._starting_state_dict)
+        return stream
+    if dataset._format_type not in (None, "numpy", "torch"):
         return dataset
 
     def undecoded(feature: Any) -> Any:

@@ -127,7 +127,8 @@ class PairTask(LanguageModelTask[Args]):
 
     def begin_run(self) -> tuple[Objective, dict[str, Any]]:
         if not (reasons := self._reasons_to_pad):
-            if given := [name for name in changed_names(self.args) if name in OF_BATCHES]:
+            idle = set(OF_BATCHES) - ({"dataloader_num_workers"} if self._images.are_used else set())
+            if given := [name for name in changed_names(self.args) if name in idle]:
                 log.info(
                     f"{', '.join(given)} has no effect on training: its pairs are tokenised, and need no collator."
                 )

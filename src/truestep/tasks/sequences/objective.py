@@ -102,7 +102,9 @@ class SequenceObjective(Generic[Args]):
     @property
     def splitter(self) -> SequenceSplitter:
         planner, device = self.scorer.planner, self.scorer.precision.device
-        return SequenceSplitter(planner, device, self.token_budget, bool(self.router_loss), self.head.reads_every_token)
+        images = self.scorer.images if planner.images and getattr(self.args, "dataloader_num_workers", 0) else None
+        reading = bool(self.router_loss), self.head.reads_every_token
+        return SequenceSplitter(planner, device, self.token_budget, *reading, images=images)
 
     @property
     def couples_a_step(self) -> bool:

@@ -5,13 +5,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
+from truestep.data.encoding.processing import ImageProcessing
 from truestep.data.examples import Example, TokenSequence, sequences_of
 from truestep.data.step_shards import Step
 from truestep.objective import MicroBatch, StepShard
 from truestep.scoring.planner import Budget, Planner, SequenceBatch, budget_for
+from truestep.scoring.with_images import with_pixels
 
 _FILLER_CONTEXT, _FILLER_TARGETS = 6, 2  # not 1, a size that torch.compile compiles anew
+
+
+def _no_counts(_: Sequence[Example]) -> dict[str, int]:  # no lambda, which a worker could not be sent
+    return {}
 
 
 @dataclass(frozen=True)
@@ -30,10 +37,12 @@ class SequenceSplitter:
     block_length: int | None = None
     keeps_examples_whole: bool = True
     """If False, an example's sequences may go to different micro-batches, which suits only a sum over tokens."""
-    more_counts: Callable[[Sequence[Example]], dict[str, int]] = lambda _: {}
+    more_counts: Callable[[Sequence[Example]], dict[str, int]] = _no_counts
     """Counts further units that a loss may average over."""
     room: int | None = None
     """The tokens that fit in memory, where that has been found out."""
+    images: ImageProcessing | None = None
+    """Set where a loader's workers are to decode and resize a step's images ahead of it."""
 
     def __call__(self, examples: Sequence[Example], batch_size: int) -> list[MicroBatch]:
         if not (rows := [row for example in examples for row in example.unpacked()]):
@@ -62,7 +71,10 @@ class SequenceSplitter:
     def shard(self, step: Step, batch_size: int) -> StepShard:
         examples = step.fetch_all()
         places = self.planner.divide(examples, step.parts)[step.part]
-        return StepShard(places, self([examples[place] for place in places], batch_size))
+        batches = self([examples[place] for place in places], batch_size)
+        if self.images and get_worker_info():
+            batches = [replace(it, inputs=with_pixels(it.inputs, self.images, self.planner)) for it in batches]
+        return StepShard(places, batches)
 
     def _counted(self, batch: SequenceBatch) -> MicroBatch:
         examples, sequences = batch.examples, batch.sequences

@@ -58,7 +58,6 @@ def check_for_images(args: SFTConfig, format_row: object, *, has_collator: bool)
     if has_collator:
         masks = {name: getattr(args, name) or None for name in ("completion_only_loss", "assistant_only_loss")}
         refuse_unsupported("your collator makes the labels of rows with images", **masks)
-    log.info("Rows with images are prepared by the data_collator as the steps reach them. None is cut to max_length.")
 
 
 def warn_of_flags(name: str, row: Fields) -> None:

@@ -1,6 +1,7 @@
 """The collator of rows with images, for a processor whose images are no mere stretches of tokens, as Mllama's.
 
-It also serves a run that began with it, and is resumed. Other rows with images are examples like any other.
+It also serves a dataset that augments its images, and a run that began with it and is resumed.
+Other rows with images are examples like any other.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
