@@ -30,14 +30,14 @@ from truestep.distributed.launch import Launch
 from truestep.models.deferred import blocks_of, deferred_file, is_deferred, read
 from truestep.models.loading import ModelSource
 from truestep.parallel.placing import place
-from truestep.tasks.sequences.causal_lm import CausalLM
+from truestep.tasks.sequences.probing import Prober
 from truestep.trainers import resuming
 
 
 @pytest.fixture
 def unprobed(monkeypatch):
     """The probe's passes take most of the time on several processes."""
-    monkeypatch.setattr(CausalLM, "probed", lambda _, model, **__: Mock(model=model, own_loss=None))
+    monkeypatch.setattr(Prober, "probed", lambda _, model, **__: Mock(model=model, own_loss=None))
 
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

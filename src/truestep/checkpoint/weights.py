@@ -17,9 +17,9 @@ from truestep.distributed.base import Processes
 from truestep.errors import one_line
 from truestep.models import changes
 from truestep.models.deferred import deferred_file, deferring
-from truestep.models.loading import processor_files
 from truestep.models.modes import overriding
 from truestep.models.parts import base_model_of, has_adapter, stored_buffers, uncompiled
+from truestep.models.processor_files import processor_files
 from truestep.parallel.placing import between_steps, needs_all_ranks
 from truestep.parallel.tensors import local
 

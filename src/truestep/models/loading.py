@@ -16,17 +16,16 @@ from transformers.utils import has_file
 from truestep.data.examples import Example
 from truestep.errors import InputError, explaining, one_line
 from truestep.models import classes, classifiers
-from truestep.models.base_files import file_of
 from truestep.models.deferred import deferring, is_deferred, read_in
-from truestep.models.parts import base_model_of, base_weights, ends_of
+from truestep.models.fitting import check_fits
+from truestep.models.options import HUB_OPTIONS, cleaned_options
+from truestep.models.parts import base_weights, ends_of
+from truestep.models.processor_files import keep_processor_files
 from truestep.models.stored_adapter import StoredAdapter
 from truestep.models.templates import grow_embeddings
 
 log = logging.getLogger(__name__)
 
-_HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-_OF_THE_PROCESSOR = "_truestep_processor_files"
 Adapt = Callable[[PreTrainedModel], PreTrainedModel]
 
 
@@ -48,8 +47,8 @@ class ModelSource:
         With `as_classifier` it is a sequence classifier with one label, and a language model gets such a head.
         """
         self._argument, self._object = argument, None
-        self._options = {"trust_remote_code": trust_remote_code, **_loading_options(options or {})}
-        self._hub_options = {name: self._options[name] for name in _HUB_OPTIONS if name in self._options}
+        self._options = {"trust_remote_code": trust_remote_code, **cleaned_options(options or {})}
+        self._hub_options = {name: self._options[name] for name in HUB_OPTIONS if name in self._options}
         self._file_options = {name: it for name, it in self._hub_options.items() if name != "trust_remote_code"}
         self._least_vocabulary, self._has_said_why = 0, False
         self._is_for_merging, self.as_classifier = is_for_merging, as_classifier
@@ -120,26 +119,7 @@ class ModelSource:
         return (self._base, self._base_options) if is_bare else (self.name, self._hub_options)
 
     def check_fits(self, examples: Sequence[Example], virtual_tokens: int = 0) -> None:
-        """Refuse tokens and positions for which the model has no embedding."""
-        config = self.config.get_text_config()
-        are_relative = getattr(config, "rope_parameters", None) or not getattr(config, "position_biased_input", True)
-        positions = 0 if are_relative else getattr(config, "max_position_embeddings", 0)
-        positions = positions and positions - virtual_tokens
-        vocabulary = max(config.vocab_size, self._least_vocabulary)
-        for example in examples:
-            for sequence in example.sequences:
-                for token in (sequence.ids.min(), sequence.ids.max()):
-                    if not 0 <= token < vocabulary:
-                        raise InputError(
-                            f"{example.origin}: token id {token} is outside the {vocabulary:,} tokens of the "
-                            f"{self._argument}. Use the model's own tokenizer, or resize its embeddings."
-                        )
-                if positions and 0 < positions < len(sequence):
-                    raise InputError(
-                        f"{example.origin}: {len(sequence):,} tokens do not fit the {positions:,} positions of the "
-                        f"{self._argument}{' after its virtual tokens' * bool(virtual_tokens)}. "
-                        f"Set max_length={positions}."
-                    )
+        check_fits(examples, self.config.get_text_config(), self._argument, self._least_vocabulary, virtual_tokens)
 
     def load(self, adapt: Adapt = lambda model: model) -> PreTrainedModel:
         """Load the model, and pass it through `adapt`, which may add an adapter."""
@@ -188,16 +168,9 @@ class ModelSource:
         return self._with_processor_files(model)
 
     def _with_processor_files(self, model: PreTrainedModel) -> PreTrainedModel:
-        """Keep the files that say how images are prepared, so that the model can still see once it is saved."""
         if self.is_for_images and not self._sees and classes.is_for_images(model.config):
-            only_cached = {"local_files_only": True} if self.is_loaded else {}
-            for name, options in [(self.name, self._file_options), (self._base, self._base_options)][
-                : 1 + bool(self.adapter)
-            ]:
-                options = {key: it for key, it in options.items() if key != "trust_remote_code"} | only_cached
-                if paths := [Path(path) for it in _PROCESSOR_FILES if (path := file_of(name, it, **options))]:
-                    vars(base_model_of(model))[_OF_THE_PROCESSOR] = {path.name: path.read_bytes() for path in paths}
-                    break
+            places = [(self.name, self._file_options), *([(self._base, self._base_options)] if self.adapter else [])]
+            keep_processor_files(model, places, only_cached=self.is_loaded)
         return model
 
     def _from_pretrained(self, options: dict[str, Any]) -> PreTrainedModel:
@@ -223,7 +196,7 @@ class ModelSource:
 
     def _options_for_base(self, options: dict[str, Any] | None = None) -> dict[str, Any]:
         given = self._options if options is None else options
-        return {name: it for name, it in given.items() if name not in _HUB_OPTIONS} | self._base_options
+        return {name: it for name, it in given.items() if name not in HUB_OPTIONS} | self._base_options
 
     def _fits_the_language_model(self, adapter: StoredAdapter) -> bool:
         named = adapter.trained_as or ""
@@ -267,26 +240,8 @@ class ModelSource:
         return explaining(f"{self._argument} {self.name!r} {failure}")
 
 
-def processor_files(model: PreTrainedModel) -> dict[str, bytes]:
-    """Return the files of the processor that a vision-language model came with, if it was loaded without it."""
-    return vars(base_model_of(model)).get(_OF_THE_PROCESSOR, {})
-
-
 def _is_mostly_deferred(model: PreTrainedModel) -> bool:
     """Tell whether most weights are deferred, besides an adapter's and the embeddings and head, which may be grown."""
     ends = {it for end in ends_of(model) for it in end.parameters()}
     weights = [it for it in base_weights(model).values() if it not in ends]
     return 2 * sum(it.numel() for it in weights if is_deferred(it)) >= sum(map(torch.numel, weights))
-
-
-def _loading_options(given: dict[str, Any]) -> dict[str, Any]:
-    """Clean up the options. Scripts pass None for what is unset, and fp32 as `dtype` beside a `torch_dtype`."""
-    unset = (*_HUB_OPTIONS, "attn_implementation", "device_map", "quantization_config", "use_cache")
-    options = {name: value for name, value in given.items() if value is not None or name not in unset}
-    older = options.pop("torch_dtype", options.get("dtype", torch.float32))
-    names = [str(it).removeprefix("torch.") for it in (options.get("dtype"), older)]
-    if names[0] not in ("None", "float32", names[1]) and older is not None:
-        raise InputError("model_init_kwargs: torch_dtype is the older name of dtype, but they differ. Give one.")
-    if isinstance(places := options.get("device_map"), dict) and len(set(map(str, places.values()))) > 1:
-        raise InputError("device_map spreads the model over several devices, but a process trains on one. See fsdp.")
-    return options | {"dtype": options.get("dtype") if older is None else older}

@@ -94,7 +94,7 @@ class DistillationTask(LanguageModelTask[DistillationConfig]):
 
     def current_teacher(self) -> Scorer:
         """Return the teacher's scorer, after probing it again if it has been changed."""
-        self._teacher = self.lm.probed(self.teacher_model, "teacher", self._teacher, self._some_rows)
+        self._teacher = self.lm.prober.probed(self.teacher_model, "teacher", self._teacher, self._some_rows)
         return self._teacher
 
     def objective(self) -> DistillationObjective:

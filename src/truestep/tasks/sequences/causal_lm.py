@@ -1,10 +1,7 @@
 """Loading a causal language model with its tokenizer, its adapter and its reference."""
 
 import copy
-import json
 import logging
-from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +9,6 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin, set_seed
 
-from truestep.checkpoint.finding import Checkpoint
 from truestep.config.language_model import LanguageModelArguments
 from truestep.distributed.joining import join
 from truestep.errors import InputError
@@ -23,21 +19,20 @@ from truestep.models.deferred import move_unread, read_in
 from truestep.models.frozen import frozen_weights, hold_in_bf16
 from truestep.models.generation import adopt_generation_config, align_special_tokens, stop_where_trained
 from truestep.models.loading import ModelSource
-from truestep.models.parts import is_classifier, tokenizer_of
+from truestep.models.options import loading_options
+from truestep.models.parts import tokenizer_of
 from truestep.models.precision import Precision, prepare_trained_weights
-from truestep.models.templates import adopt_template, training_rows
+from truestep.models.templates import training_rows
 from truestep.models.vision import freeze_tower
 from truestep.parallel.placing import between_steps, multiplied_weights, needs_all_ranks
-from truestep.scoring.classifiers import probe_classifier
-from truestep.scoring.effects import effects_of
-from truestep.scoring.image_probe import probe_images
-from truestep.scoring.probe import Rows, probe
 from truestep.scoring.reference.earlier_policy import EarlierPolicy
 from truestep.scoring.reference.identity import Digests, digests_of
 from truestep.scoring.reference.models import Place, ReferenceModel
 from truestep.scoring.reference.other_model import OtherModel, Rounding
 from truestep.scoring.scorer import Scorer
+from truestep.tasks.sequences.probing import Prober
 from truestep.tasks.sequences.tokenising import Tokenising
+from truestep.tasks.sequences.tokenizer import adopt_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -89,34 +84,15 @@ class CausalLM:
         has_options = any(it is not None for it in (args.model_init_kwargs or {}).values())
         if has_options and all(source.is_loaded for source in self.sources):
             raise InputError("model_init_kwargs is set, but the model is loaded already. Pass its name, or unset it.")
-        self._template_tokens: list[int] = []
-        self._stays_padded = False
-        self._adopt_tokenizer(policy.tokenizer() if processing_class is None else processing_class)
+        self.processing_class: Any = policy.tokenizer() if processing_class is None else processing_class
+        self.tokenizer = tokenizer_of(self.processing_class)
+        self._template_tokens = adopt_tokenizer(self.processing_class, args, self.sources)
+        if as_classifier:
+            self.pad_with_eos()
         self.tokenising = Tokenising(self.tokenizer, args, self.sources, partial(self._processor, processing_class))
+        self.prober = Prober(args, precision, self.tokenising)
         described = policy.adapter.config if policy.adapter else getattr(peft_config, "__dict__", {})
         self.tokenising.virtual_tokens = described.get("num_virtual_tokens") or virtual_tokens(model)
-
-    def _adopt_tokenizer(self, processing_class: PreTrainedTokenizerBase | ProcessorMixin) -> None:
-        args, policy, self.processing_class = self._args, self.sources[0], processing_class
-        self.tokenizer = tokenizer_of(self.processing_class)
-        if self.tokenizer is not None and not hasattr(self.tokenizer, "apply_chat_template"):
-            raise InputError(f"processing_class must be a tokenizer or a processor, not {processing_class!r:.80}.")
-        for reference in self.sources[1:]:
-            self._check_same_tokens(reference)
-        if args.chat_template_path:
-            path, embedded = args.chat_template_path, policy.config.get_text_config().vocab_size
-            self._template_tokens = adopt_template(self.tokenizer, path, embedded, args.trust_remote_code)
-            if self.processing_class is not self.tokenizer:
-                self.processing_class.chat_template = self.tokenizer.chat_template
-            for source in self.sources:
-                source.make_room_for(max(self._template_tokens, default=-1) + 1)
-        for name in ("eos_token", "pad_token") if policy.as_classifier else ("eos_token",):
-            if (token := getattr(args, name, None)) is not None:
-                if self.tokenizer is None or token not in self.tokenizer.get_vocab():
-                    raise InputError(f"{name}={token!r} is not one of the tokenizer's tokens.")
-                setattr(self.tokenizer, name, token)
-        if policy.as_classifier:
-            self.pad_with_eos()
 
     def _processor(self, given: object) -> object:
         if given is not None:
@@ -140,60 +116,6 @@ class CausalLM:
     def findings(self) -> dict[str, str]:
         """What `run.json` must keep, for a resumed run to get the same tokens."""
         return {"template_date": self.tokenising.day.isoformat()} if self.tokenising.day else {}
-
-    def keep_padded(self, checkpoint: Checkpoint) -> bool:
-        """Have `probed` choose `padded` if the run had it, as hybrids once did. Return whether to probe again.
-
-        Dropout's draws and the stored plan for memory both go by the layout.
-        """
-
-        def was_padded() -> bool:
-            with suppress(OSError, ValueError, KeyError, TypeError):
-                record = json.loads((checkpoint.path.parent / "run.json").read_bytes())
-                return (record["run_id"], record["layout"]["layout"]) == (checkpoint.manifest["run_id"], "padded")
-            return False
-
-        self._stays_padded = self._args.layout == "auto" and join().from_main("the run's layout", was_padded)
-        if self._stays_padded:
-            log.info("The checkpoint's run was padded, so this one is too. layout='tree' would share prefixes.")
-        return self._stays_padded
-
-    def probed(
-        self, model: PreTrainedModel, role: str = "model", earlier: Scorer | None = None, rows: Rows = list
-    ) -> Scorer:
-        """Find the fastest way to run the model that gives its plain result. An `earlier` one is kept if it holds.
-
-        One rank alone may have a hook that only watches, so nothing is exchanged unless the model is probed.
-        """
-        scorer, images = self._probed_on_text(model, role, earlier, rows), self.tokenising.images
-        if images and scorer.images is None:
-            scorer = replace(scorer, images=images)
-        if images and images.is_used and scorer.planner.images is None:
-            with between_steps(model):
-                found = probe_images(scorer, self._args.layout, role)
-                scorer = replace(found, planner=join().from_main("the layout for images", lambda: found.planner))
-        return scorer
-
-    def _probed_on_text(self, model: PreTrainedModel, role: str, earlier: Scorer | None, rows: Rows) -> Scorer:
-        if role == "reference" and virtual_tokens(model):  # which would shift every token's score
-            raise InputError("ref_model has an adapter that adds virtual tokens, which a reference cannot have.")
-        known = earlier.effects if earlier else None
-        if earlier and known and known.are_current():
-            return earlier
-        with between_steps(model):
-            effects = effects_of(model, self._precision, known)
-            if earlier and known and effects.are_like(known):
-                return replace(earlier, effects=effects)
-            if earlier:
-                join().gather(f"a change to the {role}'s hooks or layers, which every rank must make")
-            layout = "padded" if self._stays_padded and role == "model" else self._args.layout
-            if has_noise := bool(self._args.neftune_noise_alpha and layout == "auto" and role == "model"):
-                log.info("With neftune_noise_alpha each sequence has noise of its own, so no prefix is shared.")
-            scorer = (probe_classifier if is_classifier(model) else probe)(
-                model, self._precision, layout, role, effects=effects, rows=rows, may_share=not has_noise
-            )
-            # Each rank works out its own shard of a step, which needs all to have one layout.
-            return replace(scorer, planner=join().from_main("the choice of a layout", lambda: scorer.planner))
 
     def load(self, digests: Digests | None = None, *, may_round: bool = True) -> nn.Module:
         """Load the policy, whose weights may stay deferred. `digests` receives those of weights that are rounded."""
@@ -239,7 +161,7 @@ class CausalLM:
         source.let_go()
         load_again = None if source.is_loaded else partial(load, rounds=rounds)
         rounding = Rounding(digests, load) if rounds else None
-        probed = partial(self.probed, role="reference")
+        probed = partial(self.prober.probed, role="reference")
         return OtherModel(model, join(), self._precision, load_again, place, probed, rounding, self._args._is_sharded)
 
     def take_reference(self, model: Any) -> None:
@@ -302,33 +224,8 @@ class CausalLM:
         else:
             stop_where_trained(model, self.processing_class)
 
-    def _check_same_tokens(self, reference: ModelSource) -> None:
-        if self.tokenizer is not None and not reference.is_loaded and (theirs := reference.tokenizer()) is not None:
-            ours = self.tokenizer.get_vocab()
-            if any(ours.get(token, number) != number for token, number in theirs.get_vocab().items()):
-                raise InputError(
-                    f"ref_model {reference.name!r} has another tokenizer, so it cannot score these tokens."
-                )
-
 
 def _round(model: nn.Module, weights: list[nn.Parameter], digests: Digests | None) -> None:
     if digests is not None:  # a reference is known by its weights as they were loaded
         digests |= digests_of(model, weights, join())
     hold_in_bf16(model, weights)
-
-
-def loading_options(
-    given: dict[str, Any] | None, args: LanguageModelArguments, quantization_config: object, device: torch.device
-) -> dict[str, Any]:
-    """Turn a user's options for `from_pretrained` into those that load a model where this process trains."""
-    options = dict(given or {})
-    if quantization_config is not None:
-        options["quantization_config"] = quantization_config
-    if options.get("use_cache") is False:  # as scripts pass it with gradient checkpointing
-        del options["use_cache"]
-        log.info("use_cache in model_init_kwargs has no effect: training keeps no cache either way.")
-    is_quantised = options.get("quantization_config") is not None
-    if options.get("device_map") == "auto" or (is_quantised and options.get("device_map") is None):
-        # Left to itself, `auto` would take every GPU in sight. A model that is to be sharded waits on the CPU.
-        options["device_map"] = {"": "cpu" if args._shards else device}
-    return options

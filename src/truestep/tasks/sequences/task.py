@@ -121,7 +121,7 @@ class LanguageModelTask(Task[Args]):
             raise InputError(
                 "trainer.model was replaced, or its head was, after the trainer had measured it. Build a new one."
             )
-        self._scorer = self.lm.probed(self.model, earlier=earlier, rows=self._some_rows)
+        self._scorer = self.lm.prober.probed(self.model, earlier=earlier, rows=self._some_rows)
         return self._scorer
 
     def set_up(self) -> None:
@@ -148,8 +148,8 @@ class LanguageModelTask(Task[Args]):
             self.set_up()
 
     def lay_out_as(self, checkpoint: Checkpoint) -> None:
-        if self._scorer and self._scorer.planner.mixing and self.lm.keep_padded(checkpoint):
-            self._scorer = self.lm.probed(self.model, rows=self._some_rows)
+        if self._scorer and self._scorer.planner.mixing and self.lm.prober.keep_padded(checkpoint):
+            self._scorer = self.lm.prober.probed(self.model, rows=self._some_rows)
 
     def begin_run(self) -> tuple[Objective, dict[str, Any]]:
         objective, read = self.objective(), self.columns_read(self.train_set, warns=True)

@@ -15,11 +15,11 @@ from truestep.errors import InputError
 from truestep.models.adapters import virtual_tokens
 from truestep.models.frozen import frozen_weights, hold_in_bf16, store_compactly
 from truestep.models.loading import ModelSource
+from truestep.models.options import loading_options
 from truestep.models.precision import Precision
 from truestep.parallel.placing import between_steps
 from truestep.parallel.tensors import quick_digests
 from truestep.scoring.reference.identity import fingerprint
-from truestep.tasks.sequences.causal_lm import loading_options
 
 log = logging.getLogger(__name__)
 
