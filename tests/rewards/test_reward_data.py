@@ -20,9 +20,9 @@ IDS = texts_of({"prompt": "why", "answers": ANSWERS}, TOKENIZER)
 WHOLE = [[user("why"), assistant(it)] for it in ANSWERS]
 
 
-def read(data, **settings):
+def read(data, tok=TOKENIZER, **settings):
     args = RewardConfig("out", **settings)
-    examples = tokenised(Tokenising(TOKENIZER, args, []), args, data, "train_dataset", "train")
+    examples = tokenised(Tokenising(tok, args, []), args, data, "train_dataset", "train")
     return examples.fetch(list(range(examples.count)))
 
 
@@ -87,6 +87,55 @@ def test_columns_of_other_names_can_be_named():
     assert (ids_of(example), list(ranks_of(example)), example.fields[MARGIN]) == (IDS, [2, 0, 1], 2)
 
 
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"winner": 1},
+        {"label": 0},
+        {"best_response_idx": 2},
+        {"chosen": "rain"},
+        {"ranking": [2, 0, 1]},
+        {"rm": "[1, 3, 2]"},
+    ],
+    ids=str,
+)
+def test_a_list_is_not_taken_as_best_first_beside_a_column_that_may_order_it(other):
+    row, [name] = {"prompt": "why", "answers": ANSWERS, "id": 1, "models": ["a", "b", "c"]} | other, other
+    with pytest.raises(truestep.InputError, match=f"'{name}' may say which answers are better"):
+        read([row])
+    assert list(ranks_of(read([row], columns=f"ignore={name}")[0])) == [0, 1, 2]
+    for ordered in ({"scores": [1, 2, 3]}, {"answers": with_each("text", "score", [1, 2, 3])}):
+        assert list(ranks_of(read([row | ordered])[0])) == [2, 1, 0]
+
+
+def test_the_scores_that_are_named_come_before_any_ranks():
+    row = {"prompt": "why", "answers": ANSWERS, "ranks": [1, 2, 3], "judge": [1, 3, 2]}
+    assert list(ranks_of(read([row], columns="scores=judge")[0])) == [2, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({}, "'ratings' is missing"),
+        ({"ratings": [1, 2]}, "a number for each of the 3 answers"),
+        ({"ratings": [1, None, 2]}, r"'ratings\[1\]' is null"),
+    ],
+)
+def test_a_row_needs_its_scores_where_others_have_theirs(change, message):
+    row = {"prompt": "why", "answers": ANSWERS}
+    with pytest.raises(truestep.InputError, match=f"row 2.*{message}"):
+        read([row | {"ratings": [1, 2, 3]}, row | change])
+
+
+def test_a_message_with_a_score_keeps_its_other_keys():
+    template = "{% for m in messages %}{{ m.reasoning_content }} {{ m.content }}</s>{% endfor %}"
+    answers = [assistant(it) | {"reasoning_content": "today"} for it in ANSWERS]
+    row = {"prompt": "why", "answers": [it | {"score": score} for score, it in enumerate(answers)]}
+    [example] = read([row], tok := tokenizer(template))
+    assert ids_of(example) == [tok.apply_chat_template([user("why"), it])["input_ids"] for it in answers]
+    assert list(ranks_of(example)) == [2, 1, 0]
+
+
 def test_long_rows_and_ties_are_dropped_and_counted(said):
     row = {"prompt": "why", "answers": ANSWERS, "scores": [1, 2, 3]}
     data = [row, row | {"answers": [*ANSWERS[:2], "red fox fox"]}, row | {"scores": [2, 2, 2]}]
@@ -101,13 +150,10 @@ def test_long_rows_and_ties_are_dropped_and_counted(said):
         ({"margin": "wide"}, "'margin' must be a number"),
         ({"margin": None}, "'margin' is null"),
         ({"margin": float("inf")}, "'margin' must be a number"),
-        ({"scores": [1, 2]}, "a number for each of the 3 answers"),
-        ({"scores": [1, None, 2]}, r"'scores\[1\]' is null"),
         ({"answers": "rain"}, "'answers' must be a list"),
         ({"answers": ["rain", 3, "no"]}, r"'answers\[1\]' must be text"),
         ({"answers": with_each("text", "votes", [1, 2, 3])}, "no order is known"),
         ({"answers": [{"text": "a", "score": 1}, {"text": "b"}]}, r"'answers\[1\].score' is null"),
-        ({"ranking": [2, 0, 1]}, "'ranking' may hold scores, ranks or the answers' places"),
     ],
 )
 def test_a_bad_row_is_named_with_its_file_and_line(change, message):

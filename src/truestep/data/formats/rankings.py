@@ -1,6 +1,8 @@
 """Reads what a reward model trains on: pairs with any margin, and rows that rank any number of answers."""
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress
@@ -10,6 +12,7 @@ from truestep.config.roles import ALIASES, normal
 from truestep.data.formats import dialogues, pairs
 from truestep.data.formats import fields as read
 from truestep.data.formats.catalog import Format, pair_formats
+from truestep.data.formats.column_map import ColumnMap
 from truestep.data.formats.content import Completions, Content, Message, TokenIds
 from truestep.data.formats.fields import Fields
 from truestep.data.formats.messages import holds_messages, messages, transcript
@@ -25,12 +28,16 @@ _NAMES = {
     "answers": _ANSWERS,
     "scores": ("scores", "ratings", "rewards", "rating", "score"),
     "ranks": ("ranks", "rank"),
-    "ranking": ("ranking", "rankings", "order", "labels"),
     "messages": (*ALIASES["messages"], "contents"),
 }
 _TEXT_KEYS = ("answer", "response", "completion", "text", "content", "output", "generation", "messages")
 _SCORE_KEYS = ("rank", "score", "overall_score", "rating", "reward", "pm_score")
-_OF_ANY_RANKING = ("scores", "ranks", "ranking", "system", "tools", "tool_config", "chat_template_kwargs")
+_ORDERS = ("ranks", "scores")
+_OF_ANY_RANKING = ("system", "tools", "tool_config", "chat_template_kwargs")
+_VERDICT = re.compile(
+    r"order|(?:rankings?|labels?|winner|preference|preferred|better|best|choice|chosen|accepted|selected|correct|votes?)"
+    r"(?:_(?:answer|response|completion|generation|output|candidate))?(?:_(?:index|idx|id))?"
+)
 _IDS = {f"{it}_ids": (f"{it}_ids", f"{it}_input_ids", f"input_ids_{it}") for it in pairs.PAIR}
 _MASKS = {f"{it}_mask": (f"{it}_attention_mask", f"attention_mask_{it}") for it in pairs.PAIR}
 
@@ -55,14 +62,47 @@ def reward_formats(as_chat: bool | None = None) -> list[Format]:
     tokens, *texts = (it for it in pair_formats(as_chat) if "completions" not in it.roles)
     texts = [replace(it, read=_two_texts) if it.read is pairs.implicit_prompt else it for it in texts]
     whole = Format(tuple(_IDS), _whole_ids, tuple(_MASKS), _IDS | _MASKS, is_pair=True, is_basic=True)
-    ranking = partial(Format, read=_ranking, names=_NAMES, is_pair=True)
-    after_prompt = ranking(("prompt", "answers"), optional=("context", "history", *_OF_ANY_RANKING))
-    after_messages = ranking(("messages", "answers"), optional=_OF_ANY_RANKING)
-    rankings = replace(after_prompt, is_basic=True), after_prompt, after_messages  # a basic one takes no other names
     return [
         replace(it, read=partial(_with_margin, content_of=it.read), optional=(*it.optional, "margin"))
-        for it in (replace(tokens, is_basic=False), whole, *texts, *rankings)
+        for it in (replace(tokens, is_basic=False), whole, *texts, *_ranking_formats())
     ]
+
+
+def _ranking_formats() -> Iterator[Format]:
+    """Rows with ranks or scores are formats of their own, so that one which lacks them is not read as best first."""
+    for order in (*_ORDERS, None):
+        roles, late = (("answers", order), ()) if order else (("answers",), _ORDERS)
+        ranking = partial(Format, read=partial(_ranking, order=order), names=_NAMES, is_pair=True)
+        after_prompt = ranking(("prompt", *roles), optional=("context", "history", *late, *_OF_ANY_RANKING))
+        if not order:
+            yield replace(after_prompt, is_basic=True)  # which takes no other names
+        yield after_prompt
+        yield ranking(("messages", *roles), optional=(*late, *_OF_ANY_RANKING))
+
+
+def unread_order(column_map: ColumnMap, rows: Sequence[Fields], columns: Sequence[str]) -> str | None:
+    """Find one of `columns` that may say which answer is best, in rows that would be read as best first."""
+    if "answers" not in column_map.sources or not column_map.sources.keys().isdisjoint(_ORDERS):
+        return None
+    unused = [it for it in columns if not column_map.uses(it)]
+    for row in rows if unused else ():
+        with suppress(RowError):
+            answers = _listed(column_map.by_role(row), "answers", "a list")
+            if not any(_parts_of(it, "answers")[1] for it in answers):
+                for column in unused:
+                    if _may_order(column, row.get(column), len(answers)):
+                        return column
+    return None
+
+
+def _may_order(column: str, value: object, count: int) -> bool:
+    """Tell a verdict by its name, and a list of a number for each answer."""
+    if _VERDICT.fullmatch(normal(column)):
+        return not read.is_empty(value)
+    with suppress(RowError):
+        values = _listed({column: value}, column, "a list")
+        return len(values) == count > 1 and None not in map(read.number, values)
+    return False
 
 
 def _with_margin(fields: Fields, content_of: Callable[[Fields], Content]) -> Content:
@@ -100,13 +140,13 @@ def _whole_ids(fields: Fields) -> tuple[TokenIds, ...]:
     return tuple(sides)
 
 
-def _ranking(fields: Fields) -> Compared:
+def _ranking(fields: Fields, order: str | None) -> Compared:
     """Read a list of answers. They keep their order, so that predictions are in it."""
     given = _listed(fields, "answers", "a list of answers")
     if len(given) > _MOST_ANSWERS:
         raise RowError(f"field 'answers' has {len(given):,} answers, more than the limit of {_MOST_ANSWERS:,}")
     items = [_parts_of(it, f"answers[{place}]") for place, it in enumerate(given)]
-    merits = _merits(fields, [scores for _, scores in items])
+    merits = _merits(fields, [scores for _, scores in items], order)
     if len(set(merits)) < 2:
         raise read.LeftOut("in which all answers tie" if len(merits) > 1 else "with fewer than two answers")
     prompt, fields = _prompt(fields)
@@ -128,17 +168,18 @@ def _parts_of(item: object, name: str) -> tuple[object, dict[str, Any] | None]:
     if not isinstance(item, Mapping):
         return item, None
     values = {normal(key): it for key, it in read.without_nulls(item).items()}
-    if "role" in values and values.keys().isdisjoint(_SCORE_KEYS):
-        return item, None
+    if "role" in values:  # a message, which may have tool calls or reasoning beside its content
+        message = {key: it for key, it in item.items() if normal(key) not in _SCORE_KEYS}
+        return message, None if values.keys().isdisjoint(_SCORE_KEYS) else values
     if (key := next((it for it in _TEXT_KEYS if it in values), None)) is None:
         raise read.wrong_shape(name, f"text, messages, or an object with one of {', '.join(_TEXT_KEYS)}", item)
     answer = values[key]
     return {"role": "assistant"} | read.without_nulls(answer) if isinstance(answer, Mapping) else answer, values
 
 
-def _merits(fields: Fields, items: list[dict[str, Any] | None]) -> list[float]:
+def _merits(fields: Fields, items: list[dict[str, Any] | None], order: str | None) -> list[float]:
     """Give each answer a number that is higher for a better one."""
-    if column := next((it for it in ("ranks", "scores") if it in fields), None):
+    if column := order or next((it for it in _ORDERS if it in fields), None):
         values = _listed(fields, column, expected := f"a number for each of the {len(items)} answers")
         if len(values) != len(items):
             raise read.wrong_shape(column, expected, values)
@@ -146,11 +187,6 @@ def _merits(fields: Fields, items: list[dict[str, Any] | None]) -> list[float]:
     elif key := next((key for key in _SCORE_KEYS if any(key in (it or ()) for it in items)), None):
         named = {f"answers[{place}].{key}": (it or {}).get(key) for place, it in enumerate(items)}
         are_ranks = key == "rank"
-    elif fields.get("ranking") is not None:
-        raise read.Unwanted(
-            "ranking",
-            "may hold scores, ranks or the answers' places. Call it 'scores' or 'ranks', or put the best answer first",
-        )
     elif any(items):
         raise RowError(f"field 'answers' has objects with none of {', '.join(_SCORE_KEYS)}, so no order is known")
     else:

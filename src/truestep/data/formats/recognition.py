@@ -8,6 +8,7 @@ from truestep.data.formats.catalog import Format, labelled_formats, pair_formats
 from truestep.data.formats.column_map import ColumnMap, ambiguity, columns_by_role
 from truestep.data.formats.fields import is_empty
 from truestep.data.formats.labels import LABEL, class_names, labels_among, scale_of
+from truestep.data.formats.rankings import unread_order
 from truestep.data.formats.text_columns import holds_prose, is_surely_reasoning
 from truestep.data.reading.tables import Part, Record
 from truestep.errors import InputError, first_few, suggestion
@@ -49,6 +50,13 @@ class Recognition:
                 raise InputError(
                     f"{self._part.name}: {holder} holds grades ({shown}), but an answer must be either good or bad. "
                     "Give the answers a true or a false as their 'label'."
+                )
+            if column := unread_order(column_map, [it.fields for it in self._head], self._columns):
+                raise InputError(
+                    f"{self._part.name}: {column!r} may say which answers are better, but not how. If it has a number "
+                    f"for each, use {columns_flag(self._chosen, scores=column)} where the highest is best, or "
+                    f"{columns_flag(self._chosen, ranks=column)} where the lowest is. Otherwise put the best answer "
+                    f"first, and use {columns_flag(self._chosen, ignore=column)}."
                 )
             return column_map
         raise InputError(f"{self._head[0].origin}: {self._why_none_of(formats)}")
