@@ -1,9 +1,11 @@
 """Which models a reward model starts from, and that the saved one gives the trained one's rewards."""
 
+import logging
+
 import pytest
 import torch
 from peft import AutoPeftModelForSequenceClassification, LoraConfig, get_peft_model
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
 import truestep
 from support.models import tiny_model
@@ -93,6 +95,31 @@ def test_the_settings_choose_the_pad_token_and_the_template(tmp_path):
     rewards = trained(CHATS, saved(tiny_model()), pad_token="<s>", chat_template_path=str(path))
     assert_folder_scores_alike("out", CHATS, rewards)
     assert AutoTokenizer.from_pretrained("out").pad_token == "<s>"
+
+
+def test_a_pipeline_gives_the_rewards_also_of_texts_with_the_pad_token_inside():
+    data = [it | {"chosen": f"{it['chosen']}</s> fox</s></s> rain"} for it in PAIRS]
+    rewards = trained(data, saved(tiny_model()))
+    texts = [it["prompt"] + it[side] + "</s>" for it in data for side in ("chosen", "rejected")]
+    found = pipeline("text-classification", "out", function_to_apply="none")(texts, batch_size=4)
+    assert [it["score"] for it in found] == pytest.approx(rewards, abs=2e-5)
+
+
+def test_a_new_head_takes_one_line_and_other_missing_weights_are_still_reported(said, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers.modeling_utils"), "handlers", [caplog.handler])
+    caplog.set_level(logging.INFO, "transformers.modeling_utils")
+    trainer(None, saved(model := tiny_model()))
+    assert "base gets a new head: score.weight." in said()
+    assert "MISSING" not in caplog.text
+    del model.model.norm.weight
+    trainer(None, saved(model))
+    assert "model.norm.weight" in caplog.text
+
+
+@pytest.mark.parametrize("pad", [None, 1])
+def test_an_adapter_whose_base_lacks_the_pad_token_says_how_to_load_it(said, pad):
+    trainer(None, saved(tiny_model(pad_token_id=pad)), peft_config=lora())
+    assert ("num_labels=1 and pad_token_id=1" in said()) == (pad is None)
 
 
 def lora(**changes):

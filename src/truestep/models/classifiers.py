@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
 
-from truestep.errors import InputError
+from truestep.errors import InputError, first_few
+from truestep.models.generation import first_tokens
 from truestep.models.modes import on_trial
-from truestep.models.parts import base_model_of, is_classifier, uncompiled
+from truestep.models.parts import base_model_of, has_adapter, is_classifier, uncompiled
 from truestep.models.precision import split_tolerance
 from truestep.models.stored_adapter import StoredAdapter
 
@@ -62,6 +63,34 @@ def _refuse_encoder_decoder(config: PreTrainedConfig, subject: str) -> None:
         raise InputError(f"{subject} is an encoder-decoder. A reward model must be a decoder or an encoder.")
 
 
+def from_pretrained(loader: Any, name: str, options: dict[str, Any], to_come: Collection[str]) -> PreTrainedModel:
+    """Load a classifier. Where only its head is new, one line takes the place of transformers' table of faults.
+
+    `to_come` are the weights that an adapter will fill in.
+    """
+    theirs, reports = logging.getLogger("transformers.modeling_utils"), list[logging.LogRecord]()
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        if is_a_report := "LOAD REPORT" in str(record.msg):
+            reports.append(record)
+        return not is_a_report
+
+    theirs.addFilter(is_shown)
+    try:
+        model, found = loader.from_pretrained(name, **options | {"output_loading_info": True})
+        new, unused = {*found["missing_keys"], *(it[0] for it in found["mismatched_keys"])}, found["unexpected_keys"]
+        if new and not any(it.startswith(f"{model.base_model_prefix}.") for it in (*new, *unused)):
+            reports.clear()
+            if new := new.difference(to_come):
+                left_out = f" It does not use {first_few(sorted(unused), ', ')}." if unused else ""
+                log.info(f"{name} gets a new head: {', '.join(sorted(new))}.{left_out}")
+        return model
+    finally:
+        theirs.removeFilter(is_shown)
+        for record in reports:
+            theirs.handle(record)
+
+
 def for_a_classifier(peft_config: Any, model: PreTrainedModel) -> Any:
     """Copy an adapter's config, so that the head is trained whole and saved, whichever task the config names."""
     if not hasattr(peft_config, "task_type") or hasattr(model, "peft_config"):
@@ -100,6 +129,11 @@ def check_pad_token(model: PreTrainedModel, tokenizer: Any) -> None:
         raise InputError(
             f"The pad token {tokenizer.pad_token!r} is outside the {config.vocab_size:,} tokens of the model. "
             "Resize its embeddings, or set pad_token."
+        )
+    if has_adapter(model) and hasattr(base_model_of(model), "score") and "pad_token_id" in first_tokens(model):
+        log.warning(
+            f"The adapter's base has another pad token, or none, and would score another token. Load the adapter with "
+            f"num_labels=1 and pad_token_id={config.pad_token_id}, or make a plain model with `truestep merge`."
         )
 
 

@@ -71,8 +71,8 @@ class ModelSource:
         """Whether the user has left the dtype of its weights open."""
         self.is_for_images = classes.is_for_images(self.config)
         self._sees = may_see and self.is_for_images
-        is_a_classifier = as_classifier or (self.adapter and self.adapter.is_of_a_classifier)
-        self.has_two_classes = not (self.is_loaded or is_a_classifier) and classes.has_two_classes(self.config)
+        self._is_a_classifier = as_classifier or bool(self.adapter and self.adapter.is_of_a_classifier)
+        self.has_two_classes = not (self.is_loaded or self._is_a_classifier) and classes.has_two_classes(self.config)
         self.is_whole = self.has_two_classes and not (self.adapter and self._fits_the_language_model(self.adapter))
         """Whether it is loaded with its vision tower, in a family that has a class without one too."""
 
@@ -180,19 +180,24 @@ class ModelSource:
             loader, options = transformers.AutoModelForSequenceClassification, options | {"num_labels": 1}
         with self._explaining_failure("cannot be loaded"):
             if adapter is None:
-                return loader.from_pretrained(self.name, **options)
+                return self._read(loader, self.name, options)
             if self._is_for_merging:
                 loader = classes.class_under(self.config, adapter.config.get("task_type"), adapter.trained_as) or loader
             changes = adapter.base_options
             if self.has_two_classes and not self.is_whole:  # whose config is the one inside the base's
                 changes = {"text_config": changes} if changes else {}
-            base = loader.from_pretrained(self._base, **changes | self._options_for_base(options))
+            base = self._read(loader, self._base, changes | self._options_for_base(options))
             adapter.resize(base)
             if self._least_vocabulary:
                 grow_embeddings(base, self._least_vocabulary)
             with suppress(OSError):  # PEFT keeps none, but truestep saves one beside the adapter
                 base.generation_config = GenerationConfig.from_pretrained(self.name, **self._file_options)
             return adapter.onto(base, is_trainable=not self._is_for_merging)
+
+    def _read(self, loader: Any, name: str, options: dict[str, Any]) -> PreTrainedModel:
+        if self._is_a_classifier:
+            return classifiers.from_pretrained(loader, name, options, self.adapter.shapes if self.adapter else ())
+        return loader.from_pretrained(name, **options)
 
     def _options_for_base(self, options: dict[str, Any] | None = None) -> dict[str, Any]:
         given = self._options if options is None else options
