@@ -330,8 +330,8 @@ def test_a_vision_language_model_by_name_is_saved_with_its_processor(llava):
     assert type(hf.AutoProcessor.from_pretrained("out")) is hf.LlavaProcessor
     again = SFTTrainer("out", args, collate, eval_dataset=data)
     assert again.evaluate()["eval_loss"] == pytest.approx(history(run, "eval_loss")[0], rel=1e-6)
-    with pytest.raises(InputError, match="have images, so pass the model's processor"):
-        SFTTrainer(hf.AutoModelForImageTextToText.from_pretrained("llava"), train_dataset=data)
+    loaded = SFTTrainer(hf.AutoModelForImageTextToText.from_pretrained("llava"), train_dataset=data)
+    assert type(loaded.processing_class) is hf.LlavaProcessor
 
 
 def test_with_skip_prepare_dataset_tokenised_rows_are_not_cut():

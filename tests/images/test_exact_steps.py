@@ -1,5 +1,6 @@
 """A step on rows with images is the plain one, in each family and layout."""
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -37,6 +38,13 @@ def assert_is_the_plain_step(objective, model, processor, data, score=None, **op
 def test_each_family_in_its_fastest_layout(family, layout, said):
     assert_is_the_plain_step("dpo", *seeing(family), image_rows("chat pair"))
     assert f"Layout of the model with images: {layout}." in said()
+
+
+def test_tensors_from_0_to_1_for_a_processor_that_does_not_rescale():
+    model, processor = seeing()
+    processor.image_processor.do_rescale = False
+    data = [row | {"images": [np.asarray(picture(0), np.float32) / 255]} for row in image_rows("chat completion", 2)]
+    assert_is_the_plain_step("sft", model, processor, data)
 
 
 @pytest.mark.parametrize(

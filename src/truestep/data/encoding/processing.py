@@ -157,6 +157,8 @@ class ImageProcessing:
             processor = copy.copy(processor)
             processor.tokenizer = copy.copy(self._tokenizer)
             processor.tokenizer.pad_token = self._tokenizer.eos_token
+        if _expects_values_up_to_1(getattr(processor, "image_processor", None)):  # a decoded image's go up to 255
+            options["do_rescale"] = True
         return dict(processor(text=texts, images=list(map(list, groups)), **options))
 
     def _heard(self, text: str, sizes: Sequence[Size]) -> str:
@@ -212,3 +214,9 @@ class _Listener:
         if _GAP in (first := text if isinstance(text, str) else text[0]):
             self.heard = first
         return self._tokenizer(text, *given, **named)
+
+
+def _expects_values_up_to_1(images: Any) -> bool:
+    """Tell whether an image processor has been told not to rescale, as for a dataset of tensors from 0 to 1."""
+    mean = getattr(images, "image_mean", None)
+    return getattr(images, "do_rescale", None) is False and mean is not None and bool(np.max(mean) <= 1)
