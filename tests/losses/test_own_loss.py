@@ -21,6 +21,7 @@ from support.runs import GradientWatcher, StopAt, first_step, history, trainer
 from support.tasks import pad
 from support.text import DROPS_EARLIER_REASONING, assistant, rows, token_rows, tokenizer, user
 from truestep import DPOConfig, InputError, SFTConfig, losses
+from truestep.losses.preference import PAIR_LOSSES
 
 ROWS = [row | {"trust": 0.5 + number % 3, "weight": number % 4} for number, row in enumerate(token_rows("sft", 9))]
 PAIRS = [row | {"margin": number / 4, "weight": number % 4} for number, row in enumerate(token_rows("dpo", 7))]
@@ -140,9 +141,7 @@ def test_a_built_in_loss_is_the_same_by_name_and_as_a_function(name):
     assert_step(as_function, by_name)
 
 
-@pytest.mark.parametrize(
-    "name", sorted(set(losses.__all__) - {"nll", "dft", "mean_over_examples", "exo_pair", "orpo", "cpo", "simpo"})
-)
+@pytest.mark.parametrize("name", sorted(PAIR_LOSSES.keys() - {"exo_pair", "orpo", "cpo", "simpo"}))
 def test_a_built_in_preference_loss_is_the_same_by_name_and_as_a_function(name):
     options = {"ref_model": tiny_model(seed=1), "overwrite_output_dir": True}
     by_name, as_function = (
