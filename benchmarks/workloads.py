@@ -131,10 +131,10 @@ HEADLINE = {
     "long-sft": Workload("SFT", "gsm8k_test.jsonl", word_problem, 48, 16, 1),
 }
 FURTHER_METHODS = {
-    "reward": replace(HEADLINE["short-pairs"], method="Reward", peers_micro_batch=4),
-    # A step counts answers, two to a pair. TRL has the step's KL estimate only if that is one micro-batch.
-    "kto": replace(HEADLINE["short-pairs"], method="KTO", rows=24, peers_micro_batch=16),
-    "distillation": replace(HEADLINE["short-sft"], method="Distillation"),
+    "reward": replace(HEADLINE["short-pairs"], method="Reward"),
+    # A step counts answers, two to a pair. TRL estimates the KL by micro-batch, which hardly moves these losses.
+    "kto": replace(HEADLINE["short-pairs"], method="KTO", rows=24),
+    "distillation": replace(HEADLINE["short-sft"], method="Distillation", peers_micro_batch=4),
     "image-pairs": Pictures(9, 3, 1),
 }
 WORKLOADS = (

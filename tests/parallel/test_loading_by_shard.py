@@ -129,7 +129,7 @@ def test_ranks_whose_files_differ_are_refused():
 
 @on_linux
 @pytest.mark.usefixtures("unprobed")
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("mixtral", marks=pytest.mark.slow)])
 def test_a_ranks_peak_on_four_processes_is_its_shards(family):
     """Through all that loads a model: the policy with a reference by name, a checkpoint, and the first policy again."""
     sizes = {"hidden_size": 256, "intermediate_size": 4096 if family == "llama" else 1024, "num_hidden_layers": 8}

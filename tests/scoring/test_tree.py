@@ -60,7 +60,7 @@ def test_attention_over_the_tree_is_causal_attention_over_each_sequence(sequence
         torch.testing.assert_close(found[0, path].transpose(0, 1), scores.softmax(-1) @ values)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)])
 def test_memory_is_linear_in_a_rows_tokens(dtype):
     def peak(length):
         inputs = [torch.randn(1, heads, length, 8, dtype=dtype, requires_grad=True) for heads in (2, 1, 1)]

@@ -199,7 +199,7 @@ def checkpoints():
     [
         lambda: None,
         lambda: tiny_model("qwen3"),
-        lambda: torch.compile(tiny_model(), backend="eager"),
+        pytest.param(lambda: torch.compile(tiny_model(), backend="eager"), marks=pytest.mark.slow),
         lambda: tiny_model("mixtral"),
         lambda: get_peft_model(tiny_model(), LoraConfig(target_modules=["q_proj"], modules_to_save=["norm"])),
     ],
