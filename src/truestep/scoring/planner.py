@@ -107,7 +107,7 @@ class Planner:
     images: ImagePlan | None = None
     """Set once images have been probed. Until then, they get the plain computation."""
 
-    def plan(self, examples: Sequence[Example], budget: Budget, **reading: bool) -> list[SequenceBatch]:
+    def plan(self, examples: Sequence[Example], budget: Budget, **reading: Any) -> list[SequenceBatch]:
         """Make micro-batches within the budget, but of at least one example. `reading` goes to `SequenceBatch`."""
         reading |= {"reads_every_token": True} if self.reads_every_token else {}
         empty, by_layout = SequenceBatch(self.layout, (), **reading), dict[tuple[Layout, bool], list[Example]]()

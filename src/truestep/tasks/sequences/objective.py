@@ -102,7 +102,8 @@ class SequenceObjective(Generic[Args]):
     @property
     def splitter(self) -> SequenceSplitter:
         planner, device = self.scorer.planner, self.scorer.precision.device
-        images = self.scorer.images if planner.images and getattr(self.args, "dataloader_num_workers", 0) else None
+        has_workers = bool(getattr(self.args, "dataloader_num_workers", 0))
+        images = self.scorer.images if planner.images and has_workers else None
         reading = bool(self.router_loss), self.head.reads_every_token
         return SequenceSplitter(planner, device, self.token_budget, *reading, images=images)
 
