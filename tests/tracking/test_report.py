@@ -11,6 +11,7 @@ import torch
 from playwright.sync_api import sync_playwright
 from transformers import TrainerCallback
 
+from support import distilling, kto, rewards
 from support.models import tiny_model
 from support.runs import trainer
 from support.tasks import task
@@ -73,6 +74,24 @@ def test_a_runs_report_draws_its_charts_and_shows_text_as_text():
     assert answer == tokenizer().decode(
         run.model.generate(**prompt, max_new_tokens=4)[0, -4:], skip_special_tokens=True
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("build", "titles"),
+    [
+        (lambda: kto.build(kto.labelled_rows(16), ref_model=kto.worse_reference()), {"Rewards", "KL estimate"}),
+        (lambda: rewards.reward_trainer(rows("pair", 16)), {"Rewards", "Accuracy", "Margin"}),
+        (distilling.distiller, {"Loss"}),
+    ],
+    ids=["kto", "reward", "distillation"],
+)
+def test_each_method_has_charts_of_its_own(build, titles):
+    build().train()
+    with opened("out/report.html") as page:
+        cards = page.locator("main > .grid .card").filter(has=page.locator("canvas"))
+        assert titles < set(cards.locator("h3").all_text_contents())
+        assert all(canvas.evaluate(_PAINTED) for canvas in cards.locator("canvas").all())
 
 
 def test_two_runs_are_overlaid_with_the_settings_that_differ():
