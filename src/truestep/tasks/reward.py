@@ -36,6 +36,7 @@ from truestep.tasks.rewards.objective import METRICS, RewardObjective
 from truestep.tasks.rewards.padded import PaddedRewards, RewardCollator
 from truestep.tasks.rewards.predicting import result_of
 from truestep.tasks.sequences.objective import SequenceObjective
+from truestep.tasks.sequences.padding import refuse_settings_of_the_tree
 from truestep.tasks.sequences.task import LanguageModelTask
 from truestep.tasks.sequences.tokenising import Tokenising
 
@@ -168,14 +169,8 @@ class RewardTask(LanguageModelTask[RewardConfig]):
         return figures | judge.streamed, fields
 
     def on_batches(self, reason: str, *, training: bool) -> CollatedTask:
-        args = self.args
-        if training and args.layout not in ("auto", "padded"):
-            raise InputError(f"layout={args.layout!r} cannot be used with {reason}, for which rows are padded.")
-        if training and args.max_tokens_per_micro_batch:
-            raise InputError(
-                f"With {reason}, per_device_train_batch_size sets the micro-batch. Unset max_tokens_per_micro_batch."
-            )
         if training:
+            refuse_settings_of_the_tree(self.args, reason)
             log.info(f"For {reason}, training gives up the tree: pairs are padded.")
         return self.collated
 

@@ -29,6 +29,7 @@ from truestep.tasks.pairs.padded import PaddedPairs
 from truestep.tasks.pairs.terms import Args, PairTerms
 from truestep.tasks.sequences.image_rows import ImageRows
 from truestep.tasks.sequences.objective import SequenceObjective
+from truestep.tasks.sequences.padding import refuse_settings_of_the_tree
 from truestep.tasks.sequences.task import LanguageModelTask
 from truestep.tasks.sequences.tokenising import Tokenising
 
@@ -166,14 +167,8 @@ class PairTask(LanguageModelTask[Args]):
             return self.collated.predict(examples, ignore_keys, generation)
 
     def on_batches(self, reason: str, *, training: bool) -> CollatedTask:
-        args = self.args
-        if training and args.layout not in ("auto", "padded"):
-            raise InputError(f"layout={args.layout!r} cannot be used with {reason}, for which rows are padded.")
-        if training and args.max_tokens_per_micro_batch:
-            raise InputError(
-                f"With {reason}, per_device_train_batch_size sets the micro-batch. Unset max_tokens_per_micro_batch."
-            )
         if training:
+            refuse_settings_of_the_tree(self.args, reason)
             self.say_once(f"For {reason}, training gives up the tree: pairs are padded, with whole logits.")
         return self.collated
 

@@ -8,6 +8,7 @@ from truestep.config.sft import ABOUT_SPECIAL_TOKENS, SFTConfig
 from truestep.data.formats.fields import Fields
 from truestep.data.formats.flags import flag_meaning, may_be_about_training
 from truestep.errors import InputError, refuse_unsupported
+from truestep.tasks.sequences.padding import refuse_settings_of_the_tree
 from truestep.versions import is_checkpointing
 
 log = logging.getLogger(__name__)
@@ -21,12 +22,7 @@ def setting_that_changes_the_loss(args: SFTConfig) -> str | None:
 
 
 def check_can_pad(args: SFTConfig, reasons: str) -> None:
-    if args.layout not in ("auto", "padded"):
-        raise InputError(f"layout={args.layout!r} cannot be used with {reasons}, for which rows are padded.")
-    if args.max_tokens_per_micro_batch:
-        raise InputError(
-            f"With {reasons}, per_device_train_batch_size sets the micro-batch. Unset max_tokens_per_micro_batch."
-        )
+    refuse_settings_of_the_tree(args, reasons)
     if setting := setting_that_changes_the_loss(args):
         raise InputError(f"{setting} cannot be used with {reasons}, under which the model computes the loss.")
 
