@@ -7,9 +7,11 @@ from truestep.compat.datasets import DatasetConfig, DatasetMixtureConfig, Script
 from truestep.compat.model_config import ModelConfig, get_peft_config, get_quantization_config
 from truestep.config.distillation import DistillationConfig
 from truestep.config.dpo import DPOConfig
+from truestep.config.grpo import GRPOConfig
 from truestep.config.kto import KTOConfig
 from truestep.config.orpo_cpo import CPOConfig, ORPOConfig
 from truestep.config.reward import RewardConfig
+from truestep.config.rloo import RLOOConfig
 from truestep.config.sft import SFTConfig
 from truestep.config.training import Seq2SeqTrainingArguments, TrainingArguments
 from truestep.errors import InputError, NonFiniteError, TruestepError
@@ -42,6 +44,7 @@ __all__ = [
     "DatasetMixtureConfig",
     "DistillationConfig",
     "DistillationTrainer",
+    "GRPOConfig",
     "InputError",
     "KTOConfig",
     "KTOTrainer",
@@ -51,6 +54,7 @@ __all__ = [
     "NonFiniteError",
     "ORPOConfig",
     "ORPOTrainer",
+    "RLOOConfig",
     "RewardConfig",
     "RewardTrainer",
     "SFTConfig",

@@ -26,6 +26,10 @@ class LimitError(InputError):
     """A file or a setting is past one of the stated limits on size and nesting."""
 
 
+class CollectError(InputError):
+    """A user's function failed while a step was being sampled or rewarded. All ranks raise it, so they can save."""
+
+
 class NonFiniteError(TruestepError, FloatingPointError):
     """A loss or a gradient is NaN or infinite. The weights are those of the last good step."""
 

@@ -28,6 +28,8 @@ class MicroBatch:
     origins: Sequence[str] = ()
     continues: bool = False
     """Whether it and the one before it are parts of one of the user's micro-batches."""
+    known: "Sums | None" = None
+    """What it adds to the step, where that is known without the model. It is then counted, but gets no pass."""
 
 
 class Term(NamedTuple):

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -119,5 +120,5 @@ def _stays_finite(
 
 
 def _sums_of(objective: Objective, batch: MicroBatch) -> Sums:
-    with objective.forward(batch) as sums:
+    with nullcontext(batch.known) if batch.known else objective.forward(batch) as sums:
         return sums

@@ -42,6 +42,8 @@ def accumulate(
         totals, batches = Totals(), objective.prepare(batches, parallel.processes)
     for batch in batches:
         totals.count(batch)
+        if batch.known:
+            totals.add(batch.known)
     step = Totals.merged(parallel.processes.gather("the start of a step", totals))
 
     def loss_of(turn: Turn, stack: ExitStack) -> Tensor | None:
@@ -51,7 +53,7 @@ def accumulate(
         terms = [step.divided(*term) for term in sums.losses.values()]
         return sum(terms[1:], terms[0]) * (not turn.is_filler) if terms else None
 
-    turns = parallel.turns(batches, objective.splitter, pauses=between is not None)
+    turns = parallel.turns([it for it in batches if not it.known], objective.splitter, pauses=between is not None)
     for number, turn in enumerate(turns, 1):
         with if_out_of_memory(partial(OutOfMemory, turn.batch)), ExitStack() as stack:
             parallel.differentiate(partial(loss_of, turn, stack), backward, is_last=number == len(turns))

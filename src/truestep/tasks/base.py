@@ -34,6 +34,7 @@ from truestep.objective import Objective
 from truestep.parallel.placing import between_steps, place
 from truestep.parallel.tensors import local
 from truestep.randomness import isolated
+from truestep.rollout.records import Groups
 from truestep.tasks.router_loss import RouterLoss, router_loss_of
 from truestep.tracking.progress import Display
 
@@ -70,6 +71,8 @@ class Context:
     eval_sets: dict[str, ExampleSet] = field(default_factory=dict)
     record: Callable[[dict[str, Any]], None] = lambda _: None
     """Adds to `run.json` what is found out during a run."""
+    show_groups: Callable[[Groups], None] = lambda _: None
+    """Takes sampled completions with their rewards, on every rank, for the report and the trackers."""
     exchange: Exchange = field(init=False)
 
     def __post_init__(self) -> None:
