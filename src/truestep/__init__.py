@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from truestep.trainers.dpo import DPOTrainer
     from truestep.trainers.kto import KTOTrainer
     from truestep.trainers.orpo_cpo import CPOTrainer, ORPOTrainer
+    from truestep.trainers.policy import GRPOTrainer, RLOOTrainer
     from truestep.trainers.reward import RewardTrainer
     from truestep.trainers.sft import SFTTrainer
     from truestep.trainers.trainer import Seq2SeqTrainer, Trainer
@@ -45,6 +46,7 @@ __all__ = [
     "DistillationConfig",
     "DistillationTrainer",
     "GRPOConfig",
+    "GRPOTrainer",
     "InputError",
     "KTOConfig",
     "KTOTrainer",
@@ -55,6 +57,7 @@ __all__ = [
     "ORPOConfig",
     "ORPOTrainer",
     "RLOOConfig",
+    "RLOOTrainer",
     "RewardConfig",
     "RewardTrainer",
     "SFTConfig",
@@ -83,6 +86,8 @@ _LAZY_MODULES = {
     "KTOTrainer": "truestep.trainers.kto",
     "RewardTrainer": "truestep.trainers.reward",
     "DistillationTrainer": "truestep.trainers.distillation",
+    "GRPOTrainer": "truestep.trainers.policy",
+    "RLOOTrainer": "truestep.trainers.policy",
     "LossReport": "truestep.losses.report",
     "Trainer": "truestep.trainers.trainer",
     "Seq2SeqTrainer": "truestep.trainers.trainer",

@@ -95,7 +95,7 @@ class PolicyArguments(SyncArguments, SamplingArguments):
             yield "Give either generation_batch_size or steps_per_generation, not both."
         elif asked % step and (step % asked or self.num_iterations > 1):
             name = "generation_batch_size" if self.generation_batch_size else "steps_per_generation"
-            yield f"{name} makes a generation batch of {asked} completions, which must be a multiple of a step's {step}."
+            yield f"{name} makes a generation batch of {asked} completions, which is no multiple of a step's {step}."
         elif self._generation_size % self.num_generations:
             yield (
                 f"num_generations={self.num_generations} must divide the generation batch, which has "

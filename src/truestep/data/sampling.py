@@ -51,3 +51,18 @@ class StepOrder:
         if self.shuffled:
             return permutation(self.example_count, self.seed, epoch)[start:stop].tolist()
         return list(range(start, stop))
+
+
+@dataclass(frozen=True)
+class RepeatedOrder(StepOrder):
+    """Gives the same examples to several steps in a row, for a task whose samples serve them all."""
+
+    repeats: int = 1
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        steps = super().steps_per_epoch
+        return steps and steps * self.repeats
+
+    def indices(self, epoch: int, position: int) -> list[int]:
+        return super().indices(epoch, position // self.repeats)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from truestep.data.sampling import Sampler, StepOrder
+from truestep.data.sampling import RepeatedOrder, Sampler, StepOrder
 from truestep.data.sets import ExampleSet, Prepared
 from truestep.data.step_shards import Step
 from truestep.data.streams import Bookmark
@@ -122,7 +122,9 @@ class Loader:
             positions = range(start, sampler.steps_per_epoch or 0)
             return ((it, None) for it in takewhile(len, map(partial(sampler.indices, epoch), positions)))
         assert isinstance(sampler, StepOrder), "a stream has no index for another sampler to use"
-        return self.examples.selections(sampler, epoch, start, bookmark)
+        repeats = sampler.repeats if isinstance(sampler, RepeatedOrder) else 1
+        selections = self.examples.selections(sampler, epoch, start // repeats, bookmark)
+        return _repeated(selections, repeats, start % repeats, bookmark) if repeats > 1 else selections
 
 
 class Ahead:
@@ -163,6 +165,16 @@ class _Preparation(Dataset[Any]):
         # Random transforms and collators draw the same numbers in a worker as here, and others for each part.
         with seeded(*seeds, *[part] * (part > 0)):
             return self.splitter.shard(step, self.batch_size)
+
+
+def _repeated(
+    selections: Iterator[tuple[list[Any], Bookmark | None]], repeats: int, done: int, before: Bookmark | None
+) -> Iterator[tuple[list[Any], Bookmark | None]]:
+    """Yield each selection for several steps. Until its last, a resumed run must read it again."""
+    for selection, after in selections:
+        yield from [(selection, before)] * (repeats - 1 - done)
+        yield selection, after
+        done, before = 0, after
 
 
 def _fetch(fetch: Callable[[list[Any]], list[Any]], selection: list[Any], places: Sequence[int]) -> list[Any]:

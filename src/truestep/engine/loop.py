@@ -18,6 +18,7 @@ from truestep.engine.schedule import Schedule, note_if_best, watched_value
 from truestep.engine.step import Stepper, StepResult
 from truestep.engine.stopping import StopRequest
 from truestep.engine.totals import Extremes, Means, add_to, averages, figures, widen
+from truestep.errors import CollectError
 from truestep.tracking.progress import TrainingProgress
 
 log = logging.getLogger(__name__)
@@ -133,7 +134,7 @@ class Loop:
         with closing(self.loader.epoch(position.epoch, position.steps_in_epoch, self.bookmark)) as steps:
             ahead = Ahead(steps, self.loader.looks_ahead)
             while not (callbacks.control.should_epoch_stop or callbacks.control.should_training_stop):
-                if (work := ahead.take()) is None:
+                if (work := self._next_work(ahead)) is None:
                     break
                 yield work, ahead
         is_at_its_end = position.steps_in_epoch == self.loader.sampler.steps_per_epoch
@@ -143,6 +144,16 @@ class Loop:
         self.schedule.after_epoch(state, callbacks.control)
         callbacks.emit("on_epoch_end")
         self._log_evaluate_save()
+
+    def _next_work(self, ahead: Ahead) -> Work | None:
+        try:
+            return ahead.take()
+        except CollectError:  # a broken reward function must not cost the run
+            if (step := self.callbacks.state.global_step) and self.schedule.args.save_strategy != "no":
+                if not self._is_saved:
+                    self._save()
+                log.info(f"Step {step} is saved. resume_from_checkpoint goes on from there.")
+            raise
 
     def _advance(self, result: StepResult, work: Work) -> None:
         """Move the learning rate, the state and the progress past a step, and note what is due."""

@@ -63,6 +63,7 @@ class VocabularyHead:
     """Whether the weight's gradient may go straight into its `grad`, where `torch.autograd.grad` would not see it."""
     detail: Detail = Detail.METRICS
     differentiates_entropy: bool = False
+    temperature: float = 1.0
 
     @staticmethod
     def of_logits(vocabulary_size: int) -> "VocabularyHead":
@@ -97,14 +98,16 @@ class VocabularyHead:
         bands = [Band(slice(*span), its) for span, its in zip(pairwise(edges), targets, strict=True)]
         bytes_kept = _bytes_kept(device) if torch.is_grad_enabled() else 0
         in_place = self.adds_in_place and can_add_in_place(weight)
-        job = Job(self.transform, bands, self.detail, bytes_kept, in_place, self.differentiates_entropy)
+        job = Job(
+            self.transform.over(self.temperature), bands, self.detail, bytes_kept, in_place, self.differentiates_entropy
+        )
         return TokenScores(*LinearHead.apply(states, weight, bias, job))
 
     def _by_rows(self, states: Tensor, rows: NDArray[np.int64], tokens: NDArray[np.int32]) -> TokenScores:
         """Call any other head as a module on chunks of rows, so that its adapter or its hooks apply."""
 
         def score(some: Tensor, targets: Targets) -> TokenScores:
-            logits = self.transform(self.module(some[None])[0])
+            logits = self.transform.over(self.temperature)(self.module(some[None])[0])
             return _scores_of(logits, targets, self.detail, self.differentiates_entropy)
 
         room = LOGITS_PER_CHUNK * (_TIMES_MORE_ON_A_GPU if is_a_gpu(states.device) else 1)

@@ -22,6 +22,10 @@ class LogitTransform:
     def __call__(self, raw: Tensor) -> Tensor:
         return transformed(raw, self.scale, self.cap)
 
+    def over(self, temperature: float) -> "LogitTransform":
+        """Return the transform whose logits are this one's divided by a temperature."""
+        return LogitTransform(self.scale / temperature, self.cap and self.cap / temperature)
+
 
 def transformed(raw: Tensor, scale: float, cap: float | None) -> Tensor:
     """Compute the logits in fp32. This and `slope` take plain numbers, so that they can be compiled."""

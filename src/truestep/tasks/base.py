@@ -189,6 +189,10 @@ class Task(ABC, Generic[Args]):
         """Return the task that computes this one's loss on collated batches, which `reason` needs, or refuse."""
         raise InputError(f"{reason} needs collated batches, which {self.name or 'this task'} does not make.")
 
+    def trial_step(self) -> list[Any]:
+        """Give the examples of the step that `verify` computes."""
+        return self.collect(self.train_set.sample(self.args._step_size), training=False)
+
     @abstractmethod
     def variants(self, examples: list[Any]) -> Iterator[Variant]:
         """Yield the variants of one step for `verify` to compare, the plainest first."""

@@ -229,7 +229,7 @@ class BaseTrainer(Datasets, Saving, OptimizerMethods, Search):
         if self._context.train_set is None and self._train_dataset is not None:
             self._context.train_set = self._task.examples(self._train_dataset, "train_dataset", "train")
         with seeded(0), between_steps(self.model):
-            examples = self._task.collect(self._task.train_set.sample(self.args._step_size), training=False)
+            examples = self._task.trial_step()
         return verified(self.model, list(self._task.variants(examples)), prints=self._processes.is_main)
 
     def log(self, logs: Mapping[str, Any], start_time: float | None = None) -> None:

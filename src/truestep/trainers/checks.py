@@ -27,6 +27,7 @@ _SETTLED = (
     *("columns", "encoding", "as_chat", "chat_template_path", "on_bad_row", "freeze_vision_tower"),
     *("tf32", "neftune_noise_alpha", "dataset_kwargs", "max_prompt_length", "generation_config", "weight_column"),
     *("full_determinism", "teacher_model_name_or_path", "teacher_model_revision", "teacher_model_init_kwargs"),
+    "chat_template_kwargs",
 )
 # Between processes. `device_map` names each one's GPU, and the check of output_dir is by what it holds.
 _MAY_DIFFER = (

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 from torch import nn
@@ -32,7 +33,8 @@ class Identity:
     def __init__(self, args: RunArguments, model: nn.Module, of_the_task: dict[str, Any]) -> None:
         order = {"seed": args._order_seed, "sampling": args.train_sampling_strategy}
         order["drop_last"] = args.dataloader_drop_last
-        self.parts = of_the_task | {"order": order, "batch": {"global_batch_size": args._step_size}}
+        batch = {"global_batch_size": args._step_size} | of_the_task.get("batch", {})
+        self.parts = of_the_task | {"order": order, "batch": batch}
         self._model = uncompiled(model)
         self._trained = [name for name, weight in self._model.named_parameters() if weight.requires_grad]
         self.changed_at_start = changed_in_base(model, join())
@@ -72,10 +74,15 @@ def position_in(checkpoint: Checkpoint, position: Position, now: dict[str, Any],
         if kind == "data":
             position = replace(position, steps_in_epoch=0, has_changed=True)
         elif kind == "batch":  # rounded down, so that no example is left out
-            steps = position.steps_in_epoch * before["global_batch_size"] // after["global_batch_size"]
+            steps = position.steps_in_epoch * _rows_a_step(before) // _rows_a_step(after)
             position = replace(position, steps_in_epoch=steps, has_changed=True)
     if refusals:
         raise InputError("\n".join(refusals))
     if args.ignore_data_skip and position.steps_in_epoch:
         position = replace(position, steps_in_epoch=0, has_changed=True)
     return position
+
+
+def _rows_a_step(batch: dict[str, int]) -> Fraction:
+    """Count the rows that a step gets through. A prompt makes several examples, which may each serve several steps."""
+    return Fraction(batch["global_batch_size"], batch.get("num_generations", 1) * batch.get("num_iterations", 1))
