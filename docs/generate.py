@@ -12,7 +12,9 @@ from truestep.config.upstream import UpstreamSetting
 from truestep.config.values import choices_of, kind_of
 
 MARK = "<!-- From here on, this page is written by docs/generate.py. -->"
-OF_METHODS = ("SFTConfig", "DPOConfig", "ORPOConfig", "CPOConfig", "KTOConfig", "RewardConfig", "DistillationConfig")
+OF_METHODS = tuple(
+    f"{it}Config" for it in ("SFT", "DPO", "ORPO", "CPO", "KTO", "Reward", "Distillation", "GRPO", "RLOO")
+)
 OF_TRAINERS = ("TrainingArguments", "Seq2SeqTrainingArguments", *OF_METHODS)
 CLASSES = (*OF_TRAINERS, "ModelConfig", "ScriptArguments", "DatasetMixtureConfig", "DatasetConfig")
 

@@ -88,6 +88,19 @@ def test_so_have_those_of_kto_reward_models_and_distillation():
         assert {name for name in dir(run) if not name.startswith("_")} == expected
 
 
+def test_so_have_those_of_grpo_and_rloo(model_folder):
+    shared = (OF_EVERY_TRAINER | OF_BOTH) - {"compute_loss_func"} | {
+        *("beta", "chat_template_kwargs", "epsilon_low", "mask_truncated_completions", "max_completion_length"),
+        *("min_p", "num_generations", "num_generations_eval", "num_iterations", "ref_model", "repetition_penalty"),
+        *("reward_func_names", "reward_funcs", "reward_processing_classes", "reward_weights", "rollout_func"),
+        *("temperature", "top_k", "top_p", "use_vllm"),
+    }
+    of_grpo = {"importance_sampling_level", "loss_type", "scale_rewards"}
+    for kind, expected in (truestep.GRPOTrainer, shared | of_grpo), (truestep.RLOOTrainer, shared):
+        run = kind(model_folder, lambda completions, **_: list(map(len, completions)))
+        assert {name for name in dir(run) if not name.startswith("_")} == expected
+
+
 def test_verify_gives_these_keys():
     [first, *_] = trainer("sft", rows("text", 2)).verify()
     assert list(first) == ["name", "micro_batches", "loss", "loss_gap", "gradient_gap", "same"]
