@@ -64,7 +64,10 @@ class ScalarHead(VocabularyHead):
         ]
         rows = states.index_select(0, sent_to(states.device, np.array(last)))
         # Outside autocast: rounded to bf16, the rewards of two answers that are alike would often tie.
-        dtype = next((it.dtype for it in self.module.parameters() if it.requires_grad), None)
+        weights = list(self.module.parameters())
+        dtype = next((it.dtype for it in weights if it.requires_grad), None)
+        if dtype is None and {it.dtype for it in weights} == {torch.float32}:  # a frozen one scores as it was trained
+            dtype = torch.float32
         with torch.autocast(rows.device.type, enabled=False) if dtype else nullcontext():
             return Rewards(self.module(rows.to(dtype)[None]).float().flatten())
 

@@ -1,0 +1,48 @@
+"""Finds the number that a text gives as its answer."""
+
+import re
+from fractions import Fraction
+
+# Bounded, since a model may write thousands of digits or a vast exponent, which would take long to convert.
+_PLAIN = r"(?:(?:\d{1,3}(?:,\d{3}){1,100}(?!\d)|\d{1,300})(?:\.\d{1,300})?|(?<![\w.])\.\d{1,300})(?:[eE][+-]?\d{1,3})?"
+_NUMBER = re.compile(
+    rf"""(?<!\d)(?:(?<![\w)}}\]%])(?P<minus>-)[$€£]?)?  # after a word or a number, it is a dash or a subtraction
+    (?:
+        (?:(?P<whole>\d{{1,300}})\ ?)?\\frac\{{(?P<top>-?{_PLAIN})\}}\{{(?P<bottom>-?{_PLAIN})\}}
+        | (?P<value>{_PLAIN})(?:\ ?/\ ?(?P<divisor>{_PLAIN}))?
+    )(?!\d)""",
+    re.VERBOSE,
+)
+_SPELLINGS = {"\N{MINUS SIGN}": "-", "{,}": ",", r",\!": ",", r"\$": "$", r"\dfrac": r"\frac", r"\tfrac": r"\frac"}
+_EXPRESSION = re.compile(r"\\(sqrt|pi|log|ln|sin|cos|tan|infty|pm)(?![a-z])|\^(?!\{?\\circ)|\d[a-z!]")
+_SHORT_FRACTION = re.compile(r"\\frac ?(\d)(\d)")
+
+
+def last_number(text: str) -> Fraction | None:
+    r"""Read the number in the last `\boxed{}`, or else the first after the last `####`, or else the text's last."""
+    for spelling, usual in _SPELLINGS.items():
+        text = text.replace(spelling, usual)
+    text = _SHORT_FRACTION.sub(r"\\frac{\1}{\2}", text)
+    if (boxed := _last_box(text)) is not None:
+        found = list(_NUMBER.finditer(boxed := boxed.rpartition("=")[2]))
+        return _value(found[0]) if len(found) == 1 and not _EXPRESSION.search(boxed) else None
+    # A line such as `#### Step 2` is a heading.
+    if "####" in text and (marked := _NUMBER.match(text.rpartition("####")[2].lstrip(" \n*$€£"))):
+        return _value(marked)
+    found = list(_NUMBER.finditer(text))
+    return _value(found[-1]) if found else None
+
+
+def _last_box(text: str) -> str | None:
+    _, opening, rest = text.rpartition("\\boxed{")
+    depth = 1
+    for place, character in enumerate(rest if opening else ""):
+        if not (depth := depth + (character == "{") - (character == "}")):
+            return rest[:place]
+    return None
+
+
+def _value(found: re.Match[str]) -> Fraction | None:
+    parts = found["whole"] or "0", found["top"] or found["value"], found["bottom"] or found["divisor"] or "1"
+    whole, top, bottom = (Fraction(it.replace(",", "")) for it in parts)
+    return (whole + top / bottom) * (-1 if found["minus"] else 1) if bottom else None

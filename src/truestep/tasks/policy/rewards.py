@@ -1,0 +1,239 @@
+"""A run's reward functions and reward models. Each rank scores whole groups, and all get the whole table."""
+
+import logging
+import math
+import os
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from datetime import date
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import nn
+
+from truestep.config.grpo import GRPOConfig
+from truestep.data.sets import ExampleSet
+from truestep.distributed.agreement import digest, require_same
+from truestep.errors import CollectError, InputError
+from truestep.parallel.placing import needs_all_ranks
+from truestep.randomness import random_state, seeded
+from truestep.rollout.records import Attempt, Judged
+from truestep.rollout.reward_calls import KEYWORDS, Call, EventLoop, Fault, RewardFunction, name_of
+from truestep.rollout.reward_faults import told
+from truestep.rollout.reward_names import RewardFinder
+from truestep.tasks.base import Context
+from truestep.tasks.policy.reward_models import RewardModel
+from truestep.tasks.sequences.causal_lm import CausalLM
+from truestep.tracking.run_files import as_json
+
+log = logging.getLogger(__name__)
+
+_ROWS_SAMPLED = 256
+_NOT_PASSED = ("prompt", "completion", *KEYWORDS)
+
+
+class _Batch(NamedTuple):
+    attempts: list[Attempt]
+    lists: dict[str, list[Any]]
+    """What the functions are given, with an entry for each completion."""
+    group_size: int
+
+
+class _Part(NamedTuple):
+    """One function's results on one rank."""
+
+    rewards: list[float]
+    metrics: dict[str, list[float]]
+    extra: dict[str, list[Any]]
+    failure: str | None
+    trace: str
+    has_drawn: bool
+
+
+class Rewards:
+    """Checks the functions at once, and loads reward models only in `set_up`."""
+
+    def __init__(self, reward_funcs: object, reward_processing_classes: object, context: Context, lm: CausalLM) -> None:
+        self._context, self._lm, self._loop = context, lm, EventLoop()
+        given, weights = list(map(RewardFinder(), _listed(reward_funcs))), context.trainer.args.reward_weights
+        if not given:
+            raise InputError("There is no reward. Pass reward_funcs: a function, a reward model, or a list of them.")
+        classes = _listed(reward_processing_classes) or [None] * len(given)
+        for name, values in (("reward_weights", weights), ("reward_processing_classes", classes)):
+            if values is not None and len(values) != len(given):
+                raise InputError(f"{name} must have one entry for each of {len(given)} rewards, not {len(values)}.")
+        self._judges = [self._judge(*it) for it in zip(given, classes, strict=True)]
+        self.names: list[str] = []
+        for judge in self._judges:
+            numbered = (f"{judge.name}_{number}" for number in range(2, len(given) + 1))
+            judge.name = next(it for it in (judge.name, *numbered) if it not in self.names)
+            self.names.append(judge.name)
+        self.processing_classes = [getattr(it, "processing_class", None) for it in self._judges]
+        require_same(context.processes, "rewards", {"reward_funcs": self.names})
+        self._columns: dict[str, None] = {}
+        """Those that any row is known to have."""
+        self._drawing: set[int] = set()
+        """The functions that draw from the global random generators, and so are given the whole batch."""
+        self._warned: set[str] = set()
+
+    @property
+    def functions(self) -> list[Any]:
+        return [it.model if isinstance(it, RewardModel) else it.function for it in self._judges]
+
+    def expect(self, examples: ExampleSet, name: str, *, may_gain_columns: bool = False) -> None:
+        """Note a dataset's columns, and check that the functions need no others, unless a `rollout_func` adds some."""
+        keys = dict.fromkeys(key for it in examples.sample(_ROWS_SAMPLED) for key in it.source)
+        if hidden := [key for key in keys if key in KEYWORDS]:
+            log.warning(f"{name}: reward functions are given their own {hidden[0]!r}, not the column. Rename it.")
+        self._columns |= (columns := _passed(keys))
+        if not may_gain_columns and (lack := self._lack_among(columns)):
+            raise InputError(f"{name}: {lack}")
+
+    def set_up(self, place: Callable[[nn.Module], None]) -> None:
+        for judge in self._judges:
+            if isinstance(judge, RewardModel):
+                judge.set_up(place)
+
+    def score(self, attempts: list[Attempt], group_size: int) -> Judged:
+        """Score a generation batch. If a function fails on any rank, all raise a `CollectError`."""
+        columns = self._columns | _passed(key for it in attempts for key in it.row)
+        if lack := self._lack_among(columns):
+            raise CollectError(f"{attempts[0].origin}: {lack}")
+        lists = {name: [it.row.get(name) for it in attempts] for name in columns}
+        lists["prompts"] = [it.row["prompt"] for it in attempts]
+        lists["completion_ids"] = [it.completion_ids.tolist() for it in attempts]
+        lists["completions"] = self._decoded(attempts, lists["completion_ids"])
+        batch = _Batch(attempts, lists, group_size)
+
+        parts = self._gathered(batch, range(len(self._judges)))
+        if drawing := [at for at, its in parts.items() if at not in self._drawing and any(it.has_drawn for it in its)]:
+            self._drawing.update(drawing)
+            names = ", ".join(self.names[at] for at in drawing)
+            log.info(f"{names} draws from a global random generator, so one process calls it with all completions.")
+            parts |= self._gathered(batch, drawing)
+        rewards = np.array([[value for it in its for value in it.rewards] for its in parts.values()], np.float64)
+        return Judged(rewards.T.copy(), lists["completions"], _means(parts.values()), self._extra(parts))
+
+    def _judge(self, given: Any, processing_class: object) -> RewardFunction | RewardModel:
+        if isinstance(given, str | os.PathLike) or (isinstance(given, nn.Module) and hasattr(given, "config")):
+            return RewardModel(given, processing_class, self._context, self._lm.tokenising.day or date.today())
+        if not callable(given):
+            raise InputError(f"reward_funcs takes functions, reward models and their names, not {given!r:.80}.")
+        if processing_class is not None:
+            log.info(f"reward_processing_classes has no effect on {name_of(given)}, which is no reward model.")
+        return RewardFunction(given, name_of(given))
+
+    def _lack_among(self, columns: Mapping[str, None]) -> str | None:
+        lacks = ((it.name, it.lack_among(columns)) for it in self._judges if isinstance(it, RewardFunction))
+        return next((f"the reward function {name!r} {lack}" for name, lack in lacks if lack), None)
+
+    def _decoded(self, attempts: list[Attempt], ids: list[list[int]]) -> list[Any]:
+        tokenizer: Any = self._lm.tokenizer
+        texts = tokenizer.batch_decode(ids, skip_special_tokens=True)
+        parses = isinstance(self._context.trainer.args, GRPOConfig) and getattr(tokenizer, "response_template", None)
+
+        def message(attempt: Attempt, its_ids: list[int], text: str) -> dict[str, Any]:
+            with suppress(ValueError, TypeError):  # the model need not keep to its format
+                if parses and (parsed := tokenizer.parse_response(its_ids, prefix=attempt.prompt_ids.tolist())):
+                    return parsed | {"content": (parsed.get("content") or "").removesuffix(tokenizer.eos_token or "")}
+            return {"role": "assistant", "content": text}
+
+        triples = zip(attempts, ids, texts, strict=True)
+        return [it[2] if isinstance(it[0].row["prompt"], str) else [message(*it)] for it in triples]
+
+    def _gathered(self, batch: _Batch, places: Sequence[int]) -> dict[int, list[_Part]]:
+        """Call those functions on this rank's groups, and return each one's parts in the order of the ranks."""
+        processes, spans = self._context.processes, {at: self._span(batch, at) for at in places}
+        calls, drawn, parts = {at: Call() for at in places}, set(), {}
+        for at in (it for it in places if spans[it]):
+            with self._alone_with(at), self._seeded(at, spans[at]):
+                before = digest(random_state())
+                calls[at] = self._start(batch, at, spans[at])
+                if processes.size > 1 and digest(random_state()) != before:
+                    drawn.add(at)
+        with processes.busy():
+            with self._seeded(len(self._judges), spans[places[0]]):
+                self._loop.finish((calls[at], len(spans[at])) for at in places)
+            failed = next((at for at in places if calls[at].fault), None)
+            for at, call in calls.items():
+                failure = self._failure(batch, at, spans[at], call) if at == failed else None
+                error = call.fault.error if failure and call.fault else None
+                trace = "".join(traceback.format_exception(error)) if error else ""
+                parts[at] = _Part(call.rewards, call.metrics, as_json(call.extra), failure, trace, at in drawn)
+        by_rank = processes.gather("the rewards", parts)
+        for at in places:
+            for rank, part in ((rank, it[at]) for rank, it in enumerate(by_rank) if it[at].failure):
+                raised, fault = CollectError(part.failure), calls[at].fault
+                if rank != processes.rank and part.trace:
+                    raised.add_note(f"On rank {rank}: {part.trace}")
+                raise raised from (fault.error if fault and rank == processes.rank else None)
+        return {at: [it[at] for it in by_rank] for at in places}
+
+    def _span(self, batch: _Batch, at: int) -> range:
+        """Choose the completions that this rank gives a function."""
+        processes, count, size = self._context.processes, len(batch.attempts), batch.group_size
+        if at in self._drawing:
+            return range(count if at % processes.size == processes.rank else 0)
+        start, stop = (-(-(count // size) * rank // processes.size) for rank in (processes.rank, processes.rank + 1))
+        return range(start * size, stop * size)
+
+    def _alone_with(self, at: int) -> Any:
+        judge = self._judges[at]
+        is_sharded = isinstance(judge, RewardModel) and needs_all_ranks(judge.model)
+        return nullcontext() if is_sharded else self._context.processes.busy()
+
+    def _seeded(self, at: int, span: range) -> Any:
+        return seeded(self._context.trainer.args.seed, self._context.callbacks.state.global_step, at, span.start)
+
+    def _start(self, batch: _Batch, at: int, span: range) -> Call:
+        judge, lists = self._judges[at], {name: it[span.start : span.stop] for name, it in batch.lists.items()}
+        if isinstance(judge, RewardModel):
+            return judge.call(batch.attempts[span.start : span.stop], lists["completions"])
+        return judge.start(lists, self._context.callbacks.state)
+
+    def _failure(self, batch: _Batch, at: int, span: range, call: Call) -> str:
+        def retry(part: range) -> Fault | None:
+            with self._seeded(at, part):
+                self._loop.finish([(again := self._start(batch, at, part), len(part))])
+            return again.fault
+
+        assert call.fault
+        kind = "model" if isinstance(self._judges[at], RewardModel) else "function"
+        story = told(call.fault, span, retry, batch.attempts, batch.lists["completions"], batch.group_size)
+        return f"The reward {kind} {self.names[at]!r} {story}"
+
+    def _extra(self, parts: Mapping[int, list[_Part]]) -> dict[str, list[Any]]:
+        found: dict[str, list[Any]] = {}
+        for at, its in parts.items():
+            for column in dict.fromkeys(column for it in its for column in it.extra):
+                lists = [it.extra.get(column, [None] * len(it.rewards)) for it in its]
+                if all(len(values) == len(it.rewards) for values, it in zip(lists, its, strict=True)):
+                    found[f"{self.names[at]}/{column}" if column in found else column] = list(chain(*lists))
+                elif column not in self._warned:
+                    self._warned.add(column)
+                    log.warning(f"{self.names[at]} gave log_extra no value a completion, so {column!r} is left out.")
+        return found
+
+
+def _listed(given: object) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+
+
+def _passed(keys: Iterable[str]) -> dict[str, None]:
+    return dict.fromkeys(key for key in keys if isinstance(key, str) and key not in _NOT_PASSED)
+
+
+def _means(parts: Iterable[list[_Part]]) -> dict[str, float]:
+    """Average the logged metrics. One that is logged once a call counts for as many completions as the call had."""
+    weighted: dict[str, list[tuple[float, float]]] = {}
+    for its in parts:
+        for name in dict.fromkeys(name for it in its for name in it.metrics):
+            scored = [it for it in its if it.rewards]
+            is_once = all(len(it.metrics.get(name, ())) == 1 for it in scored)
+            for part in scored:
+                weight = len(part.rewards) / sum(len(it.rewards) for it in scored) if is_once else 1.0
+                weighted.setdefault(name, []).extend((it, weight) for it in part.metrics.get(name, ()))
+    kept = {name: [it for it in pairs if math.isfinite(it[0])] for name, pairs in weighted.items()}
+    return {name: sum(v * w for v, w in its) / sum(w for _, w in its) for name, its in kept.items() if its}
