@@ -99,7 +99,12 @@ class Example:
     members: Sequence[tuple[int, Mapping[str, Any]]] = ()
     """For each row in a packed block, how many of the sequences it has, and its fields."""
     source: Mapping[str, Any] | None = None
-    """The row as it came, where a collator may want it."""
+    """The row as it came, where a collator or a reward function may want it."""
+
+    @property
+    def is_prompt(self) -> bool:
+        """Whether it has nothing to train until the model has written an answer."""
+        return self.source is not None and not any(it.trained.any() for it in self.sequences)
 
     def unpacked(self) -> list["Example"]:
         """Take a packed block apart into its rows. Any other example is returned as it is."""

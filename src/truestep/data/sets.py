@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from torch.utils.data import IterableDataset
 
+from truestep.data.digests import row_digest
 from truestep.data.encoding.statistics import DataStatistics
 from truestep.data.examples import Example
 from truestep.data.rows import Row, place_in_list
@@ -99,6 +100,8 @@ def require_same_data(name: str, count: int | None, contents: Callable[[], objec
 def _content(example: Row | Example) -> object:
     if isinstance(example, Row):
         return example.fields
+    if example.is_prompt:
+        return example.sequences[0].ids, row_digest(example.source or {})
     return [(it.ids, it.trained, *(image.picture.digest for image in it.images)) for it in example.sequences]
 
 

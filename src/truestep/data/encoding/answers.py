@@ -2,6 +2,8 @@
 
 from truestep.data.formats.content import Completions, Content, Dialogue, turns_of
 
+NO_ANSWER = "with no answer (no turn is the assistant's)"
+
 
 def why_nothing_is_trained(content: Content | None) -> str:
     """Give the reason that completes "Dropped 3 rows ...", for a row whose length is not to blame."""
@@ -13,7 +15,7 @@ def why_nothing_is_trained(content: Content | None) -> str:
         return "in which no token is marked to be trained" if isinstance(content, tuple) else "with no text to train"
     weights = [[turn.get("weight", 1) for turn in side if turn["role"] == "assistant"] for side in sides]
     if not all(weights):
-        return "with no answer (no turn is the assistant's)"
+        return NO_ANSWER
     if not all(map(any, weights)):
         return "with no answer to train (each has a weight of 0, or a flag against it)"
     return "of whose answer the chat template renders nothing"

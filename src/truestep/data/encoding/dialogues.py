@@ -82,6 +82,14 @@ class Dialogues:
                 rendering.spans.append(find_rewritten(turn, index, history, arguments, self._template))
         return self._of_spans([rendering])
 
+    def prompt(self, messages: list[Message], arguments: Arguments, continuing: Arguments | None = None) -> str:
+        """Render what the model is given at inference. `continuing` has the template leave the last turn open."""
+        template = self._template
+        messages = [template.reasoning(arguments).adapted(it) if STATED_REASONING in it else it for it in messages]
+        text = template.render(messages, arguments | (continuing or {}), awaiting_answer=not continuing)
+        self._report_context(messages, arguments, text)
+        return text
+
     def _after_prompt(self, wholes: list[list[Message]], arguments: Arguments, first: int) -> Plan:
         prompt = self._template.render(wholes[0][:first], arguments, awaiting_answer=True) if first else ""
         return _after(prompt, [self._whole_text(whole, arguments, first) for whole in wholes])

@@ -28,9 +28,9 @@ _STAYS_PLAIN = (
     "--as_chat true applies it, and --as_chat false silences this"
 )
 _TEXT_STAYS_PLAIN = "the text is trained as it is, without the model's chat template (--as_chat false silences this)"
-_GIVE_A_TEMPLATE = "--chat_template_path NAME takes the template of another model, or of a .jinja file"
+GIVE_A_TEMPLATE = "--chat_template_path NAME takes the template of another model, or of a .jinja file"
 _HAS_NO_TEMPLATE = (
-    f"the model has no chat template, so question and answer are joined as plain text. {_GIVE_A_TEMPLATE}, "
+    f"the model has no chat template, so question and answer are joined as plain text. {GIVE_A_TEMPLATE}, "
     "and --as_chat false silences this"
 )
 
@@ -193,15 +193,15 @@ class Encoder:
             ids = ids[1:]
         return ids
 
-    def _dialogues_for(self, content: Dialogue | Completions) -> Dialogues:
+    def _dialogues_for(self, content: Dialogue | Completions, remark: str = _HAS_NO_TEMPLATE) -> Dialogues:
         if self._chat and self.as_chat is not False:
             self.style = "dialogues in the chat template"
             return self._chat
         if self.as_chat is None and content.is_from_text:
-            self.remarks.add(_HAS_NO_TEMPLATE)
+            self.remarks.add(remark)
         elif self.as_chat is not False:
             raise InputError(
-                f"The rows are dialogues, but the tokenizer has no chat template. {_GIVE_A_TEMPLATE}, "
+                f"The rows are dialogues, but the tokenizer has no chat template. {GIVE_A_TEMPLATE}, "
                 "and --as_chat false trains them as plain text."
             )
         self.style = "plain text"

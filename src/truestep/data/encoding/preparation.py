@@ -11,8 +11,9 @@ import numpy as np
 
 from truestep.config.roles import normal
 from truestep.data.encoding import store
-from truestep.data.encoding.answers import has_an_empty_answer, weighs_a_question, why_nothing_is_trained
+from truestep.data.encoding.answers import NO_ANSWER, has_an_empty_answer, weighs_a_question, why_nothing_is_trained
 from truestep.data.encoding.packing import pack
+from truestep.data.encoding.prompts import PromptEncoder, PromptExamples
 from truestep.data.encoding.recipe import TokenRecipe, without_start
 from truestep.data.encoding.statistics import DataStatistics, number_in
 from truestep.data.encoding.summary import Summariser
@@ -23,6 +24,7 @@ from truestep.data.formats.content import Content, Dialogue, Text, prompt_of
 from truestep.data.formats.fields import as_text
 from truestep.data.formats.images import RecogniserOfImages, Treatment, folder_of
 from truestep.data.formats.other_columns import OtherColumns
+from truestep.data.formats.recognition import OF_PROMPTS_ALONE
 from truestep.data.formats.tools import has_null_argument
 from truestep.data.images import stamp_of
 from truestep.data.reading.tables import Record, Table
@@ -72,6 +74,9 @@ class Preparation:
         self._batcher = Batcher(recipe.tokenizer)
         options = recipe.completion_only, recipe.assistant_only, recipe.as_chat, recipe.day, recipe.images
         self.encoder, self._summariser = recipe.encoder(recipe.tokenizer, *options), Summariser()
+        self._of_prompts = None
+        if isinstance(self.encoder, PromptEncoder):
+            self._of_prompts = PromptExamples(self.encoder, self.statistics, recipe.positions)
         self._has_met_images = False
         self._longest_dropped = 0
         """The tokens of the longest row that is dropped for its length."""
@@ -139,6 +144,8 @@ class Preparation:
         statistics.formats = list(dict.fromkeys([*statistics.formats, name]))
         statistics.doubts |= others.doubts
         statistics.notes += [note for note in others.notes if note not in statistics.notes]
+        if self._of_prompts:
+            self._of_prompts.columns |= others.all
         if not self.recipe.keeps_columns:
             statistics.unused = list(dict.fromkeys([*statistics.unused, *others.unused]))
 
@@ -194,7 +201,8 @@ class Preparation:
             raise InputError(f"{origin} has an image, which packing_strategy={strategy!r} would cut. Use 'bfd'.")
 
     def _finish(self, batch: list[tuple[Read, Plan]]) -> Iterator[Example]:
-        if self.recipe.skips_bad_rows or not self.statistics.count("bad_rows"):
+        # Only its tokens show that a prompt is too long, so all are tokenised to count the bad ones.
+        if self.recipe.skips_bad_rows or self._of_prompts or not self.statistics.count("bad_rows"):
             try:
                 encoded = self._batcher.carry_out([plan for _, plan in batch])
                 fitted = [self._fitted(read, whole) for (read, _), whole in zip(batch, encoded, strict=True)]
@@ -209,6 +217,10 @@ class Preparation:
 
     def _fitted(self, read: Read, whole: list[TokenSequence]) -> list[Example]:
         statistics, limit, origin = self.statistics, self.truncate.max_length, read.record.origin
+        if self._of_prompts:
+            if (examples := self._of_prompts(read, whole[0])) and read.content and not self.table.is_stream:
+                self._prompt_keys.append(prompt_key(read.content))
+            return examples
         has_images = any(it.images for it in whole)
         if surplus := self.truncate.surplus_of_prompt(whole):
             kept = self.truncate.max_prompt_length
@@ -283,7 +295,8 @@ class Preparation:
                 advice.insert(0, f"`--max_length {self._longest_dropped}` leaves room for the answers.")
             if self.recipe.templates:
                 advice.append("A template may have other tokens alone than within a text. If so, pass it as token ids.")
-            summary = (
-                f"{name}: none of its {statistics.rows:,} rows has a token to train. It has {', and '.join(causes)}."
-            )
+            if statistics.drops.get(NO_ANSWER) == statistics.rows:
+                advice.append(OF_PROMPTS_ALONE)
+            wanted = "a prompt to use" if self._of_prompts else "a token to train"
+            summary = f"{name}: none of its {statistics.rows:,} rows has {wanted}. It has {', and '.join(causes)}."
             raise InputError(" ".join([summary, *advice]))

@@ -86,6 +86,12 @@ class TokenRecipe:
     """Set where images are trained on."""
     refuses_images: bool = False
     """Otherwise, whether a row with an image is an error, or its column is only unused."""
+    positions: int | None = None
+    """Of the model, if it has only so many. A prompt must leave one free."""
+
+    @property
+    def is_of_prompts(self) -> bool:
+        return self.formats[0].is_prompt
 
     def key(self, table: Table) -> str | None:
         """Compute the cache's key, or None where the tokens depend on code that a key cannot describe."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from truestep.data.digests import row_digest
 from truestep.data.examples import Example, sequences_of, shared_length, weights_of
 from truestep.data.sampling import StepOrder
 from truestep.data.sets import ExampleSet
@@ -42,6 +43,7 @@ class Summariser:
             if sequence.weights is not None:
                 self._hasher.update(sequence.weights.tobytes())
                 self._is_weighted = True
+        self._hasher.update(b"".join(row_digest(it.source or {}) for it in group if it.is_prompt))
         self._lengths.update(lengths)
         self._images += sum(
             max(len(it.images) for it in example.sequences)

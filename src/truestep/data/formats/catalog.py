@@ -15,9 +15,9 @@ from truestep.data.formats.pairs import PAIR
 
 __all__ = ["Completions", "Content", "Dialogue", "Format", "Text", "TokenIds"]
 
-_FOR_TEMPLATE = ("tools", "tool_config", "chat_template_kwargs")
-_AROUND_MESSAGES = ("system", *_FOR_TEMPLATE)
-_AROUND_A_PROMPT = ("context", "history", *_AROUND_MESSAGES)
+FOR_TEMPLATE = ("tools", "tool_config", "chat_template_kwargs")
+_AROUND_MESSAGES = ("system", *FOR_TEMPLATE)
+AROUND_A_PROMPT = ("context", "history", *_AROUND_MESSAGES)
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Format:
     roles: tuple[str, ...]
     read: Callable[[Fields], Content]
     """Makes the content from the row's values, keyed by role."""
-    optional: tuple[str, ...] = _FOR_TEMPLATE
+    optional: tuple[str, ...] = FOR_TEMPLATE
     names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The column names of a role, where they are not its usual ones. The first is preferred."""
     fits: Callable[[Fields], bool] | None = None
@@ -39,6 +39,8 @@ class Format:
     take_apart: Callable[[Content], list[Labelled]] | None = None
     """Makes a row of each answer, where the content itself says which are good and which bad."""
     is_pair: bool = False
+    is_prompt: bool = False
+    """Whether the model writes the answer. The row's other columns are then for the reward functions."""
     is_basic: bool = False
     """Whether messages offer it to a user whose rows have no known shape."""
     as_chat: bool | None = None
@@ -71,7 +73,7 @@ def _vote(first: str, second: str) -> Format:
     """Describe votes on two answers whose columns' names end in `first` and `second`."""
     read = partial(votes.named_winner, sides=(first, second))
     names = {"answer_a": answer_names(first), "answer_b": answer_names(second)}
-    return _pair((*votes.ANSWERS, "winner"), read, ("prompt", "model_a", "model_b", *_AROUND_A_PROMPT), names)
+    return _pair((*votes.ANSWERS, "winner"), read, ("prompt", "model_a", "model_b", *AROUND_A_PROMPT), names)
 
 
 _ANSWERED = ("prompt", "completion")
@@ -80,17 +82,17 @@ _WITH_ROLE = {"utterance": UTTERANCE}
 
 _text = Format(("text",), dialogues.text, (), _only("text"), is_basic=True)
 _dialogue = partial(Format, ("messages",), read=dialogues.dialogue, optional=("reasoning", *_AROUND_MESSAGES))
-_answer = partial(Format, _ANSWERED, dialogues.prompt_with_answer, ("reasoning", *_AROUND_A_PROMPT))
+_answer = partial(Format, _ANSWERED, dialogues.prompt_with_answer, ("reasoning", *AROUND_A_PROMPT))
 _tree = partial(Format, read=dialogues.dialogue, optional=())
 _pair = partial(Format, is_pair=True)
-_two_answers = partial(_pair, ("prompt", *PAIR), pairs.after_prompt, _AROUND_A_PROMPT)
+_two_answers = partial(_pair, ("prompt", *PAIR), pairs.after_prompt, AROUND_A_PROMPT)
 
 SHAPES: dict[str, list[Format]] = {
     "Tokens": [
         Format(("input_ids",), tokens.sequences, (*tokens.PER_TOKEN, "loss_mask", "seq_lengths"), is_basic=True)
     ],
     "Prompt and completion": [
-        replace(completions_format("completion"), optional=("reasoning", *_FOR_TEMPLATE), as_chat=False),
+        replace(completions_format("completion"), optional=("reasoning", *FOR_TEMPLATE), as_chat=False),
         _answer(_only(*_ANSWERED), is_basic=True, as_chat=True),
     ],
     "Exchanges": [
@@ -186,7 +188,7 @@ SHAPES: dict[str, list[Format]] = {
         _pair(
             (*votes.ANSWERS, "score_a", "score_b"),
             votes.higher_score,
-            ("prompt", "winner_tie", *_AROUND_A_PROMPT),
+            ("prompt", "winner_tie", *AROUND_A_PROMPT),
             {f"score_{side}": (f"winner_model_{side}", f"score_{side}", f"rating_{side}") for side in "ab"},
         )
     ],

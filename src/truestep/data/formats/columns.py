@@ -119,7 +119,7 @@ class Recogniser:
         except RowError as problem:
             return [Read(number, record, None, str(problem), isinstance(problem, LeftOut))]
         for turn in turns_of(content):
-            if len(turn) > 2 and column_map:
+            if len(turn) > 2 and column_map and not column_map.format.is_prompt:
                 remarks += weigh_turn(turn, self.chosen, obeys_verdicts=not (column_map.format.is_pair or is_labelled))
         whole = Read(number, record, content, None, False, weight, remarks)
         return [_of_one_answer(whole, it) for it in answers] or [whole]

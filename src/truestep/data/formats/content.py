@@ -48,6 +48,15 @@ class Completions:
 
 
 @dataclass(frozen=True)
+class Prompt(Completions):
+    """A prompt with no completion, since the model is to write one."""
+
+    given: list[Message] | None = field(default=None, kw_only=True, repr=False)
+    """The messages as the user wrote them, if that is the usual way."""
+    had_answer: bool = field(default=False, kw_only=True)
+
+
+@dataclass(frozen=True)
 class TokenIds:
     """One sequence of a pretokenised row."""
 

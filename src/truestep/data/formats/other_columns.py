@@ -1,9 +1,9 @@
 """Deals with the columns that play no role: obeys flags and weights, and names those that might matter."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
-from truestep.config.roles import columns_flag, ignored_columns, normal
+from truestep.config.roles import ALIASES, columns_flag, ignored_columns, normal
 from truestep.data.formats import fields as read
 from truestep.data.formats.classes import is_a_class
 from truestep.data.formats.column_map import ColumnMap
@@ -58,7 +58,9 @@ class OtherColumns:
         self.unused: list[str] = []
         self.doubts: dict[str, str] = {}
         """A warning for each column that is not used, though it looks as if it should be."""
-        for column in dict.fromkeys(name for row in head for name in row):
+        self.all = dict.fromkeys(name for row in head for name in row)
+        """Every column of the first rows, with or without a role."""
+        for column in self.all:
             if doubt := self._judge(column, head):
                 self.doubts[str(column)] = doubt
         if obeys and len(self._may_be_flags) > _MOST_WARNINGS:  # otherwise the user's code may read some of them
@@ -69,6 +71,19 @@ class OtherColumns:
             self.notes += [f"{thoughts!r} is trained as reasoning. {self._ignoring(thoughts)} leaves it out."]
         if column_map and LABEL in column_map.sources and marks_bad_answers(label := column_map.sources[LABEL]):
             self.notes += [f"an answer is bad where {label!r} is true."]
+        if column_map and column_map.format.is_prompt:
+            self.notes += self._notes_on_the_prompt(column_map)
+
+    def _notes_on_the_prompt(self, column_map: ColumnMap) -> Iterator[str]:
+        """Say which further columns the model is shown, since one may hold what only a reward function should see."""
+        for role in column_map.format.optional:
+            column = column_map.sources.get(role)
+            if role in ("context", "history", "system") and column in self._judged and role not in self._chosen:
+                yield f"{column!r} is part of the prompt. {self._ignoring(column)} leaves it out of that."
+        idle = [it for it in self.all if it in self._judged and normal(it) not in self._set_aside]
+        for column in idle if "system" not in column_map.format.optional else ():
+            if normal(column) in ALIASES["system"]:
+                yield f"{column!r} is no part of the prompt. {columns_flag(self._chosen, system=column)} adds it."
 
     def weigh(self, fields: Fields, remark: Callable[[str], None]) -> float:
         """Return a row's weight, or raise `LeftOut`."""
@@ -116,7 +131,7 @@ class OtherColumns:
         if named := [role for role in ("train", "weight") if normal(self._chosen.get(role, "\0")) == normal(column)]:
             self._flags |= {column: True} if "train" in named else {}
             self._weights += [column] if "weight" in named else []
-        elif self._map and self._map.uses(column):
+        elif self._map and (self._map.format.is_prompt or self._map.uses(column)):
             return None
         elif self._map and self._map.format.regroup:  # a message's flags and reasoning go to its turn
             speakers = ((self._map.value(row, "role"), row.get(column)) for row in rows)

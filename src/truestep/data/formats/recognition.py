@@ -13,6 +13,8 @@ from truestep.data.formats.text_columns import holds_prose, is_surely_reasoning
 from truestep.data.reading.tables import Part, Record
 from truestep.errors import InputError, first_few, suggestion
 
+OF_PROMPTS_ALONE = "`truestep grpo` trains on prompts alone, with a reward function."
+
 
 class Recognition:
     """The first readable rows of a part, seen through what `--columns` has `chosen`."""
@@ -164,6 +166,8 @@ class Recognition:
             yield f"Say which is which, as in {columns_flag(self._chosen, **dict.fromkeys(lacks, 'NAME'))}."
         elif len(self._columns) == len(spare) == 1 and not nearest.is_pair and holds_prose(self._values(spare[0])):
             yield f"{columns_flag(self._chosen, text=spare[0])} trains the column as plain text."
+        if lacks == ["completion"] and not nearest.is_labelled:
+            yield OF_PROMPTS_ALONE
         if nearest.is_labelled and self.has_format(sft_formats()):
             yield "If every answer is a good one, sft trains them."
         elif nearest.is_pair and self.has_format([it for it in labelled_formats() if not it.is_pair]):

@@ -20,6 +20,7 @@ from truestep.config.language_model import LanguageModelArguments
 from truestep.data.encoding import store
 from truestep.data.encoding.preparation import Preparation, has_current_images
 from truestep.data.encoding.processing import ImageProcessing
+from truestep.data.encoding.prompts import fill_columns
 from truestep.data.encoding.recipe import TokenRecipe, Truncation
 from truestep.data.encoding.redrawing import source_of_randomness
 from truestep.data.encoding.rendering import prints_date
@@ -39,6 +40,7 @@ from truestep.data.stand_ins import as_given
 from truestep.distributed.agreement import digest, require_same
 from truestep.distributed.joining import join
 from truestep.errors import InputError
+from truestep.models.fitting import position_count
 from truestep.models.loading import ModelSource
 from truestep.tracking.progress import Display
 
@@ -87,6 +89,12 @@ class Tokenising:
         self.day = join().from_main("the template's date", self._day_of_the_run) if prints_date(tokenizer) else None
         """What a template that prints the date is told, for the whole run."""
 
+    @property
+    def positions(self) -> int | None:
+        """The most tokens that all the models can take, if any has such a bound."""
+        counts = [position_count(it.config.get_text_config()) for it in self._sources]
+        return min((it for it in counts if it and it > 0), default=None)
+
     def recipe(self, formats: Sequence[Format]) -> TokenRecipe:
         """Start a recipe for rows of these formats, from the settings that all methods have."""
         args = self._args
@@ -133,7 +141,7 @@ class Tokenising:
         require_same_data(name, table.count, lambda: digest([self._vocabulary, table.contents().digest]), join())
         examples: Sequence[Example]
         if recipe.keeps_columns:
-            examples, (facts, prompts) = join().from_main(f"the tokens of {name}", lambda: self._listed(table, recipe))
+            examples, (facts, prompts) = self._in_memory(table, name, recipe)
             statistics = DataStatistics(**facts["statistics"])
         else:
             examples = stored = self._stored(table, name, recipe)
@@ -157,7 +165,7 @@ class Tokenising:
                 log.warning(f"{table.name}: in {row_count(overlap)}, the prompt is also in the training data.")
         tokenised = Tokenised(examples, summary, statistics)
         tokenised.table, tokenised.recipe = table, recipe
-        tokenised.as_seen = dataset if has_any else None  # as in TRL, the collator prepares such rows
+        tokenised.as_seen = dataset if has_any or recipe.is_of_prompts else None  # TRL adds no tokens to these
         return tokenised
 
     def _for_images(self, table: Table, recipe: TokenRecipe, has_collator: bool) -> TokenRecipe:
@@ -218,11 +226,25 @@ class Tokenising:
         require_same(processes, "data", {f"the digest of the tokens of {name}": stored.facts["summary"]["fingerprint"]})
         return stored
 
-    def _listed(self, table: Table, recipe: TokenRecipe) -> tuple[list[Example], store.Manifest]:
-        """Tokenise into memory, since the columns that a collator wants may hold any object."""
-        with join().busy(), self._display.counter("tokenising", table.count) as advance:
-            preparation = Preparation(recipe, table, advance)
-            return list(preparation.examples()), preparation.manifest()
+    def _in_memory(self, table: Table, name: str, recipe: TokenRecipe) -> tuple[list[Example], store.Manifest]:
+        """Tokenise without the cache, since the columns for a collator or a reward function may hold anything."""
+        processes = join()
+
+        def listed() -> tuple[list[Example], store.Manifest]:
+            with self._display.counter("tokenising", table.count) as advance:
+                preparation = Preparation(recipe, table, advance)
+                return list(preparation.examples()), preparation.manifest()
+
+        def for_all() -> tuple[list[Example], store.Manifest]:
+            with processes.busy():
+                return listed()
+
+        if not recipe.is_of_prompts:
+            return processes.from_main(f"the tokens of {name}", for_all)
+        examples, (facts, prompts) = listed()  # on every rank, since not every object can be sent to another
+        require_same(processes, "data", {f"the digest of {name}": digest([it.sequences[0].ids for it in examples])})
+        facts["summary"]["columns"] = fill_columns(examples)
+        return examples, (processes.from_main(f"the summary of {name}", lambda: facts), prompts)
 
     def _streamed(
         self, table: Table, name: str, recipe: TokenRecipe, dataset: object, has_collator: bool
@@ -240,6 +262,7 @@ class Tokenising:
                 stream.as_seen = dataset
 
         stream = StreamedExamples(table, recipe, self._args._order_seed, processes, check)
+        stream.as_seen = dataset if recipe.is_of_prompts else None
         stream.sample(_STREAMED_EXAMPLES_CHECKED)  # so that mistakes show before weights load
         return stream
 
@@ -276,7 +299,8 @@ def _first_rows(table: Table) -> list[Record]:
 
 def _tell(name: str, summary: dict[str, Any], statistics: DataStatistics, recipe: TokenRecipe) -> None:
     kept = statistics.rows - statistics.count("bad_rows") - statistics.count("dropped_rows")
-    tokens = f"{summary['tokens']:,} tokens, {summary['trained_tokens']:,} trained"
+    tokens = f"{summary['tokens']:,} tokens"
+    tokens += "" if recipe.is_of_prompts else f", {summary['trained_tokens']:,} trained"
     tokens += f"; {count_of(summary['images'])}" if "images" in summary else ""
     log.info(f"{name}: {row_count(kept)} of {statistics.description}; {tokens}.")
     statistics.tell_findings(name)
