@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from truestep.config import upstream
+from truestep.config import generation, upstream
 from truestep.config.base import changed_names, declared_fields
 from truestep.config.language_model import LanguageModelArguments
 from truestep.config.training import RunArguments, TrainingArguments
@@ -77,12 +77,14 @@ class SamplingArguments(LanguageModelArguments, TrainingArguments):
     def _unused(self) -> Iterator[str]:
         yield from super()._unused()
         yield from (f"{name} has no effect: {NO_BATCHES}." for name in self._of_batches)
+        yield from generation.without_effect(self.generation_kwargs or {})
         if not self.log_completions:
             yield from self._unused_with("log_completions", "num_completions_to_print", "log_unique_prompts")
 
     def _conflicts(self) -> Iterator[str]:
         yield from super()._conflicts()
         yield from (f"{name} is not supported: {NO_BATCHES}." for name in self._of_batches if name in _REFUSED)
+        yield from generation.problems_of(self.generation_kwargs or {})
         for name in ("top_p", "min_p"):
             if (getattr(self, name) or 0) > 1:
                 yield f"{name} must be at most 1, not {getattr(self, name)}."

@@ -110,6 +110,18 @@ def stop_where_trained(
         model.generation_config.eos_token_id = [*new, *stops]
 
 
+def positions_of(model: PreTrainedModel) -> int | None:
+    """Return the most tokens that a sequence may have, or None for a model that names no limit."""
+    config = model.config.get_text_config()
+    most = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    if not isinstance(most, int) or most < 1:
+        return None
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("dynamic", "yarn"):  # which stretch the positions past those that the config names
+        return max(most, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", most)))
+    return most
+
+
 def restore_cache(model: PreTrainedModel) -> None:
     """Turn the config's `use_cache` on again. Scripts turn it off for training, which never has a cache here.
 

@@ -1,7 +1,7 @@
 """Puts a model where it is trained, and uses it there. Callers need not know whether it is whole or sharded."""
 
 from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -98,6 +98,22 @@ def open_for_inference(model: nn.Module) -> None:
     """Let code that runs without gradients call the model's parts directly, as a user's loss may."""
     if shards := shards_of(model):
         shards.open()
+
+
+def bytes_to_hold(model: nn.Module, dtype: torch.dtype | None) -> int:
+    """Measure what `held_whole` takes on each rank, besides its shards."""
+    if not shards_of(model):
+        return 0
+    cast = cast_by_autocast(model) if dtype else set()
+    return sum(it.numel() * (2 if name in cast else it.element_size()) for name, it in model.named_parameters())
+
+
+def held_whole(model: nn.Module, dtype: torch.dtype | None) -> AbstractContextManager[None]:
+    """Gather a sharded model once, for passes without gradients under autocast to `dtype`. It needs all ranks.
+
+    Within it, a rank's passes are its own affair, so one that fails can be taken again.
+    """
+    return shards.held_whole(dtype) if (shards := shards_of(model)) else nullcontext()
 
 
 def needs_all_ranks(model: nn.Module) -> bool:

@@ -5,7 +5,8 @@ To run a layer, all ranks must gather its weights at once. With gradients they m
 """
 
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -44,6 +45,7 @@ class Shards:
         """Those that this pass has run with gradients."""
         self._depth = 0
         """How many calls of the model, or of the models inside it, are running."""
+        self._is_held = False
 
         before, blocks = dict(model.named_parameters()), _blocks(model)
         if len({weight.dtype for weight in before.values() if weight.requires_grad}) > 1:
@@ -70,7 +72,7 @@ class Shards:
         """Leave only shards in the model, even after a pass that raised."""
         reset_fsdp(self.root)
         self._trained_blocks.clear()
-        self._depth = 0
+        self._depth, self._is_held = 0, False
         for block in self._blocks:
             block.training_dtype = None
             block.set_dtype(None)
@@ -79,6 +81,22 @@ class Shards:
         """Gather the root's weights for passes without gradients, until the next `reshard`."""
         if not self._root_unit.is_gathered:
             self._lender.gather(self._root_unit)
+
+    @contextmanager
+    def held_whole(self, dtype: torch.dtype | None) -> Iterator[None]:
+        """Gather every block once, for many passes without gradients. All ranks must enter it together."""
+        self.processes.gather("the gathering of the whole model")
+        self.reshard()
+        try:
+            with ExitStack() as stack:
+                self._root_unit.gather(None)
+                for block in self._blocks:
+                    block.gather(dtype)
+                    stack.enter_context(block.staying_gathered())
+                self._is_held = True
+                yield
+        finally:
+            self.reshard()
 
     def run(self, forward: Forward, expected: Route | None) -> tuple[Tensor | None, Route | None]:
         """Make a forward pass on all ranks. Return its loss and route. An `expected` one spares host collectives."""
@@ -145,7 +163,7 @@ class Shards:
         self._lender.settle()
 
     def _before_block(self, block: Unit, *_: object) -> None:
-        if self.is_in_backward:
+        if self.is_in_backward or self._is_held:
             return
         dtype = autocast_dtype(self.device)
         if self._pass and (torch.is_grad_enabled() or _is_in_an_autograd_function()):
@@ -170,7 +188,7 @@ class Shards:
         block.set_dtype(dtype)
 
     def _after_block(self, block: Unit, *_: object) -> None:
-        if not self.is_in_backward:
+        if not (self.is_in_backward or self._is_held):
             block.set_dtype(block.training_dtype)
 
     def _interrupt(self) -> None:

@@ -6,6 +6,7 @@ a callback still run in the weights' own dtype. That takes setting the policy's 
 """
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from truestep.models.modes import overriding
 from truestep.models.parts import weights_by_module
 from truestep.versions import fsdp_groups
 
@@ -52,6 +54,10 @@ class Unit:
         for group in self._groups:
             group.unshard()
             group.wait_for_unshard()
+
+    def staying_gathered(self) -> AbstractContextManager[None]:
+        """Keep FSDP2 from resharding the unit after each forward pass."""
+        return overriding((group, "post_forward_mesh_info", None) for group in self._groups)
 
     def release(self) -> None:
         self.reshard()

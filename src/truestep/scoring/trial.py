@@ -69,7 +69,7 @@ class Trial:
         self._needs_gradient = self._rounds_apart or is_hybrid or state is not None
 
     def is_random(self) -> bool:
-        return _gap(self._alone(self._sample[-1:])[0], self._plain[-1]) > 1e-5
+        return gap_between(self._alone(self._sample[-1:])[0], self._plain[-1]) > 1e-5
 
     def failure(self, planner: Planner) -> str | None:
         """Say why the planner's layout does not suit the model, or return None if it does."""
@@ -77,17 +77,17 @@ class Trial:
             states, altered = (self._states(it, planner, self.precision) for it in (self._sample, self._altered))
             rows = self._states(self._rows, planner, self.precision) if self._rows else []
         except Exception as error:  # a family that does not expect these inputs can fail in any way
-            return _reason(error)
+            return reason_of(error)
         if has_pattern(planner.layout, planner.packing) and not (self.windows_handled or planner.mixing):
             return "it does not use transformers' attention interface"
         tolerance, needs_gradient = 2e-2 if self._rounds_apart else 1e-5, self._needs_gradient or planner.mixing
-        if _gap(altered[-1], states[-1]) > tolerance or (needs_gradient and self._has_gradient_across(planner)):
+        if gap_between(altered[-1], states[-1]) > tolerance or (needs_gradient and self._has_gradient_across(planner)):
             return "sequences would see each other"
         # The sequences are kept apart, so only its own answer can have changed this prompt.
-        if _gap(altered[1][:_BEFORE_THE_CHANGE], states[1][:_BEFORE_THE_CHANGE]) > 10 * tolerance:
+        if gap_between(altered[1][:_BEFORE_THE_CHANGE], states[1][:_BEFORE_THE_CHANGE]) > 10 * tolerance:
             raise NotCausal(f"{type(self.model).__name__} is not causal: its tokens see those that follow them.")
         for found, expected in ((states, self._plain), (rows, self._plain_rows)):
-            gap = _gap(torch.cat(found), torch.cat(expected)) if found else 0
+            gap = gap_between(torch.cat(found), torch.cat(expected)) if found else 0
             if gap > split_tolerance(self.model, self.precision):
                 return f"its output would be off by {gap:.1e}"
         return None
@@ -99,14 +99,14 @@ class Trial:
             passes = [[it] for it in self._sample] if planner.layout == "alone" else [self._sample]
             with using_fused_layers(fused):
                 states = [it for some in passes for it in self._states(some, planner, precision)]
-            return _gap(torch.cat(states), torch.cat(self._plain))
+            return gap_between(torch.cat(states), torch.cat(self._plain))
 
         try:
             gap = gap_with(fused)
             # Some models round more than others, and the fused layers answer only for what they add to that.
             is_close = gap <= split_tolerance(self.model, precision) or gap <= 2 * gap_with(FusedLayers())
         except Exception as error:  # as where a layer needs its input in the type that its norm gave
-            return _reason(error)
+            return reason_of(error)
         return None if is_close else f"its output would be off by {gap:.1e}"
 
     def _alone(self, sequences: Sequence[Ids]) -> list[Tensor]:
@@ -155,11 +155,11 @@ class Trial:
             return planner.mixing == "branches"  # which an unknown scan would cross, unlike the rows of paths
 
 
-def _reason(error: Exception) -> str:
+def reason_of(error: Exception) -> str:
     return one_line(error)[:200] if isinstance(error, NotImplementedError) else f"it raises {error!r:.200}"
 
 
-def _gap(states: Tensor, expected: Tensor) -> float:
+def gap_between(states: Tensor, expected: Tensor) -> float:
     """Return the mean relative error of a token. NaN counts only where the plain computation has none."""
     is_known = expected.isfinite()
     errors = (states - expected).where(is_known, 0).norm(dim=-1) / (expected.where(is_known, 0).norm(dim=-1) + 1e-30)
