@@ -17,7 +17,7 @@ from truestep.config.training import Seq2SeqTrainingArguments, TrainingArguments
 from truestep.errors import InputError, NonFiniteError, TruestepError
 
 if TYPE_CHECKING:
-    from truestep import losses
+    from truestep import losses, rewards
     from truestep.compat.completion_only import DataCollatorForCompletionOnlyLM
     from truestep.compat.parser import TrlParser
     from truestep.losses.preference import Answers
@@ -74,6 +74,7 @@ __all__ = [
     "get_peft_config",
     "get_quantization_config",
     "losses",
+    "rewards",
 ]
 
 # These import torch, which takes seconds that `truestep --help` should not.
@@ -99,8 +100,8 @@ _LAZY_MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "losses":
-        return import_module("truestep.losses")
+    if name in ("losses", "rewards"):
+        return import_module(f"truestep.{name}")
     if name in _LAZY_MODULES:
         return getattr(import_module(_LAZY_MODULES[name]), name)
     raise AttributeError(f"module 'truestep' has no attribute {name!r}")

@@ -56,7 +56,7 @@ def compare_in_mode(
         expected = expected or (loss, gradients)
         errors = (found - wanted for found, wanted in zip(gradients, expected[1], strict=True))
         gaps = ratio(abs(loss - expected[0]), abs(expected[0])), ratio(norm(errors), norm(expected[1]))
-        outcomes.append(Outcome(variant.name, len(variant.batches), loss, *gaps))
+        outcomes.append(Outcome(variant.name, sum(not it.known for it in variant.batches), loss, *gaps))
     return outcomes
 
 

@@ -86,7 +86,7 @@ class PolicyObjective(SequenceObjective[Args]):
 
     @property
     def splitter(self) -> RolloutSplitter:
-        return RolloutSplitter(**vars(super().splitter), group_size=self.args.num_generations)
+        return RolloutSplitter(**vars(super().splitter))
 
     def prepare(self, batches: list[MicroBatch], processes: Processes) -> list[MicroBatch]:
         return [replace(it, known=self._without_a_pass(it.inputs)) if it.known and it.inputs else it for it in batches]

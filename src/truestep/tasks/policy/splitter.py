@@ -15,14 +15,13 @@ from truestep.scoring.planner import Budget, SequenceBatch
 from truestep.tasks.policy.rollouts import Rollout
 from truestep.tasks.sequences.splitter import SequenceSplitter
 
+_ON_A_CPU = 2048  # tokens in a pass, unless the batch size implies more
 _STAND_IN = TokenSequence(np.arange(8), np.arange(8) >= 6)
 
 
 @dataclass(frozen=True)
 class RolloutSplitter(SequenceSplitter):
     """Each micro-batch also counts its rollouts' `shares` of the divisor, and their `uncertain_tokens`."""
-
-    group_size: int = 1
 
     def __call__(self, examples: Sequence[Any], batch_size: int) -> list[MicroBatch]:
         rollouts: Sequence[Rollout] = examples
@@ -58,10 +57,8 @@ class RolloutSplitter(SequenceSplitter):
         """Take as many tokens as there is room for, since each further pass reads the shared prefix again."""
         if self.token_budget or self.device.type != "cpu":
             return Budget(super().budget(longest, batch_size).most)
-        implied = batch_size * longest
-        return Budget(
-            max(min(implied, self.room or implied), super().budget(longest, batch_size * self.group_size).most)
-        )
+        most = max(batch_size * longest, _ON_A_CPU)
+        return Budget(min(most, self.room or most))
 
     def halves(self, batch: MicroBatch) -> list[MicroBatch]:
         return [] if batch.known else super().halves(batch)

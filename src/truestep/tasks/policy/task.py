@@ -90,7 +90,9 @@ class PolicyTask(ReferencedTask[Any], Generic[Args]):
         return np.array(self.args.reward_weights or [1.0] * len(self.rewards.names))
 
     def examples(self, dataset: object, name: str, use: Use) -> ExampleSet:
-        return tokenised_prompts(self.lm.tokenising, self.args, dataset, name, "eval" if use == "predict" else use)
+        examples = tokenised_prompts(self.lm.tokenising, self.args, dataset, name, "eval" if use == "predict" else use)
+        self.rewards.expect(examples, name, may_gain_columns=self.rollout_func is not None)
+        return examples
 
     def sampler(self, examples: ExampleSet) -> Sampler:
         args, count = self.args, examples.count
@@ -187,7 +189,6 @@ class PolicyTask(ReferencedTask[Any], Generic[Args]):
     def rated_by(self, scorer: Scorer, rollouts: Sequence[Rollout]) -> dict[Rollout, Rated]:
         args, device = self.args, self.precision.device
         splitter = RolloutSplitter(scorer.planner, device, args.max_tokens_per_micro_batch, room=self._room)
-        splitter = replace(splitter, group_size=args.num_generations)
         return rated(rollouts, scorer, args.temperature, splitter, args.per_device_train_batch_size, self.processes)
 
     def with_log_probs(self, rollouts: list[Rollout], wanted: Sequence[Rollout]) -> list[Rollout]:
