@@ -70,6 +70,14 @@ class PolicyArguments(SyncArguments, SamplingArguments):
         return self._generation_size // self._step_size * self.num_iterations
 
     @property
+    def _eval_group_size(self) -> int:
+        return self.num_generations_eval or self.num_generations
+
+    @property
+    def _has_entropy_bonus(self) -> bool:
+        return False
+
+    @property
     def _epsilon_high(self) -> float:
         return self.epsilon if self.epsilon_high is None else self.epsilon_high
 

@@ -52,6 +52,7 @@ class Loader:
     processes: Processes
     collect: Callable[[list[Any]], list[Any]] | None = None
     """Turns the examples that a step has drawn into those that it trains on."""
+    before_collecting: Callable[[], object] = lambda: None
     worker_options: dict[str, Any] = field(default_factory=dict)
     rotates: bool = False
     """Whether to rotate the rank that gets a step's first micro-batch, which balances an evaluation."""
@@ -109,6 +110,7 @@ class Loader:
         for position, (selection, after) in enumerate(self._selections(epoch, start, bookmark), start):
             seeds = self.seed, epoch, position
             if self.collect:
+                self.before_collecting()
                 with seeded(*seeds):
                     selection = self.collect(self.examples.fetch(selection))
             yield (seeds, selection, (self.processes.rank - dealt) % self.processes.size), after

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Generator
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import cast
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -87,9 +88,13 @@ class Loop:
         """Train from `position`, and return the whole run's summary, with the metrics that no row has had."""
         state, position = self.callbacks.state, self.position
         self._started = time.perf_counter() - position.seconds
+        begin_step = partial(self.callbacks.emit, "on_step_begin")
+        if collects := getattr(self.loader, "collect", None):  # sampling is part of the step
+            self.loader.before_collecting = begin_step
         with self._request.listening(), closing(self._steps()) as steps:
             for work, ahead in steps:
-                self.callbacks.emit("on_step_begin")
+                if not collects:
+                    begin_step()
                 result = self.stepper.take(self.before_step(work), state.global_step + 1, meanwhile=ahead.prepare)
                 self._advance(result, work)
                 self.callbacks.emit("on_step_end")

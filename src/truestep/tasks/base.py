@@ -156,7 +156,7 @@ class Task(ABC, Generic[Args]):
     def collect(self, examples: list[Any], *, training: bool) -> list[Any]:
         """Turn the examples that a step has drawn into those that it trains on, as by sampling from the model.
 
-        It runs once a step, outside the retries for memory and overflow, and in evaluation and `verify` without
+        It runs once a step, after `on_step_begin` and outside any retry, and in evaluation and `verify` without
         `training`. Every rank is given the whole step, under the same random seed, and must return the same.
         """
         return examples

@@ -15,8 +15,9 @@ from truestep.losses import policy
 from truestep.objective import Sums, Term
 from truestep.scoring.head import VocabularyHead
 from truestep.tasks.policy.advantages import Advantages, Values, of_grpo
-from truestep.tasks.policy.figures import with_means
-from truestep.tasks.policy.objective import Padded, PolicyObjective
+from truestep.tasks.policy.correction import correction
+from truestep.tasks.policy.objective import PolicyObjective
+from truestep.tasks.policy.padded import Padded
 from truestep.tasks.policy.rollouts import Rollout
 from truestep.tasks.policy.task import PolicyTask
 
@@ -32,7 +33,7 @@ class GRPOObjective(PolicyObjective[GRPOConfig]):
 
     def sums_of(self, batch: Padded) -> Sums:
         args, sums = self.args, Sums({})
-        losses = self._terms(batch, self.correction(batch, sums), sums)
+        losses = self._terms(batch, correction(batch, args, sums), sums)
         if args.off_policy_mask_threshold is not None:
             reported = batch.stored("reported_log_probs")
             sampled = (
@@ -55,11 +56,11 @@ class GRPOObjective(PolicyObjective[GRPOConfig]):
                 sums.losses["entropy"] = Term(-coefficient * (batch.entropies * kept).sum(), "uncertain_tokens")
         return sums
 
-    def _terms(self, batch: Padded, correction: Tensor | None, sums: Sums) -> Tensor:
+    def _terms(self, batch: Padded, corrections: Tensor | None, sums: Sums) -> Tensor:
         """Compute the term that `loss_type` names, and add its metrics to `sums`."""
         args, advantages = self.args, batch.advantages
         if args.loss_type == "vespo":
-            return self._vespo(batch, correction, sums)
+            return self._vespo(batch, corrections, sums)
         of_tokens = args.importance_sampling_level == "token"
         ratios = (batch.log_ratios if of_tokens else batch.mean(batch.log_ratios)).exp()
         if args.loss_type == "cispo":
@@ -71,14 +72,14 @@ class GRPOObjective(PolicyObjective[GRPOConfig]):
         else:
             terms = policy.clipped(ratios, advantages, 1 - args.epsilon, 1 + args._epsilon_high, args.delta)
             self.add_clip_metrics(batch, ratios.clamp(max=args.delta or torch.inf), sums, of_tokens=of_tokens)
-        return terms if correction is None else terms * correction
+        return terms if corrections is None else terms * corrections
 
-    def _vespo(self, batch: Padded, correction: Tensor | None, sums: Sums) -> Tensor:
+    def _vespo(self, batch: Padded, corrections: Tensor | None, sums: Sums) -> Tensor:
         """Here the correction is part of the completion's ratio, once, and what it masks has no term."""
         args, log_ratios = self.args, batch.log_ratios.clamp(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)
-        correction = torch.ones_like(batch.lengths) if correction is None else correction
-        is_kept = correction > 0
-        logs = correction.where(is_kept, 1).log()  # which is 0 on padding
+        corrections = torch.ones_like(batch.lengths) if corrections is None else corrections
+        is_kept = corrections > 0
+        logs = corrections.where(is_kept, 1).log()  # which is 0 on padding
         log_ratio = batch.total(log_ratios * is_kept) + (logs * batch.mask[:, : logs.shape[1]]).sum(1, keepdim=True)
         signs = (args.vespo_k_pos, args.vespo_lambda_pos), (args.vespo_k_neg, args.vespo_lambda_neg)
         weights = policy.vespo_weight(log_ratio, batch.advantages, *signs)
@@ -94,12 +95,7 @@ class GRPOTask(PolicyTask[GRPOConfig]):
     def advantages(self, rewards: Values, rollouts: list[Rollout]) -> tuple[Advantages, dict[str, float]]:
         return of_grpo(rewards, self.reward_weights, self.args), {}
 
-    def needs_pass(self, rollout: Rollout) -> bool:
-        return bool(self.args.beta or self.args._has_entropy_bonus)
-
-    def for_a_step(
-        self, rollouts: list[Rollout], whole: Sequence[Rollout], sums: Sums, training: bool
-    ) -> list[Rollout]:
+    def for_a_step(self, rollouts: list[Rollout], whole: Sequence[Rollout], training: bool) -> list[Rollout]:
         args = self.args
         if args.top_entropy_quantile < 1 or args.use_adaptive_entropy:
             rollouts = self._with_present_entropies(rollouts)
@@ -108,9 +104,16 @@ class GRPOTask(PolicyTask[GRPOConfig]):
             rollouts = [
                 it if it.entropies is None else replace(it, is_uncertain=it.entropies >= least) for it in rollouts
             ]
-        coefficient = self._entropy_coef(rollouts, sums, training) if args._has_entropy_bonus else 0.0
+        weight, was_low = self._bonus
+        if training and args.use_adaptive_entropy:
+            self._adapt(_entropies(rollouts))
         shares = self._shares(rollouts, whole)
-        return [replace(it, share=share, entropy_coef=coefficient) for it, share in zip(rollouts, shares, strict=True)]
+        return [
+            replace(it, share=share, entropy_coef=weight * was_low) for it, share in zip(rollouts, shares, strict=True)
+        ]
+
+    def step_metrics(self) -> dict[str, float]:
+        return {"entropy_coef": self._bonus[0]} if self.args._has_entropy_bonus else {}
 
     def before_steps(self, schedule: Schedule, checkpoint: Checkpoint | None) -> None:
         super().before_steps(schedule, checkpoint)
@@ -136,22 +139,19 @@ class GRPOTask(PolicyTask[GRPOConfig]):
         found = self.rated_by(self.current_scorer(), unknown)
         return [replace(it, entropies=found[it].entropies) if it in found else it for it in rollouts]
 
-    def _entropy_coef(self, rollouts: list[Rollout], sums: Sums, training: bool) -> float:
-        """Return the bonus's weight in this step. An adaptive one then moves, for the next."""
+    @property
+    def _bonus(self) -> tuple[float, bool]:
+        """The weight of the entropy bonus, and whether it applies."""
         args = self.args
-        weight, was_low = (
-            (self._adapted or (args.entropy_coef, False)) if args.use_adaptive_entropy else (args.entropy_coef, True)
-        )
-        following = weight
-        if training and args.use_adaptive_entropy:
-            entropies = _entropies(rollouts)
-            is_low = float(entropies.sum() / max(1, entropies.size)) <= args.entropy_target
-            raised, lowered = weight + args.entropy_coef_delta, weight - args.entropy_coef_delta
-            following = min(raised, args.entropy_coef_max) if is_low else max(lowered, args.entropy_coef_min)
-            self._adapted = following, is_low
-        if training:
-            with_means(sums, {"entropy_coef": following})
-        return weight * was_low
+        return (self._adapted or (args.entropy_coef, False)) if args.use_adaptive_entropy else (args.entropy_coef, True)
+
+    def _adapt(self, entropies: Values) -> None:
+        """Move the weight for the next step, by this one's entropy."""
+        args, (weight, _) = self.args, self._bonus
+        if entropies.sum() / max(1, entropies.size) <= args.entropy_target:
+            self._adapted = min(weight + args.entropy_coef_delta, args.entropy_coef_max), True
+        else:
+            self._adapted = max(weight - args.entropy_coef_delta, args.entropy_coef_min), False
 
 
 def _entropies(rollouts: list[Rollout]) -> Values:

@@ -60,7 +60,7 @@ class PolicyTrainer(AsInTrl, BaseTrainer):
     @property
     def num_generations_eval(self) -> int:
         """The completions of each prompt in evaluation."""
-        return self.args.num_generations_eval or self.args.num_generations
+        return self._task.args._eval_group_size
 
     @property
     def chat_template_kwargs(self) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def of_grpo(rewards: Values, weights: Values, args: GRPOConfig) -> Advantages:
     """Take each reward's distance from its group's mean. `rewards` is [group, completion, function]."""
     if args.multi_objective_aggregation == "normalize_then_sum":
         standard = centred(rewards, 1) / (deviation(rewards, 1) + _EPSILON)
-        totals = np.where(np.isnan(rewards).all(-1), np.nan, np.nansum(standard * weights, -1))
+        totals = weighted_sum(np.where(np.isnan(rewards), np.nan, np.nan_to_num(standard)), weights)
         distances, spread = centred(totals), deviation(totals)
     else:
         totals = weighted_sum(rewards, weights)
@@ -46,7 +46,8 @@ def of_grpo(rewards: Values, weights: Values, args: GRPOConfig) -> Advantages:
 def of_rloo(rewards: Values, weights: Values, penalties: Values, args: RLOOConfig) -> Advantages:
     """Take each reward's distance from the mean of its siblings', after a penalty for each [group, completion]."""
     totals = weighted_sum(rewards, weights)
-    totals = (np.clip(totals, *args.reward_clip_range) if args.reward_clip_range else totals) - penalties
+    least, most = args.reward_clip_range or (-np.inf, np.inf)
+    totals = totals.clip(least, most) - penalties
     counts = _count(totals, 1)
     values = centred(totals, 1) * counts / np.where(counts > 1, counts - 1, np.nan)
     if args.normalize_advantages:

@@ -12,4 +12,5 @@ _WITHOUT_A_LIMIT = 1024
 class BudgetingWithCompletions(Budgeting):
     @cached_property
     def _longest(self) -> int:
-        return super()._longest + (self.args.max_completion_length or _WITHOUT_A_LIMIT)
+        limit = (self.args.generation_kwargs or {}).get("max_new_tokens", self.args.max_completion_length)
+        return super()._longest + (limit or _WITHOUT_A_LIMIT)

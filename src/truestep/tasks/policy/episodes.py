@@ -49,7 +49,7 @@ class Episode:
         written = np.concatenate([it.completion for it in self.turns])
         return Attempt(row.origin, {**(row.source or {}), **self.extra}, self.turns[0].prompt, written)
 
-    def rollout(self, origin: str, group: int, *, is_trained: bool = True) -> Rollout:
+    def rollout(self, origin: str, group: int, *, is_trained: bool) -> Rollout:
         sequences = tuple(
             TokenSequence(np.concatenate([prompt, completion]), np.pad(is_own, (len(prompt), 0)))
             for prompt, completion, is_own in self.turns
@@ -58,6 +58,17 @@ class Episode:
         tokens = sum(len(it.prompt) + len(it.completion) for it in self.turns)
         scores: Any = self.scores if sequences else {}
         return Rollout(sequences, origin, group=group, tokens=tokens, **scores)
+
+
+def rollouts_from(
+    rows: Sequence[Example], episodes: Sequence[Episode], *, masks_truncated: bool = False
+) -> list[Rollout]:
+    """Make the examples of a group of episodes for each row."""
+    size = len(episodes) // len(rows)
+    return [
+        it.rollout(rows[at // size].origin, at // size, is_trained=not (masks_truncated and it.is_truncated))
+        for at, it in enumerate(episodes)
+    ]
 
 
 def rolled_out(
@@ -71,7 +82,7 @@ def rolled_out(
     """Call the function on each rank's share of the rows, which has whole groups if there are enough."""
     unit = group_size if len(rows) >= group_size * processes.size else 1
     own = np.array_split(np.arange(len(rows)).reshape(-1, unit), processes.size)[processes.rank].flatten()
-    share, cause = [rows[at] for at in own], None
+    share, cause = [rows[at] for at in own.tolist()], None
     outcome: list[Episode] | str = []
     try:
         if share:

@@ -1,73 +1,25 @@
-"""What the objectives of GRPO and RLOO share: rollouts as padded tensors, and the correction for a user's sampler."""
+"""What the objectives of GRPO and RLOO share: the temperature, and rollouts that get no pass."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from truestep.config.policy import PolicyArguments
 from truestep.distributed.base import Processes
-from truestep.models.devices import sent_to
 from truestep.objective import MicroBatch, Sums, Term
 from truestep.scoring.head import VocabularyHead
 from truestep.scoring.planner import SequenceBatch
 from truestep.scoring.scorer import Routing
 from truestep.scoring.scores import TokenScores
-from truestep.tasks.policy.rollouts import Rollout
+from truestep.tasks.policy.padded import Padded
 from truestep.tasks.policy.splitter import RolloutSplitter, rollouts_of
 from truestep.tasks.sequences.objective import Scored, SequenceObjective
 
 Args = TypeVar("Args", bound=PolicyArguments)
-
-
-class Padded:
-    """A micro-batch of rollouts, as tensors: [completion, token], padded with zeros, or else [completion, 1]."""
-
-    def __init__(self, rollouts: Sequence[Rollout], log_probs: Tensor, entropies: Tensor | None) -> None:
-        self.rollouts, self._counts = rollouts, [it.trained_count for it in rollouts]
-        self._device, self.token_count = log_probs.device, len(log_probs)
-        self.log_probs, self.mask = self._padded(log_probs), self._padded(torch.ones_like(log_probs))
-        self.entropies = None if entropies is None else self._padded(entropies)
-        self.advantages = sent_to(self._device, [[it.advantage] for it in rollouts], torch.float32)
-        self.lengths = self.mask.sum(1, keepdim=True)
-
-    def stored(self, name: str) -> Tensor | None:
-        """Arrange a field that the rollouts have for each token, or None if they lack it."""
-        arrays = [getattr(it, name) for it in self.rollouts if it.sequences]
-        if not arrays or any(it is None for it in arrays):
-            return None
-        return self._padded(sent_to(self._device, np.concatenate(arrays), torch.float32))
-
-    @cached_property
-    def old_log_probs(self) -> Tensor:
-        """The log-probs at sampling. While the weights are the same, they are exactly the present ones."""
-        old = None if self.rollouts[0].is_fresh else self.stored("log_probs")
-        return self.log_probs.detach() if old is None else old
-
-    @cached_property
-    def log_ratios(self) -> Tensor:
-        return self.log_probs - self.old_log_probs
-
-    def total(self, values: Tensor) -> Tensor:
-        """Sum each completion's tokens."""
-        return (values * self.mask).sum(1, keepdim=True)
-
-    def mean(self, values: Tensor) -> Tensor:
-        return self.total(values) / self.lengths.clamp(min=1)
-
-    def metric(self, values: Tensor, *, of_tokens: bool = True) -> tuple[Tensor, float]:
-        """Make a metric that is a mean over tokens, or else over completions."""
-        values = values.detach().float()
-        return (self.total(values).sum(), self.token_count) if of_tokens else (values.sum(), len(self.rollouts))
-
-    def _padded(self, values: Tensor) -> Tensor:
-        return pad_sequence(list(values.split(self._counts)), batch_first=True)
 
 
 @dataclass(frozen=True)
@@ -100,35 +52,6 @@ class PolicyObjective(SequenceObjective[Args]):
 
     def score(self, batch: SequenceBatch, head: Any) -> tuple[Scored[Any], list[Routing]]:
         return SequenceObjective.score(replace(self, reference=None), batch, head)
-
-    def correction(self, batch: Padded, sums: Sums) -> Tensor | None:
-        """Give the weights that undo a user's sampler's difference from the policy, and add their metrics to `sums`."""
-        args, reported = self.args, batch.stored("reported_log_probs")
-        if reported is None or not args.vllm_importance_sampling_correction or not batch.rollouts[0].needs_pass:
-            return None
-        gaps, is_known = (batch.old_log_probs - reported).nan_to_num(0.0), batch.mask * ~reported.isnan()
-        of_tokens, clips = (
-            args.vllm_importance_sampling_mode.startswith("token"),
-            "truncate" in args.vllm_importance_sampling_mode,
-        )
-        raw = (gaps if of_tokens else batch.total(gaps)).exp()
-        least, most = args.vllm_importance_sampling_clip_min or 0.0, args.vllm_importance_sampling_clip_max or torch.inf
-        is_outside = (raw < least) | (raw > most)
-        weights = raw.clamp(least, most) if clips else raw.masked_fill(is_outside, 0)
-
-        known_count = sum(int(np.isfinite(it.reported_log_probs).sum()) for it in batch.rollouts)  # type: ignore[arg-type]
-        sums.metrics["sampling/sampling_logp_difference/mean"] = (gaps.abs() * is_known).sum(), known_count
-        sums.extremes["sampling/sampling_logp_difference/max"] = gaps.abs().max(), "max"
-        sums.metrics["sampling/frac_modified_importance_sampling_ratio"] = batch.metric(is_outside, of_tokens=of_tokens)
-        is_padding = batch.mask == 0 if of_tokens else torch.zeros_like(is_outside)
-        for name, values in (
-            ("sampling/importance_sampling_ratio", weights),
-            ("sampling/raw_importance_sampling_ratio", raw),
-        ):
-            sums.metrics[f"{name}/mean"] = batch.metric(values, of_tokens=of_tokens)
-            sums.extremes[f"{name}/min"] = values.masked_fill(is_padding, torch.inf).min(), "min"
-            sums.extremes[f"{name}/max"] = values.masked_fill(is_padding, 0).max(), "max"
-        return weights
 
     def add_clip_metrics(self, batch: Padded, ratios: Tensor, sums: Sums, *, of_tokens: bool) -> None:
         """Add the shares of the ratios that the clip has taken the gradient from."""

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from truestep.config.policy import PolicyArguments
-from truestep.tasks.policy.advantages import Values, centred
+from truestep.tasks.policy.advantages import Values, centred, mean
 from truestep.tasks.policy.rollouts import Rollout
 from truestep.tasks.policy.scoring import Rated
 
 log = logging.getLogger(__name__)
 
-_WIDEST_GAP = 0.3  # between log-probs, on average; another engine in half precision is ten times closer
+_WIDEST_GAP = 0.3  # between log-probs, on average, which is far more than rounding explains
 
 
 class Signs:
@@ -57,8 +57,9 @@ class Signs:
         return is_due and any(np.isfinite(it).any() for it in reported)
 
     def check_log_probs(self, found: Mapping[Rollout, Rated]) -> None:
-        gaps = np.concatenate([np.abs(it.log_probs - rollout.reported_log_probs) for rollout, it in found.items()])
-        if (gap := gaps[np.isfinite(gaps)].sum() / max(1, np.isfinite(gaps).sum())) > _WIDEST_GAP:
+        pairs = ((it.log_probs, rollout.reported_log_probs) for rollout, it in found.items())
+        gaps = np.concatenate([np.abs(own - theirs) for own, theirs in pairs if theirs is not None])
+        if (gap := mean(gaps).item()) > _WIDEST_GAP:
             self._warn(
                 "log-probs",
                 f"The logprobs from rollout_func are off from the policy's by {gap:.2g} a token, so the importance "
