@@ -35,7 +35,9 @@ def with_tokens(dataset: object, examples: ExampleSet | None) -> Any:
     if not isinstance(examples, Tokenised | StreamedExamples) or isinstance(dataset, Table):
         return dataset
     if examples.as_seen is None:
-        if isinstance(examples, StreamedExamples) or examples.table.is_stream:
+        if examples.recipe.is_of_prompts:  # as in TRL, they get no tokens
+            examples.as_seen = _file_rows(as_given(dataset), examples.table)
+        elif isinstance(examples, StreamedExamples) or examples.table.is_stream:
             examples.as_seen = _stream_with_tokens(as_given(dataset), examples.table, examples.recipe)
         else:
             examples.as_seen = _table_with_tokens(as_given(dataset), examples)
@@ -55,6 +57,14 @@ def places_of_rows(examples: ExampleSet) -> Sequence[Sequence[int]] | None:
         return None
     places, table = places_by_row(examples.items), examples.table
     return [places.get(index, []) for index in range(table.count or sum(1 for _ in _rows_of(table)))]
+
+
+def _file_rows(dataset: object, table: Table) -> Any:
+    """Show the rows in place of the names of files."""
+    if table.is_stream or dataset is table.parts[0].source:
+        return dataset
+    kind = _FileRows if isinstance(dataset, str | os.PathLike) else _Rows
+    return kind(dataset, list(_rows_of(table)), lambda *_: {})
 
 
 def _table_with_tokens(dataset: Any, examples: Tokenised) -> Any:

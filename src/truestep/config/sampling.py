@@ -56,9 +56,11 @@ class SamplingArguments(LanguageModelArguments, TrainingArguments):
     repetition_penalty: float = setting(1.0, "Above 1, makes the tokens that a sequence has less likely.", above=0)
     generation_kwargs: dict[str, Any] | None = setting(None, "Further options of sampling, as `generate` names them.")
     chat_template_kwargs: dict[str, Any] | None = setting(None, "Passed to the chat template with each prompt.")
-    log_completions: bool = setting(False, "Print sampled completions at each log, and send them to the trackers.")
+    log_completions: bool = setting(
+        False, "At each log, print the latest completions, store them and send them to W&B."
+    )
     num_completions_to_print: int | None = setting(None, "How many of those are printed. Unset: all.", least=0)
-    log_unique_prompts: bool = setting(False, "Send the trackers only one completion of each prompt.")
+    log_unique_prompts: bool = setting(False, "Send W&B only one completion of each prompt.")
     shuffle_dataset: bool | None = setting(True, "False stands for train_sampling_strategy='sequential'.")
     disable_dropout: bool = setting(False, "Turn dropout off in training, as it always is in sampling.")
     remove_unused_columns: bool = setting(False, "Has no effect: there is no collator.")

@@ -15,7 +15,6 @@ from truestep.config.base import raise_all
 from truestep.config.grpo import GRPOConfig
 from truestep.config.rloo import RLOOConfig
 from truestep.config.sampling import NO_BATCHES
-from truestep.data.sets import ExampleSet
 from truestep.distributed.joining import on_all_processes
 from truestep.engine.callbacks import Callback
 from truestep.errors import InputError, refuse_unsupported
@@ -113,9 +112,6 @@ class PolicyTrainer(AsInTrl, BaseTrainer):
     def compute_loss(self, *_: Any, **__: Any) -> Any:
         """Refuse, as there is no loss of a batch alone."""
         raise InputError(f"compute_loss cannot be called: {NO_BATCHES}. Use evaluate.")
-
-    def _as_seen(self, dataset: object, examples: ExampleSet | None) -> Any:
-        return dataset
 
     def _take_assignments(self) -> None:
         self._refuse_own_code()
