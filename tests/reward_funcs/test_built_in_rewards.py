@@ -14,6 +14,8 @@ from support.text import assistant
 from truestep import InputError, rewards
 from truestep.rollout.reward_names import RewardFinder
 
+GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k_test.jsonl"
+
 
 @pytest.fixture(autouse=True)
 def _own_imports(monkeypatch, tmp_path):
@@ -62,6 +64,15 @@ def test_the_final_number_is_read_by_value(text, number):
     expected = [None if it is None else float(it == number) for it in answers]
     for completion in (text, [assistant(text)]):
         assert judge(completions=[completion] * 6, gold=answers) == expected
+
+
+def test_gsm8ks_answers_are_read_as_its_own_grader_reads_them():
+    if not GSM8K.exists():
+        pytest.skip("needs the public data in ../shared/data")
+    answers = [json.loads(it)["answer"] for it in GSM8K.read_text("utf-8").splitlines()]
+    numbers, judge = [int(it.split("#### ")[1].replace(",", "")) for it in answers], rewards.final_number()
+    assert set(judge(completions=[f"It is {it:,}." for it in numbers], answer=answers)) == {1}
+    assert set(judge(completions=[f"It is {it + 1}." for it in numbers], answer=answers)) == {0}
 
 
 def test_an_answer_without_a_number_is_named():

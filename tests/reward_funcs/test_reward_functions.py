@@ -12,7 +12,7 @@ import torch
 
 from support.judging import attempts, rewards_of, texts_of
 from support.processes import outcomes, values
-from support.text import assistant
+from support.text import assistant, tokenizer
 from truestep.data.examples import Example
 from truestep.data.sets import Prepared
 from truestep.distributed.joining import join
@@ -47,6 +47,18 @@ def test_a_function_gets_trls_keywords_with_one_entry_a_completion(chat):
     }
     np.testing.assert_array_equal(judged.rewards, [[1], [np.nan], [0.5], [1]])
     assert judged.completions == texts
+
+
+def test_a_tokenizers_response_template_parses_the_message():
+    tok, [made] = tokenizer(), attempts(1, 1, chat=True)
+    if not hasattr(tok, "response_template"):
+        pytest.skip("needs a transformers with response templates")
+    fields = {"thinking": {"open": "<think>", "close": "</think>"}, "content": {"close": "<|close|>"}}
+    tok.response_template = {"defaults": {"role": "assistant"}, "start_anchor": "assistant\n", "fields": fields}
+    prompt = tok.apply_chat_template(made.row["prompt"], add_generation_prompt=True, return_dict=True).input_ids
+    made = made._replace(prompt_ids=np.array(prompt), completion_ids=np.array(tok("<think>a</think>b</s>").input_ids))
+    judged = rewards_of(sizes, tok=tok).score([made], 1)
+    assert judged.completions == [[assistant("b") | {"thinking": "a"}]]
 
 
 def test_names_are_trls_and_never_the_same():
@@ -175,7 +187,7 @@ def test_columns_are_checked_on_the_dataset_and_a_batch_may_lack_one():
     with pytest.raises(InputError, match="eval_dataset: the reward function '<lambda>' needs 'hint'"):
         made.expect(Prepared(examples[:1]), "eval_dataset")
     made.expect(Prepared(examples[:1]), "eval_dataset", may_gain_columns=True)
-    made.expect(Prepared(examples), "train_dataset")
+    made.expect(Prepared(examples[1:]), "train_dataset")
     assert made.score(attempts(1), 4).rewards.tolist() == [[1, 0]] * 4
 
 

@@ -1,5 +1,8 @@
 """Reward models as rewards, against the plain model and what `RewardTrainer` computed."""
 
+from functools import partial
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -41,6 +44,43 @@ def test_a_loaded_model_gives_its_plain_rewards(family, chat):
     assert (rewards.functions, rewards.processing_classes, model.training) == ([model], [tok], True)
     np.testing.assert_allclose(found, plain(model.eval(), made, tok, mood="rain"), atol=1e-5)
     assert found[0] == found[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chat", [False, True])
+def test_rewards_and_names_are_trls(chat, model_folder):
+    """Plain text is alike because this tokenizer adds nothing, and its EOS is the pad token."""
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    made, given = (
+        attempts(chat=chat),
+        [saved("judge"), partial(lambda number, by, **_: [it * by for it in number], by=2)],
+    )
+    judged, data = (ours := rewards_of(given)).score(made, 4), [it.row for it in made]
+    args = trl.GRPOConfig("out", bf16=False, report_to="none")
+    theirs = trl.GRPOTrainer(model_folder, list(given), args, datasets.Dataset.from_list(data))
+    ids = [it.completion_ids.tolist() for it in made]
+    expected = theirs._calculate_rewards(data, [it["prompt"] for it in data], judged.completions, ids)
+    np.testing.assert_allclose(judged.rewards, expected, atol=1e-5)
+    assert ours.names == theirs.reward_func_names
+
+
+def test_a_template_prints_the_date_of_the_models_training():
+    made, model = attempts(1, chat=True), classifier()
+    saved("judge", model, tokenizer("{{ strftime_now('%Y') }}" + CHATML))
+    Path("judge/run.json").write_text('{"settings": {}, "template_date": "1999-01-02"}')
+    expected = plain(model, made, tokenizer("1999" + CHATML))
+    np.testing.assert_allclose(rewards_of("judge").score(made, 4).rewards, expected, atol=1e-5)
+
+
+def test_a_pass_that_runs_out_of_memory_is_halved():
+    def fail(_, given):
+        if given[0].numel() > 70:
+            raise torch.OutOfMemoryError
+
+    rewards, made = rewards_of(model := classifier(), tokenizer()), attempts()
+    expected = plain(model, made, tokenizer())
+    model.get_input_embeddings().register_forward_pre_hook(fail)
+    np.testing.assert_allclose(rewards.score(made, 4).rewards, expected, atol=1e-5)
 
 
 def test_a_prompt_is_read_once():

@@ -2,45 +2,20 @@
 
 import json
 import os
-import shutil
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
-from playwright.sync_api import sync_playwright
 from transformers import TrainerCallback
 
 from support import distilling, kto, rewards
+from support.browser import MARKUP, PAINTED, opened
 from support.models import tiny_model
 from support.runs import trainer
 from support.tasks import task
 from support.text import rows, tokenizer, user
 from truestep import InputError
 from truestep.cli.main import main
-
-CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
-MARKUP = "</script><script>window.ran = 1</script><img src=x onerror='window.ran = 1'><!--"
-_PAINTED = """canvas => {
-    const pixels = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data;
-    return pixels.some((_, at) => at % 4 == 0 && pixels[at + 3] == 255 && Math.abs(pixels[at] - pixels[at + 2]) > 100);
-}"""
-
-
-@contextmanager
-def opened(path):
-    if not CHROMIUM:
-        pytest.skip("needs Chromium, on PATH or in CHROMIUM")
-    flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-    with sync_playwright() as playwright:
-        page, problems = playwright.chromium.launch(executable_path=CHROMIUM, args=flags).new_page(), []
-        page.on("pageerror", problems.append)
-        page.on("console", lambda message: problems.append(message.text))
-        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
-        page.goto(Path(path).absolute().as_uri())
-        page.wait_for_timeout(100)
-        yield page
-        assert (problems, page.evaluate("window.ran")) == ([], None)
 
 
 def dpo(**options):
@@ -64,7 +39,7 @@ def test_a_runs_report_draws_its_charts_and_shows_text_as_text():
             "train: lengths",
         }
         assert titles < set(cards.locator("h3").all_text_contents())
-        assert all(canvas.evaluate(_PAINTED) for canvas in cards.locator("canvas").all())
+        assert all(canvas.evaluate(PAINTED) for canvas in cards.locator("canvas").all())
         assert page.locator("h1").text_content() == page.locator(".prompt").text_content() == MARKUP
         assert page.locator(".card:has(.prompt) th").all_text_contents() == ["step 2", "step 4"]
         assert "4 of 4" in page.locator(".figures").text_content()
@@ -91,7 +66,7 @@ def test_each_method_has_charts_of_its_own(build, titles):
     with opened("out/report.html") as page:
         cards = page.locator("main > .grid .card").filter(has=page.locator("canvas"))
         assert titles < set(cards.locator("h3").all_text_contents())
-        assert all(canvas.evaluate(_PAINTED) for canvas in cards.locator("canvas").all())
+        assert all(canvas.evaluate(PAINTED) for canvas in cards.locator("canvas").all())
 
 
 def test_two_runs_are_overlaid_with_the_settings_that_differ():

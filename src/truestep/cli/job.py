@@ -54,6 +54,16 @@ class Job:
     dataset_test_split: str | None = setting(None, "The split to evaluate on, of `eval_data` or else of `data`.")
     dataset_streaming: bool = setting(False, "Read a hub dataset as the steps reach it. Needs `max_steps`.")
     ref_model: str | None = setting(None, "Hub name or folder of the reference. Unset: the model as it starts.")
+    reward_funcs: list[str] | None = setting(
+        None,
+        "Rewards, each as file.py:name, package.module.name, a reward model, or a built-in: final_number, "
+        "\"final_number('column')\", \"pattern('regex')\" or 'length(tokens)'.",
+    )
+    reward_model_name_or_path: str | None = setting(None, "Hub name or folder of a reward model, as the first reward.")
+
+    @property
+    def rewards(self) -> list[str]:
+        return [*filter(None, [self.reward_model_name_or_path]), *(self.reward_funcs or ())]
 
     def run(self) -> int:
         from truestep.cli.inputs import check_limits

@@ -13,6 +13,7 @@ class Method(NamedTuple):
     tokenised: str
     """The function that turns rows into examples, as `module:name`, since importing it takes seconds."""
     has_reference: bool = False
+    has_rewards: bool = False
 
     @property
     def trainer(self) -> type:
@@ -49,7 +50,21 @@ METHODS = {
     "distill": Method(
         truestep.DistillationConfig,
         "distillation",
-        "Train a student towards a teacher's distribution, on given text.",
+        "Train a student towards a teacher's distribution, on given text or its own samples.",
         "truestep.tasks.distillation:tokenised",
+    ),
+    "grpo": Method(
+        truestep.GRPOConfig,
+        "GRPO",
+        "Train on sampled completions, by how each one's reward compares with its group's.",
+        "truestep.tasks.sequences.prompts:tokenised_prompts",
+        has_rewards=True,
+    ),
+    "rloo": Method(
+        truestep.RLOOConfig,
+        "RLOO",
+        "Train on sampled completions by REINFORCE, with the other completions' reward as the baseline.",
+        "truestep.tasks.sequences.prompts:tokenised_prompts",
+        has_rewards=True,
     ),
 }

@@ -32,7 +32,8 @@ def parse(arguments: Sequence[str]) -> Job | Inspect | Merge | Report:
             given[name] = value[0]
     problems = list(unknown_flags(unknown, [f"--{name}" for name in flags_of(command)], f"`truestep {command}`"))
     if command in METHODS:
-        return _job(command, _with_recipe(given, flags_of(command), problems), problems, verifies)
+        values = _with_recipe(given, flags_of(command), problems)
+        return _job(command, values, problems, verifies, needs_rewards=METHODS[command].has_rewards)
     raise_all(problems)
     if command == "inspect":
         return _inspection(given)
@@ -46,13 +47,17 @@ def _with_recipe(given: dict[str, Any], names: Collection[str], problems: list[s
     return {name: value for name, value in recipe.values.items() if name in names} | given
 
 
-def _job(command: str, values: dict[str, Any], problems: list[str], verifies: bool = False) -> Job:
+def _job(
+    command: str, values: dict[str, Any], problems: list[str], verifies: bool = False, *, needs_rewards: bool = False
+) -> Job:
     """Build a job, or raise `problems` together with all that are found in the values."""
 
     def built(kind: type, names: Collection[str]) -> Any:
         return attempt(problems, kind, **{name: values.pop(name) for name in list(values) if name in names})
 
-    required = () if problems else ("model",) if values.get("datasets") else ("model", "data")  # one may be misspelt
+    required = [] if problems else ["model"] if values.get("datasets") else ["model", "data"]  # one may be misspelt
+    if required and needs_rewards and not values.get("reward_model_name_or_path"):
+        required.append("reward_funcs")
     of_job = [name for name in declared_fields(Job) if name in flags_of(command)]
     own = {name: value for name in of_job if (value := values.pop(name, None)) is not None}
     job_values = attempt(problems, _taken, Job, own, required) or {}
@@ -96,9 +101,9 @@ def _inspection(given: dict[str, Any]) -> Inspect:
     raise_all(problems)
     if isinstance(loss := values.get("loss_type"), list) or loss in get_args(LossName):
         takes["sft"].discard("loss_type")
-    elif loss in list(choices_of(kind_of(flags_of("kto")["loss_type"]))):
-        takes["sft"].discard("loss_type")
-        takes["dpo"].discard("loss_type")
+    elif owner := next((it for it in ("kto", "grpo") if loss in choices_of(kind_of(flags_of(it)["loss_type"]))), None):
+        for other in takes.keys() - {owner}:
+            takes[other].discard("loss_type")
     method = method or method_of(set(values), takes)
     return Inspect(lambda command: _job(command, dict(values), []), method, **own)
 

@@ -44,17 +44,20 @@ _CLASSES: dict[str, tuple[type, ...]] = {
     "report": (Report,),
 }
 ALIASES = {"model_name_or_path": "model", "dataset_name": "data", "teacher_model": "teacher_model_name_or_path"}
+_OF_REWARDS = ("reward_funcs", "reward_model_name_or_path")
 _SHOWN_FIRST = (
     *(
         "model",
         "teacher_model_name_or_path",
+        *_OF_REWARDS,
         "data",
         "output_dir",
         "eval_fraction",
         "learning_rate",
         "num_train_epochs",
     ),
-    *("per_device_train_batch_size", "global_batch_size", "max_length", "beta", "use_peft", "resume_from_checkpoint"),
+    *("per_device_train_batch_size", "global_batch_size", "num_generations", "max_completion_length", "max_length"),
+    *("beta", "use_peft", "resume_from_checkpoint"),
 )
 _ABOUT_DATA = ("max_length", "truncation_mode", "columns", "encoding", "as_chat", "chat_template_path", "on_bad_row")
 _METAVARS: dict[object, str] = {bool: "true|false", int: "N", float: "X", dict: "JSON"}
@@ -66,6 +69,8 @@ def flags_of(command: str) -> dict[str, Field]:
     flags = {field.name: field for field in fields} | {field.name: field for field in fields if field in declarations}
     if command in METHODS and not METHODS[command].has_reference:
         del flags["ref_model"]
+    if command in METHODS and not METHODS[command].has_rewards:
+        flags = {name: field for name, field in flags.items() if name not in _OF_REWARDS}
     return flags
 
 
@@ -102,6 +107,7 @@ def _add_training_flags(command: _Parser, method: str) -> None:
     command.description = f"{command.description} Flags take _ or -, and override the --config file."
     left, job = flags_of(method), declared_fields(Job)
     models = "--model NAME --teacher_model NAME" if ALIASES["teacher_model"] in left else "--model NAME"
+    models += " --reward_funcs FILE.py:NAME" * METHODS[method].has_rewards
     command.usage = f"%(prog)s {models} --data FILE --output_dir DIR [--config run.yaml] [--any_setting VALUE]"
 
     def taken(names: Iterable[str]) -> list[Field]:
@@ -128,9 +134,15 @@ def _add_inspect_flags(command: _Parser) -> None:
     command.usage = (
         f"%(prog)s [{'|'.join(METHODS)}] --model NAME --data FILE [--columns prompt=Q,completion=A] [--json]"
     )
-    command.add_argument("method", nargs="?", choices=list(METHODS), default=None, help="Unset: sft, or dpo for pairs.")
+    command.add_argument(
+        "method",
+        nargs="?",
+        choices=list(METHODS),
+        default=None,
+        help="Unset: sft, or dpo for pairs, or grpo for prompts.",
+    )
     command.add_argument("--config", metavar="FILE", help="YAML file with the settings of a run.")
-    shown = {*declared_fields(Job), *declared_fields(Inspect), *_ABOUT_DATA} - {"ref_model"}
+    shown = {*declared_fields(Job), *declared_fields(Inspect), *_ABOUT_DATA} - {"ref_model", *_OF_REWARDS}
     for name, field in flags_of("inspect").items():
         _add_flags(command, [field], is_hidden=name not in shown)
 
@@ -139,8 +151,9 @@ def _add_flags(group: argparse._ActionsContainer, fields: Iterable[Field], *, is
     for field in fields:
         spellings = [f"--{name}" for name in (field.name, *(a for a, name in ALIASES.items() if name == field.name))]
         help = argparse.SUPPRESS if is_hidden else _help(field)
-        if field.name in ("data", "eval_data"):  # given again, these add files
-            group.add_argument(*spellings, nargs="+", metavar="FILE", action="extend", help=help)
+        if field.name in ("data", "eval_data", "reward_funcs"):  # given again, these add to the list
+            metavar = "FILE" if field.name.endswith("data") else "NAME"
+            group.add_argument(*spellings, nargs="+", metavar=metavar, action="extend", help=help)
             continue
         kind = kinds_of(kind_of(field))[0] if field in declarations else str
         item = get_args(kind)[0] if get_origin(kind) is list else get_origin(kind) or kind

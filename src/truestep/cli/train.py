@@ -53,6 +53,7 @@ def _run(job: Job) -> int:
         log.info(note)
     trainer_class: Callable[..., Any] = METHODS[job.command].trainer
     models = _adapter_arguments(job) | ({"ref_model": job.ref_model} if job.ref_model else {})
+    models |= {"reward_funcs": job.rewards} if job.rewards else {}
     trainer = trainer_class(job.model, args=job.settings, train_dataset=train_rows, eval_dataset=eval_rows, **models)
     if job.verifies:
         return int(not all(row["same"] for row in trainer.verify()))

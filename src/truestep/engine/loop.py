@@ -172,7 +172,8 @@ class Loop:
         position.count(result, work.example_count)
         state.epoch = position.epoch + position.steps_in_epoch / self.schedule.steps_per_epoch
         self.after_step()
-        self.progress.step(result.totals.loss, result.totals.tokens, work.example_count)
+        reward = averages(result.totals.metrics).get("reward")
+        self.progress.step(result.totals.loss, result.totals.tokens, work.example_count, reward)
         self.schedule.after_step(state, self.callbacks.control)
 
     def _run_pending(self) -> None:

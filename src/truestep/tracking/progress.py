@@ -15,7 +15,10 @@ from truestep.tracking.console import console
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 30
-_LEFT_TO_THE_FILE = re.compile(r"step$|epoch$|per_second|num_tokens|entropy|(logits|logps|rewards)/(chosen|rejected)")
+_LEFT_TO_THE_FILE = re.compile(
+    r"step$|epoch$|per_second|num_tokens|entropy|(logits|logps|rewards)/(chosen|rejected)(?!.*/mean$)"
+    r"|clip_ratio/|completions/(min_|max_|mean_terminated)|rewards/.*/std$|sampling/"
+)
 
 
 class Display:
@@ -86,9 +89,12 @@ class TrainingProgress:
         self._steps = self._tokens = self._examples = 0
         self._started = self._last_line = time.perf_counter()
         self._at_last_speed = self._started, 0
+        self._reward = ""
         self._advance_bar(done)
 
-    def step(self, loss: float | None, tokens: int, examples: int) -> None:
+    def step(self, loss: float | None, tokens: int, examples: int, reward: float | None = None) -> None:
+        """Report a step. The latest `reward` comes first, since the loss of a method that has one says little."""
+        self._reward = self._reward if reward is None else f"reward {reward:.4g}  "
         self._steps += 1
         self._tokens += tokens
         self._examples += examples
@@ -97,7 +103,7 @@ class TrainingProgress:
         left = timedelta(seconds=round(elapsed / self._steps * (self._total_steps - step)))
         speed = (self._tokens or self._examples) / elapsed
         rate = f"{speed:,.0f} tokens/s" if self._tokens else f"{speed:,.1f} examples/s"
-        status = f"{'no loss' if loss is None else f'loss {loss:.4f}'}  {rate}  {left} left"
+        status = f"{self._reward}{'no loss' if loss is None else f'loss {loss:.4f}'}  {rate}  {left} left"
         self._advance_bar(1, status)
         if self._in_lines and (self._steps == 1 or now - self._last_line >= _SECONDS_BETWEEN_LINES):
             log.info(f"training {step}/{self._total_steps}  {status}")
@@ -113,4 +119,5 @@ class TrainingProgress:
 def show_row(row: Mapping[str, object]) -> None:
     """Log the figures that people watch; `metrics.jsonl` has them all."""
     shown = {name: it for name, it in row.items() if isinstance(it, int | float) and not _LEFT_TO_THE_FILE.search(name)}
-    log.info("  ".join([f"step {row['step']}", *(f"{name} {value:.4g}" for name, value in shown.items())]))
+    names = sorted(shown, key=lambda name: not (name.endswith("reward") and f"{name}_std" in row))  # a policy's first
+    log.info("  ".join([f"step {row['step']}", *(f"{name} {shown[name]:.4g}" for name in names)]))

@@ -83,6 +83,7 @@ def _run(folder: Path) -> dict[str, Any]:
         "record": record,
         "lines": {name: _thinned(sorted(points.items())) for name, points in lines.items()},
         "samples": list({note["step"]: note for note in notes if "samples" in note}.values()),
+        "groups": sorted(read_lines(folder / "groups.jsonl"), key=lambda it: (it["step"], not it.get("is_training"))),
     }
 
 

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _FORMAT_VERSION = 1
 _SECONDS_BETWEEN_REPORTS = 10
+_STRETCHES = 8  # of a run, from each of which some groups are kept
 
 
 class RunFiles:
@@ -33,6 +34,7 @@ class RunFiles:
         self._next_reports = {"training": 0.0, "other": 0.0}
         """By the kind of row, so that an evaluation does not wait because a loss was logged just before it."""
         self._record: dict[str, Any] = {}
+        self._groups: list[dict[str, Any]] = []
         self.run_id: str | None = None
         self.make_room: Callable[[], None] | None = None
         """Is called once a run is sure to begin, to set aside the files of the one before."""
@@ -43,7 +45,10 @@ class RunFiles:
             self.make_room = None
             make_room()
         self.run_id, self._is_ours, self._has_begun = record["run_id"], True, True
-        notes = [note for note in read_lines(self._folder / "notes.jsonl") if step and note.get("step", 0) <= step]
+        notes, self._groups = (
+            [it for it in read_lines(self._folder / name) if step and it["step"] <= step]
+            for name in ("notes.jsonl", "groups.jsonl")
+        )
         self._record = {"format_version": _FORMAT_VERSION}
         self.add_to_record(record)
         self._write("metrics.jsonl", "".join(map(_line, history)))
@@ -79,9 +84,21 @@ class RunFiles:
         if self._has_begun:
             self._write("notes.jsonl", _line(row), append=True)
 
+    def keep_groups(self, excerpt: dict[str, Any], total_steps: int) -> None:
+        """Keep, of training and of evaluation, the first excerpt and the last of each stretch of the run."""
+        step, kind = excerpt["step"], excerpt["is_training"]
+        alike = [it for it in self._groups if it.get("is_training") == kind]
+        if alike and alike[-1]["step"] == step:
+            return  # a second evaluation at one step is of something else, such as the best model
+        first, *later = *alike, excerpt
+        by_stretch = {(it["step"] - 1) * _STRETCHES // max(total_steps, step, 1): it for it in later}
+        self._groups = [*(it for it in self._groups if it.get("is_training") != kind), first, *by_stretch.values()]
+
     def _write_report(self, kind: str) -> None:
         if self._writes and self._has_begun:
             started = time.monotonic()
+            if self._groups or os.path.exists(self._folder / "groups.jsonl"):
+                self._write("groups.jsonl", "".join(map(_line, self._groups)))
             with suppress(InputError):  # the files that it reads or writes have failed, which has been said
                 write_report([self._folder], self._folder / "report.html")
             ended = time.monotonic()

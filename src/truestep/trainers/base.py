@@ -49,6 +49,7 @@ from truestep.tracking.run_files import plain
 from truestep.tracking.session import Session
 from truestep.trainers import checks
 from truestep.trainers.datasets import Datasets
+from truestep.trainers.groups import GroupLog
 from truestep.trainers.output import Output
 from truestep.trainers.record import about_data, about_model, record_of
 from truestep.trainers.run import Run
@@ -107,6 +108,8 @@ class BaseTrainer(Datasets, Saving, OptimizerMethods, Search):
         )
         self._begin_state(TrainerState())
         self._context = Context(self, self._processes, choose_precision(args), self._display, self._callbacks)
+        self._groups = GroupLog(self)
+        self._context.show_groups = self._groups.take
         self._publisher = Publisher(
             self._processes,
             lambda details: card_text(details, self._task.name, self.model, self.args, self.state, self._restored_step),
@@ -249,6 +252,7 @@ class BaseTrainer(Datasets, Saving, OptimizerMethods, Search):
             show_row(row)
         self._open_trackers()
         self._session.send(lambda tracker: tracker.log(row))
+        self._groups.log(row)
         self._callbacks.emit("on_log", logs=figures)
 
     def close(self) -> None:

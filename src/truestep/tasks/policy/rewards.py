@@ -30,7 +30,6 @@ from truestep.tracking.run_files import as_json
 
 log = logging.getLogger(__name__)
 
-_ROWS_SAMPLED = 256
 _NOT_PASSED = ("prompt", "completion", *KEYWORDS)
 
 
@@ -84,7 +83,7 @@ class Rewards:
 
     def expect(self, examples: ExampleSet, name: str, *, may_gain_columns: bool = False) -> None:
         """Note a dataset's columns, and check that the functions need no others, unless a `rollout_func` adds some."""
-        keys = dict.fromkeys(key for it in examples.sample(_ROWS_SAMPLED) for key in it.source)
+        keys = [key for it in examples.sample(1) for key in it.source]  # each row has all columns
         if hidden := [key for key in keys if key in KEYWORDS]:
             log.warning(f"{name}: reward functions are given their own {hidden[0]!r}, not the column. Rename it.")
         self._columns |= (columns := _passed(keys))

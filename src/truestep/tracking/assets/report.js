@@ -4,6 +4,9 @@
   const main = document.querySelector("main");
   const COLOURS = ["#2f6fed", "#e8710a", "#12a06b", "#c93f8f", "#7d5ce0", "#a08a00", "#0e9cb5", "#d6453d"];
   const CHARTS = [
+    ["Completion length", ["completions/mean_length", "completions/min_length", "completions/max_length"]],
+    ["Share of flat groups", ["frac_reward_zero_std"]],
+    ["Share of completions cut off", ["completions/clipped_ratio"]],
     ["Loss", ["loss"]],
     ["Rewards", ["rewards/chosen", "rewards/rejected"]],
     ["Rewards", ["max_reward", "mean_reward", "min_reward"]],
@@ -17,8 +20,9 @@
     ["Tokens a second", ["tokens_per_second"]],
     ["Examples a second", ["examples_per_second"]],
   ];
-  const NEVER_CHARTED = /^(epoch|train_.*)$|num_tokens$|runtime$|(samples|steps)_per_second$/;
-  const FOLDED = /(logits|logps)\/|entropy$/;
+  const NEVER_CHARTED = /^(epoch|total_flos|train_.*)$|num_tokens$|runtime$|(samples|steps)_per_second$/;
+  const FOLDED = /(logits|logps)\/|.entropy$|^(clip_ratio|sampling)\/|^rewards\/.*\/std$|^completions\/.*terminated_length$/;
+  const OF_A_REWARD = /^rewards\/(.*)\/mean$/;
 
   function element(tag, className, ...children) {
     const made = document.createElement(tag);
@@ -58,12 +62,14 @@
     const rule = { stroke: style.getPropertyValue("--rule"), width: 1 };
     const look = { stroke: style.getPropertyValue("--faint"), grid: rule, ticks: rule, font: "11px system-ui, sans-serif" };
     const wholeOnly = (_, ticks) => ticks.map((tick) => (Number.isInteger(tick) ? shown(tick) : ""));
+    const isAllZero = data.slice(1).every((line) => line.every((value) => !value)); // uPlot would go up to 100
+    const yScale = xScale.range ? { range: (_, __, most) => [0, most * 1.05] } : isAllZero || title.startsWith("Share of") ? { range: [0, 1] } : {};
     const chart = new uPlot(
       {
         legend: { markers: { dash: (self, at) => (self.series[at].dash ? "dashed" : "solid") } },
         width: holder.clientWidth || 340,
         height: 200,
-        scales: { x: { time: false, ...xScale }, y: xScale.range ? { range: (_, __, most) => [0, most * 1.05] } : {} },
+        scales: { x: { time: false, ...xScale }, y: yScale },
         axes: [{ ...look, size: 28, values: wholeOnly }, { ...look, size: 56, values: (_, ticks) => ticks.map(shown) }],
         series: [{ label: axis }, ...series.map((it) => ({ value: (_, value) => shown(value), ...it }))],
       },
@@ -106,6 +112,8 @@
     };
     const figures = [
       ["Steps", steps],
+      ["Reward", (run) => last(run, "reward")],
+      ["Eval reward", (run) => last(run, "eval_reward")],
       ["Loss", (run) => last(run, "loss")],
       ["Eval loss", (run) => last(run, "eval_loss")],
       ["Eval reward accuracy", (run) => last(run, "eval_rewards/accuracies")],
@@ -124,12 +132,15 @@
   function charts() {
     const grid = section("Metrics", element("div", "grid"));
     const all = new Set(runs.flatMap((run) => Object.keys(run.lines)).map((name) => name.replace(/^eval_/, "")));
-    const others = [...all].filter((name) => !NEVER_CHARTED.test(name) && ![...CHARTS, ...LAST_CHARTS].some(([, names]) => names.includes(name)));
-    CHARTS.forEach(([title, names]) => chart(grid, title, names));
-    others.filter((name) => !FOLDED.test(name)).forEach((name) => chart(grid, name[0].toUpperCase() + name.slice(1).replaceAll("_", " "), [name]));
+    const ofRewards = [...all].filter((name) => OF_A_REWARD.test(name)).map((name) => [name.replace(OF_A_REWARD, "Reward: $1"), [name]]);
+    const first = [["Reward", ["reward"]], ...ofRewards, ...CHARTS];
+    const others = [...all].filter((name) => !NEVER_CHARTED.test(name) && ![...first, ...LAST_CHARTS].some(([, names]) => names.includes(name)));
+    const isFolded = (name) => FOLDED.test(name) || (name === "entropy" && !ofRewards.length);
+    first.forEach(([title, names]) => chart(grid, title, names));
+    others.filter((name) => !isFolded(name)).forEach((name) => chart(grid, name[0].toUpperCase() + name.slice(1).replaceAll("_", " "), [name]));
     LAST_CHARTS.forEach(([title, names]) => chart(grid, title, names));
     if (!grid.children.length) grid.append(element("p", "faint", "Nothing has been logged yet."));
-    const folded = others.filter((name) => FOLDED.test(name));
+    const folded = others.filter(isFolded);
     if (!folded.length) return;
     const more = element("div", "grid");
     main.append(element("details", "", element("summary", "", `${folded.length} more`), more));
@@ -144,6 +155,29 @@
           byPrompt.set(prompt, [...(byPrompt.get(prompt) ?? []), [`${runs.length > 1 ? `${run.name}, ` : ""}step ${step}`, answer]]);
     const cards = [...byPrompt].map(([prompt, answers]) => element("div", "card", element("h3", "prompt", prompt), table(answers)));
     if (cards.length) section("Samples", element("div", "grid wide", ...cards));
+  }
+
+  function groupCard({ names, group_size: size }, { origin, prompt, completions }) {
+    const cells = (tag, className, values) => values.map((value) => element(tag, className, shown(value)));
+    const heads = names.length ? [...(names.length > 1 ? names : []), "reward", "advantage"] : [];
+    const rows = completions.map(({ text, tokens, is_truncated: isCut, rewards, reward, advantage }) => {
+      const figures = names.length ? [...(names.length > 1 ? rewards : []), reward, advantage] : [];
+      return element("tr", "", ...cells("td", "completion", [text]), ...cells("td", "number", [`${shown(tokens)}${isCut ? ", cut off" : ""}`, ...figures]));
+    });
+    const head = element("tr", "", element("th", "", completions.length < size ? `${completions.length} of ${size} completions` : "completion"), ...cells("th", "number", ["tokens", ...heads]));
+    return element("div", "card group", element("div", "faint", origin), element("h3", "prompt", prompt), element("table", "facts", head, ...rows));
+  }
+
+  function groups() {
+    const batches = runs.flatMap((run) => run.groups.map((batch) => ({ ...batch, run })));
+    if (!batches.length) return;
+    const label = ({ run, step, is_training: isTraining }) => `${runs.length > 1 ? `${run.name}, ` : ""}step ${shown(step)}, ${isTraining ? "train" : "eval"}`;
+    const choice = element("select", "", ...batches.map((batch) => element("option", "", label(batch))));
+    const cards = element("div", "groups");
+    choice.ariaLabel = "The step of the groups";
+    choice.selectedIndex = batches.length - 1;
+    choice.onchange = () => cards.replaceChildren(...batches[choice.selectedIndex].groups.map((group) => groupCard(batches[choice.selectedIndex], group)));
+    section("Sampled groups", choice, cards).onchange();
   }
 
   function data() {
@@ -182,5 +216,5 @@
     );
   }
 
-  [header, charts, samples, data, settings].forEach((part) => part());
+  [header, charts, groups, samples, data, settings].forEach((part) => part());
 })();

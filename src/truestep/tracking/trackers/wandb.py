@@ -90,6 +90,10 @@ class WandB(Tracker):
         table = self._wandb.Table(["step", "prompt", "answer"], [[step, *pair] for pair in answers])
         self._send({"eval/samples": table}, step)
 
+    def table(self, name: str, columns: Mapping[str, Sequence[Any]], step: int) -> None:
+        rows = [list(it) for it in zip(*columns.values(), strict=True)]
+        self._send({name: self._wandb.Table(list(columns), rows, allow_mixed_types=True)}, step)
+
     def saved(self, folder: Path, *, is_checkpoint: bool) -> None:
         if self._logs_model == "checkpoint" or (self._logs_model and not is_checkpoint):
             artifact = self._wandb.Artifact(f"model-{self._run.id}", "model")
