@@ -84,6 +84,7 @@ results: setup
 	$(BIN)/python benchmarks/kto_beside_dpo.py $(DATA)
 	$(BIN)/python benchmarks/distil_360m.py $(DATA)
 	$(BIN)/python benchmarks/count_shapes.py
+	$(BIN)/python benchmarks/learn_sums.py
 
 soak: setup
 	$(BIN)/python benchmarks/soak.py
