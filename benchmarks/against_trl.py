@@ -1,7 +1,7 @@
 """Time truestep beside TRL, or beside transformers' Trainer, on the same rows in the same order.
 
 Each run has a fresh process and cold caches, and is timed from building the trainer to the end of training, so that
-loading, tokenising and the reference pass all count.
+loading, tokenising and the reference pass all count. GRPO takes one step, so that step's own time is given too.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import fmean, geometric_mean, median
 
 from workloads import FURTHER_METHODS, HEADLINE, MODEL, WORKLOADS
 
@@ -100,7 +100,34 @@ def run(library, name, model, options, counts_work=False):
         f"{result['peak_gb']:.2f} GB, losses {' '.join(f'{loss:.5f}' for loss in result['losses'][:3])}",
         flush=True,
     )
+    if "sampling_seconds" in result:
+        sampling, rest = parts_of_a_step(result)
+        print(
+            f"{'':15}sampling {sampling:.1f} s, the rest {rest:.1f} s; {median(result['completion_tokens']):,} "
+            f"completion tokens a step, after prompts of {fmean(result['prompt_tokens']):.0f}",
+            flush=True,
+        )
     return result
+
+
+def parts_of_a_step(result):
+    """The mean seconds of sampling, and of the rest."""
+    sampling = fmean(result["sampling_seconds"])
+    return sampling, fmean(result["step_seconds"]) - sampling
+
+
+def compare_steps(ours, theirs):
+    """For a method that samples. The losses say nothing there: on fresh samples of one length they are 0."""
+    if len({tuple(it["completion_tokens"]) for it in ours + theirs}) > 1:
+        sys.exit("The numbers of sampled tokens differ, so the two libraries did not do the same work.")
+    pairs = [(parts_of_a_step(a), parts_of_a_step(b)) for a, b in zip(ours, theirs, strict=True)]
+    whole = [sum(b) / sum(a) for a, b in pairs]
+    sampling, rest = (median(b[part] / a[part] for a, b in pairs) for part in range(2))
+    print(
+        f"  a step without the start-up: ratio {median(whole):.2f} ({', '.join(f'{it:.2f}' for it in whole)}); "
+        f"sampling {sampling:.2f}, the rest {rest:.2f}",
+        flush=True,
+    )
 
 
 def measure(name, model, options):
@@ -121,7 +148,10 @@ def measure(name, model, options):
     ratios = [b["seconds"] / a["seconds"] for a, b in zip(ours, theirs, strict=True)]
     memory = median(it["peak_gb"] for it in ours) / median(it["peak_gb"] for it in theirs)
     print(f"  ratio {median(ratios):.2f} ({', '.join(f'{it:.2f}' for it in ratios)}), with {memory:.0%} of the memory")
-    print(f"  the losses differ by at most {gap:.1e}", flush=True)
+    if "sampling_seconds" in ours[0]:
+        compare_steps(ours, theirs)
+    else:
+        print(f"  the losses differ by at most {gap:.1e}", flush=True)
     return median(ratios), gap
 
 

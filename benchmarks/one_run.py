@@ -5,12 +5,25 @@ import json
 import os
 import sys
 import tempfile
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from unittest.mock import patch
 
-from workloads import ENCODER, FURTHER_METHODS, MAX_LENGTH, MODEL, SEEING, TEACHER, WORKLOADS, Classification, Pictures
+from workloads import (
+    COMPLETION_TOKENS,
+    ENCODER,
+    FURTHER_METHODS,
+    MAX_LENGTH,
+    MODEL,
+    SEEING,
+    TEACHER,
+    WORKLOADS,
+    Classification,
+    Pictures,
+)
 
 from truestep.cli.allocator import tune_allocator
 
@@ -19,6 +32,7 @@ def run(library_name, name, data, model, device, precision, settings, times_the_
     import datasets
     import peft
     import transformers
+    from equal_sampling import Sampling, sampling_settings
     from runs import checkpointing_setting, common_settings, now, peak_gb, watch_autocast
 
     library, workload = importlib.import_module(library_name), WORKLOADS[name]
@@ -35,7 +49,7 @@ def run(library_name, name, data, model, device, precision, settings, times_the_
         micro_batch = config_class.per_device_train_batch_size
     micro_batch = settings.get("per_device_train_batch_size", micro_batch)
     common = common_settings(workload.step_size, micro_batch, device, precision)
-    more = {}
+    more, sampling = {}, None
     if classifies:
         model, more = classifier(transformers, 1 + max(rows["label"])), {"processing_class": tokenizer}
     else:
@@ -48,19 +62,25 @@ def run(library_name, name, data, model, device, precision, settings, times_the_
         model, more, common["max_length"] = SEEING, {"processing_class": one_tile_processor()}, None
     if workload.method == "Distillation":
         common["teacher_model_name_or_path"] = TEACHER if model == MODEL else model
+    if workload.method == "GRPO":
+        del common["max_length"]
+        common |= sampling_settings(COMPLETION_TOKENS)
+        sampling = Sampling(library_name, (common | settings)["max_completion_length"], device)
+        more["reward_funcs"] = sampling.reward
     if workload.lora:
         more["peft_config"] = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
 
     class Clock(transformers.TrainerCallback):
-        def on_step_begin(self, *_, **__):
-            step_seconds.append(-now(device))
+        """A step lasts from the end of the one before, since truestep samples before `on_step_begin`."""
 
         def on_step_end(self, *_, **__):
-            step_seconds[-1] += now(device)
+            marks.append(now(device))
+
+        on_epoch_begin = on_step_end
 
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_CACHE_HOME"] = folder
-        settings, step_seconds = {"output_dir": folder} | common | settings, []
+        settings, marks = {"output_dir": folder} | common | settings, []
         if (library_name, workload.method) == ("trl", "Distillation"):
             from given_text import distiller, tokens_of
 
@@ -69,15 +89,20 @@ def run(library_name, name, data, model, device, precision, settings, times_the_
         else:
             build = partial(trainer_class, model=model, args=config_class(**settings), train_dataset=rows)
         transformers.set_seed(0)
-        started = now(device)
+        timing, started = sampling.timed() if sampling else nullcontext(), now(device)
         trainer = build(callbacks=[Clock()], **more)
         autocasts = None if library_name == "truestep" else watch_autocast(trainer, device)
-        trainer.train()
-        result = {"seconds": now(device) - started, "step_seconds": step_seconds}
+        with timing:
+            trainer.train()
+        result = {"seconds": now(device) - started, "step_seconds": [end - start for start, end in pairwise(marks)]}
         if autocasts not in (None, {precision == "bf16"}):
             sys.exit(f"{library_name} was to compute in {precision}, but whether autocast was on is {autocasts}.")
         result["peak_gb"] = peak_gb(device)
         result["losses"] = [row["loss"] for row in trainer.state.log_history if "loss" in row]
+        if sampling:
+            prompts = tokenizer.apply_chat_template(list(rows["prompt"]), add_generation_prompt=True)["input_ids"]
+            result |= {"sampling_seconds": sampling.seconds, "completion_tokens": sampling.tokens}
+            result |= {"prompt_tokens": list(map(len, prompts))}
         counts_work &= not classifies and name not in FURTHER_METHODS
         return result | (work_of(trainer, workload, device) if counts_work else {})
 

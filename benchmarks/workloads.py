@@ -6,7 +6,7 @@ import random
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -14,6 +14,7 @@ SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_LENGTH = 1024
 SYSTEM_PROMPT_TOKENS = 500
+GROUP_SIZE, COMPLETION_TOKENS = 8, 64
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,30 @@ class Pictures:
         return shape_rows(self.rows, seed=0, pairs=True)
 
 
+@dataclass(frozen=True)
+class Questions:
+    """GSM8K's questions as prompts to sample from. The step and the micro-batch count completions."""
+
+    rows: int
+    step_size: int
+    peers_micro_batch: int
+    worked_examples: int = 0
+
+    method, peer, lora, models = "GRPO", "trl", False, (MODEL,)
+
+    def read(self, folder, tokenizer):
+        """The first prompts of about 95 tokens, which TRL need hardly pad. Each worked example adds about 100."""
+
+        def length(turns):
+            return len(tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"])
+
+        rows = list(map(word_problem, records(folder / "gsm8k_test.jsonl")))
+        solved = (row["prompt"] + row["completion"] for row in reversed(rows))
+        opening = list(chain(*islice((it for it in solved if 120 <= length(it) <= 135), self.worked_examples)))
+        prompts = (row["prompt"] for row in rows if 85 <= length(row["prompt"]) <= 105)
+        return [{"prompt": opening + prompt} for prompt in islice(prompts, self.rows)]
+
+
 def system_prompt(path, tokenizer):
     """Worked examples from the end of the file."""
     examples = [" ".join(filter(None, row.values())) for row in list(records(path))[-100:]]
@@ -136,6 +161,8 @@ FURTHER_METHODS = {
     "kto": replace(HEADLINE["short-pairs"], method="KTO", rows=24),
     "distillation": replace(HEADLINE["short-sft"], method="Distillation", peers_micro_batch=4),
     "image-pairs": Pictures(9, 3, 1),
+    "grpo": Questions(4, 4 * GROUP_SIZE, 8),
+    "grpo-examples": Questions(4, 4 * GROUP_SIZE, 8, worked_examples=2),
 }
 WORKLOADS = (
     HEADLINE

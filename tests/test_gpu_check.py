@@ -60,7 +60,7 @@ def test_trl_is_tuned_and_has_the_same_losses():
     pairs = results["speed"]["short-pairs"]["truestep"]
     assert pairs["reference_seconds"] > 0
     assert pairs["profile"]["kernels"]
-    assert [it["is_met"] for it in results["targets"]] == [None] * 7  # as workloads are missing
+    assert [it["is_met"] for it in results["targets"]] == [None] * 9  # as workloads are missing
 
 
 @pytest.mark.slow
@@ -69,7 +69,18 @@ def test_the_further_methods_are_timed_beside_trl():
     assert [it["peer_trials"] for it in results["figures"].values()] == [2, 2, 2]
     assert all(it["loss_gap"] < 1e-3 for it in results["figures"].values())
     assert results["speed"]["kto"]["truestep"]["reference_seconds"] > 0
-    assert None not in [it["is_met"] for it in results["targets"][4:]]
+    assert None not in [it["is_met"] for it in results["targets"][4:7]]
+
+
+@pytest.mark.slow
+def test_grpo_is_timed_beside_trl_on_as_many_sampled_tokens():
+    results = gpu_check("--parts speed --workloads grpo --trials 2", OPTIONAL)
+    runs = results["speed"]["grpo"]
+    assert [label.partition(",")[0] for label in runs] == ["truestep", "trl", "trl"]
+    for run in runs.values():
+        assert run["completion_tokens"] == [4 * 8 * 16] * 7
+        assert all(0 < part < step for part, step in zip(run["sampling_seconds"], run["step_seconds"][2:], strict=True))
+    assert results["targets"][7]["is_met"] is not None
 
 
 PARTS = """

@@ -7,7 +7,7 @@ import random
 from bisect import bisect
 from dataclasses import dataclass, replace
 
-from workloads import MAX_LENGTH
+from workloads import COMPLETION_TOKENS, GROUP_SIZE, MAX_LENGTH
 
 QUANTILES = (0, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98, 1)
 EOS = 2
@@ -35,7 +35,7 @@ class Shape:
 
     @property
     def examples_a_row(self):
-        return 2 if self.method == "KTO" else 1
+        return len(self.answers) if self.method in ("KTO", "GRPO") else 1
 
     def shrunk(self):
         """Four rows a step at most, of at most a few hundred tokens."""
@@ -72,10 +72,20 @@ SHAPES = {
         ((5, 15, 27, 58, 95, 144, 245, 254), (5, 12, 21, 44, 76, 110, 157, 255)),
     ),
 }
+_QUESTIONS, _WORKED_EXAMPLES = SHAPES["long-sft"], 205
+_GROUPS = replace(
+    _QUESTIONS, trains="GRPO", step_size=16, peers_micro_batch=4, answers=((COMPLETION_TOKENS,) * 8,) * GROUP_SIZE
+)
 SHAPES |= {
+    "grpo": _GROUPS,
     "reward": replace(SHAPES["short-pairs"], trains="Reward"),
     "kto": replace(SHAPES["short-pairs"], trains="KTO", step_size=64),
     "distillation": replace(SHAPES["short-sft"], trains="Distillation"),
+    "grpo-examples": replace(
+        _GROUPS,
+        opening=_QUESTIONS.opening + _WORKED_EXAMPLES,
+        prompt=tuple(length + _WORKED_EXAMPLES for length in _QUESTIONS.prompt),
+    ),
 }
 
 
@@ -83,7 +93,7 @@ SHAPES |= {
 class Row:
     prompt: list[int]
     answers: list[list[int]]
-    """Each ends with `EOS`."""
+    """Each ends with `EOS`. In GRPO they only stand for the completions, which have their lengths."""
 
     @property
     def tokens(self):
@@ -93,6 +103,8 @@ class Row:
     def as_text(self):
         """For `numeral_tokenizer`. The trainers add the EOS token."""
         prompt, *answers = (" ".join(map(str, part)) for part in [self.prompt, *(it[:-1] for it in self.answers)])
+        if len(answers) == GROUP_SIZE:
+            return {"prompt": prompt}
         names = ("chosen", "rejected") if len(answers) == 2 else ("completion",)
         return {"prompt": prompt + " ", **dict(zip(names, answers, strict=True))}
 

@@ -1,12 +1,14 @@
 """One timed run of one library on rows of one shape, in bf16 with fp32 weights and AdamW."""
 
 from collections import Counter
+from contextlib import contextmanager
 from itertools import pairwise
 from statistics import median
 from unittest.mock import patch
 
 import torch
 from arithmetic import necessary_work
+from equal_sampling import Sampling, sampling_settings
 from runs import checkpointing_setting, common_settings, now, peak_gb, watch_autocast
 from torch._dynamo.utils import calculate_time_spent
 from torch.autograd import DeviceType
@@ -21,7 +23,7 @@ from truestep.data.examples import TokenSequence
 from truestep.scoring.reference.scores import Reference
 
 WARM_UP_STEPS, TIMED_STEPS = 2, 5
-LEARNING_RATE = {"SFT": 1e-5, "DPO": 1e-6, "Reward": 1e-6, "KTO": 1e-6, "Distillation": 1e-5}
+LEARNING_RATE = {"SFT": 1e-5, "DPO": 1e-6, "Reward": 1e-6, "KTO": 1e-6, "Distillation": 1e-5, "GRPO": 1e-6}
 _STEPS = WARM_UP_STEPS + TIMED_STEPS
 _KERNELS_KEPT = 25
 _WITH_A_REFERENCE = ("DPO", "KTO")
@@ -72,12 +74,10 @@ class Profiler(TrainerCallback):
         self._device = device
         self._profile = profile(activities=[ProfilerActivity.CUDA if device == "cuda" else ProfilerActivity.CPU])
 
-    def on_step_begin(self, args, state, control, **_):
-        if state.global_step == _STEPS:
-            self._profile.start()
-
     def on_step_end(self, args, state, control, **_):
-        if state.global_step > _STEPS:
+        if state.global_step == _STEPS:  # the next step samples before its `on_step_begin`
+            self._profile.start()
+        elif state.global_step > _STEPS:
             now(self._device)
             self._profile.stop()
 
@@ -101,8 +101,8 @@ def time_truestep(report, model, shape, device):
     trainer_class, rows = getattr(truestep, f"{shape.method}Trainer"), [it.as_text() for step in steps for it in step]
     args = getattr(truestep, f"{shape.method}Config")("run", **_settings(model, shape, shape.step_size, device))
     clock, profiler = Clock(report, steps, device), Profiler(device)
-    with _timing_the_reference(clock, device):
-        trainer_class(model, args=args, train_dataset=rows, callbacks=[clock, profiler]).train()
+    with _timing_the_reference(clock, device), _timing_the_sampler(report, "truestep", shape, device) as rewards:
+        trainer_class(model, args=args, train_dataset=rows, callbacks=[clock, profiler], **rewards).train()
     if shape.method in _WITH_A_REFERENCE and not clock.reference_seconds:
         raise RuntimeError("The reference was not scored where it is timed, so the speed may leave it out.")
     report(profile=profiler.findings())
@@ -112,22 +112,23 @@ def time_peer(report, model, shape, device, trial):
     steps = steps_of(shape, _STEPS + 1)  # as truestep has, since KTO shuffles them all
     torch.backends.cuda.enable_cudnn_sdp(trial.cudnn)
     if trial.library == "trl":
-        _train_with_trl(report, model, steps, shape, device, trial)
+        with _timing_the_sampler(report, "trl", shape, device) as rewards:
+            _train_with_trl(report, model, steps, shape, device, trial, rewards)
     else:
         clock, rate = Clock(report, steps, device), LEARNING_RATE[shape.method]
         report(losses=plain_loop.train(model, steps[:_STEPS], shape.method, trial, rate, device, clock))
 
 
-def _train_with_trl(report, model, steps, shape, device, trial):
+def _train_with_trl(report, model, steps, shape, device, trial, rewards):
     import datasets
     import trl
 
     config_class, trainer_class = (getattr(trl, shape.method + part) for part in ("Config", "Trainer"))
     settings = _settings(model, shape, trial.micro_batch, device) | {"max_steps": _STEPS, "disable_tqdm": True}
     settings |= {"output_dir": "run", checkpointing_setting(config_class): trial.checkpointing}
-    settings |= {"pad_to_multiple_of": 128} if trial.cudnn else {}
+    settings |= {"pad_to_multiple_of": 128 if trial.cudnn else None}  # on an H100, TRL would pad even without cuDNN
     settings |= {"padding_free": True} if trial.padding_free else {}
-    rows, more = [row for step in steps for row in step], {"callbacks": [Clock(report, steps, device)]}
+    rows, more = [row for step in steps for row in step], {"callbacks": [Clock(report, steps, device)], **rewards}
     if shape.method in _WITH_A_REFERENCE:  # left to itself, TRL would hold it in fp32 and cast it for each micro-batch
         more["ref_model"] = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
     if shape.method == "Distillation":
@@ -146,9 +147,22 @@ def _train_with_trl(report, model, steps, shape, device, trial):
 def _settings(model, shape, micro_batch, device):
     """`micro_batch` counts rows, as the step's size does."""
     sizes = (shape.examples_a_row * it for it in (shape.step_size, micro_batch))
-    settings = common_settings(*sizes, device, "bf16") | {"max_length": None}
+    settings = common_settings(*sizes, device, "bf16")
+    settings |= sampling_settings(shape.answers[0][0]) if shape.method == "GRPO" else {"max_length": None}
     settings |= {"learning_rate": LEARNING_RATE[shape.method], "lr_scheduler_type": "constant"}
     return settings | ({"teacher_model_name_or_path": teacher_of(model)} if shape.method == "Distillation" else {})
+
+
+@contextmanager
+def _timing_the_sampler(report, library_name, shape, device):
+    """Gives the trainer's further arguments, which only GRPO has."""
+    if shape.method != "GRPO":
+        yield {}
+        return
+    sampling = Sampling(library_name, shape.answers[0][0], device)
+    with sampling.timed():
+        yield {"reward_funcs": sampling.reward}
+    report(sampling_seconds=sampling.seconds[WARM_UP_STEPS:_STEPS], completion_tokens=sampling.tokens[:_STEPS])
 
 
 def _timing_the_reference(clock, device):

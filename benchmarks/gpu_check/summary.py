@@ -13,6 +13,7 @@ from losses import LOSS_TOLERANCE, loss_gap
 
 FP32_TOLERANCE = 1e-4  # as in `trainer.verify`
 TIMES_THE_PLAIN_ERROR = 2
+LEAST_RATIOS = {"reward": 2.5, "kto": 2.0, "distillation": 2.0, "grpo": 3.0, "grpo-examples": 5.0}
 _KERNELS_SHOWN = 6
 
 
@@ -33,6 +34,9 @@ def describe(found):
             f"{found['start_up_seconds']:.1f} s, warm-up {found['warm_up_seconds']:.1f} s, "
             f"compiling {found['compile_seconds']:.1f} s in all"
         )
+    if sampling := found.get("sampling_seconds"):
+        step = median(found["step_seconds"][-len(sampling) :])
+        yield f"sampling {found['completion_tokens'][0]:,} tokens takes {median(sampling):.2f} s of a step's {step:.2f}"
     if profile := found.get("profile"):
         busy = profile["kernel_seconds"] / median(found["step_seconds"])
         yield f"a step has {profile['kernel_calls']:,} kernels, whose time is {busy:.0%} of an unprofiled step's:"
@@ -98,7 +102,7 @@ def _targets(figures):
         ),
         *(
             target(f"{name} against TRL, at least {least}", "ratio", [name], min, partial(operator.le, least))
-            for name, least in {"reward": 2.5, "kto": 2.0, "distillation": 2.0}.items()
+            for name, least in LEAST_RATIOS.items()
         ),
     ]
 
