@@ -42,14 +42,6 @@ def test_rows_become_the_tokens_that_they_do_in_sft(kind, settings, said):
     assert said().count("it samples no answers") == 1
 
 
-@pytest.mark.parametrize(
-    "row", [{"prompt": "why"}, {"prompt": [user("why")]}, {"messages": [user("why")]}, {"question": "why", "id": 3}]
-)
-def test_prompts_without_answers_are_refused_with_the_reason(row):
-    with pytest.raises(InputError, match="needs rows with answers, since truestep does not sample"):
-        distiller(rows=[row, row])
-
-
 def test_rows_with_images_are_refused():
     with pytest.raises(InputError, match=r"row 1.*image"):
         distiller(rows=image_rows("messages"))

@@ -8,17 +8,12 @@ from truestep.data.examples import Example
 from truestep.errors import InputError
 
 
-def position_count(config: PreTrainedConfig) -> int | None:
-    """Count the positions that a text config has embeddings for. With relative positions there is no such bound."""
-    are_relative = getattr(config, "rope_parameters", None) or not getattr(config, "position_biased_input", True)
-    return None if are_relative else getattr(config, "max_position_embeddings", None)
-
-
 def check_fits(
     examples: Sequence[Example], config: PreTrainedConfig, argument: str, least_vocabulary: int, virtual_tokens: int
 ) -> None:
     """Check rows against the text config of a model that messages call `argument`."""
-    positions = position_count(config)
+    are_relative = getattr(config, "rope_parameters", None) or not getattr(config, "position_biased_input", True)
+    positions = 0 if are_relative else getattr(config, "max_position_embeddings", 0)
     positions = positions and positions - virtual_tokens
     vocabulary = max(config.vocab_size, least_vocabulary)
     for example in examples:

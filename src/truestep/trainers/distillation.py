@@ -12,7 +12,8 @@ from truestep.compat.dpo import of_settings
 from truestep.compat.overrides import overridden
 from truestep.compat.trl_trainer import AsInTrl
 from truestep.config.base import raise_all
-from truestep.config.distillation import NO_BATCHES, NOT_SAMPLED, DistillationConfig
+from truestep.config.distillation import DistillationConfig
+from truestep.config.sampling import NO_BATCHES
 from truestep.distributed.joining import on_all_processes
 from truestep.engine.callbacks import Callback
 from truestep.errors import refuse_unsupported
@@ -24,7 +25,7 @@ _NEVER_CALLED = {
     "Instead, set beta and temperature, or give SFTTrainer a ref_model and a loss of your own.": (
         *("compute_loss", "_compute_loss", "_get_last_hidden_state"),
     ),
-    "Instead, put the answers into the rows.": (
+    "Instead, use the settings of sampling, or put the answers into the rows.": (
         *("_generate", "_generate_single_turn", "_generate_and_score_completions", "_tokenize_prompts"),
         *("_tool_call_loop", "_get_tool_suffix_ids"),
     ),
@@ -32,7 +33,7 @@ _NEVER_CALLED = {
 
 
 class DistillationTrainer(AsInTrl, BaseTrainer):
-    """Trains a causal language model to give a teacher's next-token distribution, on the text that the rows give.
+    """Trains a causal language model to give a teacher's next-token distribution, on given text or its own samples.
 
     Args:
         model: The student: a hub name, a folder or a loaded model.
@@ -40,8 +41,9 @@ class DistillationTrainer(AsInTrl, BaseTrainer):
             `teacher_model_name_or_path` names. It is neither changed nor saved.
         args: The settings. `beta` chooses the divergence.
         train_dataset, eval_dataset: Rows with answers, as for `SFTTrainer`, which also says what tokens are trained.
+            Or prompts alone, as for `GRPOTrainer`, which the student answers anew at each step.
         processing_class, callbacks, optimizers, quantization_config, peft_config: As for `SFTTrainer`.
-        tools, environment_factory: Refused, since nothing is sampled.
+        tools, environment_factory: Refused.
 
     Example:
         args = DistillationConfig("runs/distilled", beta=0, learning_rate=1e-4)
@@ -72,7 +74,7 @@ class DistillationTrainer(AsInTrl, BaseTrainer):
         tools: None = None,
         environment_factory: None = None,
     ) -> None:
-        refuse_unsupported(NOT_SAMPLED, tools=tools or None, environment_factory=environment_factory)
+        refuse_unsupported("the student calls no tools", tools=tools or None, environment_factory=environment_factory)
         self._check_own_code()
         loading: Any = {"peft_config": peft_config, "quantization_config": quantization_config}
         task = partial(DistillationTask, model=model, teacher_model=teacher_model, **loading)

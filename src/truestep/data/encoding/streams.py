@@ -9,13 +9,14 @@ from itertools import islice
 from typing import NamedTuple
 
 from truestep.data.cursor import Cursor, Mark
+from truestep.data.encoding.answers import NO_ANSWER
 from truestep.data.encoding.packing import pack
 from truestep.data.encoding.preparation import Preparation
 from truestep.data.encoding.recipe import TokenRecipe
 from truestep.data.encoding.shared_encoder import SharedEncoder
 from truestep.data.encoding.stream_findings import StreamFindings
 from truestep.data.examples import Example
-from truestep.data.formats.columns import Read
+from truestep.data.formats.columns import ROWS_EXAMINED, Read
 from truestep.data.reading.tables import Part, Record, Table
 from truestep.data.rows import MAX_BYTES_HELD, bytes_held, place_in_list
 from truestep.data.streams import Bookmark, Pass, Streamed
@@ -96,8 +97,11 @@ class _BatchPreparation(Preparation):
         return iter(self._batch)
 
     def _check_outcome(self, *, is_empty: bool) -> None:
-        if self.statistics.count("bad_rows") and not self.recipe.skips_bad_rows:
+        statistics = self.statistics
+        if statistics.count("bad_rows") and not self.recipe.skips_bad_rows:
             super()._check_outcome(is_empty=False)
+        if statistics.drops.get(NO_ANSWER) == statistics.rows >= ROWS_EXAMINED:  # prompts alone, and maybe endless
+            super()._check_outcome(is_empty=True)
 
 
 class _Batch(NamedTuple):

@@ -40,7 +40,7 @@ from truestep.data.stand_ins import as_given
 from truestep.distributed.agreement import digest, require_same
 from truestep.distributed.joining import join
 from truestep.errors import InputError
-from truestep.models.fitting import position_count
+from truestep.models.generation import positions_of
 from truestep.models.loading import ModelSource
 from truestep.tracking.progress import Display
 
@@ -91,9 +91,9 @@ class Tokenising:
 
     @property
     def positions(self) -> int | None:
-        """The most tokens that all the models can take, if any has such a bound."""
-        counts = [position_count(it.config.get_text_config()) for it in self._sources]
-        return min((it for it in counts if it and it > 0), default=None)
+        """The most tokens that a sampled sequence may have in all the models, if any names a limit."""
+        sources: Sequence[Any] = self._sources  # of which only the config is read
+        return min(filter(None, map(positions_of, sources)), default=None)
 
     def recipe(self, formats: Sequence[Format]) -> TokenRecipe:
         """Start a recipe for rows of these formats, from the settings that all methods have."""
@@ -114,6 +114,13 @@ class Tokenising:
             refuses_images=args._images == "refused" or any(it.is_for_images for it in self._sources),
         )
 
+    @staticmethod
+    def table(dataset: object, name: str, use: Use, recipe: TokenRecipe) -> Table:
+        """Find a dataset's rows, without reading them."""
+        splits = ("train",) if use == "train" else ("test", "validation")
+        expected = (*recipe.columns.values(), recipe.text_field)
+        return read_table(as_given(dataset), name, Reading(recipe.encoding, expected, default_splits=splits))
+
     def examples(
         self, dataset: object, name: str, use: Use, recipe: TokenRecipe, has_collator: bool = False
     ) -> ExampleSet:
@@ -124,9 +131,7 @@ class Tokenising:
         if use == "predict":  # a test set need have no flags or weights, and each of its rows is predicted
             columns = {role: it for role, it in recipe.columns.items() if role not in ("train", "weight")}
             recipe = replace(recipe, weight_column=None, defers_numbers=True, columns=columns)
-        splits = ("train",) if use == "train" else ("test", "validation")
-        expected = (*recipe.columns.values(), recipe.text_field)
-        table = read_table(as_given(dataset), name, Reading(recipe.encoding, expected, default_splits=splits))
+        table = self.table(dataset, name, use, recipe)
         if recipe.keeps_columns or recipe.format_row:
             table = replace(table, parts=[replace(it, decodes_images=True) for it in table.parts])
         if self.images:
@@ -165,7 +170,7 @@ class Tokenising:
                 log.warning(f"{table.name}: in {row_count(overlap)}, the prompt is also in the training data.")
         tokenised = Tokenised(examples, summary, statistics)
         tokenised.table, tokenised.recipe = table, recipe
-        tokenised.as_seen = dataset if has_any or recipe.is_of_prompts else None  # TRL adds no tokens to these
+        tokenised.as_seen = dataset if has_any else None  # as in TRL, the collator prepares such rows
         return tokenised
 
     def _for_images(self, table: Table, recipe: TokenRecipe, has_collator: bool) -> TokenRecipe:
@@ -262,7 +267,6 @@ class Tokenising:
                 stream.as_seen = dataset
 
         stream = StreamedExamples(table, recipe, self._args._order_seed, processes, check)
-        stream.as_seen = dataset if recipe.is_of_prompts else None
         stream.sample(_STREAMED_EXAMPLES_CHECKED)  # so that mistakes show before weights load
         return stream
 
@@ -284,16 +288,25 @@ class Tokenising:
         return date.today()
 
 
-def _first_rows(table: Table) -> list[Record]:
-    """Read the first rows, and leave a stream that keeps its place where it was."""
+def rewinder(table: Table) -> Callable[[], None]:
+    """Return a function that takes a stream which keeps its place back to where it is now."""
     part, state = table.parts[0], None
     if table.is_stream and not hasattr(part.source, "_starting_state_dict"):  # those of `datasets` start anew
         with suppress(Exception):  # a stream need not have a working state
             state = copy.deepcopy(part.source.state_dict())
-    head = head_of(islice(part.records(), _STREAMED_ROWS_SEARCHED if table.is_stream else None))
-    if state is not None:
-        with suppress(Exception):
-            part.source.load_state_dict(state)
+
+    def rewind() -> None:
+        if state is not None:
+            with suppress(Exception):
+                part.source.load_state_dict(copy.deepcopy(state))
+
+    return rewind
+
+
+def _first_rows(table: Table) -> list[Record]:
+    rewind = rewinder(table)
+    head = head_of(islice(table.parts[0].records(), _STREAMED_ROWS_SEARCHED if table.is_stream else None))
+    rewind()
     return head
 
 

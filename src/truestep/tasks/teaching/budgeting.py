@@ -7,6 +7,7 @@ from torch import nn
 
 from truestep.engine.footprint import Growth
 from truestep.parallel.placing import buffer_bytes, needs_all_ranks
+from truestep.tasks.policy.budgeting import BudgetingWithCompletions
 from truestep.tasks.sequences.budgeting import Budgeting
 from truestep.tasks.teaching.objective import DistillationObjective
 
@@ -31,3 +32,11 @@ class BudgetingWithTeacher(Budgeting):
     def _of_the_teacher(self) -> Budgeting:
         assert self.objective.teacher
         return replace(self, objective=replace(self.objective, scorer=self.objective.teacher))
+
+
+class BudgetingWithSamples(BudgetingWithTeacher, BudgetingWithCompletions):
+    """Also allows for what the student adds to each prompt."""
+
+    @cached_property
+    def _longest(self) -> int:
+        return min(filter(None, [super()._longest, self.args._sampled_length]))

@@ -14,7 +14,7 @@ from truestep.scoring.planner import SequenceBatch
 from truestep.scoring.scorer import Routing, Scorer
 from truestep.scoring.teacher import TeacherStates
 from truestep.tasks.sequences.objective import MissingColumn, Scored, SequenceObjective
-from truestep.tasks.sequences.splitter import SequenceSplitter
+from truestep.tasks.teaching.samples import SplitterWithFigures
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class DistillationObjective(SequenceObjective[DistillationConfig]):
         return DivergenceHead(self.scorer.head, self.taught, self.args.beta, self.args.temperature, generalized_jsd)
 
     @property
-    def splitter(self) -> SequenceSplitter:
-        return replace(super().splitter, keeps_examples_whole=False)
+    def splitter(self) -> SplitterWithFigures:
+        return SplitterWithFigures(**vars(super().splitter) | {"keeps_examples_whole": False})
 
     @contextmanager
     def forward(self, batch: MicroBatch) -> Iterator[Sums]:
