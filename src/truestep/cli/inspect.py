@@ -19,18 +19,21 @@ class Inspect:
     def run(self) -> int:
         from truestep.cli.inputs import first_rows, read_inputs
         from truestep.data.formats.columns import holds_pairs
+        from truestep.data.formats.unanswered import holds_prompts
         from truestep.tracking.console import show_messages
 
         show_messages()
         job = self.job_for(self.method or "sft")
         train_rows, eval_rows = read_inputs(job)
+        train_rows = first_rows(train_rows) if train_rows.is_stream else train_rows
         if self.method is None and "label" in job.settings._columns:
             job = self.job_for("kto")
         elif self.method is None and holds_pairs(train_rows, job.settings._columns):
             job = self.job_for("dpo")
+        elif self.method is None and holds_prompts(train_rows, job.settings._columns):
+            job = self.job_for("grpo")
         from truestep.cli.inspection import inspect  # only now, so that a mistake above does not wait for torch
 
-        train_rows = first_rows(train_rows) if train_rows.is_stream else train_rows
         inspect(job, train_rows, eval_rows, self.examples, as_json=self.json)
         return 0
 

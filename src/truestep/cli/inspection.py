@@ -4,6 +4,7 @@ import json
 import os
 import pkgutil
 import re
+import reprlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from itertools import groupby
@@ -30,6 +31,8 @@ from truestep.tasks.teaching.vocabulary import check_vocabulary
 from truestep.tracking.console import printable
 
 _BAR_WIDTH, _SHOWN_CHARACTERS = 40, 1200
+_VALUES = reprlib.Repr()
+_VALUES.maxstring = _VALUES.maxother = 200
 _COUNTS = {
     "rows": "Rows",
     "bad_rows": "  bad, and skipped",
@@ -50,6 +53,7 @@ _NOT_SHOWN = {
     "dpo": (),
     "reward": ("cut_rows", "split_rows"),
 }
+_OF_ANSWERS = ("cut_rows", "split_rows", "empty_answer_rows", "identical_rows")
 
 
 def inspect(job: Job, train_rows: Table, eval_rows: Table | None, example_count: int, *, as_json: bool) -> None:
@@ -86,7 +90,9 @@ def _print_json(examples: ExampleSet, method: str) -> None:
 
 
 def _verdict(example: Example, method: str) -> dict[str, Any]:
-    """Give what a loss reads of an example besides its tokens."""
+    """Give what a loss or a reward function reads of an example besides its tokens."""
+    if example.is_prompt:
+        return {"columns": list(map(str, example.source or ()))}
     if method == "kto":
         return {"label": bool(example.fields[LABEL])}
     if method == "reward":
@@ -124,14 +130,20 @@ def _show(sets: Mapping[str, ExampleSet], method: str, tokenizer: PreTrainedToke
             write(line)
 
     if shown := next(iter(sets.values())).sample(example_count):
-        is_whole = method == "reward"
-        write("Each text is scored as a whole." if is_whole else f"Trained tokens are between {opening} and {closing}.")
+        is_whole = method == "reward" or shown[0].is_prompt
+        heading = (
+            "Each text is scored as a whole." if is_whole else f"Trained tokens are between {opening} and {closing}."
+        )
+        write("The model writes what follows each prompt." if shown[0].is_prompt else heading)
     for example in shown:
         for label, sequence in zip(_labels(example, method), example.sequences, strict=True):
             place = f"{example.origin}, {label}" if label else example.origin
             if is_whole:
                 write(f"\n{place}: {len(sequence):,} tokens", "bold")
                 write(next(_stretches(TokenSequence(sequence.ids, [False] * len(sequence)), tokenizer))[0])
+                for name, value in (example.source or {}).items() if method != "distill" else ():
+                    if name != "prompt":
+                        write(f"  {name} = {_VALUES.repr(value)}", "dim")
                 continue
             write(f"\n{place}: {len(sequence):,} tokens, {sequence.trained_count:,} trained", "bold")
             parts = (
@@ -144,13 +156,17 @@ def _show(sets: Mapping[str, ExampleSet], method: str, tokenizer: PreTrainedToke
 def _figures(summary: dict[str, Any], method: str) -> Iterator[str]:
     tokens, trained, saved = summary["tokens"], summary["trained_tokens"], summary["tokens"] - summary["tree_tokens"]
     yield f"Format: {summary['format']}, for {METHODS[method].title}"
+    is_whole = method == "reward" or not trained  # as prompts are
     for key, label in _COUNTS.items():
-        if key in summary and key not in _NOT_SHOWN[method]:
-            label = "  dropped" if (key, method) == ("dropped_rows", "reward") else label  # for their length too
+        if key in summary and key not in (_NOT_SHOWN[method] if trained else _OF_ANSWERS):
+            label = "  dropped" if key == "dropped_rows" and is_whole else label  # for their length too
             yield f"{label:<26}{summary[key]:>14,}"
-    if method != "reward":
+    if not is_whole:
         yield f"{'  trained':<26}{trained:>14,}  {trained / tokens:.0%}"
     yield f"{'  saved by the tree':<26}{saved:>14,}  {saved / tokens:.0%}"
+    if "columns" in summary and method != "distill":
+        others = [repr(it) for it in summary["columns"] if it != "prompt"]
+        yield f"Columns for the reward functions: {', '.join(others) or 'none'}"
     if summary.get("is_weighted"):
         yield "The data weights the losses of some tokens. --json shows by how much."
 
