@@ -80,10 +80,9 @@ class PolicySampler:
     def _verdict(self, scorer: Scorer, layout: str) -> Verdict:
         """Probe if any rank has to. All take the slowest way that any needs."""
         known = self._probed
-        # A scorer is also replaced for a hook that only watches. Its head is new only if the model was probed again.
-        is_known = (
-            known and known[0].head is scorer.head and (known[0].precision, known[1]) == (scorer.precision, layout)
-        )
+        # A scorer is also replaced for a hook that only watches. Its fused layers are new only after another probe.
+        is_known = known and known[0].fused is scorer.fused and known[1] == layout
+        is_known = is_known and known and (known[0].planner, known[0].precision) == (scorer.planner, scorer.precision)
         if not all(self._processes.gather("the need to probe sampling", bool(is_known))) or not known:
             verdicts = self._processes.gather("the way of sampling", probe_sampling(scorer, layout))
             way, failures, _ = verdict = max(verdicts, key=lambda it: len(it.failures))
@@ -125,8 +124,8 @@ class PolicySampler:
     def _smaller(self, waves: Waves, failed: list[int]) -> Waves:
         if len(failed) == 1:
             raise TruestepError(
-                f"Sampling ran out of memory on one completion of a prompt of {len(waves.prompts[failed[0]]):,} tokens. "
-                "Lower max_completion_length, or use shorter prompts, bf16 or an adapter."
+                f"Sampling ran out of memory on one completion of a prompt of {len(waves.prompts[failed[0]]):,} "
+                "tokens. Lower max_completion_length, or use shorter prompts, bf16 or an adapter."
             )
         self._most_rows = (len(failed) + 1) // 2
         log.warning(f"Sampling ran out of memory. It goes on with at most {self._most_rows:,} completions at a time.")

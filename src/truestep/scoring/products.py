@@ -5,6 +5,9 @@ of CPU and not by a timing, so that a resumed run rounds as the first did.
 """
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 
 import torch
@@ -12,19 +15,39 @@ from torch import Tensor
 from torch.nn import functional
 
 LEAST_WEIGHTS = 2**16  # for fewer, setting oneDNN up takes longer than the product
+_FEW_ROWS, _LANES = range(4, 33), 8
+_is_decoding = ContextVar("is_decoding", default=False)
+
+
+@cache
+def _has_onednn_on_amd() -> bool:
+    is_there = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return is_there and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
 
 
 @cache
 def prefers_onednn() -> bool:
-    cpu = torch.cpu.get_capabilities()
-    is_there = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    return is_there and "AMD" in str(cpu.get("cpu_name")) and bool(cpu.get("avx512_f"))
+    return _has_onednn_on_amd() and bool(torch.cpu.get_capabilities().get("avx512_f"))
+
+
+@contextmanager
+def decoding() -> Iterator[None]:
+    """Let `linear` swap its operands where it has few rows, so that it is they that get repacked and not the weight."""
+    token = _is_decoding.set(True)
+    try:
+        yield
+    finally:
+        _is_decoding.reset(token)
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return `rows @ weight.T + bias`, outside autograd."""
     if _suits_onednn(weight, weight.numel()):
         return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    if _is_decoding.get() and len(rows) in _FEW_ROWS and _suits_swapping(weight):
+        padded = functional.pad(rows, (0, 0, 0, -len(rows) % _LANES)) if len(rows) % _LANES else rows
+        output = torch.ops.mkldnn._linear_pointwise(weight, padded, None, "none", [], "").T[: len(rows)].contiguous()
+        return output if bias is None else output.add_(bias)
     return functional.linear(rows, weight, bias)
 
 
@@ -41,6 +64,11 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.addmm_(left, right)
     else:
         total += product(left, right)
+
+
+def _suits_swapping(weight: Tensor) -> bool:
+    is_usual = weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()
+    return is_usual and weight.numel() >= LEAST_WEIGHTS and _has_onednn_on_amd() and bool(torch.backends.mkldnn.enabled)
 
 
 def _suits_onednn(operand: Tensor, weights: int) -> bool:

@@ -12,6 +12,7 @@ from truestep.rollout.sampling.drafts import Drafts
 from truestep.rollout.sampling.shared_keys import Prefill, SharedKeys
 from truestep.scoring.attention import attending_over_trees
 from truestep.scoring.fusing import using_fused_layers
+from truestep.scoring.products import decoding
 from truestep.scoring.scorer import Scorer
 from truestep.scoring.tree import build_tree
 
@@ -19,7 +20,7 @@ from truestep.scoring.tree import build_tree
 def on_shared_keys(scorer: Scorer, drafts: Drafts) -> None:
     device, starts = drafts.device, np.array([len(it) for it in drafts.prompts])
     last_positions = sent_to(device, starts + drafts.lengths - 1)
-    with attending_over_trees(scorer.model), using_fused_layers(scorer.fused):
+    with attending_over_trees(scorer.model), using_fused_layers(scorer.fused), decoding():
         prefill, tokens = _read_prompts(scorer, drafts)
         keys = SharedKeys(prefill, starts, int(drafts.lengths.max()) - 1, device)
         while True:

@@ -2,8 +2,8 @@
 
 The draw is an exponential race, which is the Gumbel-max trick without logarithms of the weights. Rounding flips it
 only where the two fastest are nearly level. An inverse CDF would flip whenever rounding moves any earlier token's
-weight by more than the drawn one has. A race of the whole vocabulary would take a random number for each token, so there
-are two small ones: among blocks of tokens by their total weight, and then within the winning block.
+weight by more than the drawn one has. A race of the whole vocabulary would take a random number for each token, so
+there are two small ones: among blocks of tokens by their total weight, and then within the winning block.
 """
 
 import hashlib

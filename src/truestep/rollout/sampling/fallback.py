@@ -12,6 +12,8 @@ from truestep.models.modes import overriding
 from truestep.models.parts import base_model_of, uncompiled
 from truestep.rollout.sampling.decoding import logits_at
 from truestep.rollout.sampling.drafts import Drafts
+from truestep.scoring.fusing import using_fused_layers
+from truestep.scoring.products import decoding
 from truestep.scoring.scorer import Scorer
 
 
@@ -34,7 +36,8 @@ def by_generate(scorer: Scorer, drafts: Drafts) -> None:
     )
     _reset_rope(scorer)
     # `generate` would fill in from the model's own config whatever this one leaves unset.
-    with overriding([(base_model_of(model), "generation_config", GenerationConfig())]), scorer.precision.autocast():
+    blank = overriding([(base_model_of(model), "generation_config", GenerationConfig())])
+    with blank, using_fused_layers(scorer.fused), decoding(), scorer.precision.autocast():
         model.generate(
             input_ids=sent_to(device, ids),
             attention_mask=sent_to(device, is_token, torch.long),

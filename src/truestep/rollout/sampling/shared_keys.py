@@ -1,7 +1,7 @@
 """A cache for decoding that holds shared keys once (Juravsky et al. 2024, "Hydragen").
 
-A row's keys are in three parts: the prefix that all prompts share, the rest of its prompt, and its own tokens. The queries
-of all the rows that share a part meet it in one matrix product. One softmax then goes over the scores of all three.
+A row's keys are in three parts: the prefix that all prompts share, the rest of its prompt, and its own tokens. The
+queries of all the rows that share a part meet it in one matrix product. One softmax then goes over all the scores.
 
 Both classes take the place of a `TreePattern`, so the model's own `forward` calls them through the tree's attention.
 """
@@ -193,7 +193,7 @@ class SharedKeys:
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    """Multiply batches of matrices into fp32 at least. A GPU does not round the result on the way, as in FlashAttention."""
+    """Multiply batches of matrices into fp32 at least. As in FlashAttention, a GPU does not round the result."""
     if left.element_size() >= 4:
         return torch.bmm(left, right)
     return torch.bmm(left, right, out_dtype=torch.float32) if left.is_cuda else torch.bmm(left, right).float()

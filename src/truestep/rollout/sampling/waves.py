@@ -64,9 +64,8 @@ class Waves:
         self._activations = 4 * size * (2 * width + (setting("intermediate_size") or 4 * width))
         self._activations += self._logits * isinstance(self.scorer.head.module, nn.Identity)
         self._scores = 16 * heads
-        self._unpadded_from = min(
-            filter(None, [limits.row_limit(config, "tree", ()), limits.rope_limit(config), 2**62])
-        )
+        lengths = [self.rules.positions, limits.row_limit(config, "tree", ()), limits.rope_limit(config)]
+        self._unpadded_from = min(filter(None, lengths), default=2**62)
 
     def plan(self, rows: Sequence[int], way: Way) -> list[tuple[Way, list[int]]]:
         """Cut completions, in the order of `share_of`, into waves. Each has the way in which it is run."""

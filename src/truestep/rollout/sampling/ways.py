@@ -15,12 +15,14 @@ from truestep.models.devices import sent_to
 from truestep.models.modes import (
     DropoutSwitch,
     attending_by,
+    configs_of,
     in_mode,
     is_flash,
     keeping_buffers,
     overriding,
     without_functional_dropout,
 )
+from truestep.models.out_of_memory import is_out_of_memory
 from truestep.models.precision import Precision, split_tolerance
 from truestep.randomness import isolated
 from truestep.rollout.sampling.decoding import on_shared_keys
@@ -61,7 +63,9 @@ class Verdict(NamedTuple):
 def ready_to_sample(scorer: Scorer, *, in_training_mode: bool) -> Iterator[None]:
     """Turn off gradients, dropout, NEFTune and activation checkpointing, and leave no trace in the random state."""
     model, effects = scorer.model, scorer.effects
+    routed = [it for it in configs_of(model) if getattr(it, "output_router_logits", False)]
     with (
+        overriding((it, "output_router_logits", False) for it in routed),  # or each pass would compute their loss
         torch.no_grad(),
         keeping_casts(),
         isolated(scorer.precision.device),
@@ -131,6 +135,8 @@ def _failure(scorer: Scorer, way: Way) -> str | None:
             if gap <= max(split_tolerance(scorer.model, scorer.precision), 3 * gap_between(rounded, expected)):
                 return None
     except Exception as error:  # a family that does not expect these inputs can fail in any way
+        if is_out_of_memory(error):
+            raise
         return reason_of(error)
     return f"its logits would be off by {gap:.1e}"
 

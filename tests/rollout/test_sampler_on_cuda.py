@@ -1,0 +1,33 @@
+"""What only a GPU can show of the sampler."""
+
+import numpy as np
+import pytest
+import torch
+
+from support.models import tiny_model
+from support.sampling import assert_scored_as_by_the_plain_model, batch, ids_of, sampled
+from truestep.distributed.base import ALONE
+from truestep.models.precision import Precision
+from truestep.rollout.sampler import PolicySampler
+from truestep.rollout.sampling import draws
+
+pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
+CUDA = torch.device("cuda", 0)
+
+
+def test_random_bits_are_the_cpus():
+    seeds, counters = torch.from_numpy(draws.seeds_of([(it,) for it in range(64)])), torch.arange(512) + 2**32
+    assert torch.equal(draws.random_bits(seeds.to(CUDA), counters.to(CUDA)).cpu(), draws.random_bits(seeds, counters))
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=["fp32", "bf16"])
+def test_completions_are_the_cpus(dtype):
+    model, (prompts, keys), sampler = tiny_model("mistral", head_dim=16), batch(5), PolicySampler(ALONE)
+    options = {"max_completion_length": 30, "top_p": 0.9, "repetition_penalty": 1.2}
+    expected = sampled(model, prompts, keys, **options)
+    found = sampled(model.to(CUDA), prompts, keys, precision=Precision(CUDA, dtype), sampler=sampler, **options)
+    assert sampler.findings["way"] == "shared keys"
+    assert_scored_as_by_the_plain_model(model, prompts, found, tolerance=0.15 if dtype else 1e-3)
+    assert np.mean([ours == its for ours, its in zip(ids_of(found), ids_of(expected), strict=True)]) > (
+        0.4 if dtype else 0.9
+    )
