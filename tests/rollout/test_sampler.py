@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from support.counting import peak_bytes
-from support.models import HYBRIDS, tiny_model
+from support.models import tiny_model
 from support.sampling import CPU, STOPS, assert_scored_as_by_the_plain_model, batch, ids_of, sampled, settings
 from truestep.data.examples import Example, TokenSequence
 from truestep.distributed.base import ALONE
@@ -80,8 +80,8 @@ def probed_sampler(model, precision=CPU):
         *((it, "shared keys") for it in ("llama", "gpt2", "gemma2", "gpt_oss")),
         *(slow(it, "shared keys") for it in ("qwen3", "mistral", "granite", "cohere", "phi", "mixtral", "llama4_text")),
         *((it, "generate") for it in ("bloom", "lfm2")),
-        *(slow(it, "generate") for it in ("falcon", "mamba", *sorted({"qwen3_5_text", "bamba", "jamba"} & {*HYBRIDS}))),
-        ("recurrent_gemma", "generate without padding"),
+        *(slow(it, "generate") for it in ("falcon", "mamba", "qwen3_5_text", "bamba", "jamba")),
+        slow("recurrent_gemma", "generate without padding"),
     ],
 )
 def test_completions_are_the_plain_models(family, way, said):
@@ -270,7 +270,7 @@ def test_logits_that_are_not_finite_are_named():
         PolicySampler(ALONE).sample(scorer, *batch(), settings(), None)
 
 
-@pytest.mark.parametrize(("layout", "is_hooked"), [("auto", False), ("auto", True), ("padded", True)])
+@pytest.mark.parametrize(("layout", "is_hooked"), [("auto", False), ("auto", True), slow("padded", True)])
 def test_an_adapter_is_sampled_without_noise_and_left_as_it_was(layout, is_hooked):
     adapter = LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_dropout=0.5)
     model, (prompts, keys) = get_peft_model(tiny_model(attention_dropout=0.5), adapter).eval(), batch(1)

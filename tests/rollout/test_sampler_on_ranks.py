@@ -57,6 +57,7 @@ def test_two_ranks_sample_what_one_does(family, weights):
         assert are_sharded == {weights != "whole"}
 
 
+@pytest.mark.slow
 def test_sharded_weights_round_under_autocast_as_whole_ones_do():
     def run(_):
         both = (
