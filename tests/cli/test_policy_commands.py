@@ -100,7 +100,7 @@ def test_a_mistake_ends_with_status_2_before_weights_load(given, message, flags,
 def test_a_function_that_raises_at_step_3_is_mended_and_the_run_resumes(size, flags, capfd):
     def run(folder, *more):
         given = flags("grpo", "--reward_funcs", "judges.py:odd", "--max_steps=4", "--shuffle_dataset=false", *more)
-        given += ["--output_dir", folder, "--save_strategy", "no"]
+        given += ["--output_dir", folder]
         return [main(given)] if size == 1 else values(size, lambda _: main(given))
 
     assert run("whole") == [0] * size

@@ -10,11 +10,10 @@ from pathlib import Path
 import pytest
 
 from support.judging import attempts, rewards_of
+from support.runs import SHARED_DATA
 from support.text import assistant
 from truestep import InputError, rewards
 from truestep.rollout.reward_names import RewardFinder
-
-GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k_test.jsonl"
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +34,11 @@ def test_the_examples_hold():
         ("2 + 2 = 4, so\n#### 1,234", 1234),
         ("#### 12 apples in 3 bags", 12),
         ("#### Step 2\nIt is 7.", 7),
+        ("#### 2. Add them\nIt is 7.", 7),
+        (r"\boxed{5cm}", 5),
+        (r"\boxed{1e-3}", 0.001),
+        (r"\boxed{2x}", None),
+        (r"\boxed{x + 3}", None),
         ("It costs $1,250.50.", "1250.5"),
         ("He has -$5", -5),
         ("x = \N{MINUS SIGN}3.", -3),
@@ -67,9 +71,9 @@ def test_the_final_number_is_read_by_value(text, number):
 
 
 def test_gsm8ks_answers_are_read_as_its_own_grader_reads_them():
-    if not GSM8K.exists():
+    if not (path := SHARED_DATA / "gsm8k_test.jsonl").exists():
         pytest.skip("needs the public data in ../shared/data")
-    answers = [json.loads(it)["answer"] for it in GSM8K.read_text("utf-8").splitlines()]
+    answers = [json.loads(it)["answer"] for it in path.read_text("utf-8").splitlines()]
     numbers, judge = [int(it.split("#### ")[1].replace(",", "")) for it in answers], rewards.final_number()
     assert set(judge(completions=[f"It is {it:,}." for it in numbers], answer=answers)) == {1}
     assert set(judge(completions=[f"It is {it + 1}." for it in numbers], answer=answers)) == {0}
@@ -78,7 +82,7 @@ def test_gsm8ks_answers_are_read_as_its_own_grader_reads_them():
 def test_an_answer_without_a_number_is_named():
     with pytest.raises(InputError, match="'final_number' needs 'answer'"):
         rewards_of(rewards.final_number).score(attempts(), 4)
-    made = [it._replace(row=it.row | {"answer": "none" if it.row["number"] == 1 else 3}) for it in attempts()]
+    made = [it._replace(row=it.row | {"answer": "none" if it.row["number"] == 1 else ""}) for it in attempts()]
     with pytest.raises(InputError, match=r"the column 'answer' holds no number, but 'none', for row 2,"):
         rewards_of("final_number").score(made, 4)
 

@@ -191,6 +191,16 @@ def test_columns_are_checked_on_the_dataset_and_a_batch_may_lack_one():
     assert made.score(attempts(1), 4).rewards.tolist() == [[1, 0]] * 4
 
 
+def test_a_script_may_replace_a_function_but_not_add_one():
+    made = rewards_of(sizes)
+    made.functions[0] = lambda number: number
+    assert made.score(attempts(2, 2), 2).rewards.T.tolist() == [[0, 0, 1, 1]]
+    for functions, message in [(["a/b"], "Only a function can replace"), ([sizes] * 2, "must keep its 1 entries")]:
+        made.functions[:] = functions
+        with pytest.raises(CollectError, match=message):
+            made.score(attempts(), 4)
+
+
 def logs(number, log_metric, log_extra):
     log_metric("once", np.mean(number))
     for it in filter(None, number):

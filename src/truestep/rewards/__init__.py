@@ -24,7 +24,7 @@ def final_number(column: str = "answer") -> "_FinalNumber":
     the text. Numbers are compared by value, so `1,250`, `1250.0` and `\frac{2500}{2}` are equal.
 
     Args:
-        column: Holds a number, or a text that is read like a completion. Where it is None, the reward does not apply.
+        column: Holds a number, or a text that is read like a completion. Where it is empty, the reward is None.
 
     Example:
         >>> final_number("answer")(completions=["So it is $1,200.", "12"], answer=["#### 1200", "#### 1200"])
@@ -91,7 +91,7 @@ class _FinalNumber:
         return [self._reward(*it) for it in zip(completions, columns[self.column], strict=True)]
 
     def _reward(self, completion: Any, answer: Any) -> float | None:
-        if answer is None:
+        if answer is None or (isinstance(answer, str) and not answer.strip()):
             return None
         if (wanted := last_number(_text_of(answer))) is None:
             raise InputError(f"the column {self.column!r} holds no number, but {answer!r:.80}")

@@ -14,7 +14,9 @@ _NUMBER = re.compile(
     re.VERBOSE,
 )
 _SPELLINGS = {"\N{MINUS SIGN}": "-", "{,}": ",", r",\!": ",", r"\$": "$", r"\dfrac": r"\frac", r"\tfrac": r"\frac"}
-_EXPRESSION = re.compile(r"\\(sqrt|pi|log|ln|sin|cos|tan|infty|pm)(?![a-z])|\^(?!\{?\\circ)|\d[a-z!]")
+_VARIABLE = r"|\d[a-z](?![a-z\d+-])|\b[a-z] ?[-+*]|[-+*] ?[a-z]\b"
+_NUMBERED_HEADING = re.compile(r"\d+[.):] +\S")
+_EXPRESSION = re.compile(r"\\(sqrt|pi|log|ln|sin|cos|tan|infty|pm)(?![a-z])|\^(?!\{?\\circ)|\d!" + _VARIABLE)
 _SHORT_FRACTION = re.compile(r"\\frac ?(\d)(\d)")
 
 
@@ -26,8 +28,9 @@ def last_number(text: str) -> Fraction | None:
     if (boxed := _last_box(text)) is not None:
         found = list(_NUMBER.finditer(boxed := boxed.rpartition("=")[2]))
         return _value(found[0]) if len(found) == 1 and not _EXPRESSION.search(boxed) else None
-    # A line such as `#### Step 2` is a heading.
-    if "####" in text and (marked := _NUMBER.match(text.rpartition("####")[2].lstrip(" \n*$€£"))):
+    # Lines such as `#### Step 2` and `#### 2. Add them` are headings.
+    after = text.rpartition("####")[2].lstrip(" \n*$€£")
+    if "####" in text and (marked := _NUMBER.match(after)) and not _NUMBERED_HEADING.match(after):
         return _value(marked)
     found = list(_NUMBER.finditer(text))
     return _value(found[-1]) if found else None

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from truestep.errors import InputError, first_few, one_line, suggestion
+from truestep.rollout.records import Attempt
 
 KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 # A function that runs what the model wrote may well meet an `exit()`.
@@ -165,6 +166,20 @@ async def _all_of(calls: Sequence[tuple[Call, int]]) -> None:
             call.fail(error)
 
     await asyncio.gather(*(finish(*it) for it in calls))
+
+
+def decoded(attempt: Attempt, tokenizer: Any, *, parses: bool) -> Any:
+    """Give a completion its prompt's form: text, or a list of one message, which a response template may parse."""
+    ids = attempt.completion_ids.tolist()
+    text = tokenizer.decode(ids, skip_special_tokens=True)
+    if isinstance(attempt.row["prompt"], str):
+        return text
+    if parses and getattr(tokenizer, "response_template", None):
+        with suppress(ValueError, TypeError):  # the model need not keep to its format
+            message = tokenizer.parse_response(ids, prefix=attempt.prompt_ids.tolist())
+            content = dict(message).get("content") or ""
+            return [message | {"content": content.removesuffix(tokenizer.eos_token or "")}]
+    return [{"role": "assistant", "content": text}]
 
 
 def name_of(function: Any) -> str:

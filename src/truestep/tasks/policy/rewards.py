@@ -1,13 +1,11 @@
 """A run's reward functions and reward models. Each rank scores whole groups, and all get the whole table."""
 
 import logging
-import math
 import os
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from datetime import date
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,9 +18,10 @@ from truestep.errors import CollectError, InputError
 from truestep.parallel.placing import needs_all_ranks
 from truestep.randomness import random_state, seeded
 from truestep.rollout.records import Attempt, Judged
-from truestep.rollout.reward_calls import KEYWORDS, Call, EventLoop, Fault, RewardFunction, name_of
+from truestep.rollout.reward_calls import KEYWORDS, Call, EventLoop, Fault, RewardFunction, decoded, name_of
 from truestep.rollout.reward_faults import told
 from truestep.rollout.reward_names import RewardFinder
+from truestep.rollout.reward_parts import Part, extra_columns, mean_metrics
 from truestep.tasks.base import Context
 from truestep.tasks.policy.reward_models import RewardModel
 from truestep.tasks.sequences.causal_lm import CausalLM
@@ -38,17 +37,6 @@ class _Batch(NamedTuple):
     lists: dict[str, list[Any]]
     """What the functions are given, with an entry for each completion."""
     group_size: int
-
-
-class _Part(NamedTuple):
-    """One function's results on one rank."""
-
-    rewards: list[float]
-    metrics: dict[str, list[float]]
-    extra: dict[str, list[Any]]
-    failure: str | None
-    trace: str
-    has_drawn: bool
 
 
 class Rewards:
@@ -69,6 +57,8 @@ class Rewards:
             numbered = (f"{judge.name}_{number}" for number in range(2, len(given) + 1))
             judge.name = next(it for it in (judge.name, *numbered) if it not in self.names)
             self.names.append(judge.name)
+        self.functions = given
+        """A script may replace a function in it, as to mend one."""
         self.processing_classes = [getattr(it, "processing_class", None) for it in self._judges]
         require_same(context.processes, "rewards", {"reward_funcs": self.names})
         self._columns: dict[str, None] = {}
@@ -76,10 +66,6 @@ class Rewards:
         self._drawing: set[int] = set()
         """The functions that draw from the global random generators, and so are given the whole batch."""
         self._warned: set[str] = set()
-
-    @property
-    def functions(self) -> list[Any]:
-        return [it.model if isinstance(it, RewardModel) else it.function for it in self._judges]
 
     def expect(self, examples: ExampleSet, name: str, *, may_gain_columns: bool = False) -> None:
         """Note a dataset's columns, and check that the functions need no others, unless a `rollout_func` adds some."""
@@ -91,19 +77,22 @@ class Rewards:
             raise InputError(f"{name}: {lack}")
 
     def set_up(self, place: Callable[[nn.Module], None]) -> None:
-        for judge in self._judges:
+        for at, judge in enumerate(self._judges):
             if isinstance(judge, RewardModel):
                 judge.set_up(place)
+                self.functions[at] = judge.model
 
     def score(self, attempts: list[Attempt], group_size: int) -> Judged:
         """Score a generation batch. If a function fails on any rank, all raise a `CollectError`."""
+        self._take_replacements()
         columns = self._columns | _passed(key for it in attempts for key in it.row)
         if lack := self._lack_among(columns):
             raise CollectError(f"{attempts[0].origin}: {lack}")
         lists = {name: [it.row.get(name) for it in attempts] for name in columns}
         lists["prompts"] = [it.row["prompt"] for it in attempts]
         lists["completion_ids"] = [it.completion_ids.tolist() for it in attempts]
-        lists["completions"] = self._decoded(attempts, lists["completion_ids"])
+        parses = isinstance(self._context.trainer.args, GRPOConfig)  # as in TRL, RLOO does not
+        lists["completions"] = [decoded(it, self._lm.tokenizer, parses=parses) for it in attempts]
         batch = _Batch(attempts, lists, group_size)
 
         parts = self._gathered(batch, range(len(self._judges)))
@@ -113,10 +102,11 @@ class Rewards:
             log.info(f"{names} draws from a global random generator, so one process calls it with all completions.")
             parts |= self._gathered(batch, drawing)
         rewards = np.array([[value for it in its for value in it.rewards] for its in parts.values()], np.float64)
-        return Judged(rewards.T.copy(), lists["completions"], _means(parts.values()), self._extra(parts))
+        extra = extra_columns(zip(self.names, parts.values(), strict=True), self._warned)
+        return Judged(rewards.T.copy(), lists["completions"], mean_metrics(parts.values()), extra)
 
     def _judge(self, given: Any, processing_class: object) -> RewardFunction | RewardModel:
-        if isinstance(given, str | os.PathLike) or (isinstance(given, nn.Module) and hasattr(given, "config")):
+        if _is_a_model(given):
             return RewardModel(given, processing_class, self._context, self._lm.tokenising.day or date.today())
         if not callable(given):
             raise InputError(f"reward_funcs takes functions, reward models and their names, not {given!r:.80}.")
@@ -124,25 +114,23 @@ class Rewards:
             log.info(f"reward_processing_classes has no effect on {name_of(given)}, which is no reward model.")
         return RewardFunction(given, name_of(given))
 
+    def _take_replacements(self) -> None:
+        if len(self.functions) != len(self._judges):
+            raise CollectError(
+                f"reward_funcs must keep its {len(self._judges)} entries. For more, build a new trainer."
+            )
+        for at, (given, judge) in enumerate(zip(self.functions, self._judges, strict=True)):
+            if given is not (judge.model if isinstance(judge, RewardModel) else judge.function):
+                if _is_a_model(given) or not callable(given):
+                    raise CollectError(f"Only a function can replace reward_funcs[{at}] once the trainer is built.")
+                self._judges[at] = RewardFunction(given, judge.name)
+                self._drawing.discard(at)
+
     def _lack_among(self, columns: Mapping[str, None]) -> str | None:
         lacks = ((it.name, it.lack_among(columns)) for it in self._judges if isinstance(it, RewardFunction))
         return next((f"the reward function {name!r} {lack}" for name, lack in lacks if lack), None)
 
-    def _decoded(self, attempts: list[Attempt], ids: list[list[int]]) -> list[Any]:
-        tokenizer: Any = self._lm.tokenizer
-        texts = tokenizer.batch_decode(ids, skip_special_tokens=True)
-        parses = isinstance(self._context.trainer.args, GRPOConfig) and getattr(tokenizer, "response_template", None)
-
-        def message(attempt: Attempt, its_ids: list[int], text: str) -> dict[str, Any]:
-            with suppress(ValueError, TypeError):  # the model need not keep to its format
-                if parses and (parsed := tokenizer.parse_response(its_ids, prefix=attempt.prompt_ids.tolist())):
-                    return parsed | {"content": (parsed.get("content") or "").removesuffix(tokenizer.eos_token or "")}
-            return {"role": "assistant", "content": text}
-
-        triples = zip(attempts, ids, texts, strict=True)
-        return [it[2] if isinstance(it[0].row["prompt"], str) else [message(*it)] for it in triples]
-
-    def _gathered(self, batch: _Batch, places: Sequence[int]) -> dict[int, list[_Part]]:
+    def _gathered(self, batch: _Batch, places: Sequence[int]) -> dict[int, list[Part]]:
         """Call those functions on this rank's groups, and return each one's parts in the order of the ranks."""
         processes, spans = self._context.processes, {at: self._span(batch, at) for at in places}
         calls, drawn, parts = {at: Call() for at in places}, set(), {}
@@ -160,7 +148,7 @@ class Rewards:
                 failure = self._failure(batch, at, spans[at], call) if at == failed else None
                 error = call.fault.error if failure and call.fault else None
                 trace = "".join(traceback.format_exception(error)) if error else ""
-                parts[at] = _Part(call.rewards, call.metrics, as_json(call.extra), failure, trace, at in drawn)
+                parts[at] = Part(call.rewards, call.metrics, as_json(call.extra), failure, trace, at in drawn)
         by_rank = processes.gather("the rewards", parts)
         for at in places:
             for rank, part in ((rank, it[at]) for rank, it in enumerate(by_rank) if it[at].failure):
@@ -178,12 +166,13 @@ class Rewards:
         start, stop = (-(-(count // size) * rank // processes.size) for rank in (processes.rank, processes.rank + 1))
         return range(start * size, stop * size)
 
-    def _alone_with(self, at: int) -> Any:
+    def _alone_with(self, at: int) -> AbstractContextManager[None]:
+        """Have the other ranks wait however long it takes, unless they lend this one their shards."""
         judge = self._judges[at]
         is_sharded = isinstance(judge, RewardModel) and needs_all_ranks(judge.model)
         return nullcontext() if is_sharded else self._context.processes.busy()
 
-    def _seeded(self, at: int, span: range) -> Any:
+    def _seeded(self, at: int, span: range) -> AbstractContextManager[None]:
         return seeded(self._context.trainer.args.seed, self._context.callbacks.state.global_step, at, span.start)
 
     def _start(self, batch: _Batch, at: int, span: range) -> Call:
@@ -203,36 +192,14 @@ class Rewards:
         story = told(call.fault, span, retry, batch.attempts, batch.lists["completions"], batch.group_size)
         return f"The reward {kind} {self.names[at]!r} {story}"
 
-    def _extra(self, parts: Mapping[int, list[_Part]]) -> dict[str, list[Any]]:
-        found: dict[str, list[Any]] = {}
-        for at, its in parts.items():
-            for column in dict.fromkeys(column for it in its for column in it.extra):
-                lists = [it.extra.get(column, [None] * len(it.rewards)) for it in its]
-                if all(len(values) == len(it.rewards) for values, it in zip(lists, its, strict=True)):
-                    found[f"{self.names[at]}/{column}" if column in found else column] = list(chain(*lists))
-                elif column not in self._warned:
-                    self._warned.add(column)
-                    log.warning(f"{self.names[at]} gave log_extra no value a completion, so {column!r} is left out.")
-        return found
-
 
 def _listed(given: object) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
 
 
+def _is_a_model(given: object) -> bool:
+    return isinstance(given, str | os.PathLike) or (isinstance(given, nn.Module) and hasattr(given, "config"))
+
+
 def _passed(keys: Iterable[str]) -> dict[str, None]:
     return dict.fromkeys(key for key in keys if isinstance(key, str) and key not in _NOT_PASSED)
-
-
-def _means(parts: Iterable[list[_Part]]) -> dict[str, float]:
-    """Average the logged metrics. One that is logged once a call counts for as many completions as the call had."""
-    weighted: dict[str, list[tuple[float, float]]] = {}
-    for its in parts:
-        for name in dict.fromkeys(name for it in its for name in it.metrics):
-            scored = [it for it in its if it.rewards]
-            is_once = all(len(it.metrics.get(name, ())) == 1 for it in scored)
-            for part in scored:
-                weight = len(part.rewards) / sum(len(it.rewards) for it in scored) if is_once else 1.0
-                weighted.setdefault(name, []).extend((it, weight) for it in part.metrics.get(name, ()))
-    kept = {name: [it for it in pairs if math.isfinite(it[0])] for name, pairs in weighted.items()}
-    return {name: sum(v * w for v, w in its) / sum(w for _, w in its) for name, its in kept.items() if its}
