@@ -116,6 +116,23 @@ def test_a_function_that_raises_at_step_3_is_mended_and_the_run_resumes(size, fl
 
 
 @pytest.mark.slow
+def test_in_a_notebook_the_same_trainer_goes_on_with_a_mended_function(flags, model_folder):
+    def broken(trainer_state, **given):
+        return odd(**given)[trainer_state.global_step :]
+
+    whole, run = (
+        truestep.RLOOTrainer(model_folder, function, truestep.RLOOConfig(folder, **QUICK), "rows.jsonl")
+        for function, folder in [(odd, "whole"), (broken, "out")]
+    )
+    whole.train()
+    with pytest.raises(truestep.InputError, match="'broken' returned 7 rewards for 8 completions"):
+        run.train()
+    run.reward_funcs[0] = odd
+    run.train(resume_from_checkpoint=True)
+    assert torch.equal(flat_weights(run.model), flat_weights(whole.model))
+
+
+@pytest.mark.slow
 def test_verify_finds_one_step_and_writes_nothing(flags, capsys):
     assert main(["verify", *flags("grpo", "--reward_funcs", "final_number", "--output_dir", "out")]) == 0
     assert "same" in capsys.readouterr().out

@@ -101,11 +101,15 @@ def _inspection(given: dict[str, Any]) -> Inspect:
     raise_all(problems)
     if isinstance(loss := values.get("loss_type"), list) or loss in get_args(LossName):
         takes["sft"].discard("loss_type")
-    elif owner := next((it for it in ("kto", "grpo") if loss in choices_of(kind_of(flags_of(it)["loss_type"]))), None):
+    elif owner := next((it for it in ("kto", "grpo") if loss in _losses_of(it)), None):
         for other in takes.keys() - {owner}:
             takes[other].discard("loss_type")
     method = method or method_of(set(values), takes)
     return Inspect(lambda command: _job(command, dict(values), []), method, **own)
+
+
+def _losses_of(command: str) -> list[str]:
+    return list(choices_of(kind_of(flags_of(command)["loss_type"])))
 
 
 def _taken(kind: type, values: dict[str, Any], required: Sequence[str] = ()) -> dict[str, Any]:
