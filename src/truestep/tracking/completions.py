@@ -42,7 +42,7 @@ def print_completions(title: str, columns: Columns) -> None:
 
 
 def write_completions(path: Path, columns: Columns) -> None:
-    import pyarrow as pa  # type: ignore[import-untyped]
+    import pyarrow as pa  # type: ignore[import-untyped, unused-ignore]
     from pyarrow import parquet
 
     def array(values: list[Any]) -> Any:
