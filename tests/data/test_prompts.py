@@ -163,6 +163,7 @@ def test_a_rows_tools_and_arguments_reach_the_template():
 def test_no_other_column_is_obeyed_refused_or_warned_of(said):
     row = {"prompt": ASKED, "label": False, "weight": 0, "train": False, "completion": 7, "context": "the fox " * 9}
     row |= {"check": len, "day": date(2020, 1, 2), "tensor": torch.ones(2), 3: None, "input_ids": [1]}
+    row |= {"functions": ["def f(): pass"]}
     source = one(row)[1]
     assert all(source[name] is value for name, value in row.items())
     assert len(said().splitlines()) == 1
@@ -187,6 +188,12 @@ def test_each_kind_of_source_gives_the_same(kind):
     found = prompts(in_python.get(kind, f"rows.{kind}")).sample(2)
     assert [it.source for it in found] == [it | {"prompt": [user(it["question"])]} for it in rows]
     assert [it.sequences[0].ids.tolist() for it in found] == [chat_ids([user(it["question"])]) for it in rows]
+
+
+def test_a_text_file_is_said_to_be_one_prompt(said):
+    Path("prompts.txt").write_text("why red\nthe fox runs\n")
+    assert prompts("prompts.txt").count == 1
+    assert "prompts.txt is read as one prompt" in said()
 
 
 def test_a_column_that_a_row_lacks_is_none():
@@ -231,6 +238,7 @@ def test_a_prompt_that_leaves_no_position_is_a_bad_row():
         ({"prompt": ASKED, "image": "cat.png"}, "row 1 .* has an image"),
         ({"prompt": [user([{"type": "image"}, {"type": "text", "text": "why"}])]}, "row 1 .* has an image"),
         ({"messages": [assistant("yes")]}, "only the assistant's turns"),
+        ({"prompt": ASKED, "tools": ["hill"]}, "--columns ignore=tools"),
         ({"prompt": 3}, "'prompt' must be text"),
         ({"task": "why", "answer": "no"}, "--columns prompt=NAME"),
         ({"question": "why", "problem": "red"}, "could each be the prompt"),
@@ -277,6 +285,7 @@ def test_the_fingerprint_follows_the_other_columns(make, wrap):
     assert first == again != changed
 
 
+@pytest.mark.slow
 def test_a_rows_digest_is_the_same_in_another_interpreter():
     row = "{'set': set('abcdefgh'), 'code': lambda: 0, 'thing': object(), 'keys': {(1, 'a'): frozenset('xyz')}}"
     script = f"from truestep.data.digests import row_digest; print(row_digest({row}).hex())"

@@ -13,7 +13,7 @@ from truestep.config.roles import normal
 from truestep.data.encoding import store
 from truestep.data.encoding.answers import NO_ANSWER, has_an_empty_answer, weighs_a_question, why_nothing_is_trained
 from truestep.data.encoding.packing import pack
-from truestep.data.encoding.prompts import PromptEncoder, PromptExamples
+from truestep.data.encoding.prompts import IS_ONE_PROMPT, PromptEncoder, PromptExamples
 from truestep.data.encoding.recipe import TokenRecipe, without_start
 from truestep.data.encoding.statistics import DataStatistics, number_in
 from truestep.data.encoding.summary import Summariser
@@ -125,6 +125,8 @@ class Preparation:
         for file in files:
             where = f"in {file.path.name}, " if len(files) > 1 else ""
             statistics.notes += [where + note for note in sorted(file.notes)]
+            if self._of_prompts and file.kind == "text":
+                statistics.cautions.append(f"{file.path} {IS_ONE_PROMPT}")
         self._check_outcome(is_empty=is_empty and not last)
         yield from last
 

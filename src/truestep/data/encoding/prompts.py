@@ -16,6 +16,7 @@ from truestep.data.formats.prompts import CONTINUES
 from truestep.data.rows import RowError
 from truestep.errors import InputError
 
+IS_ONE_PROMPT = "is read as one prompt. For a prompt a row, use JSON lines, or a CSV file with the header `prompt`."
 _STAYS_PLAIN = (
     "the prompt stays plain text, as in TRL, though the model has a chat template. "
     "--as_chat true applies it, and --as_chat false silences this"

@@ -15,8 +15,8 @@ from truestep.data.formats.pairs import PAIR
 
 __all__ = ["Completions", "Content", "Dialogue", "Format", "Text", "TokenIds"]
 
-FOR_TEMPLATE = ("tools", "tool_config", "chat_template_kwargs")
-_AROUND_MESSAGES = ("system", *FOR_TEMPLATE)
+_FOR_TEMPLATE = ("tools", "tool_config", "chat_template_kwargs")
+_AROUND_MESSAGES = ("system", *_FOR_TEMPLATE)
 AROUND_A_PROMPT = ("context", "history", *_AROUND_MESSAGES)
 
 
@@ -27,7 +27,7 @@ class Format:
     roles: tuple[str, ...]
     read: Callable[[Fields], Content]
     """Makes the content from the row's values, keyed by role."""
-    optional: tuple[str, ...] = FOR_TEMPLATE
+    optional: tuple[str, ...] = _FOR_TEMPLATE
     names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The column names of a role, where they are not its usual ones. The first is preferred."""
     fits: Callable[[Fields], bool] | None = None
@@ -92,7 +92,7 @@ SHAPES: dict[str, list[Format]] = {
         Format(("input_ids",), tokens.sequences, (*tokens.PER_TOKEN, "loss_mask", "seq_lengths"), is_basic=True)
     ],
     "Prompt and completion": [
-        replace(completions_format("completion"), optional=("reasoning", *FOR_TEMPLATE), as_chat=False),
+        replace(completions_format("completion"), optional=("reasoning", *_FOR_TEMPLATE), as_chat=False),
         _answer(_only(*_ANSWERED), is_basic=True, as_chat=True),
     ],
     "Exchanges": [

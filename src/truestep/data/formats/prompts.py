@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from truestep.data.formats import fields as read
-from truestep.data.formats.catalog import AROUND_A_PROMPT, FOR_TEMPLATE, SHAPES, Format, sft_formats
+from truestep.data.formats.catalog import AROUND_A_PROMPT, SHAPES, Format, sft_formats
 from truestep.data.formats.content import Content, Dialogue, Message, Prompt
 from truestep.data.formats.dialogues import prompt_turns
 from truestep.data.formats.fields import Fields
@@ -25,7 +25,8 @@ def prompt_formats(as_chat: bool | None = None, arguments: Arguments | None = No
     given = {"arguments": arguments or {}}
     asked = partial(Format, ("prompt",), partial(_question, **given), AROUND_A_PROMPT)
     own = asked({"prompt": ("prompt",)}, is_basic=True)
-    as_in_trl = replace(own, read=partial(_as_in_trl, **given), optional=FOR_TEMPLATE)
+    exact = {role: (role,) for role in ("prompt", "tools", "chat_template_kwargs")}
+    as_in_trl = Format(("prompt",), partial(_as_in_trl, **given), tuple(exact)[1:], exact, is_basic=True)
     plain = Format(("text",), partial(_text, as_chat=bool(as_chat), **given), (), {"text": ("text",)})
     tree, *dialogues = _of_dialogues(given["arguments"])
     formats = [
@@ -50,12 +51,12 @@ def _as_in_trl(fields: Fields, arguments: Arguments) -> Prompt:
     if isinstance(given, Mapping) and "messages" in given:  # OpenAI's, with the tools beside them
         return _question(fields, arguments)
     turns = messages(fields, "prompt", may_be_one=True)
-    return Prompt(turns, (), {**arguments, **template_arguments(fields)}, given=_if_usual(given, turns))
+    return Prompt(turns, (), _for_template(fields, arguments), given=_if_usual(given, turns))
 
 
 def _question(fields: Fields, arguments: Arguments) -> Prompt:
     turns, fields = prompt_turns(fields)
-    arguments, given = {**arguments, **template_arguments(fields)}, fields["prompt"]
+    arguments, given = _for_template(fields, arguments), fields["prompt"]
     return Prompt(turns, (), arguments, not holds_messages(given), given=_if_usual(given, turns))
 
 
@@ -75,6 +76,15 @@ def _before_the_answer(fields: Fields, dialogue: Callable[[Fields], Content], ar
         raise RowError("field 'messages' has only the assistant's turns, so there is no prompt")
     given = _if_usual(fields["messages"], whole.messages)
     return Prompt(turns, (), arguments, given=given and given[: len(turns)], had_answer=turns != whole.messages)
+
+
+def _for_template(fields: Fields, arguments: Arguments) -> dict[str, Any]:
+    try:
+        return {**arguments, **template_arguments(fields)}
+    except RowError as problem:  # the column may be meant for a reward function
+        if str(problem).startswith(opening := "field 'tools' "):
+            raise read.Unwanted("tools", str(problem).removeprefix(opening)) from None
+        raise
 
 
 def _if_usual(given: object, turns: list[Message]) -> list[Message] | None:
