@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from truestep.tasks.policy.rollouts import ByToken, Rollout
 
 RolloutFunc = Callable[[list[Any], Any], Mapping[str, Any]]
 _REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
+_REPORTED = "reported_log_probs"
 
 
 class Turn(NamedTuple):
@@ -96,7 +97,12 @@ def rolled_out(
     outcomes = processes.gather("the results of rollout_func", outcome)
     if failures := [it for it in outcomes if isinstance(it, str)]:
         raise CollectError(outcome if isinstance(outcome, str) else failures[0]) from cause
-    return [episode for part in outcomes for episode in part]
+    episodes = [episode for part in outcomes for episode in part]
+    if any(it.scores for it in episodes):  # a rank without log-probs must not cost its micro-batch the others'
+        return [
+            it if it.scores else replace(it, scores={_REPORTED: np.full(it.length, np.nan, "f")}) for it in episodes
+        ]
+    return episodes
 
 
 def _episodes(returned: object, rows: Sequence[Example], stops: Collection[int]) -> list[Episode]:
@@ -132,7 +138,7 @@ def _episode(row: Example, entry: dict[str, Any], stops: Collection[int], has_lo
         turns, log_probs = zip(*map(_turn, *parts), strict=True)
     except (TypeError, ValueError) as error:
         raise CollectError(f"{row.origin}: what rollout_func returned cannot be used: {one_line(error)}.") from None
-    scores = {"reported_log_probs": np.concatenate(log_probs)} if has_log_probs else {}
+    scores = {_REPORTED: np.concatenate(log_probs)} if has_log_probs else {}
     return Episode(turns, int(turns[-1].completion[-1]) not in stops, scores, entry)
 
 

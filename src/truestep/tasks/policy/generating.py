@@ -78,6 +78,8 @@ class GeneratingTask(ReferencedTask[Any], Generic[Args]):
 
         rollouts = self.with_reference(rollouts_from(rows, episodes, masks_truncated=args.mask_truncated_completions))
         if args.beta and not self.has_kl_in_its_loss:
+            if not self.steps_taken:  # computed as the reference's were, so that rounding makes no KL of equal weights
+                rollouts = [replace(it, log_probs=None) for it in rollouts]
             rollouts = self._with_log_probs(rollouts, rollouts)
         advantages, metrics = self.advantages(judged.rewards.reshape(len(rows), size, -1), rollouts)
         values, totals = advantages.values.flatten(), weighted_sum(judged.rewards, self.reward_weights)
