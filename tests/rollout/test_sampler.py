@@ -8,6 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from support.counting import peak_bytes
 from support.models import tiny_model
@@ -89,6 +90,16 @@ def test_completions_are_the_plain_models(family, way, said):
     assert [it.is_truncated for it in completions] == [it.ids[-1] not in (1, *STOPS) for it in completions]
     assert said().count("Sampling: ") == 1
     assert ("which is slower, as " in said()) == (way != "shared keys")
+
+
+@pytest.mark.slow
+def test_layers_may_differ_in_width_and_share_keys():
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"head_dim": 8, "global_head_dim": 16, "hidden_size_per_layer_input": 8, "sliding_window": 4}
+    sizes |= {"vocab_size": 400, "vocab_size_per_layer_input": 400, "num_hidden_layers": 4, "num_kv_shared_layers": 2}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("gemma4_text", **sizes, layer_types=["sliding_attention", "full_attention"] * 2)
+    assert_as_the_plain_model(AutoModelForCausalLM.from_config(config).eval(), "shared keys")
 
 
 def test_the_padded_layout_samples_by_generate(said):

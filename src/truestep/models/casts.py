@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 from torch import Tensor
 
 # For each open scope, the copies by weight. It is not thread-local, as a GPU's backward pass runs on another thread.
 _scopes: list[dict[Tensor, tuple[tuple[object, ...], Tensor]] | None] = []
+_has_autocast = cache(torch.amp.is_autocast_available)
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """Return the dtype that autocast computes in on the device, or None where it is off."""
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if is_on else None
+    kind = device.type
+    return torch.get_autocast_dtype(kind) if _has_autocast(kind) and torch.is_autocast_enabled(kind) else None
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:

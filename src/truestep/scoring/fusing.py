@@ -112,6 +112,18 @@ def _forward(module: nn.Module, fused_layer: FusedLayer, *inputs: Any, **named: 
     return type(module).forward(module, *inputs, **named) if output is None else output
 
 
+class _WithoutBackward:
+    """Takes the place of autograd's context, and keeps nothing beyond the call."""
+
+    def save_for_backward(self, *_: object) -> None:
+        pass
+
+
+def _apply(function: type[torch.autograd.Function], *inputs: Any) -> Any:
+    """Go around autograd where there are no gradients. In decoding, it would cost as much as a small layer."""
+    return function.apply(*inputs) if torch.is_grad_enabled() else function.forward(_WithoutBackward(), *inputs)
+
+
 def _embedding(table: nn.Embedding, ids: Tensor) -> Tensor | None:
     if table.sparse or table.max_norm or table.scale_grad_by_freq or not can_add_in_place(table.weight):
         return None
@@ -121,7 +133,7 @@ def _embedding(table: nn.Embedding, ids: Tensor) -> Tensor | None:
 def _linear(layer: nn.Linear, states: Tensor) -> Tensor | None:
     if not _can_multiply(states, weight := layer.weight):
         return None
-    output = fused_layers.Linear.apply(_rows_for_a_product(states), weight, layer.bias, type(layer) is Conv1D)
+    output = _apply(fused_layers.Linear, _rows_for_a_product(states), weight, layer.bias, type(layer) is Conv1D)
     return output.view(*states.shape[:-1], -1)
 
 
@@ -136,7 +148,7 @@ def _lora(layer: Any, states: Tensor) -> Tensor | None:
     rows = _rows_for_a_product(states)
     kept = None if (dropped := dropout(rows)) is rows else dropped
     frozen = fused_layers.Matrix(base.weight), base.bias
-    output = fused_layers.LowRankLinear.apply(rows, kept, down.weight, up.weight, layer.scaling[name], *frozen)
+    output = _apply(fused_layers.LowRankLinear, rows, kept, down.weight, up.weight, layer.scaling[name], *frozen)
     return output.view(*states.shape[:-1], -1)
 
 
@@ -147,15 +159,15 @@ def _rms_norm(offset: int, is_before_a_product: bool, norm: Any, states: Tensor)
     if weight.dtype != states.dtype and not autocast_dtype(states.device):  # families differ in what type they give
         return None
     dtype = compute_dtype(states) if is_before_a_product else states.dtype
-    rows = states.reshape(-1, len(weight))
-    return fused_layers.RMSNorm.apply(rows, weight, offset, recognising.epsilon_of(norm), dtype).view(states.shape)
+    rows = states.reshape(-1, states.shape[-1])
+    return _apply(fused_layers.RMSNorm, rows, weight, offset, recognising.epsilon_of(norm), dtype).view(states.shape)
 
 
 def _gated_block(activation: str, block: Any, states: Tensor) -> Tensor | None:
     gates, values, down = block.gate_proj(states), block.up_proj(states), block.down_proj
     is_plain_product = is_plain(down, nn.Linear) and down.bias is None and _can_multiply(gates, down.weight)
     weight = down.weight if is_plain_product and gates.dtype == compute_dtype(gates) else None
-    output = fused_layers.Gate.apply(gates.flatten(0, -2), values.flatten(0, -2), weight, activation)
+    output = _apply(fused_layers.Gate, gates.flatten(0, -2), values.flatten(0, -2), weight, activation)
     output = output.view(*states.shape[:-1], -1)
     return down(output) if weight is None else output
 
@@ -170,13 +182,16 @@ def _rotary(own: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
     if not (is_whole_width and query.dtype == key.dtype != torch.float64) or cos.requires_grad:
         return own(*inputs)
     by_token = [it.transpose(1, 2) for it in (query, key)] + [it.expand(batch, -1, -1) for it in (cos, sin)]
-    rotated = fused_layers.Rotary.apply(*(it.flatten(0, 1) for it in by_token), compute_dtype(query))
+    rotated = _apply(fused_layers.Rotary, *(it.flatten(0, 1) for it in by_token), compute_dtype(query))
     return tuple(it.view(batch, length, -1, width).transpose(1, 2) for it in rotated)
 
 
 def _can_multiply(states: Tensor, weight: Tensor) -> bool:
-    return type(weight) is nn.Parameter and compute_dtype(weight) == compute_dtype(states)
+    if type(weight) is not nn.Parameter:
+        return False
+    return weight.dtype == states.dtype or compute_dtype(weight) == compute_dtype(states)
 
 
 def _rows_for_a_product(states: Tensor) -> Tensor:
-    return states.reshape(-1, states.shape[-1]).to(compute_dtype(states))
+    rows, dtype = states.reshape(-1, states.shape[-1]), compute_dtype(states)
+    return rows if rows.dtype == dtype else rows.to(dtype)

@@ -44,9 +44,9 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return `rows @ weight.T + bias`, outside autograd."""
     if _suits_onednn(weight, weight.numel()):
         return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
-    if _is_decoding.get() and len(rows) in _FEW_ROWS and _suits_swapping(weight):
-        padded = functional.pad(rows, (0, 0, 0, -len(rows) % _LANES)) if len(rows) % _LANES else rows
-        output = torch.ops.mkldnn._linear_pointwise(weight, padded, None, "none", [], "").T[: len(rows)].contiguous()
+    if _is_decoding.get() and (count := rows.shape[0]) in _FEW_ROWS and _suits_swapping(weight):
+        padded = functional.pad(rows, (0, 0, 0, -count % _LANES)) if count % _LANES else rows
+        output = torch.ops.mkldnn._linear_pointwise.default(weight, padded, None, "none", [], "").T[:count].contiguous()
         return output if bias is None else output.add_(bias)
     return functional.linear(rows, weight, bias)
 

@@ -51,7 +51,9 @@ class Penalties:
         if self._seen is not None:
             penalty = self._rules.repetition_penalty
             logits = torch.where(logits < 0, logits * penalty, logits / penalty).where(self._seen[rows], logits)
-        return logits if self._banned_until is None else logits.masked_fill(place < self._banned_until, -torch.inf)
+        if self._banned_until is not None:
+            logits = logits + torch.where(place < self._banned_until, -torch.inf, 0.0)
+        return logits
 
     def note(self, rows: Tensor, tokens: Tensor) -> None:
         if self._seen is not None:

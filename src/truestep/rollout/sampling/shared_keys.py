@@ -71,16 +71,15 @@ class _Part:
 
     def product(self, by_row: Tensor, held: Tensor) -> Tensor:
         """Multiply [rows * key heads, queries, n] by each row's group's matrices, [groups, key heads, n, m]."""
-        heads = held.shape[1]
+        groups, heads, inner, outer = held.shape
         if heads not in self._indices:
             head = torch.arange(heads, device=held.device)
             there = self._seated[:, None] * heads + head[:, None]
             back = (self._groups[:, None] * heads + head) * self.seats + self._seats[:, None]
             self._indices[heads] = there.flatten(), back.flatten()
         there, back = self._indices[heads]
-        by_group = by_row.index_select(0, there).view(len(held) * heads, -1, by_row.shape[2])
-        result = _product(by_group, held.flatten(0, 1))
-        return result.view(-1, by_row.shape[1], result.shape[2]).index_select(0, back)
+        result = _product(by_row.index_select(0, there).view(groups * heads, -1, inner), held.flatten(0, 1))
+        return result.view(-1, by_row.shape[1], outer).index_select(0, back)
 
 
 class Prefill(TreePattern):

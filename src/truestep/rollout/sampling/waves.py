@@ -54,7 +54,9 @@ class Waves:
         self._most_rows = self.most_rows or (_MOST_ROWS_ON_A_GPU if is_gpu else _MOST_ROWS_ON_A_CPU)
 
         def setting(name: str) -> int:
-            return int(np.max(getattr(config, name, None) or 0))  # a few families have one for each layer
+            """Return the greatest, as some families have one for each layer."""
+            configs = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+            return max(int(np.max(getattr(it, name, None) or 0)) for it in configs)
 
         width, heads = setting("hidden_size"), setting("num_attention_heads") or 1
         head_width = max(setting("head_dim"), setting("qk_head_dim")) or width // heads
