@@ -71,7 +71,7 @@ def run(library_name, name, data, model, device, precision, settings, times_the_
         more["peft_config"] = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
 
     class Clock(transformers.TrainerCallback):
-        """A step lasts from the end of the one before, since truestep samples before `on_step_begin`."""
+        """A step lasts from the end of the one before, so that all work between steps counts."""
 
         def on_step_end(self, *_, **__):
             marks.append(now(device))

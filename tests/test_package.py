@@ -93,10 +93,13 @@ def test_so_have_those_of_grpo_and_rloo(model_folder):
         *("beta", "chat_template_kwargs", "epsilon_low", "mask_truncated_completions", "max_completion_length"),
         *("min_p", "num_generations", "num_generations_eval", "num_iterations", "ref_model", "repetition_penalty"),
         *("reward_func_names", "reward_funcs", "reward_processing_classes", "reward_weights", "rollout_func"),
-        *("temperature", "top_k", "top_p", "use_vllm"),
+        *("temperature", "top_k", "top_p", "use_vllm", "epsilon_high"),
+        *(f"vllm_importance_sampling_{it}" for it in ("correction", "mode", "clip_min", "clip_max")),
     }
-    of_grpo = {"importance_sampling_level", "loss_type", "scale_rewards"}
-    for kind, expected in (truestep.GRPOTrainer, shared | of_grpo), (truestep.RLOOTrainer, shared):
+    of_grpo = {"importance_sampling_level", "loss_type", "scale_rewards", "multi_objective_aggregation"}
+    of_grpo |= {"off_policy_mask_threshold", "top_entropy_quantile", "entropy_coef", "use_adaptive_entropy"}
+    of_rloo = {"normalize_advantages", "reward_clip_range"}
+    for kind, expected in (truestep.GRPOTrainer, shared | of_grpo), (truestep.RLOOTrainer, shared | of_rloo):
         run = kind(model_folder, lambda completions, **_: list(map(len, completions)))
         assert {name for name in dir(run) if not name.startswith("_")} == expected
 

@@ -75,7 +75,7 @@ class Profiler(TrainerCallback):
         self._profile = profile(activities=[ProfilerActivity.CUDA if device == "cuda" else ProfilerActivity.CPU])
 
     def on_step_end(self, args, state, control, **_):
-        if state.global_step == _STEPS:  # the next step samples before its `on_step_begin`
+        if state.global_step == _STEPS:
             self._profile.start()
         elif state.global_step > _STEPS:
             now(self._device)

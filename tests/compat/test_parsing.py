@@ -37,6 +37,7 @@ from truestep.config.values import setting
 PEERS = {
     **{name: getattr(trl, name) for name in ("SFTConfig", "DPOConfig", "ModelConfig", "ScriptArguments")},
     **{name: getattr(trl, name) for name in ("KTOConfig", "RewardConfig", "DistillationConfig")},
+    **{name: getattr(trl, name) for name in ("GRPOConfig", "RLOOConfig")},
     **{name: getattr(transformers, name) for name in ("TrainingArguments", "Seq2SeqTrainingArguments")},
 }
 
@@ -54,6 +55,8 @@ def test_every_field_of_a_peer_is_honoured_or_named_or_refused(name):
             said = str(error)
         if field in declared_fields(ours):
             assert field in said or field in ("generation_config", "report_to")  # these take objects
+        elif newer := ours._upstream_settings[field].newer_name:
+            assert said.startswith(f"{field}: {newer} must be ")
         else:
             assert said.startswith((f"{field} has no effect: ", f"{field} is not supported: "))
 

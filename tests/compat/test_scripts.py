@@ -16,6 +16,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from support import processes
 from support.models import tiny_model
 from support.oracle import flat_weights, gap
+from support.rewards import classifier
+from support.text import tokenizer
 from truestep import InputError
 from truestep.cli.main import main
 
@@ -43,8 +45,8 @@ LORA = {"use_peft": True, "lora_r": 4, "lora_dropout": 0.0, "lora_target_modules
 def script(monkeypatch):
     def run(name, *flags, package="truestep"):
         source = Path(trl.__file__).with_name("scripts").joinpath(f"{name}.py").read_text(encoding="utf-8")
-        source, changes = re.subn(r"^(\s*)from trl import", rf"\1from {package} import", source, flags=re.MULTILINE)
-        assert changes == 2
+        source, changes = re.subn(r"^(\s*)from trl\b", rf"\1from {package}", source, flags=re.MULTILINE)
+        assert changes == (4 if name in ("grpo", "rloo") else 2)
         monkeypatch.setattr(sys, "argv", [f"{name}.py", *flags])
         exec(compile(source, f"{name}.py", "exec"), {"__name__": "__main__"})
 
@@ -124,6 +126,26 @@ def test_the_distillation_script_gives_the_model_of_the_command(script, dataset_
     first, ours, commands = (flat_weights(loaded(it)) for it in (model_folder, "script", "command"))
     assert torch.equal(ours, commands)
     assert not torch.equal(ours, first)
+
+
+@pytest.mark.parametrize("name", ["grpo", pytest.param("rloo", marks=pytest.mark.slow)])
+def test_the_scripts_of_grpo_and_rloo_give_the_model_of_the_command(
+    script, dataset_folder, model_folder, name, monkeypatch
+):
+    monkeypatch.setattr(sys, "path", list(sys.path))  # the script adds to it
+    Path(f"for_{name}.py").write_text("def length(completions, **_):\n    return [len(str(it)) for it in completions]")
+    classifier().save_pretrained("judge")
+    tokenizer().save_pretrained("judge")
+    settings = SETTINGS | {"model_name_or_path": model_folder, "dataset_name": dataset_folder("chat completion")}
+    settings |= {"num_generations": 4, "max_completion_length": 5, "reward_model_name_or_path": "judge", "beta": 0.1}
+    functions = [f"for_{name}.length", "think_format_reward", "get_soft_overlong_punishment"]
+    recipe = as_recipe(settings | {"reward_funcs": functions, "logging_steps": 1})
+    script(name, *recipe, "--output_dir", "script")
+    assert main([name, *recipe, "--output_dir", "command"]) == 0
+    first, ours, commands = (flat_weights(loaded(it)) for it in (model_folder, "script", "command"))
+    assert torch.equal(ours, commands)
+    assert not torch.equal(ours, first)
+    assert {f"rewards/{it}/mean" for it in ("judge", "length", "think_format_reward")} <= logged("script")[0].keys()
 
 
 def test_a_recipe_with_a_mixture_and_older_names_runs_both_ways(

@@ -15,6 +15,7 @@ import trl
 import truestep
 from support.models import tiny_model
 from support.oracle import flat_weights, gap
+from support.policy import varied
 from support.rewards import classifier
 from support.runs import NO_CHECKPOINTING, PLAIN
 from support.tasks import pad, task
@@ -33,6 +34,8 @@ FURTHER = {
     "KTOTrainer": (trl, "KTOConfig", "pair"),
     "RewardTrainer": (trl, "RewardConfig", "pair"),
     "DistillationTrainer": (trl, "DistillationConfig", "completion"),
+    "GRPOTrainer": (trl, "GRPOConfig", "completion"),
+    "RLOOTrainer": (trl, "RLOOConfig", "completion"),
 }
 
 
@@ -41,12 +44,15 @@ def build(library, name, subclass=lambda it: it):
     settings = PLAIN | {"report_to": "none", "disable_tqdm": True, "max_steps": 2, "per_device_train_batch_size": 4}
     settings |= {"eval_strategy": "steps", "save_strategy": "steps", "save_steps": 1, "load_best_model_at_end": True}
     settings |= {"dataloader_pin_memory": False} | NO_CHECKPOINTING
+    if has_rewards := name in ("GRPOTrainer", "RLOOTrainer"):
+        settings |= {"num_generations": 2, "beta": 0.0}
     args = getattr(library, config)(f"{library.__name__}-{name}", **settings)
     model = classifier() if name == "RewardTrainer" else tiny_model()
     if kind:
         data, given = datasets.Dataset.from_list(rows(kind, 8)), {"processing_class": tokenizer()}
         given |= {"ref_model": tiny_model()} if name in ("DPOTrainer", "KTOTrainer") else {}
         given |= {"teacher_model": tiny_model(seed=1)} if name == "DistillationTrainer" else {}
+        given |= {"reward_funcs": varied} if has_rewards else {}
     else:
         data, given = datasets.Dataset.from_list(task("causal LM").rows), {"data_collator": pad}
     return subclass(getattr(library, name))(model, args=args, train_dataset=data, eval_dataset=data, **given)

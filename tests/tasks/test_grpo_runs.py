@@ -20,9 +20,11 @@ from support.oracle import flat_weights, gap
 from support.policy import (
     ROWS,
     Given,
+    assert_alike,
     assert_evaluated_as,
     build,
     constant,
+    expected,
     flat_if_even,
     held_out,
     named,
@@ -194,6 +196,23 @@ def test_a_run_goes_on_after_a_reward_function_has_failed():
     assert torch.equal(flat_weights(resumed.model), flat_weights(whole.model))
 
 
+@pytest.mark.parametrize(
+    ("method", "changes"),
+    [
+        ("GRPO", {"epsilon_high": 0.01, "entropy_coef": 0.2, "top_entropy_quantile": 0.5, "beta": 0.4}),
+        ("RLOO", {"normalize_advantages": True, "reward_clip_range": (1, 2), "temperature": 0.5}),
+    ],
+    ids=["GRPO", "RLOO"],
+)
+def test_assigning_to_an_attribute_of_the_trainer_changes_its_setting(method, changes):
+    run, seen = watched(method, num_iterations=2, beta=0.1)
+    assert run.epsilon_high == run.epsilon_low == 0.2
+    for name, value in changes.items():
+        setattr(run, name, value)
+    run.train()
+    assert_alike(seen, expected(seen, method, **{"beta": 0.1} | changes))
+
+
 def test_a_step_begins_before_its_completions_are_sampled():
     class Cooling(TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
@@ -330,6 +349,15 @@ def test_equal_rewards_and_cut_completions_are_named_early_and_once(said):
 
     assert warnings(rollout_func=Given()) == []
     assert len(warnings(rollout_func=Given(), reward_funcs=constant)) == 1
+
+    def flat_from(first):
+        def reward(trainer_state, **others):
+            return (constant if trainer_state.global_step + 1 >= first else varied)(**others)
+
+        return reward
+
+    assert warnings(rollout_func=Given(), reward_funcs=flat_from(5)) == []
+    assert warnings(rollout_func=Given(), reward_funcs=flat_from(4))[0].startswith("In step 8, after 4 such")
     [cut] = warnings(rollout_func=Given(truncated=1))
     assert "max_completion_length" in cut
 

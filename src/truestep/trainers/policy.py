@@ -51,6 +51,8 @@ class PolicyTrainer(AsInTrl, BaseTrainer):
     beta, temperature, top_p, top_k, min_p = of_settings(), of_settings(), of_settings(), of_settings(), of_settings()
     repetition_penalty, max_completion_length, num_generations = of_settings(), of_settings(), of_settings()
     num_iterations, mask_truncated_completions, epsilon_low = of_settings(), of_settings(), of_settings("epsilon")
+    vllm_importance_sampling_correction, vllm_importance_sampling_mode = of_settings(), of_settings()
+    vllm_importance_sampling_clip_min, vllm_importance_sampling_clip_max = of_settings(), of_settings()
 
     def _build(self, kind: type[PolicyTask[Any]], of_the_task: dict[str, Any], *of_the_trainer: Any) -> None:
         self._refuse_own_code()
@@ -60,6 +62,15 @@ class PolicyTrainer(AsInTrl, BaseTrainer):
     def num_generations_eval(self) -> int:
         """The completions of each prompt in evaluation."""
         return self._task.args._eval_group_size
+
+    @property
+    def epsilon_high(self) -> float:
+        """The upper bound of the clip, also where the setting is unset. Assigning changes the setting."""
+        return self._task.args._epsilon_high
+
+    @epsilon_high.setter
+    def epsilon_high(self, bound: float) -> None:
+        self._task.args.epsilon_high = bound
 
     @property
     def chat_template_kwargs(self) -> dict[str, Any]:
@@ -150,6 +161,8 @@ class GRPOTrainer(PolicyTrainer):
     args: GRPOConfig
     _config_class = GRPOConfig
     loss_type, scale_rewards, importance_sampling_level = of_settings(), of_settings(), of_settings()
+    multi_objective_aggregation, off_policy_mask_threshold = of_settings(), of_settings()
+    top_entropy_quantile, entropy_coef, use_adaptive_entropy = of_settings(), of_settings(), of_settings()
 
     @takes_older_arguments
     @on_all_processes
@@ -191,6 +204,7 @@ class RLOOTrainer(PolicyTrainer):
 
     args: RLOOConfig
     _config_class = RLOOConfig
+    normalize_advantages, reward_clip_range = of_settings(), of_settings()
 
     @takes_older_arguments
     @on_all_processes

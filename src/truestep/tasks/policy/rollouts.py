@@ -78,7 +78,8 @@ class GenerationBatch:
 
     @staticmethod
     def from_state_dict(state: dict[str, Any]) -> "GenerationBatch":
-        return GenerationBatch(**state | {"rollouts": list(map(_restored, state["rollouts"]))})
+        rollouts = list(map(_restored, state["rollouts"]))
+        return GenerationBatch(rollouts, state["first_step"], state["steps"], state["made_of"])
 
 
 def _stored(rollout: Rollout) -> dict[str, Any]:
@@ -90,4 +91,4 @@ def _stored(rollout: Rollout) -> dict[str, Any]:
 def _restored(state: dict[str, Any]) -> Rollout:
     arrays = {name: state[name].numpy() for name in _ARRAYS if name in state}
     sequences = tuple(TokenSequence(ids.numpy(), trained.numpy()) for ids, trained in state["sequences"])
-    return Rollout(**state | arrays | {"sequences": sequences})
+    return Rollout(sequences, **{name: state[name] for name in _NUMBERS}, **arrays)

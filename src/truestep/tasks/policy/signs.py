@@ -13,11 +13,13 @@ from truestep.tasks.policy.scoring import Rated
 log = logging.getLogger(__name__)
 
 _WIDEST_GAP = 0.3  # between log-probs, on average, which is far more than rounding explains
+_IN_A_ROW = 5  # a healthy run has such a generation batch now and then
 
 
 class Signs:
     def __init__(self) -> None:
         self._given: set[str] = set()
+        self._streaks: dict[str, int] = {}
 
     def check_rewards(
         self, totals: Values, is_truncated: Sequence[bool], step: int | None, args: PolicyArguments
@@ -32,7 +34,9 @@ class Signs:
             )
         if step is None:
             return
-        if unscored < totals.size and not np.nan_to_num(centred(totals, 1)).any():
+        if step > 1:
+            where += f", after {_IN_A_ROW - 1} such generation batches"
+        if self._lasts("flat", unscored < totals.size and not np.nan_to_num(centred(totals, 1)).any(), step):
             values = np.unique(totals[~np.isnan(totals)])
             found = f"every reward is {values[0]:g}" if len(values) == 1 else "the rewards within each group are equal"
             self._warn(
@@ -40,7 +44,7 @@ class Signs:
                 f"{where}, {found}, so they teach nothing. If frac_reward_zero_std stays at 1, read the completions "
                 "in the report, and reward what comes part of the way.",
             )
-        if all(is_truncated):
+        if self._lasts("cut off", all(is_truncated), step):
             effect = (
                 ", so mask_truncated_completions leaves nothing to train" if args.mask_truncated_completions else ""
             )
@@ -67,6 +71,11 @@ class Signs:
                 "temperature. If they are not real, return None for them.",
             )
         self._given.add("log-probs")
+
+    def _lasts(self, kind: str, is_so: bool, step: int) -> bool:
+        """Tell whether a sign shows at the start of the run, or has shown in several generation batches in a row."""
+        self._streaks[kind] = self._streaks.get(kind, 0) + 1 if is_so else 0
+        return is_so and (step == 1 or self._streaks[kind] >= _IN_A_ROW)
 
     def _warn(self, kind: str, message: str) -> None:
         if kind not in self._given:

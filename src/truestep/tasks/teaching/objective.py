@@ -35,7 +35,7 @@ class DistillationObjective(SequenceObjective[DistillationConfig]):
 
     @property
     def splitter(self) -> SplitterWithFigures:
-        return SplitterWithFigures(**vars(super().splitter) | {"keeps_examples_whole": False})
+        return SplitterWithFigures(**vars(replace(super().splitter, keeps_examples_whole=False)))
 
     @contextmanager
     def forward(self, batch: MicroBatch) -> Iterator[Sums]:
