@@ -24,7 +24,10 @@ def command(model_folder, capsys):
 
 @pytest.mark.parametrize("method", ["grpo", "rloo"])
 def test_inspect_shows_the_prompt_and_what_reward_functions_get(command, method):
-    screen = command(f"inspect {method}", ASKED, "--max_length", "40")
+    screen = command(
+        f"inspect {method}", [it | {"completion": "x", "prompts": 1} for it in ASKED], "--max_length", "40"
+    )
+    assert not re.search("completion|prompts", screen)
     assert "<|open|>user\nwhy red<|close|>\n<|open|>assistant\n" in screen
     assert "Columns for the reward functions: 'question', 'answer'" in screen
     assert r"answer = '4\x1b[2J'" in screen

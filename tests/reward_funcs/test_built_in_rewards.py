@@ -7,12 +7,15 @@ import re
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from support.judging import attempts, rewards_of
 from support.runs import SHARED_DATA
-from support.text import assistant
+from support.text import assistant, tokenizer
 from truestep import InputError, rewards
+from truestep.data.examples import Example
+from truestep.data.sets import Prepared
 from truestep.rollout.reward_names import RewardFinder
 
 
@@ -37,6 +40,8 @@ def test_the_examples_hold():
         ("#### 2. Add them\nIt is 7.", 7),
         (r"\boxed{5cm}", 5),
         (r"\boxed{1e-3}", 0.001),
+        (r"\boxed{1\,000}", 1000),
+        (r"\boxed{5 \text{ cm}^2}", 5),
         (r"\boxed{2x}", None),
         (r"\boxed{x + 3}", None),
         ("It costs $1,250.50.", "1250.5"),
@@ -85,6 +90,43 @@ def test_an_answer_without_a_number_is_named():
     made = [it._replace(row=it.row | {"answer": "none" if it.row["number"] == 1 else ""}) for it in attempts()]
     with pytest.raises(InputError, match=r"the column 'answer' holds no number, but 'none', for row 2,"):
         rewards_of("final_number").score(made, 4)
+
+
+@pytest.mark.parametrize(
+    "answer", [r"\sqrt{2}", r"2\pi", "x^2", "(1, 2)", "2x", r"$\sin 2$", "1 + 2", "sqrt(2)", "2*pi", "√2"]
+)
+def test_an_answer_that_is_an_expression_is_not_taken_for_its_last_number(answer):
+    with pytest.raises(InputError, match="holds no number"):
+        rewards.final_number()(completions=["2"], answer=[answer])
+
+
+def test_an_answer_may_be_prose_a_sum_or_empty():
+    answers = ["1 and 1 make 2.", "1个加1个是2个", "1 + 1 = 2", r"2 \text{ apples}", "$2.00", ["2"], float("nan"), " "]
+    assert rewards.final_number()(completions=["2"] * 8, answer=answers) == [1] * 6 + [None] * 2
+
+
+def test_every_rows_answer_is_checked_before_the_run():
+    examples = [Example((), f"row {at}", source={"answer": r"\pi" if at in (7, 8) else at}) for at in range(50)]
+    with pytest.raises(InputError, match=r"cannot read 2 rows:\nrow 7: the column 'answer' holds no number"):
+        rewards_of("final_number").expect(Prepared(examples), "train_dataset")
+
+
+def test_the_answer_may_be_nested_or_in_a_column_that_other_functions_do_not_get():
+    def scored(*functions):
+        row = {"verl": {"style": "rule", "truth": 7}, "completion": "7", "a.b": 7, "a": None}
+        made = attempts(1, 1)[0]._replace(completion_ids=np.array(tokenizer()("7").input_ids))
+        return rewards_of(functions).score([made._replace(row=made.row | row)], 1).rewards.tolist()
+
+    columns = "verl.truth", "completion", "a.b"
+    assert scored(*map(rewards.final_number, columns), lambda **given: ["completion" in given]) == [[1, 1, 1, 0]]
+    for function, message in [
+        (rewards.final_number("verl"), "'verl.style' or 'verl.truth'"),
+        (rewards.final_number("verl.true"), "has no 'true'"),
+        (rewards.final_number(), "as in final_number('NAME')"),
+        (lambda completion: [0], "The column 'completion' is given to no function"),
+    ]:
+        with pytest.raises(InputError, match=re.escape(message)):
+            scored(function)
 
 
 @pytest.mark.parametrize(

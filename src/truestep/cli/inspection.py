@@ -24,6 +24,7 @@ from truestep.data.formats.rankings import MARGIN
 from truestep.data.reading.tables import Table
 from truestep.data.sets import ExampleSet
 from truestep.models.precision import Precision
+from truestep.rollout.reward_calls import KEYWORDS, WITHHELD
 from truestep.tasks.rewards.objective import ranks_of
 from truestep.tasks.sequences.causal_lm import CausalLM
 from truestep.tasks.teaching.teacher import teacher_source
@@ -53,6 +54,7 @@ _NOT_SHOWN = {
     "dpo": (),
     "reward": ("cut_rows", "split_rows"),
 }
+_NOT_PASSED = ("prompt", WITHHELD, *KEYWORDS)
 _OF_ANSWERS = ("cut_rows", "split_rows", "empty_answer_rows", "identical_rows")
 
 
@@ -142,7 +144,7 @@ def _show(sets: Mapping[str, ExampleSet], method: str, tokenizer: PreTrainedToke
                 write(f"\n{place}: {len(sequence):,} tokens", "bold")
                 write(next(_stretches(TokenSequence(sequence.ids, [False] * len(sequence)), tokenizer))[0])
                 for name, value in (example.source or {}).items() if method != "distill" else ():
-                    if name != "prompt":
+                    if name not in _NOT_PASSED:
                         write(f"  {name} = {_VALUES.repr(value)}", "dim")
                 continue
             write(f"\n{place}: {len(sequence):,} tokens, {sequence.trained_count:,} trained", "bold")
@@ -165,7 +167,7 @@ def _figures(summary: dict[str, Any], method: str) -> Iterator[str]:
         yield f"{'  trained':<26}{trained:>14,}  {trained / tokens:.0%}"
     yield f"{'  saved by the tree':<26}{saved:>14,}  {saved / tokens:.0%}"
     if "columns" in summary and method != "distill":
-        others = [repr(it) for it in summary["columns"] if it != "prompt"]
+        others = [repr(it) for it in summary["columns"] if it not in _NOT_PASSED]
         yield f"Columns for the reward functions: {', '.join(others) or 'none'}"
     if summary.get("is_weighted"):
         yield "The data weights the losses of some tokens. --json shows by how much."

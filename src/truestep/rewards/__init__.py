@@ -1,13 +1,15 @@
 """Ready-made reward functions. Each name here builds one, for the `reward_funcs` of `GRPOTrainer` or `RLOOTrainer`."""
 
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from importlib import import_module
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 from truestep.errors import InputError, explaining
-from truestep.rewards.numbers import last_number
+from truestep.rewards.numbers import last_number, wanted_number
 
 __all__ = ["final_number", "length", "pattern"]
 
@@ -25,6 +27,7 @@ def final_number(column: str = "answer") -> "_FinalNumber":
 
     Args:
         column: Holds a number, or a text that is read like a completion. Where it is empty, the reward is None.
+            A dot leads into a column of dicts, as in verl's `reward_model.ground_truth`.
 
     Example:
         >>> final_number("answer")(completions=["So it is $1,200.", "12"], answer=["#### 1200", "#### 1200"])
@@ -83,19 +86,31 @@ class _FinalNumber:
 
     column: str
 
-    @property
-    def _needed_columns(self) -> tuple[str]:
-        return (self.column,)
-
     def __call__(self, /, completions: list[Any], **columns: Any) -> list[float | None]:
-        return [self._reward(*it) for it in zip(completions, columns[self.column], strict=True)]
+        name = self._column_among(columns)
+        numbers = [self._wanted({name: it}) for it in columns[name]]
+        pairs = zip(completions, numbers, strict=True)
+        return [None if number is None else float(last_number(_text_of(it)) == number) for it, number in pairs]
 
-    def _reward(self, completion: Any, answer: Any) -> float | None:
-        if answer is None or (isinstance(answer, str) and not answer.strip()):
-            return None
-        if (wanted := last_number(_text_of(answer))) is None:
+    def _column_among(self, columns: Collection[str]) -> str:
+        """Give the column that is read, or the one that it is nested in."""
+        outer = self.column.partition(".")[0]
+        return outer if outer in columns and self.column not in columns else self.column
+
+    def _wanted(self, row: Mapping[str, Any]) -> Fraction | None:
+        answer = row.get(name := self._column_among(row))
+        for key in self.column.removeprefix(name).split(".")[1:]:
+            if not (answer is None or (isinstance(answer, Mapping) and key in answer)):
+                raise InputError(f"the column {name!r} has no {key!r}, but {answer!r:.80}")
+            answer = answer and answer[key]
+        if isinstance(answer, Mapping) and answer:
+            keys = " or ".join(repr(f"{self.column}.{key}") for key in list(answer)[:5])
+            raise InputError(f"the column {self.column!r} holds a dict. Name its part with the number: {keys}")
+        if answer is None or not str(answer).strip() or (isinstance(answer, Real) and answer != answer):
+            return None  # pandas has NaN for an empty cell
+        if (wanted := wanted_number(_text_of(answer))) is None:
             raise InputError(f"the column {self.column!r} holds no number, but {answer!r:.80}")
-        return float(last_number(_text_of(completion)) == wanted)
+        return wanted
 
 
 @dataclass

@@ -15,25 +15,48 @@ _NUMBER = re.compile(
 )
 _SPELLINGS = {"\N{MINUS SIGN}": "-", "{,}": ",", r",\!": ",", r"\$": "$", r"\dfrac": r"\frac", r"\tfrac": r"\frac"}
 _VARIABLE = r"|\d[a-z](?![a-z\d+-])|\b[a-z] ?[-+*]|[-+*] ?[a-z]\b"
+_WITHOUT_LATEX = r"|[√π∞±]|\bpi\b|(?:sqrt|log|ln|sin|cos|tan|exp)\("
 _NUMBERED_HEADING = re.compile(r"\d+[.):] +\S")
-_EXPRESSION = re.compile(r"\\(sqrt|pi|log|ln|sin|cos|tan|infty|pm)(?![a-z])|\^(?!\{?\\circ)|\d!" + _VARIABLE)
+_EXPRESSION = re.compile(
+    r"\\(sqrt|pi|log|ln|sin|cos|tan|infty|pm)(?![a-z])|\^(?!\{?\\circ)|\d!" + _VARIABLE + _WITHOUT_LATEX
+)
 _SHORT_FRACTION = re.compile(r"\\frac ?(\d)(\d)")
+_THIN_SPACE = re.compile(r"(?<=\d)\\,(?=\d{3}(?!\d))")
+_POWER_OF_A_UNIT = re.compile(r"(\\(?:text|mathrm)\{[a-z ]{1,30}\})\^(?:[23]|\{[23]\})")
+_LATEX = re.compile(r"\\(?:text|begin|end)\w*\{[^{}]*\}|\\[a-zA-Z]+|\b[a-z]+\(")
+_MARK = re.compile(r"####|\\boxed\{")
+_WORD = re.compile(r"[^\W\d_]{3}|[^\x00-\u2e7f]")  # Chinese and Japanese words are shorter
+
+
+def wanted_number(text: str) -> Fraction | None:
+    r"""Read a reference answer. One without words is read as a box is, or else 2 would do for `\sqrt{2}`."""
+    if _MARK.search(text) or _WORD.search(_LATEX.sub(" ", text)):
+        return last_number(text)
+    return _only_number(_spelt_usually(text))
 
 
 def last_number(text: str) -> Fraction | None:
     r"""Read the number in the last `\boxed{}`, or else the first after the last `####`, or else the text's last."""
-    for spelling, usual in _SPELLINGS.items():
-        text = text.replace(spelling, usual)
-    text = _SHORT_FRACTION.sub(r"\\frac{\1}{\2}", text)
-    if (boxed := _last_box(text)) is not None:
-        found = list(_NUMBER.finditer(boxed := boxed.rpartition("=")[2]))
-        return _value(found[0]) if len(found) == 1 and not _EXPRESSION.search(boxed) else None
+    if (boxed := _last_box(text := _spelt_usually(text))) is not None:
+        return _only_number(boxed)
     # Lines such as `#### Step 2` and `#### 2. Add them` are headings.
     after = text.rpartition("####")[2].lstrip(" \n*$€£")
     if "####" in text and (marked := _NUMBER.match(after)) and not _NUMBERED_HEADING.match(after):
         return _value(marked)
     found = list(_NUMBER.finditer(text))
     return _value(found[-1]) if found else None
+
+
+def _spelt_usually(text: str) -> str:
+    for spelling, usual in _SPELLINGS.items():
+        text = text.replace(spelling, usual)
+    text = _POWER_OF_A_UNIT.sub(r"\1", _THIN_SPACE.sub(",", text))
+    return _SHORT_FRACTION.sub(r"\\frac{\1}{\2}", text)
+
+
+def _only_number(text: str) -> Fraction | None:
+    found = list(_NUMBER.finditer(text := text.rpartition("=")[2]))
+    return _value(found[0]) if len(found) == 1 and not _EXPRESSION.search(text) else None
 
 
 def _last_box(text: str) -> str | None:

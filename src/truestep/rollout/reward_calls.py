@@ -18,10 +18,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from truestep.data.rows import row_count
+from truestep.data.sets import ExampleSet
 from truestep.errors import InputError, first_few, one_line, suggestion
+from truestep.rewards import _FinalNumber
 from truestep.rollout.records import Attempt
 
 KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+WITHHELD = "completion"
+"""As in TRL, no function gets this column: one that meant `completions` would score the dataset's text instead."""
 # A function that runs what the model wrote may well meet an `exit()`.
 _FAILURES = (Exception, SystemExit, asyncio.CancelledError)
 _LIBRARIES = (*(sysconfig.get_path(it) for it in ("stdlib", "purelib", "platlib")), str(Path(__file__).parents[1]), "<")
@@ -79,7 +84,7 @@ class RewardFunction:
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self.function, self.name = function, name
         self._taken: set[str] | None = None
-        self._needed: list[str] = list(getattr(function, "_needed_columns", ()))
+        self._needed: list[str] = []
         try:  # a decorator may add or take arguments, so only the outermost signature tells
             parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
         except ValueError:  # a function in C may have none
@@ -97,18 +102,40 @@ class RewardFunction:
 
     def lack_among(self, columns: Collection[str]) -> str | None:
         """Describe an argument that the function needs, and that is no keyword and none of the columns."""
-        for name in (it for it in self._needed if it not in columns):
-            others = f"the columns {first_few(list(columns), ', ', 12)}" if columns else "no further column"
+        given = [it for it in columns if self._is_offered(it)]
+        built_in = self.function if isinstance(self.function, _FinalNumber) else None
+        for name in (it for it in ([built_in._column_among(given)] if built_in else self._needed) if it not in given):
+            others = f"the columns {first_few(given, ', ', 12)}" if given else "no further column"
+            if built_in:
+                return f"needs {name!r}, but the rows have {others}. Name the one to read, as in final_number('NAME')."
+            withheld = f" The column {name!r} is given to no function, so rename it if you mean that." * (
+                name in columns
+            )
             return (
                 f"needs {name!r}, but is given only {', '.join(KEYWORDS)} and {others}."
-                f"{suggestion(name, [*KEYWORDS, *columns])}"
+                f"{suggestion(name, [*KEYWORDS, *given])}{withheld}"
             )
         return None
+
+    def check(self, examples: ExampleSet) -> None:
+        """Refuse answers that `final_number` cannot read, since each would end the run when its turn came."""
+        if not isinstance(self.function, _FinalNumber):
+            return
+        problems = []
+        for example in examples.sample(examples.count or 1):
+            try:
+                self.function._wanted(example.source)
+            except InputError as error:
+                problems.append(f"{example.origin}: {error}")
+        if problems:
+            opening = f"The reward function {self.name!r} cannot read {row_count(len(problems))}:"
+            advice = "Where the cell is empty, it gives no reward. For algebra, use accuracy_reward."
+            raise InputError("\n".join([opening, first_few(problems, "\n", 3), advice]))
 
     def start(self, lists: Mapping[str, list[Any]], state: object) -> Call:
         """Call it on copies of the lists, which it may change. An async function leaves something to be `awaited`."""
         call = Call()
-        given = {name: _copied(it) for name, it in lists.items() if self._takes(name)}
+        given = {name: _copied(it) for name, it in lists.items() if self._takes(name) and self._is_offered(name)}
         others = {"trainer_state": state, "log_metric": call.log_metric, "log_extra": call.log_extra}
         try:
             returned = self.function(**given | {name: it for name, it in others.items() if self._takes(name)})
@@ -122,6 +149,9 @@ class RewardFunction:
 
     def _takes(self, name: str) -> bool:
         return self._taken is None or name in self._taken
+
+    def _is_offered(self, name: str) -> bool:
+        return name != WITHHELD or isinstance(self.function, _FinalNumber)
 
 
 class EventLoop:

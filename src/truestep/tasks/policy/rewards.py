@@ -29,7 +29,7 @@ from truestep.tracking.run_files import as_json
 
 log = logging.getLogger(__name__)
 
-_NOT_PASSED = ("prompt", "completion", *KEYWORDS)
+_NOT_PASSED = ("prompt", *KEYWORDS)
 
 
 class _Batch(NamedTuple):
@@ -75,6 +75,9 @@ class Rewards:
         self._columns |= (columns := _passed(keys))
         if not may_gain_columns and (lack := self._lack_among(columns)):
             raise InputError(f"{name}: {lack}")
+        for judge in self._judges:
+            if isinstance(judge, RewardFunction) and not may_gain_columns:
+                judge.check(examples)
 
     def set_up(self, place: Callable[[nn.Module], None]) -> None:
         for at, judge in enumerate(self._judges):
