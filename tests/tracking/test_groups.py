@@ -34,14 +34,15 @@ def seldom(completions, **_):
     return [0.5, None, None, None] * (len(completions) // 4)
 
 
-def trained(**settings):
+def trained(second=seldom, **settings):
     rows = [{"prompt": [user(MARKUP + it)]} for it in WORDS[:4]]
     settings = {"max_steps": 2, "logging_steps": 1, "eval_strategy": "steps", "eval_steps": 2} | settings
     args = GRPOConfig("out", global_batch_size=8, num_generations=4, bf16=False, shuffle_dataset=False, **settings)
     model = tiny_model(max_position_embeddings=2048)
-    run = GRPOTrainer(model, [place, seldom], args, rows, rows[3:], tokenizer(), rollout_func=written)
+    run = GRPOTrainer(model, [place, second], args, rows, rows[3:], tokenizer(), rollout_func=written)
     run.train()
     run.close()
+    return run.state.log_history
 
 
 def test_the_report_shows_rewards_and_groups_as_text(said):
@@ -87,6 +88,24 @@ def test_log_completions_prints_and_writes_each_logged_batch(capfd, monkeypatch)
     assert table["completion"][:2] == [[assistant(MARKUP)], [assistant(ESCAPES)]]
     assert (table["step"], table["seldom"]) == ([2] * 8, [0.5, None, None, None] * 2)
     assert list(map(json.loads, table["mixed"][:4])) == [ESCAPES, 1, {}, None]
+
+
+def test_what_a_function_logs_changes_none_of_the_trainers_own(said):
+    def judge(completions, log_metric):
+        for name in names:
+            log_metric(name, 77)
+        return [0] * len(completions)
+
+    names, options = [], {"max_steps": 1, "beta": 0.1, "entropy_coef": 0.1, "overwrite_output_dir": True}
+    before = trained(judge, **options)
+    names += {name.removeprefix("eval_") for row in before for name in row if "rewards/" not in name}
+    names += ["eval_loss", "a_runtime"]
+    after = trained(judge, log_completions=True, num_completions_to_print=0, **options)
+    for row, later in zip(before, after, strict=True):
+        assert all(later[name] == it for name, it in row.items() if not name.endswith(("runtime", "per_second")))
+    assert (after[0]["rewards/judge/loss"], after[0]["a_runtime"]) == (77, 77)
+    assert said().count("logged as rewards/judge/loss.") == 1
+    assert Path("out/completions/completions_00001_eval.parquet").exists()
 
 
 @pytest.mark.slow

@@ -2,10 +2,18 @@
 
 import logging
 import math
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 log = logging.getLogger(__name__)
+
+# A function's value under one of these names would be averaged into the trainer's, or take its place.
+_OF_THE_TRAINER = re.compile(
+    r"loss|step|epoch|learning_rate|grad_norm|num_tokens|total_flos|runtime|(samples|steps)_per_second"
+    r"|reward|reward_std|frac_reward_zero_std|kl|entropy|entropy_coef|policy_loss|aux_loss|cispo_clip_ratio"
+    r"|completions/(clipped_ratio|(mean|min|max)_(terminated_)?length)|(clip_ratio|sampling|vespo)/.*|(train|eval)_.*"
+)
 
 
 class Part(NamedTuple):
@@ -20,18 +28,22 @@ class Part(NamedTuple):
     """Whether it drew from a global random generator."""
 
 
-def mean_metrics(by_function: Iterable[list[Part]]) -> dict[str, float]:
+def mean_metrics(by_function: Iterable[tuple[str, list[Part]]], warned: set[str]) -> dict[str, float]:
     """Average the logged metrics. One that is logged once a call counts for as many completions as the call had."""
     sums: dict[str, tuple[float, float]] = {}
-    for parts in ([it for it in its if it.rewards] for its in by_function):
+    for function, parts in ((name, [it for it in its if it.rewards]) for name, its in by_function):
         count = sum(len(it.rewards) for it in parts)
         for name in dict.fromkeys(name for it in parts for name in it.metrics):
+            key = f"rewards/{function}/{name}" if _OF_THE_TRAINER.fullmatch(name) else name
+            if key != name and key not in warned:
+                warned.add(key)
+                log.warning(f"log_metric: the trainer keeps the name {name!r} for itself, so that is logged as {key}.")
             is_once = all(len(it.metrics.get(name, ())) == 1 for it in parts)
             for part in parts:
                 share = len(part.rewards) / count if is_once else 1.0
                 for value in filter(math.isfinite, part.metrics.get(name, ())):
-                    total, weight = sums.get(name, (0.0, 0.0))
-                    sums[name] = total + share * value, weight + share
+                    total, weight = sums.get(key, (0.0, 0.0))
+                    sums[key] = total + share * value, weight + share
     return {name: total / weight for name, (total, weight) in sums.items()}
 
 

@@ -37,8 +37,9 @@ class GroupLog:
 
     def log(self, row: Mapping[str, Any]) -> None:
         """Print, write and send the batch that goes with a logged row."""
-        prefix = next((name.removesuffix("_runtime") for name in row if name.endswith("_runtime")), None)
-        is_training = "learning_rate" in row or prefix == "train"
+        # The shortest, since a reward function may log a runtime too.
+        prefix = min((name.removesuffix("_runtime") for name in row if name.endswith("_runtime")), key=len, default="")
+        is_training = "learning_rate" in row or "train_runtime" in row
         if not (is_training or prefix) or (groups := self._unlogged.pop(is_training, None)) is None:
             return
         args: Any = self._trainer.args

@@ -105,8 +105,9 @@ class Rewards:
             log.info(f"{names} draws from a global random generator, so one process calls it with all completions.")
             parts |= self._gathered(batch, drawing)
         rewards = np.array([[value for it in its for value in it.rewards] for its in parts.values()], np.float64)
-        extra = extra_columns(zip(self.names, parts.values(), strict=True), self._warned)
-        return Judged(rewards.T.copy(), lists["completions"], mean_metrics(parts.values()), extra)
+        named = list(zip(self.names, parts.values(), strict=True))
+        metrics, extra = mean_metrics(named, self._warned), extra_columns(named, self._warned)
+        return Judged(rewards.T.copy(), lists["completions"], metrics, extra)
 
     def _judge(self, given: Any, processing_class: object) -> RewardFunction | RewardModel:
         if _is_a_model(given):
