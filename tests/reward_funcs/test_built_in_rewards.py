@@ -163,6 +163,8 @@ def test_a_file_is_run_once_with_its_neighbours_and_again_once_mended():
     ("given", "message"),
     [
         ("final_numbr", "Did you mean 'final_number'?"),
+        ("accuracy", "Did you mean 'accuracy_reward'?"),
+        ("format", "Did you mean 'think_format_reward'?"),
         ("length", "builds a reward function from (tokens): missing"),
         ("length(0)", "above 0"),
         ("length(40", "cannot be read"),

@@ -131,6 +131,14 @@ def test_an_exception_is_named_with_its_row_and_line(is_async, fail):
     assert "Later rows" not in str(error)
 
 
+def test_a_function_that_takes_messages_for_text_is_told_where_the_text_is():
+    def judge(completions, tags):
+        return [it.strip() == tags.strip() for it in completions]
+
+    assert "[0]['content']" in str(failure_of(judge, attempts(chat=True)))
+    assert "[0]['content']" not in str(failure_of(judge))
+
+
 def test_no_completion_is_blamed_for_failing_on_parts_in_another_way():
     def by_group(number):
         return (np.reshape(number, (-1, 4)) * [{0: 1, 1: 1}[number[-1]]]).flatten()
@@ -152,6 +160,7 @@ def test_no_completion_is_blamed_for_failing_on_parts_in_another_way():
         (lambda number: [10**400] * len(number), "neither a finite number"),
         (lambda number: None, "returned None, not a list"),
         (lambda number: 1.0, "returned 1.0, not a list"),
+        (lambda: sizes, "returned a function, not rewards"),
         (lambda numbers: numbers, "needs 'numbers', but .* the columns number, tags. Did you mean 'number'"),
         (lambda prompt, completion: 0, "needs 'prompt', .* Did you mean 'prompts'"),
     ],

@@ -63,7 +63,9 @@ class Call:
 
     def take(self, returned: Any, count: int) -> None:
         returned = returned.tolist() if hasattr(returned, "tolist") else returned
-        if isinstance(returned, str | bytes | Mapping | set) or not isinstance(returned, Iterable):
+        if callable(returned):
+            self.fault = Fault("returned a function, not rewards (if it builds one, pass what it builds)", "no list")
+        elif isinstance(returned, str | bytes | Mapping | set) or not isinstance(returned, Iterable):
             self.fault = Fault(f"returned {returned!r:.80}, not a list with a reward for each completion", "no list")
         elif len(values := list(returned)) != count:
             self.fault = Fault(f"returned {len(values):,} rewards for {count:,} completions", "count")

@@ -1,5 +1,6 @@
 """Finds the row on which a reward function fails, and words the error."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ def told(
         found = _narrowed(fault, group, retry, 1) if len(group) == group_size else group
         rest = range(group.stop, span.stop)
         more = " Later rows fail in the same way." if rest and _is_like(fault, retry(rest)) else ""
+    more += _advice(fault, completions[found.start])
     origins = list(dict.fromkeys(attempts[place].origin for place in found))
     if len(found) > 1:
         return f"{fault.text}. It was given the completions of {first_few(origins)}; no part of them fails alone.{more}"
@@ -30,6 +32,14 @@ def told(
     text = completion if isinstance(completion, str) else completion[-1]["content"]
     shown = repr(text) if len(text) <= 300 else f"{text[:150]!r} ... {text[-150:]!r}"
     return f"{fault.text}, for {origins[0]}, completion {number} of {group_size}: {shown}.{more}"
+
+
+def _advice(fault: Fault, completion: Any) -> str:
+    """Explain the commonest mistake, which the text that is quoted would hide: taking messages for that text."""
+    is_of_a_list = isinstance(fault.error, TypeError | AttributeError) and re.search(r"\blist\b", str(fault.error))
+    if is_of_a_list and not isinstance(completion, str):
+        return " The prompts are messages, so each completion is a list of one, with its text in [0]['content']."
+    return ""
 
 
 def _narrowed(fault: Fault, span: range, retry: Retry, unit: int) -> range:

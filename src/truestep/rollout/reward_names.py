@@ -59,7 +59,8 @@ class RewardFinder:
     def _look_up(self, source: str | None, name: str) -> Any:
         if source is None and "." not in name:
             if name not in (known := (*rewards.__all__, *rewards._OF_TRL)):
-                raise InputError(f"it is no built-in reward and no folder.{suggestion(name, known)} {_FORMS}")
+                hint = suggestion(name, known) or suggestion(f"{name}_reward", [it for it in known if name in it])
+                raise InputError(f"it is no built-in reward and no folder.{hint} {_FORMS}")
             return getattr(rewards, name)
         if source is None:
             source, _, name = name.rpartition(".")

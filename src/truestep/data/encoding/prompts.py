@@ -90,7 +90,9 @@ class PromptExamples:
         assert isinstance(read.content, Prompt)
         statistics, (fields, origin, _), length = self._statistics, read.record, len(sequence)
         if statistics.max_length and length > statistics.max_length:
-            statistics.drop(f"with a prompt of over {statistics.max_length:,} tokens, as max_length asks", origin)
+            statistics.drop(
+                f"with a prompt of over {statistics.max_length:,} tokens (max_length, or max_prompt_length)", origin
+            )
         elif not length:
             statistics.add("bad_rows", f"{origin}: the prompt is empty, so the model has no token to start from")
         elif self._positions and length >= self._positions:
