@@ -147,3 +147,5 @@ def test_what_is_no_reward_model_is_refused(model_folder):
     ]:
         with pytest.raises(InputError, match=message):
             rewards_of(given)
+    with pytest.raises(InputError, match=r"one number\. Call it in a reward function"):
+        rewards_of("three", model_init_kwargs={"ignore_mismatched_sizes": True})

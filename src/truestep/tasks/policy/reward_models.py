@@ -41,6 +41,7 @@ from truestep.tracking.report import read_record
 log = logging.getLogger(__name__)
 
 _TOKENS_IN_A_PASS = 8192  # at most
+_OF_THE_POLICY = ("revision", "subfolder", "ignore_mismatched_sizes")
 
 
 class RewardModel:
@@ -49,8 +50,15 @@ class RewardModel:
     def __init__(self, given: Any, processing_class: Any, context: Context, day: date | None) -> None:
         self._context, args = context, context.trainer.args
         options = loading_options(args.model_init_kwargs, args, None, context.precision.device)
-        options = {name: it for name, it in options.items() if name not in ("revision", "subfolder")}  # the policy's
-        self._source = source = ModelSource(given, "reward model", options, args.trust_remote_code, as_classifier=True)
+        options = {name: it for name, it in options.items() if name not in _OF_THE_POLICY}
+        try:
+            source = ModelSource(given, "reward model", options, args.trust_remote_code, as_classifier=True)
+        except InputError as error:  # a new head suits a model that is to be trained, but here its rewards are random
+            cause, advises_a_new_head, _ = str(error).partition("model_init_kwargs={'ignore_mismatched_sizes'")
+            if not advises_a_new_head:
+                raise
+            raise InputError(f"{cause}Call it in a reward function that picks a label.") from None
+        self._source = source
         self.name = Path(source.name).name or type(given).__name__
         self.model = given
         classes = [*(source.config.architectures or ()), *getattr(source.config, "auto_map", ())]
