@@ -90,6 +90,17 @@ def test_log_completions_prints_and_writes_each_logged_batch(capfd, monkeypatch)
     assert list(map(json.loads, table["mixed"][:4])) == [ESCAPES, 1, {}, None]
 
 
+def test_half_of_a_character_ends_no_run(capfd):
+    def judge(completions, log_extra):
+        log_extra("a\udc00", ["b\ud800"] * len(completions))
+        return [0] * len(completions)
+
+    trained(judge, max_steps=1, eval_strategy="no", log_completions=True)
+    assert r"a\udc00 b\ud800" in capfd.readouterr().err
+    table = parquet.read_table("out/completions/completions_00001.parquet").to_pydict()
+    assert json.loads(table[r"a\udc00"][0]) == "b\ud800"
+
+
 def test_what_a_function_logs_changes_none_of_the_trainers_own(said):
     def judge(completions, log_metric):
         for name in names:

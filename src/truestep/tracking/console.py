@@ -9,7 +9,9 @@ from rich.text import Text
 from truestep.distributed.launch import current_launch
 from truestep.tracking.secrets import hidden, hide_in_logs
 
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTER = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
+)  # and half of a character, which no file can hold
 
 console = Console(stderr=True, force_jupyter=False, highlight=False, markup=False, emoji=False)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from truestep.rollout.records import Groups
 from truestep.tracking.completions import Columns, as_text, print_completions, write_completions
+from truestep.tracking.console import printable
 from truestep.tracking.run_files import as_json
 from truestep.tracking.secrets import hidden
 
@@ -66,6 +67,7 @@ def _columns(groups: Groups, step: int) -> Columns:
     judged, prompts = groups.judged, [it.row["prompt"] for it in groups.attempts]
     columns: dict[str, Any] = {"step": [step] * len(prompts), "prompt": prompts, "completion": judged.completions}
     for name, values in [*zip(groups.names, judged.rewards.T, strict=True), *judged.extra.items()]:
+        name = printable(name)
         while name in (*columns, "advantage"):
             name += "_"
         columns[name] = values
