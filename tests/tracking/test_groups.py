@@ -30,7 +30,8 @@ def place(completions, log_extra, **_):
     return [ANSWERS.index(it[0]["content"]) for it in completions]
 
 
-def seldom(completions, **_):
+def seldom(completions, log_metric, **_):
+    log_metric("", 1)  # as where a row's empty cell is the name
     return [0.5, None, None, None] * (len(completions) // 4)
 
 

@@ -137,7 +137,7 @@
     const others = [...all].filter((name) => !NEVER_CHARTED.test(name) && ![...first, ...LAST_CHARTS].some(([, names]) => names.includes(name)));
     const isFolded = (name) => FOLDED.test(name) || (name === "entropy" && !ofRewards.length);
     first.forEach(([title, names]) => chart(grid, title, names));
-    others.filter((name) => !isFolded(name)).forEach((name) => chart(grid, name[0].toUpperCase() + name.slice(1).replaceAll("_", " "), [name]));
+    others.filter((name) => !isFolded(name)).forEach((name) => chart(grid, name.charAt(0).toUpperCase() + name.slice(1).replaceAll("_", " "), [name]));
     LAST_CHARTS.forEach(([title, names]) => chart(grid, title, names));
     if (!grid.children.length) grid.append(element("p", "faint", "Nothing has been logged yet."));
     const folded = others.filter(isFolded);
