@@ -76,9 +76,15 @@ def test_a_trainer_has_these_public_names_and_no_others(objective, kind):
     assert {name for name in dir(run) if not name.startswith("_")} == expected
 
 
+OF_SAMPLING = {
+    *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_completion_length"),
+    *("log_completions", "log_unique_prompts", "num_completions_to_print", "chat_template_kwargs"),
+}
+
+
 def test_so_have_those_of_kto_reward_models_and_distillation():
     of_kto = {"beta", "calculate_KL", "desirable_weight", "loss_type", "precompute_ref_logps", "ref_model"}
-    of_distillation = {"beta", "teacher_models", "temperature"}
+    of_distillation = {"beta", "teacher_models"} | OF_SAMPLING
     common = OF_EVERY_TRAINER | OF_BOTH
     for run, expected in (
         (kto.build(kto.labelled_rows(2)), common | of_kto | {"undesirable_weight"}),
@@ -89,11 +95,10 @@ def test_so_have_those_of_kto_reward_models_and_distillation():
 
 
 def test_so_have_those_of_grpo_and_rloo(model_folder):
-    shared = (OF_EVERY_TRAINER | OF_BOTH) - {"compute_loss_func"} | {
-        *("beta", "chat_template_kwargs", "epsilon_low", "mask_truncated_completions", "max_completion_length"),
-        *("min_p", "num_generations", "num_generations_eval", "num_iterations", "ref_model", "repetition_penalty"),
+    shared = (OF_EVERY_TRAINER | OF_BOTH | OF_SAMPLING) - {"compute_loss_func"} | {
+        *("beta", "epsilon_low", "epsilon_high", "mask_truncated_completions", "use_vllm"),
+        *("num_generations", "num_generations_eval", "num_iterations", "ref_model"),
         *("reward_func_names", "reward_funcs", "reward_processing_classes", "reward_weights", "rollout_func"),
-        *("temperature", "top_k", "top_p", "use_vllm", "epsilon_high"),
         *(f"vllm_importance_sampling_{it}" for it in ("correction", "mode", "clip_min", "clip_max")),
     }
     of_grpo = {"importance_sampling_level", "loss_type", "scale_rewards", "multi_objective_aggregation"}

@@ -62,6 +62,9 @@ def test_the_command_saves_what_the_trainer_trains(name, flags, model_folder):
     assert not torch.equal(weights("out"), weights(model_folder))
     last = json.loads(Path("out/metrics.jsonl").read_text().splitlines()[-1])
     assert last["eval_rewards/odd/mean"] == run.evaluate("rows.jsonl")["eval_rewards/odd/mean"]
+    reward = [row["reward"] for row in run.state.log_history if "reward" in row][-1]
+    assert f"| reward | {reward:.5g} at step " in (card := Path("out/README.md").read_text())
+    assert "| rewards/odd/mean | " in card
 
 
 def test_a_recipe_for_trl_is_read():
@@ -69,8 +72,10 @@ def test_a_recipe_for_trl_is_read():
         "model_name_or_path: a/b\ndataset_name: c/d\nreward_model_name_or_path: e/f\nuse_vllm: false\n"
         "reward_funcs:\n- think_format_reward\n- pattern(r'\\d, x')\nreward_weights: [1, 0.5, 2]\n"
         "loss_type: dr_grpo\nscale_rewards: false\nlog_completions: true\n"
+        "wandb_log_unique_prompts: true\nuse_liger_loss: false\nvllm_device: auto\n"
     )
     job = parse(["grpo", "--config", "run.yaml"])
+    assert job.settings.log_unique_prompts
     assert job.rewards == ["e/f", "think_format_reward", r"pattern(r'\d, x')"]
     assert (job.settings.reward_weights, job.settings.loss_type) == ([1, 0.5, 2], "dr_grpo")
     assert parse(["grpo", "--config", "run.yaml", "--reward_funcs", "g.h"]).rewards == ["e/f", "g.h"]
@@ -87,6 +92,7 @@ def test_a_recipe_for_trl_is_read():
         ("grpo --reward_funcs judges.odd --reward_weights 1 2", "reward_weights must have one entry"),
         ("grpo --reward_model_name_or_path ./absent", "there is no folder absent"),
         ("grpo --reward_funcs final_number --use_vllm", "rollout_func"),
+        ("grpo --reward_funcs final_number --columns answer=answer", "the model writes its own"),
         ("sft --reward_funcs final_number", "--reward_funcs is not a flag of `truestep sft`"),
     ],
 )

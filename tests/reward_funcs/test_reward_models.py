@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig
+from safetensors.torch import load_file, save_file
 
 from support.judging import attempts, rewards_of, texts_of
 from support.processes import values
@@ -136,6 +137,14 @@ def test_a_text_that_does_not_fit_or_a_nan_is_named_with_its_row():
     model.get_input_embeddings().weight.data[made[6].completion_ids[0]] = torch.nan
     with pytest.raises(CollectError, match=r"returned nan, .* row 2, completion 3 of 4"):
         rewards.score(made, 4)
+
+
+@pytest.mark.parametrize("lost", ["score.weight", "model.norm.weight"])
+def test_a_classifier_whose_files_lack_a_weight_is_refused(lost):
+    weights = load_file(path := Path(saved("judge"), "model.safetensors"))
+    save_file({"value_head" if name == lost else name: it.clone() for name, it in weights.items()}, path)
+    with pytest.raises(InputError, match=f"'judge' .* lack {lost}, so its rewards would be random. .* use value_head"):
+        rewards_of("judge")
 
 
 def test_what_is_no_reward_model_is_refused(model_folder):

@@ -22,7 +22,22 @@ _UPSTREAM = {
         use_transformers_paged=False,
     ),
     **upstream.without_effect("prompts have no images", log_multimodal=True),
-    **upstream.older(max_prompt_length="max_length", vllm_importance_sampling_cap="vllm_importance_sampling_clip_max"),
+    **upstream.without_effect(
+        "vLLM is not used",
+        *(
+            "vllm_device",
+            "vllm_dtype",
+            "vllm_enable_prefix_caching",
+            "vllm_guided_decoding_regex",
+            "vllm_max_model_len",
+        ),
+    ),
+    **upstream.older(
+        max_prompt_length="max_length",
+        use_liger_loss="use_liger_kernel",
+        vllm_importance_sampling_cap="vllm_importance_sampling_clip_max",
+        wandb_log_unique_prompts="log_unique_prompts",
+    ),
 }
 
 

@@ -35,7 +35,12 @@ def check_loaded(model: PreTrainedModel, argument: str) -> None:
 
 
 def check_stored(
-    config: PreTrainedConfig, adapter: StoredAdapter | None, options: dict[str, Any], subject: str
+    config: PreTrainedConfig,
+    adapter: StoredAdapter | None,
+    options: dict[str, Any],
+    subject: str,
+    *,
+    may_get_a_head: bool,
 ) -> None:
     """Check that a checkpoint can be loaded as a classifier with one label. `options` are for `from_pretrained`."""
     _refuse_encoder_decoder(config, subject)
@@ -52,10 +57,12 @@ def check_stored(
         if (labels := len(stored.get("id2label", ())) or stored.get("num_labels", 1)) != 1:
             raise InputError(f"{subject} is an adapter for {labels} labels, but a reward is one number.")
     if labels != 1 and not options.get("ignore_mismatched_sizes"):
-        raise InputError(
-            f"{subject} is a classifier with num_labels={labels}, but a reward is one number. "
+        remedy = (
             "model_init_kwargs={'ignore_mismatched_sizes': True} gives it a new head."
+            if may_get_a_head
+            else "Call it in a reward function that picks a label."
         )
+        raise InputError(f"{subject} is a classifier with num_labels={labels}, but a reward is one number. {remedy}")
 
 
 def _refuse_encoder_decoder(config: PreTrainedConfig, subject: str) -> None:
@@ -63,7 +70,9 @@ def _refuse_encoder_decoder(config: PreTrainedConfig, subject: str) -> None:
         raise InputError(f"{subject} is an encoder-decoder. A reward model must be a decoder or an encoder.")
 
 
-def from_pretrained(loader: Any, name: str, options: dict[str, Any], to_come: Collection[str]) -> PreTrainedModel:
+def from_pretrained(
+    loader: Any, name: str, options: dict[str, Any], to_come: Collection[str], *, may_get_a_head: bool
+) -> PreTrainedModel:
     """Load a classifier. Where only its head is new, one line takes the place of transformers' table of faults.
 
     `to_come` are the weights that an adapter will fill in.
@@ -79,11 +88,15 @@ def from_pretrained(loader: Any, name: str, options: dict[str, Any], to_come: Co
     try:
         model, found = loader.from_pretrained(name, **options | {"output_loading_info": True})
         new, unused = {*found["missing_keys"], *(it[0] for it in found["mismatched_keys"])}, found["unexpected_keys"]
+        drawn = sorted(new.difference(to_come))
+        left_out = f" It does not use {first_few(sorted(unused), ', ')}." if unused else ""
+        if drawn and not may_get_a_head:
+            reports.clear()
+            raise InputError(f"its files lack {first_few(drawn, ', ')}, so its rewards would be random.{left_out}")
         if new and not any(it.startswith(f"{model.base_model_prefix}.") for it in (*new, *unused)):
             reports.clear()
-            if new := new.difference(to_come):
-                left_out = f" It does not use {first_few(sorted(unused), ', ')}." if unused else ""
-                log.info(f"{name} gets a new head: {', '.join(sorted(new))}.{left_out}")
+            if drawn:
+                log.info(f"{name} gets a new head: {', '.join(drawn)}.{left_out}")
         return model
     finally:
         theirs.removeFilter(is_shown)

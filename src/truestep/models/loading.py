@@ -40,18 +40,20 @@ class ModelSource:
         *,
         is_for_merging: bool = False,
         as_classifier: bool = False,
+        may_get_a_head: bool = True,
     ) -> None:
         """Read the model's config. `argument` is what messages call it, and `options` are for `from_pretrained`.
 
         With `may_see`, a vision-language model comes with its processor. One that `is_for_merging` may be of any kind.
         With `as_classifier` it is a sequence classifier with one label, and a language model gets such a head.
+        Unless it `may_get_a_head`, a classifier whose files lack any weight is refused.
         """
         self._argument, self._object = argument, None
         self._options = {"trust_remote_code": trust_remote_code, **cleaned_options(options or {})}
         self._hub_options = {name: self._options[name] for name in HUB_OPTIONS if name in self._options}
         self._file_options = {name: it for name, it in self._hub_options.items() if name != "trust_remote_code"}
         self._least_vocabulary, self._has_said_why = 0, False
-        self._is_for_merging, self.as_classifier = is_for_merging, as_classifier
+        self._is_for_merging, self.as_classifier, self._may_get_a_head = is_for_merging, as_classifier, may_get_a_head
         self._weak_object: weakref.ref[PreTrainedModel] | None = None
         self.adapter: StoredAdapter | None = None
         if isinstance(given, str | os.PathLike):
@@ -196,7 +198,8 @@ class ModelSource:
 
     def _read(self, loader: Any, name: str, options: dict[str, Any]) -> PreTrainedModel:
         if self._is_a_classifier:
-            return classifiers.from_pretrained(loader, name, options, self.adapter.shapes if self.adapter else ())
+            to_come = self.adapter.shapes if self.adapter else ()
+            return classifiers.from_pretrained(loader, name, options, to_come, may_get_a_head=self._may_get_a_head)
         return loader.from_pretrained(name, **options)
 
     def _options_for_base(self, options: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -236,7 +239,8 @@ class ModelSource:
             classes.is_causal(config) or classes.is_for_images(config)
         )
         if self.as_classifier:
-            classifiers.check_stored(config, self.adapter, self._options, f"{self._argument} {self.name!r}")
+            subject = f"{self._argument} {self.name!r}"
+            classifiers.check_stored(config, self.adapter, self._options, subject, may_get_a_head=self._may_get_a_head)
         elif not (is_language_model or self._is_for_merging):
             raise InputError(f"{self._argument} {self.name!r} is a {config.model_type}, not a causal language model.")
         return config

@@ -22,7 +22,10 @@ CARD = "README.md"
 _MARK = "<!-- truestep writes this card anew at each save. Remove this line to keep changes of your own. -->"
 _BLANK_FORM = re.compile(rb"# Model Card for Model ID\s+<!--[^>]*-->\s+## Model Details")
 _ALWAYS_SHOWN = ("learning_rate", "lr_scheduler_type", "optim", "seed", "max_length", "beta", "loss_type")
-_NOT_ABOUT_THE_MODEL = re.compile(r"(hub|push|log|logging|save|do|disable_tqdm|use_wandb|overwrite|resume|ddp)(_|$)")
+_NOT_ABOUT_THE_MODEL = re.compile(
+    r"(hub|push|log|logging|save|do|disable_tqdm|use_wandb|overwrite|resume|ddp)(_|$)|.*_to_print$"
+)
+_A_RESULT = re.compile(r"eval_|test_|train_loss|reward$|rewards/.*/mean$")
 _NOT_A_RESULT = re.compile(r"runtime$|_per_second$|^(step|epoch)$|num_tokens$")
 _PATH = re.compile(r"^[/.~]|://|\\|/.*/|\.(jsonl?|[ct]sv|xlsx|parquet|txt|gz)$", re.IGNORECASE)
 _OF_AN_ADAPTER = ("peft_type", "r", "lora_alpha", "lora_dropout")
@@ -131,7 +134,7 @@ def _results(history: Sequence[Mapping[str, Any]], best_step: int | None) -> dic
         name: f"{_figure(value)} at step {row.get('step')}"
         for row in history
         for name, value in row.items()
-        if str(name).startswith(("eval_", "test_", "train_loss")) and not _NOT_A_RESULT.search(name)
+        if _A_RESULT.match(str(name)) and not _NOT_A_RESULT.search(name)
         if isinstance(value, int | float)
     }
 

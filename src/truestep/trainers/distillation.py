@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from truestep.compat.arguments import takes_older_arguments
 from truestep.compat.dpo import of_settings
 from truestep.compat.overrides import overridden
-from truestep.compat.trl_trainer import AsInTrl
+from truestep.compat.sampling import SamplingAttributes
 from truestep.config.base import raise_all
 from truestep.config.distillation import DistillationConfig
 from truestep.config.sampling import NO_BATCHES
@@ -32,7 +32,7 @@ _NEVER_CALLED = {
 }
 
 
-class DistillationTrainer(AsInTrl, BaseTrainer):
+class DistillationTrainer(SamplingAttributes, BaseTrainer):
     """Trains a causal language model to give a teacher's next-token distribution, on given text or its own samples.
 
     Args:
@@ -54,7 +54,7 @@ class DistillationTrainer(AsInTrl, BaseTrainer):
     _config_class = DistillationConfig
     _task: DistillationTask
     data_collator = compute_metrics = preprocess_logits_for_metrics = None
-    beta, temperature = of_settings(), of_settings()
+    beta = of_settings()
     predict = Trainer.predict
 
     @takes_older_arguments

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from truestep.compat.arguments import takes_older_arguments
 from truestep.compat.dpo import of_settings
 from truestep.compat.overrides import overridden
-from truestep.compat.trl_trainer import AsInTrl
+from truestep.compat.sampling import SamplingAttributes
 from truestep.config.base import raise_all
 from truestep.config.grpo import GRPOConfig
 from truestep.config.rloo import RLOOConfig
@@ -41,16 +41,15 @@ _NEVER_CALLED = {
 }
 
 
-class PolicyTrainer(AsInTrl, BaseTrainer):
+class PolicyTrainer(SamplingAttributes, BaseTrainer):
     """What the two trainers share."""
 
     _task: PolicyTask[Any]
     data_collator = compute_metrics = preprocess_logits_for_metrics = None
     predict = Trainer.predict
     use_vllm = False
-    beta, temperature, top_p, top_k, min_p = of_settings(), of_settings(), of_settings(), of_settings(), of_settings()
-    repetition_penalty, max_completion_length, num_generations = of_settings(), of_settings(), of_settings()
-    num_iterations, mask_truncated_completions, epsilon_low = of_settings(), of_settings(), of_settings("epsilon")
+    beta, num_generations, num_iterations = of_settings(), of_settings(), of_settings()
+    mask_truncated_completions, epsilon_low = of_settings(), of_settings("epsilon")
     vllm_importance_sampling_correction, vllm_importance_sampling_mode = of_settings(), of_settings()
     vllm_importance_sampling_clip_min, vllm_importance_sampling_clip_max = of_settings(), of_settings()
 
@@ -71,11 +70,6 @@ class PolicyTrainer(AsInTrl, BaseTrainer):
     @epsilon_high.setter
     def epsilon_high(self, bound: float) -> None:
         self._task.args.epsilon_high = bound
-
-    @property
-    def chat_template_kwargs(self) -> dict[str, Any]:
-        """What the chat template is given with each prompt."""
-        return self.args.chat_template_kwargs or {}
 
     @property
     def reward_funcs(self) -> list[Any]:

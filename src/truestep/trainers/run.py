@@ -117,7 +117,7 @@ class Run(Checkpoints):
         trainer._output.files.begin(record, trainer.state.log_history, trainer.state.global_step)
         trainer._session.send(lambda tracker: tracker.start(record))
         if self.processes.is_main and (earlier := trainer._output.saver.earlier_checkpoints()):
-            log.warning(f"An earlier run's {first_few(earlier, ', ')} stay until this run saves at the same step.")
+            log.warning(f"An earlier run's {first_few(earlier, ', ')} will stay until this run saves at the same step.")
         spread = f", over {size} processes ({'FSDP2' if self.args._shards else 'DDP'})" if size > 1 else ""
         log.info(f"Steps: {total:,}; examples in a step: {self.args._step_size:,}{spread}.")
         if self.checkpoint:

@@ -77,6 +77,11 @@ class Recognition:
                 )
 
     def _check_roles(self, formats: Sequence[Format]) -> None:
+        if "completion" in self._named and all(it.is_prompt for it in formats):
+            raise InputError(
+                f"--columns names {self._named['completion']!r} as the answer, but here the model writes its own. "
+                "Reward functions get each column under the name that it has in the data."
+            )
         for role in self._named:
             if not any(role in (*it.roles, *it.optional) for it in formats):
                 raise InputError(f"--columns names {role!r}, which is in none of the formats here: {_names(formats)}.")

@@ -51,14 +51,9 @@ class RewardModel:
         self._context, args = context, context.trainer.args
         options = loading_options(args.model_init_kwargs, args, None, context.precision.device)
         options = {name: it for name, it in options.items() if name not in _OF_THE_POLICY}
-        try:
-            source = ModelSource(given, "reward model", options, args.trust_remote_code, as_classifier=True)
-        except InputError as error:  # a new head suits a model that is to be trained, but here its rewards are random
-            cause, advises_a_new_head, _ = str(error).partition("model_init_kwargs={'ignore_mismatched_sizes'")
-            if not advises_a_new_head:
-                raise
-            raise InputError(f"{cause}Call it in a reward function that picks a label.") from None
-        self._source = source
+        self._source = source = ModelSource(
+            given, "reward model", options, args.trust_remote_code, as_classifier=True, may_get_a_head=False
+        )
         self.name = Path(source.name).name or type(given).__name__
         self.model = given
         classes = [*(source.config.architectures or ()), *getattr(source.config, "auto_map", ())]
