@@ -167,21 +167,44 @@ def test_a_resume_with_other_groups_or_generation_batches_is_refused(change):
         build(overwrite_output_dir=False, rollout_func=Given(), **REUSING | change).train(resume_from_checkpoint=True)
 
 
-@slow
 @pytest.mark.parametrize(
-    "change",
+    ("change", "first_rows"),
     [
-        {"num_generations": 6, "allow_changed": ["batch", "data"]},
-        {"global_batch_size": 3, "allow_changed": ["batch", "data"]},
-        {"rows": ROWS[5:], "allow_changed": ["data"]},
+        ({"global_batch_size": 3, "allow_changed": ["batch"]}, {5: 4}),
+        pytest.param({"num_iterations": 1, "allow_changed": ["batch"]}, {5: 4, 7: 0, 9: 4, 11: 0}, marks=slow),
+        pytest.param({"generation_batch_size": 6, "allow_changed": ["batch"]}, {5: 4, 7: 6, 9: 0, 11: 2}, marks=slow),
+        pytest.param({"num_generations": 6, "allow_changed": ["batch"]}, {5: 4, 9: 6}, marks=slow),
+        pytest.param({"rows": ROWS[4:], "allow_changed": ["data"]}, {5: 4, 9: 8}, marks=slow),
+        pytest.param({"ignore_data_skip": True}, {5: 0, 9: 4}, marks=slow),
     ],
-    ids=["groups", "batch", "data"],
+    ids=["batch", "iterations", "generation batch", "groups", "data", "no skip"],
 )
-def test_after_an_allowed_change_no_stored_sample_is_trained(change):
-    build(max_steps=1, rollout_func=Given(), **REUSING, **SAVING).train()
-    run, seen = watched(overwrite_output_dir=False, rollout_func=Given(), max_steps=3, **REUSING | change)
+def test_after_an_allowed_change_a_whole_generation_batch_is_sampled_and_no_prompt_is_left_out(change, first_rows):
+    """The run stops after one of the four steps that the rows from 4 to 7 serve."""
+    options = {"rows": ROWS[:9], "generation_batch_size": 12, "num_iterations": 2, "rollout_func": Given()}
+    build(max_steps=5, save_strategy="steps", **options).train()
+    run, seen = watched(overwrite_output_dir=False, max_steps=12, **options | change)
     run.train(resume_from_checkpoint=True)
-    assert (list(seen.batches), len(seen.gradients)) == ([1], 2)
+    assert {step: rows[0] for step, rows in zip(seen.batches, numbers(seen), strict=True)} == first_rows
+
+
+def test_an_epoch_that_a_callback_ends_takes_its_generation_batch_with_it():
+    class Ending(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_epoch_stop = state.global_step == 1
+
+    seen = trained(rows=ROWS[:4], num_iterations=2, max_steps=8, callbacks=[Ending()], rollout_func=Given())
+    assert dict(zip(seen.batches, numbers(seen), strict=True)) == {0: [0, 1], 1: [0, 1], 3: [2, 3]}
+
+
+@pytest.mark.parametrize("name", ["num_iterations", "num_generations", "global_batch_size"])
+def test_what_decides_the_prompts_of_a_step_cannot_be_changed_during_a_run(name):
+    class Changing(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            setattr(args, name, 6 if name == "num_generations" else 3)
+
+    with pytest.raises(InputError, match=f"{name} cannot be changed"):
+        build(generation_batch_size=12, callbacks=[Changing()], rollout_func=Given()).train()
 
 
 def test_a_run_goes_on_after_a_reward_function_has_failed():

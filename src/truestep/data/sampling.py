@@ -60,6 +60,10 @@ class RepeatedOrder(StepOrder):
     repeats: int = 1
 
     @property
+    def once(self) -> StepOrder:
+        return StepOrder(self.example_count, self.step_size, self.seed, self.shuffled, self.drop_last)
+
+    @property
     def steps_per_epoch(self) -> int | None:
         steps = super().steps_per_epoch
         return steps and steps * self.repeats

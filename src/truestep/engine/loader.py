@@ -51,7 +51,10 @@ class Loader:
     batch_size: int
     processes: Processes
     collect: Callable[[list[Any]], list[Any]] | None = None
-    """Turns the examples that a step has drawn into those that it trains on."""
+    """Turns the examples that a step has drawn into those that it trains on.
+
+    Under a `RepeatedOrder` it is given none in a step that goes on with those of the step before.
+    """
     before_collecting: Callable[[], object] = lambda: None
     worker_options: dict[str, Any] = field(default_factory=dict)
     rotates: bool = False
@@ -119,14 +122,22 @@ class Loader:
     def _selections(
         self, epoch: int, start: int, bookmark: Bookmark | None
     ) -> Iterator[tuple[list[Any], Bookmark | None]]:
-        sampler = self.sampler
+        if not isinstance(order := self.sampler, RepeatedOrder):
+            yield from self._drawn(order, epoch, start, bookmark)
+            return
+        yield from (([], bookmark) for _ in range(-start % order.repeats))
+        for selection, after in self._drawn(order.once, epoch, -(-start // order.repeats), bookmark):
+            yield selection, after
+            yield from (([], after) for _ in range(order.repeats - 1))
+
+    def _drawn(
+        self, sampler: Sampler, epoch: int, start: int, bookmark: Bookmark | None
+    ) -> Iterator[tuple[list[Any], Bookmark | None]]:
         if isinstance(self.examples, Prepared):
             positions = range(start, sampler.steps_per_epoch or 0)
             return ((it, None) for it in takewhile(len, map(partial(sampler.indices, epoch), positions)))
         assert isinstance(sampler, StepOrder), "a stream has no index for another sampler to use"
-        repeats = sampler.repeats if isinstance(sampler, RepeatedOrder) else 1
-        selections = self.examples.selections(sampler, epoch, start // repeats, bookmark)
-        return _repeated(selections, repeats, start % repeats, bookmark) if repeats > 1 else selections
+        return self.examples.selections(sampler, epoch, start, bookmark)
 
 
 class Ahead:
@@ -167,16 +178,6 @@ class _Preparation(Dataset[Any]):
         # Random transforms and collators draw the same numbers in a worker as here, and others for each part.
         with seeded(*seeds, *[part] * (part > 0)):
             return self.splitter.shard(step, self.batch_size)
-
-
-def _repeated(
-    selections: Iterator[tuple[list[Any], Bookmark | None]], repeats: int, done: int, before: Bookmark | None
-) -> Iterator[tuple[list[Any], Bookmark | None]]:
-    """Yield each selection for several steps. Until its last, a resumed run must read it again."""
-    for selection, after in selections:
-        yield from [(selection, before)] * (repeats - 1 - done)
-        yield selection, after
-        done, before = 0, after
 
 
 def _fetch(fetch: Callable[[list[Any]], list[Any]], selection: list[Any], places: Sequence[int]) -> list[Any]:

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from fractions import Fraction
 from typing import Any
 
 from torch import nn
@@ -74,7 +73,8 @@ def position_in(checkpoint: Checkpoint, position: Position, now: dict[str, Any],
         if kind == "data":
             position = replace(position, steps_in_epoch=0, has_changed=True)
         elif kind == "batch":  # rounded down, so that no example is left out
-            steps = position.steps_in_epoch * _rows_a_step(before) // _rows_a_step(after)
+            (rows_then, steps_then), (rows_now, steps_now) = _stride(before), _stride(after)
+            steps = position.steps_in_epoch // steps_then * rows_then // rows_now * steps_now
             position = replace(position, steps_in_epoch=steps, has_changed=True)
     if refusals:
         raise InputError("\n".join(refusals))
@@ -83,6 +83,7 @@ def position_in(checkpoint: Checkpoint, position: Position, now: dict[str, Any],
     return position
 
 
-def _rows_a_step(batch: dict[str, int]) -> Fraction:
-    """Count the rows that a step gets through. A prompt makes several examples, which may each serve several steps."""
-    return Fraction(batch["global_batch_size"], batch.get("num_generations", 1) * batch.get("num_iterations", 1))
+def _stride(batch: dict[str, int]) -> tuple[int, int]:
+    """Count the rows that are drawn together, and the steps that they serve: one, or those of a generation batch."""
+    size = batch.get("generation_batch_size", step := batch["global_batch_size"])
+    return size // batch.get("num_generations", 1), size // step * batch.get("num_iterations", 1)

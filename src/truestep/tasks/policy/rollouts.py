@@ -62,8 +62,6 @@ class GenerationBatch:
     first_step: int
     """How many steps had been taken when they were sampled."""
     steps: int
-    made_of: str
-    """A digest of the prompts, and of the sizes of a group and a step."""
 
     def serves(self, step: int) -> bool:
         return 0 <= step - self.first_step < self.steps
@@ -79,7 +77,7 @@ class GenerationBatch:
     @staticmethod
     def from_state_dict(state: dict[str, Any]) -> "GenerationBatch":
         rollouts = list(map(_restored, state["rollouts"]))
-        return GenerationBatch(rollouts, state["first_step"], state["steps"], state["made_of"])
+        return GenerationBatch(rollouts, state["first_step"], state["steps"])
 
 
 def _stored(rollout: Rollout) -> dict[str, Any]:

@@ -9,9 +9,8 @@ from truestep.config.base import changed_names
 from truestep.config.policy import OF_THE_CORRECTION
 from truestep.data.sampling import RepeatedOrder, Sampler, StepOrder
 from truestep.data.sets import ExampleSet, Use
-from truestep.distributed.agreement import digest
 from truestep.engine.schedule import Schedule
-from truestep.errors import InputError, refuse_unsupported
+from truestep.errors import CollectError, InputError, refuse_unsupported
 from truestep.models.modes import in_mode
 from truestep.objective import Objective, Sums
 from truestep.scoring.reference.scores import ReferenceSettings
@@ -34,6 +33,7 @@ class PolicyTask(GeneratingTask[Args]):
 
     budgeting_class = BudgetingWithCompletions
     _batch: GenerationBatch | None = None
+    _first_sizes: dict[str, int]
 
     def for_a_step(self, rollouts: list[Rollout], whole: Sequence[Rollout], training: bool) -> list[Rollout]:
         """Add what depends on the whole step, or on the `whole` generation batch."""
@@ -85,27 +85,26 @@ class PolicyTask(GeneratingTask[Args]):
         return objective, findings | {"reward_funcs": self.rewards.names}
 
     def identity(self, checkpoint: Checkpoint | None) -> dict[str, dict[str, Any]]:
-        args = self.args
-        batch = {name: getattr(args, name) for name in ("num_generations", "num_iterations")}
-        return super().identity(checkpoint) | {"batch": batch | {"generation_batch_size": args._generation_size}}
+        return super().identity(checkpoint) | {"batch": self._sizes}
 
     def before_steps(self, schedule: Schedule, checkpoint: Checkpoint | None) -> None:
         super().before_steps(schedule, checkpoint)
-        self._batch, self.signs = None, Signs()
+        self._batch, self._first_sizes, self.signs = None, self._sizes, Signs()
 
     def collect(self, examples: list[Any], *, training: bool) -> list[Any]:
         args, step, sums = self.args, self.steps_taken, Sums({})
         if not training:
             rollouts, sums = self.generated(examples, args._eval_group_size, training=False)
             return self._finished(rollouts, rollouts, sums, training=False)
-        if len(examples) * args.num_generations != args._generation_size:
-            raise InputError("num_generations and the batch sizes cannot be changed during a run.")
-        made_of = digest([[it.sequences[0].ids for it in examples], args.num_generations, args._step_size])
-        if not ((batch := self._batch) and batch.serves(step) and batch.made_of == made_of):
+        if changed := [name for name, size in self._sizes.items() if size != self._first_sizes[name]]:
+            raise CollectError(f"{' and '.join(changed)} cannot be changed during a run.")
+        if examples:  # which only the first step of a generation batch has
             rollouts, sums = self.generated(examples, args.num_generations, training=True)
-            if batch is None and self.rollout_func is None:
+            if self._batch is None and self.rollout_func is None:
                 self.context.record({"sampling": self.policy_sampler.findings})
-            batch = self._batch = GenerationBatch(rollouts, step, args._steps_a_generation, made_of)
+            self._batch = GenerationBatch(rollouts, step, args._steps_a_generation)
+        batch = self._batch
+        assert batch, "a checkpoint from within a generation batch has that batch"
         part = [replace(it, is_fresh=step == batch.first_step) for it in batch.part(step, args._step_size)]
         return self._finished(part, batch.rollouts, sums, training=True)
 
@@ -137,6 +136,13 @@ class PolicyTask(GeneratingTask[Args]):
     def predict(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, generation: Options) -> Predicted:
         """Evaluate. As in TRL, there are no predictions."""
         return self.evaluate(examples, ignore_keys, generation), {"predictions": None, "label_ids": None}
+
+    @property
+    def _sizes(self) -> dict[str, int]:
+        """What decides the prompts of each step."""
+        args = self.args
+        batches = {"global_batch_size": args._step_size, "generation_batch_size": args._generation_size}
+        return batches | {"num_generations": args.num_generations, "num_iterations": args.num_iterations}
 
     def _finished(self, part: list[Rollout], whole: Sequence[Rollout], sums: Sums, *, training: bool) -> list[Rollout]:
         part = [replace(it, needs_pass=self.has_gradient(it)) for it in self.for_a_step(part, whole, training)]
