@@ -207,16 +207,41 @@ def test_what_decides_the_prompts_of_a_step_cannot_be_changed_during_a_run(name)
         build(generation_batch_size=12, callbacks=[Changing()], rollout_func=Given()).train()
 
 
-def test_a_run_goes_on_after_a_reward_function_has_failed():
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"save_only_model": True},
+        pytest.param({}, marks=slow),
+        pytest.param({"save_steps": 9}, marks=slow),
+        pytest.param({"save_only_model": True, "eval_strategy": "steps", "eval_steps": 2}, marks=slow),
+    ],
+    ids=named,
+)
+def test_a_run_goes_on_after_a_reward_function_has_failed(options):
     def failing(trainer_state, **others):
         return varied(**others) if trainer_state.global_step < 2 else 1 / 0
 
-    failing.__name__, options = "varied", ADAM | SAVING | {"max_steps": 3, "overwrite_output_dir": False}
+    failing.__name__ = "varied"
+    options = ADAM | SAVING | {"max_steps": 3, "overwrite_output_dir": False, "eval_dataset": held_out(1)} | options
     (whole := build(output_dir="whole", **options)).train()
-    with pytest.raises(Exception, match="varied"):
+    with pytest.raises(InputError, match="varied"):
         build(reward_funcs=failing, **options).train()
-    (resumed := build(**options)).train(resume_from_checkpoint=True)
+    resumed, seen = watched(**options)
+    resumed.train(resume_from_checkpoint=True)
+    assert list(seen.batches) == [2]
+    assert history(resumed, "eval_reward") == history(whole, "eval_reward")
     assert torch.equal(flat_weights(resumed.model), flat_weights(whole.model))
+
+
+def test_a_loss_that_is_not_finite_names_each_prompt_once():
+    def spoil(_, __, output):
+        return output * torch.nan if seen.passes and torch.is_grad_enabled() else output
+
+    run, seen = watched()
+    run.model.model.norm.register_forward_hook(spoil)
+    with pytest.raises(FloatingPointError) as raised:
+        run.train()
+    assert [str(raised.value).count(f"row {it} ") for it in (1, 2, 3)] == [1, 1, 0]
 
 
 @pytest.mark.parametrize(

@@ -80,10 +80,11 @@ def search(model: nn.Module, objective: Objective, examples: Sequence[Any]) -> S
 
 def non_finite_error(subject: str, searches: Sequence[Search]) -> NonFiniteError:
     culprits = [origin for it in searches for origin in it.non_finite]
+    origins = list(dict.fromkeys(culprits or [origin for it in searches for origin in it.tried]))
     lead = "It comes from" if culprits else "No single row's loss is to blame among"
     return NonFiniteError(
         f"{subject} is not finite, so nothing was updated with it. {lead}: "
-        f"{first_few(culprits or [origin for it in searches for origin in it.tried])}. "
+        f"{first_few(origins)}. "
         "Common causes are too high a learning_rate, fp16, damaged weights, and a mistake in a loss of your own."
     )
 

@@ -153,12 +153,18 @@ class Loop:
     def _next_work(self, ahead: Ahead) -> Work | None:
         try:
             return ahead.take()
-        except CollectError:  # a broken reward function must not cost the run
-            if (step := self.callbacks.state.global_step) and self.schedule.args.save_strategy != "no":
-                if not self._is_saved:
-                    self._save()
-                log.info(f"Step {step} is saved. resume_from_checkpoint goes on from there.")
+        except CollectError:
+            self._save_after_a_failed_function()
             raise
+
+    def _save_after_a_failed_function(self) -> None:
+        """Save as after a signal, also under `save_only_model`: a broken reward function must not cost the run."""
+        args, step = self.schedule.args, self.callbacks.state.global_step
+        if step and args.save_strategy != "no":
+            self.is_told_to_stop = True
+            if args.save_only_model or not self._is_saved:
+                self._save()
+            log.info(f"Step {step} is saved. resume_from_checkpoint goes on from there.")
 
     def _advance(self, result: StepResult, work: Work) -> None:
         """Move the learning rate, the state and the progress past a step, and note what is due."""
@@ -194,6 +200,10 @@ class Loop:
         if self.callbacks.control.should_evaluate:
             try:
                 self._evaluate_and_judge()
+            except CollectError:
+                self._is_saved = False  # the checkpoint must owe this evaluation
+                self._save_after_a_failed_function()
+                raise
             except Exception:
                 if args.save_strategy != "no":  # a broken metric must not cost the run
                     self._save()
