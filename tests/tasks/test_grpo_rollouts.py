@@ -6,9 +6,10 @@ import random
 import numpy as np
 import pytest
 import torch
+from transformers import TrainerCallback
 
 from support.models import tiny_model
-from support.oracle import flat_weights
+from support.oracle import flat_weights, gap
 from support.policy import (
     ROWS,
     Given,
@@ -191,6 +192,25 @@ def test_it_may_generate_with_the_trainers_model_and_return_arrays_and_tensors()
         return {"prompt_ids": [np.array(it) for it in asked], "completion_ids": answers, "logprobs": None}
 
     checked(rollout_func=rollout, activation_checkpointing=True)
+
+
+def test_it_finds_the_model_without_dropout_and_cannot_leave_it_so():
+    def rollout(prompts, trainer):
+        assert not any(it.training for it in trainer.model.modules())
+        trainer.model.eval()
+        return Given()(prompts, trainer)
+
+    seen = trained(model=policy(attention_dropout=0.5), rollout_func=rollout, max_steps=1)
+    assert gap(seen.gradients[0], expected(seen).gradients[0]) > 0.1
+
+
+def test_a_completion_that_gains_a_gradient_later_does_not_cost_the_others_their_ratios():
+    class Bonus(TrainerCallback):
+        def on_step_end(self, args, *_, **__):
+            args.entropy_coef = 0.3
+
+    options = {"num_iterations": 2, "rollout_func": Given(), "reward_funcs": [flat_if_even], "callbacks": [Bonus()]}
+    assert_alike(trained(**options), trained(max_tokens_per_micro_batch=1, **options))
 
 
 def test_evaluation_calls_it_too():

@@ -261,6 +261,38 @@ def test_assigning_to_an_attribute_of_the_trainer_changes_its_setting(method, ch
     assert_alike(seen, expected(seen, method, **{"beta": 0.1} | changes))
 
 
+def test_assigned_weights_must_match_the_reward_functions():
+    (run := build()).reward_weights = [1, 2, 3]
+    with pytest.raises(InputError, match="each of 1 rewards, not 3"):
+        run.train()
+
+
+def test_a_beta_that_rises_from_0_within_a_generation_batch_counts_at_once():
+    class WarmingUp(TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            args.beta = 0.3 * state.global_step
+
+    options = {"num_iterations": 2, "beta": 0.3}
+    seen = trained(callbacks=[WarmingUp()], **options)
+    wanted = expected(seen, **options)  # in the first step the policy is the reference, and beta changes nothing
+    assert seen.log[1]["kl"] == pytest.approx(wanted.log[1]["kl"], rel=1e-4)
+    assert gap(seen.gradients[1], wanted.gradients[1]) < 1e-5
+
+
+def test_a_schedule_free_optimizer_takes_the_gradient_of_the_weights_that_sampled():
+    class Watching(Given, TrainerCallback):
+        def __call__(self, prompts, trainer):
+            self.sampled = flat_weights(trainer.model)
+            return super().__call__(prompts, trainer)
+
+        def on_pre_optimizer_step(self, *_, model, **__):
+            gaps.append(gap(flat_weights(model), self.sampled))
+
+    gaps, watching = [], Watching()
+    build(rollout_func=watching, callbacks=[watching], optim="schedule_free_adamw", max_steps=3).train()
+    assert max(gaps) < 1e-6
+
+
 def test_a_step_begins_before_its_completions_are_sampled():
     class Cooling(TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
@@ -352,6 +384,11 @@ def test_the_best_reward_is_the_highest():
     (run := build(eval_dataset=held_out(3), **options)).train()
     rewards = history(run, "eval_reward")
     assert run.evaluate()["eval_reward"] == run.state.best_metric == max(rewards) > min(rewards)
+
+
+def test_picking_the_best_by_the_loss_is_warned_of(said):
+    build(max_steps=1, eval_dataset=held_out(1), eval_strategy="steps", load_best_model_at_end=True, **SAVING).train()
+    assert "metric_for_best_model is 'loss'" in said()
 
 
 def test_a_row_of_the_log_averages_its_steps():

@@ -9,6 +9,7 @@ import numpy as np
 
 from truestep.data.examples import Example
 from truestep.errors import CollectError, InputError
+from truestep.models.modes import in_mode
 from truestep.objective import Sums
 from truestep.randomness import seeded
 from truestep.rollout.records import Groups
@@ -63,7 +64,10 @@ class GeneratingTask(ReferencedTask[Any], Generic[Args]):
 
     @property
     def reward_weights(self) -> Values:
-        return np.array(self.args.reward_weights or [1.0] * len(self.rewards.names))
+        count, weights = len(self.rewards.names), self.args.reward_weights
+        if weights and len(weights) != count:  # it was assigned since the trainer was built
+            raise CollectError(f"reward_weights must have one entry for each of {count} rewards, not {len(weights)}.")
+        return np.array(weights or [1.0] * count)
 
     @property
     def steps_taken(self) -> int:
@@ -106,7 +110,8 @@ class GeneratingTask(ReferencedTask[Any], Generic[Args]):
             return list(map(Episode.sampled, prompts, completions))
         generation: Any = self.model.generation_config
         stops = {*np.ravel(generation.eos_token_id).tolist(), tokenizer.pad_token_id}
-        with seeded(args.seed, step, self.processes.rank):  # or else all ranks would draw the same numbers
+        # Unseeded, all ranks would draw the same numbers.
+        with seeded(args.seed, step, self.processes.rank), in_mode(self.model, training=False):
             episodes = rolled_out(self.rollout_func, self.context.trainer, repeated, size, stops, self.processes)
         try:
             self.lm.sources[0].check_fits(rollouts_from(rows, episodes))
@@ -115,14 +120,15 @@ class GeneratingTask(ReferencedTask[Any], Generic[Args]):
         return episodes
 
     def with_reference(self, rollouts: list[Rollout]) -> list[Rollout]:
-        if not self.args.beta:
+        """Add the reference's log-probs where `beta` needs them and they are missing."""
+        if not (self.args.beta and (lacking := [it for it in rollouts if it.sequences and it.ref_log_probs is None])):
             return rollouts
         if self.reference is None:
             raise InputError("beta needs a reference, but was 0 when the trainer was built, so there is none.")
         self.follow_ref_model()
         self.reference.follow(self.current_scorer())
         with self.reference.model.present():
-            found = self.rated_by(self.reference.model.scorer(), rollouts)
+            found = self.rated_by(self.reference.model.scorer(), lacking)
         return [replace(it, ref_log_probs=found[it].log_probs) if it in found else it for it in rollouts]
 
     def rated_by(self, scorer: Scorer, rollouts: Sequence[Rollout]) -> dict[Rollout, Rated]:

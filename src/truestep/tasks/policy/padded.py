@@ -33,8 +33,13 @@ class Padded:
     @cached_property
     def old_log_probs(self) -> Tensor:
         """The log-probs at sampling. While the weights are the same, they are exactly the present ones."""
-        old = None if self.rollouts[0].is_fresh else self.stored("log_probs")
-        return self.log_probs.detach() if old is None else old
+        present = self.log_probs.detach()
+        if self.rollouts[0].is_fresh:
+            return present
+        # A rollout_func's completion has none if it had no gradient then. A changed setting may have given it one.
+        arrays = [np.full(it.trained_count, np.nan) if it.log_probs is None else it.log_probs for it in self.rollouts]
+        old = self._padded(sent_to(self._device, np.concatenate(arrays), torch.float32))
+        return old.where(~old.isnan(), present)
 
     @cached_property
     def log_ratios(self) -> Tensor:

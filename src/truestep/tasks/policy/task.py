@@ -1,5 +1,6 @@
 """What GRPO and RLOO share: the order of the prompts, and dealing a generation batch to its steps."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,7 @@ from truestep.config.base import changed_names
 from truestep.config.policy import OF_THE_CORRECTION
 from truestep.data.sampling import RepeatedOrder, Sampler, StepOrder
 from truestep.data.sets import ExampleSet, Use
+from truestep.engine.optimizers import at_training_point
 from truestep.engine.schedule import Schedule
 from truestep.errors import CollectError, InputError, refuse_unsupported
 from truestep.models.modes import in_mode
@@ -24,6 +26,8 @@ from truestep.tasks.policy.objective import Args
 from truestep.tasks.policy.rollouts import GenerationBatch, Rollout
 from truestep.tasks.policy.signs import Signs
 from truestep.tasks.sequences.prompts import tokenised_prompts
+
+log = logging.getLogger(__name__)
 
 _OF_THE_SAMPLER = ("top_p", "top_k", "min_p", "repetition_penalty", "generation_kwargs", "chat_template_kwargs")
 
@@ -82,6 +86,11 @@ class PolicyTask(GeneratingTask[Args]):
         )
         if given := [name for name in changed_names(self.args) if name in unread]:
             self.say_once(f"{', '.join(given)} has no effect {lack}.")
+        if (self.args.metric_for_best_model or "").endswith("loss"):
+            log.warning(
+                f"metric_for_best_model is {self.args.metric_for_best_model!r}, but this loss is near 0 whether or not "
+                "the model learns. Watch 'reward' in its place."
+            )
         return objective, findings | {"reward_funcs": self.rewards.names}
 
     def identity(self, checkpoint: Checkpoint | None) -> dict[str, dict[str, Any]]:
@@ -92,21 +101,11 @@ class PolicyTask(GeneratingTask[Args]):
         self._batch, self._first_sizes, self.signs = None, self._sizes, Signs()
 
     def collect(self, examples: list[Any], *, training: bool) -> list[Any]:
-        args, step, sums = self.args, self.steps_taken, Sums({})
-        if not training:
-            rollouts, sums = self.generated(examples, args._eval_group_size, training=False)
-            return self._finished(rollouts, rollouts, sums, training=False)
-        if changed := [name for name, size in self._sizes.items() if size != self._first_sizes[name]]:
-            raise CollectError(f"{' and '.join(changed)} cannot be changed during a run.")
-        if examples:  # which only the first step of a generation batch has
-            rollouts, sums = self.generated(examples, args.num_generations, training=True)
-            if self._batch is None and self.rollout_func is None:
-                self.context.record({"sampling": self.policy_sampler.findings})
-            self._batch = GenerationBatch(rollouts, step, args._steps_a_generation)
-        batch = self._batch
-        assert batch, "a checkpoint from within a generation batch has that batch"
-        part = [replace(it, is_fresh=step == batch.first_step) for it in batch.part(step, args._step_size)]
-        return self._finished(part, batch.rollouts, sums, training=True)
+        if training:  # from the weights whose gradient is taken, which a schedule-free optimizer keeps aside
+            with at_training_point(self.context.trainer.optimizer):
+                return self._next_step(examples)
+        rollouts, sums = self.generated(examples, self.args._eval_group_size, training=False)
+        return self._finished(rollouts, rollouts, sums, training=False)
 
     def trial_step(self) -> list[Any]:
         """Sample a step, with advantages that are made up: real ones may all be 0, which would compare nothing."""
@@ -136,6 +135,22 @@ class PolicyTask(GeneratingTask[Args]):
     def predict(self, examples: ExampleSet, ignore_keys: Sequence[str] | None, generation: Options) -> Predicted:
         """Evaluate. As in TRL, there are no predictions."""
         return self.evaluate(examples, ignore_keys, generation), {"predictions": None, "label_ids": None}
+
+    def _next_step(self, examples: list[Any]) -> list[Rollout]:
+        args, step, sums = self.args, self.steps_taken, Sums({})
+        if changed := [name for name, size in self._sizes.items() if size != self._first_sizes[name]]:
+            raise CollectError(f"{' and '.join(changed)} cannot be changed during a run.")
+        if examples:  # which only the first step of a generation batch has
+            rollouts, sums = self.generated(examples, args.num_generations, training=True)
+            if self._batch is None and self.rollout_func is None:
+                self.context.record({"sampling": self.policy_sampler.findings})
+            self._batch = GenerationBatch(rollouts, step, args._steps_a_generation)
+        batch = self._batch
+        assert batch, "a checkpoint from within a generation batch has that batch"
+        part = [replace(it, is_fresh=step == batch.first_step) for it in batch.part(step, args._step_size)]
+        if self.has_kl_in_its_loss:  # beta may have been 0 when they were sampled
+            part = self.with_reference(part)
+        return self._finished(part, batch.rollouts, sums, training=True)
 
     @property
     def _sizes(self) -> dict[str, int]:
