@@ -85,6 +85,10 @@ class PolicyArguments(SyncArguments, SamplingArguments):
         return self._generation_size // self._step_size * self.num_iterations
 
     @property
+    def _stride(self) -> tuple[int, int]:
+        return self._generation_size // self.num_generations, self._steps_a_generation
+
+    @property
     def _eval_group_size(self) -> int:
         return self.num_generations_eval or self.num_generations
 

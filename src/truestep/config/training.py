@@ -169,6 +169,11 @@ class RunArguments(DerivedProperties):
         return self.global_batch_size or self._implied_step_size
 
     @property
+    def _stride(self) -> tuple[int, int]:
+        """The rows that are drawn together, and the steps that they serve."""
+        return self._step_size, 1
+
+    @property
     def _implied_step_size(self) -> int:
         return self.per_device_train_batch_size * self.gradient_accumulation_steps * current_launch().size
 

@@ -54,7 +54,7 @@ class PolicyTask(GeneratingTask[Args]):
 
     def sampler(self, examples: ExampleSet) -> Sampler:
         args, count = self.args, examples.count
-        prompts, steps = args._generation_size // args.num_generations, args._steps_a_generation
+        prompts, steps = args._stride
         if count is not None and count < prompts:
             raise InputError(
                 f"A generation batch of {args._generation_size} completions takes {prompts} prompts, but "

@@ -158,7 +158,7 @@ class Tokenising:
 
         summary = statistics.counts | facts["summary"] | {"format": statistics.description}
         is_shuffled = use == "train" and self._args.train_sampling_strategy != "sequential"
-        order = StepOrder(len(examples), self._args._step_size, self._args._order_seed, is_shuffled)
+        order = StepOrder(len(examples), self._args._stride[0], self._args._order_seed, is_shuffled)
         summary["tree_tokens"] = tree_tokens(examples, summary["tokens"], order)
         _tell(table.name, summary, statistics, recipe)
         if use == "train":
@@ -199,8 +199,8 @@ class Tokenising:
             source.use_vision_tower()
 
     def _warn_of_one_draw(self, table: Table, recipe: TokenRecipe, count: int) -> None:
-        args = self._args
-        epochs = args.max_steps / -(-count // args._step_size) if args.max_steps > 0 else args.num_train_epochs
+        args, (rows, steps) = self._args, self._args._stride
+        epochs = args.max_steps / steps / -(-count // rows) if args.max_steps > 0 else args.num_train_epochs
         if epochs > 1 and (source := source_of_randomness(table, recipe)):
             log.warning(
                 f"{table.name}: {source} is random, but the rows are tokenised once, so every epoch has the same draw. "
