@@ -20,6 +20,18 @@ def test_random_bits_are_the_cpus():
     assert torch.equal(draws.random_bits(seeds.to(CUDA), counters.to(CUDA)).cpu(), draws.random_bits(seeds, counters))
 
 
+@pytest.mark.parametrize("layout", ["auto", "padded"])
+def test_deterministic_algorithms_leave_the_way_as_it_is(layout, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
+    model, sampler = tiny_model(head_dim=16).to(CUDA), PolicySampler(ALONE)
+    torch.use_deterministic_algorithms(True)
+    try:
+        sampled(model, *batch(), precision=Precision(CUDA), sampler=sampler, layout=layout, top_p=0.9)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert sampler.findings["way"] == ("shared keys" if layout == "auto" else "generate")
+
+
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=["fp32", "bf16"])
 def test_completions_are_the_cpus(dtype):
     model, (prompts, keys), sampler = tiny_model("mistral", head_dim=16), batch(5), PolicySampler(ALONE)

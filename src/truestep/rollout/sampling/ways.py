@@ -180,4 +180,5 @@ class _Trial(Drafts):
 def _centred(logits: Tensor) -> Tensor:
     """Take off each row's median, which changes no probability. A ruled-out token's huge logit would hide the rest."""
     logits = logits.float().clamp(-1e4, 1e4)
-    return (logits - logits.nanmedian(dim=1, keepdim=True).values).where(logits > -1e4, 0)
+    medians = logits.cpu().nanmedian(dim=1, keepdim=True).values  # which a GPU refuses under `full_determinism`
+    return (logits - medians.to(logits.device)).where(logits > -1e4, 0)
