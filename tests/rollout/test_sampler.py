@@ -1,6 +1,7 @@
 """The sampler against the plain model: the same completions in every way of running it, and the work that it takes."""
 
 import contextlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -22,7 +23,7 @@ from truestep.models.precision import Precision
 from truestep.randomness import random_state
 from truestep.rollout import sampler as sampler_module
 from truestep.rollout.sampler import PolicySampler
-from truestep.rollout.sampling import drafts, draws, shared_keys
+from truestep.rollout.sampling import drafts, draws, shared_keys, ways
 from truestep.rollout.sampling.decoding import on_shared_keys
 from truestep.rollout.sampling.rules import Rules
 from truestep.rollout.sampling.waves import share_of
@@ -329,6 +330,18 @@ def test_the_probe_rejects_a_faulty_fast_path_and_runs_again_for_another_scorer(
     monkeypatch.setattr(shared_keys.SharedKeys, "begin_pass", lambda *given: begin(*given) - 1)
     assert ids_of(sampled(model, *batch(1), sampler=sampler)) == plainly_sampled(model, *batch(1))
     assert "its logits would be off by" in sampler.findings["not_taken"]["shared keys"]
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=["alone", "under autocast"])
+def test_the_probe_tells_a_bf16_models_own_rounding_from_a_fault(dtype, monkeypatch):
+    model, sampler = tiny_model(num_hidden_layers=10, initializer_range=0.4).bfloat16(), PolicySampler(ALONE)
+    scorer = Scorer(model, VocabularyHead(model.lm_head, LogitTransform(), 400), Planner("tree"), CPU)
+    scorer = replace(scorer, precision=Precision(CPU.device, dtype), fused=find_fused_layers(model))
+    sampler.sample(scorer, *batch(1), settings(max_completion_length=1), None)
+    assert sampler.findings["way"] == "shared keys"
+    begin = shared_keys.SharedKeys.begin_pass
+    monkeypatch.setattr(shared_keys.SharedKeys, "begin_pass", lambda *given: begin(*given) - 1)
+    assert ways.probe_sampling(scorer, "auto").way == "generate"
 
 
 def test_under_autocast_each_weight_is_cast_once():

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from truestep.models.casts import keeping_casts
 from truestep.models.devices import sent_to
@@ -23,7 +23,7 @@ from truestep.models.modes import (
     without_functional_dropout,
 )
 from truestep.models.out_of_memory import is_out_of_memory
-from truestep.models.precision import Precision, split_tolerance
+from truestep.models.precision import Precision, is_coarse, split_tolerance
 from truestep.randomness import isolated
 from truestep.rollout.sampling.decoding import on_shared_keys
 from truestep.rollout.sampling.drafts import Drafts
@@ -49,6 +49,7 @@ RUN: dict[Way, Callable[[Scorer, Drafts], None]] = {
 # Indices into six tokens: a prompt twice, and one of another length that opens alike.
 _PROMPTS = [[3, 0, 5, 1], [3, 0, 5, 1], [3, 0, 2, 4, 1, 5]]
 _NEW_TOKENS = 4
+_NUDGES = 3  # several, as a router's choice flips only now and then
 _CHECKPOINTING = ("gradient_checkpointing", "activation_checkpointing")
 
 
@@ -124,7 +125,8 @@ def _failure(scorer: Scorer, way: Way) -> str | None:
         with plain:
             trial = _Trial(exact, way, prompts)
             gap = gap_between(trial.logits, trial.expected(exact))
-        if gap <= max(split_tolerance(scorer.model), 1e-2 * is_as_served):
+            is_close = gap <= max(split_tolerance(scorer.model), 1e-2 * is_as_served) or trial.may_round_by(gap, exact)
+        if is_close:
             if not scorer.precision.autocast_dtype:
                 return None
             trial = _Trial(scorer, way, prompts)
@@ -133,6 +135,8 @@ def _failure(scorer: Scorer, way: Way) -> str | None:
             # Some models round more than others, and the way answers only for what it adds to that.
             gap = gap_between(trial.logits, expected)
             if gap <= max(split_tolerance(scorer.model, scorer.precision), 3 * gap_between(rounded, expected)):
+                return None
+            if trial.may_round_by(gap, scorer):
                 return None
     except Exception as error:  # a family that does not expect these inputs can fail in any way
         if is_out_of_memory(error):
@@ -175,6 +179,22 @@ class _Trial(Drafts):
         pairs = zip(self.prompts, self.completions(), strict=True)
         sequences = [(sent_to(self.device, np.append(it, its.ids[:-1]), torch.long), len(it) - 1) for it, its in pairs]
         return _centred(torch.cat([plain_logits(scorer, *it) for it in sequences]))
+
+    def may_round_by(self, gap: float, scorer: Scorer) -> bool:
+        """Tell whether the plain model moves about as far when its embeddings change in bf16's last digit.
+
+        That makes every later layer round anew. A deep model amplifies it, and a router then picks other experts.
+        """
+        if not is_coarse(scorer.model, scorer.precision):
+            return False
+        expected, draws = self.expected(scorer), np.random.default_rng(0)
+
+        def nudged(_: nn.Module, __: object, states: Tensor) -> Tensor:
+            factors = 1 + torch.finfo(torch.bfloat16).eps * draws.integers(-1, 2, states.shape)
+            return states * sent_to(states.device, factors, states.dtype)
+
+        with scorer.model.get_input_embeddings().register_forward_hook(nudged):
+            return any(gap <= 2 * gap_between(self.expected(scorer), expected) for _ in range(_NUDGES))
 
 
 def _centred(logits: Tensor) -> Tensor:
