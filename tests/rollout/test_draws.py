@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from transformers import GenerationConfig
+from tokenizers import Tokenizer, decoders, models
+from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from support.models import tiny_model
 from support.sampling import CPU, batch, ids_of, sampled, settings
@@ -81,7 +82,11 @@ def scores_of_generate(model, prompt, options, count):
         {"repetition_penalty": 0.3, "top_k": 5},
         {"typical_p": 0.5, "top_p": 0.9},
         {"epsilon_cutoff": 0.004},
+        {"epsilon_cutoff": 0.9},  # which would leave no token
         {"eta_cutoff": 0.3},
+        {"eta_cutoff": 0.002, "temperature": 0.1},  # where it is less than what the entropy gives
+        {"top_k": 90, "typical_p": 0.3, "epsilon_cutoff": 0.04, "eta_cutoff": 0.9},
+        {"typical_p": 0.3, "epsilon_cutoff": 0.9},  # the likeliest token is gone by then
         {"min_new_tokens": 3, "eos_token_id": [5, 6], "suppress_tokens": [8, 9], "begin_suppress_tokens": [10]},
         {"no_repeat_ngram_size": 2, "sequence_bias": [[[12], 7.0], [[12, 4], 2.0]], "repetition_penalty": 1.2},
         {"bad_words_ids": [[3], [12, 13]], "sequence_bias": [[[12], 7.0]]},
@@ -129,6 +134,24 @@ def test_a_completion_ends_with_the_token_that_completes_a_stop_string(every, mo
         ends = [it for it in range(1, 21) if any(text in words.decode(ids[:it]) for text in texts)]
         assert (completion.ids.tolist(), completion.is_truncated) == (ids[: min(ends, default=20)], not ends)
     assert [it.is_truncated for it in found[:2]] == [False, False]
+
+
+@pytest.mark.parametrize("every", [1, 3, 8])
+@pytest.mark.parametrize("text", ["a🙂🙂\nbbbbbbbb", "aaaa\n🙂🙂🙂b", "🙂🙂a\n🙂🙂b"])
+def test_a_stop_string_is_found_beside_characters_that_take_several_tokens(text, every):
+    """Llama 2 writes a newline as a byte too, and decodes no part of a run of bytes that opens or ends midway."""
+    pieces = [*(f"<0x{it:02X}>" for it in range(256)), "a", "b"]
+    backend = Tokenizer(models.BPE({it: at for at, it in enumerate(pieces)}, [], byte_fallback=True))
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    ids, words = backend.encode(text).ids, PreTrainedTokenizerFast(tokenizer_object=backend)
+    rules = Rules(max_new_tokens=len(ids), stop_strings=["\n"], tokenizer=words)
+    written = drafts.Drafts(rules, [np.zeros(1, dtype=np.int32)], np.arange(1), CPU.device)
+    for count, token in enumerate(ids, 1):
+        written.extend(torch.eye(len(pieces))[[token]].log())
+        if count % every == 0 or count == len(ids):
+            written.unfinished()
+    [completion] = written.completions()
+    assert (completion.ids.tolist(), completion.is_truncated) == (ids[: ids.index(ord("\n")) + 1], False)
 
 
 def test_the_models_config_fills_in_only_what_it_does_in_trl(said):

@@ -1,6 +1,5 @@
 """Completions while they are written. Every way of running the model hands its logits to this one class."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,6 +16,7 @@ from truestep.rollout.sampling.rules import Rules
 
 CHECK_EVERY = 8  # tokens, on a GPU. A check waits for the device, which then waits for the next pass to be launched
 _NO_TOKEN_LEFT = 1.0  # in the place of a log-prob
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
 class Drafts:
@@ -99,11 +99,19 @@ class Drafts:
         # A token has at least a byte. Two more, since a tokenizer may drop the space that opens a text.
         first = max(0, checked - max(len(it.encode()) for it in texts) - 2)
 
-        def has_one(length: int) -> bool:
-            written = tokenizer.decode(tokens[first:length].tolist(), clean_up_tokenization_spaces=False)
-            return any(it in written for it in texts)
+        def written(length: int) -> str:
+            for start in range(first, max(-1, first - 4), -1):  # back to where a character opens, at most 3 bytes
+                text = tokenizer.decode(tokens[start:length].tolist(), clean_up_tokenization_spaces=False)
+                if not text.startswith(_BROKEN):
+                    break
+            return str(text)
 
-        return bisect_left(range(len(tokens)), True, lo=checked + 1, key=has_one) if has_one(len(tokens)) else None
+        # Some tokenizers decode none of a run of bytes that ends within a character. Fewer tokens then show more.
+        whole = written(len(tokens))
+        if not (whole.endswith(_BROKEN) or any(it in whole for it in texts)):
+            return None
+        so_far = ((length, written(length)) for length in range(checked + 1, len(tokens) + 1))
+        return next((length for length, text in so_far if any(it in text for it in texts)), None)
 
     def _check_scores(self, start: int) -> None:
         is_own = np.arange(start, self.count) < self.lengths[:, None]

@@ -12,9 +12,7 @@ from torch import Tensor
 from truestep.models.devices import sent_to
 from truestep.rollout.sampling.rules import Rules
 
-_FIRST_LOOK = (
-    64  # the likeliest tokens among which a CPU looks for top_p's last one. Sorting all takes as long as a pass
-)
+_FIRST_LOOK = 64  # the likeliest tokens, among which a CPU looks for top_p's last. A whole sort takes as long as a pass
 
 
 class Penalties:
@@ -88,16 +86,22 @@ def filtered(weights: Tensor, rules: Rules) -> Tensor:
     if least is not None or rules.min_p:
         weights = weights.masked_fill(weights < (rules.min_p if least is None else least.clamp(min=rules.min_p)), 0)
 
-    further: list[Any] = []
     if rules.typical_p < 1:
-        further.append(transformers.TypicalLogitsWarper(rules.typical_p))
+        typical: Any = transformers.TypicalLogitsWarper(rules.typical_p)
+        weights = weights.masked_fill(typical(None, weights.nan_to_num(1).log()).isinf(), 0)
+    # Hewitt et al. 2022. transformers' own eta sampling would wait for a GPU at each token.
     if rules.epsilon_cutoff:
-        further.append(transformers.EpsilonLogitsWarper(rules.epsilon_cutoff))
-    if rules.eta_cutoff:
-        further.append(transformers.EtaLogitsWarper(rules.eta_cutoff, device=str(weights.device)))
-    for warper in further:
-        weights = weights.masked_fill(warper(None, weights.nan_to_num(1).log()).isinf(), 0)
+        weights = _at_least(weights, rules.epsilon_cutoff)
+    if eta := rules.eta_cutoff:
+        entropies = torch.special.entr(weights / weights.sum(dim=1, keepdim=True)).sum(dim=1, keepdim=True)
+        weights = _at_least(weights, (eta**0.5 / entropies.exp()).clamp(max=eta))
     return weights
+
+
+def _at_least(weights: Tensor, probability: Tensor | float) -> Tensor:
+    """Keep the tokens that are so likely, and the likeliest in any case."""
+    least = torch.minimum(probability * weights.sum(dim=1, keepdim=True), weights.amax(dim=1, keepdim=True))
+    return weights.masked_fill(weights < least, 0)
 
 
 def _least_of_the_top(weights: Tensor, mass: Tensor, count: int = _FIRST_LOOK) -> Tensor:
