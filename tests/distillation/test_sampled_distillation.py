@@ -33,8 +33,8 @@ def drawn(monkeypatch):
     """For each call of the sampler, its keys and what it wrote, as rows of tokens."""
     calls, sample = [], PolicySampler.sample
 
-    def watched(self, scorer, prompts, keys, *others):
-        completions = sample(self, scorer, prompts, keys, *others)
+    def watched(self, scorer, prompts, keys, *others, **named):
+        completions = sample(self, scorer, prompts, keys, *others, **named)
         pairs = [(prompt.tolist(), it.ids.tolist()) for prompt, it in zip(prompts, completions, strict=True)]
         calls.append((keys, [{"input_ids": a + b, "labels": [-100] * len(a) + b} for a, b in pairs]))
         return completions
@@ -210,3 +210,14 @@ def test_two_processes_take_the_steps_of_one(layout):
 
     found = values(2, lambda rank: outcome(rank, **layout))
     assert found[0] == found[1] == pytest.approx(outcome(0), rel=1e-5)
+
+
+def test_a_student_with_more_rows_samples_only_tokens_that_the_teacher_has(drawn):
+    student, teacher = tiny_model(vocab_size=800), tiny_teacher()
+    student.generation_config.suppress_tokens = [*range(200)]
+    teacher.save_pretrained("teacher")
+    tokenizer().save_pretrained("teacher")
+    (run := sampling(copy.deepcopy(student), "teacher")).train()
+    written = drawn[0][1]
+    assert all(200 <= it < 400 for row in written for it in row["labels"] if it >= 0)
+    assert history(run)[0] == pytest.approx(plain_step(student, teacher, written)[0], rel=1e-5)

@@ -185,9 +185,16 @@ class Launches(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-def test_on_a_gpu_each_token_takes_the_same_operations_and_none_waits(monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("mistral", {"top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.2, "min_new_tokens": 4}),
+        ("gemma2", {"top_k": 9, "top_p": 0.9, "typical_p": 0.9, "epsilon_cutoff": 0.1, "eta_cutoff": 0.1}),
+    ],
+)
+def test_on_a_gpu_each_token_takes_the_same_operations_and_none_waits(family, options, monkeypatch):
     meta, (prompts, _) = torch.device("meta"), batch(4)
-    model = tiny_model("mistral", num_hidden_layers=1)
+    model = tiny_model(family, num_hidden_layers=1)
     head, fused = VocabularyHead(model.lm_head, LogitTransform(), 400), find_fused_layers(model)
     model.to(meta, torch.bfloat16)
     # The meta device has no autocast, which the rotary layer asks for. Nor has it values: reading one would raise.
@@ -205,7 +212,7 @@ def test_on_a_gpu_each_token_takes_the_same_operations_and_none_waits(monkeypatc
             launches.by_token.append([])
             return tokens
 
-    rules = Rules(max_new_tokens=99, top_p=0.9, min_p=0.1, repetition_penalty=1.2, min_new_tokens=4, eos_token_id=[1])
+    rules = Rules(max_new_tokens=99, eos_token_id=[1], **options)
     written = Scripted(rules, prompts, np.arange(16), meta)
     with torch.no_grad(), launches:
         on_shared_keys(Scorer(model, head, Planner("tree"), Precision(meta), fused), written)
@@ -355,6 +362,20 @@ def test_under_autocast_each_weight_is_cast_once():
     casts = [it for it in launches.by_token[0] if it[0] is torch.ops.aten._to_copy.default and it[1][0] == weight.shape]
     assert len(casts) == 4  # of the gates and the values, in two layers
     assert_scored_as_by_the_plain_model(model, prompts, completions, tolerance=0.1)
+
+
+def test_casts_are_not_kept_where_they_do_not_fit_nor_past_a_call(monkeypatch):
+    model, (prompts, keys) = tiny_model(hidden_size=128, intermediate_size=512, num_hidden_layers=4), batch(1)
+    precision, casts = Precision(CPU.device, torch.bfloat16), 2 * sum(map(torch.numel, model.parameters()))
+    sample = probed_sampler(model.requires_grad_(False), precision)
+    model.lm_head.weight.data.neg_()  # which leaves no trace on the weight, like a fused optimizer
+    expected, found, scorer = sample(prompts, keys), [], probe(model, precision, "auto")
+    assert_scored_as_by_the_plain_model(model, prompts, expected, tolerance=0.3)
+
+    monkeypatch.setattr(sampler_module, "least_free_bytes", lambda *_: casts)
+    arguments = scorer, prompts[:1], keys[:1], settings(max_completion_length=2), None
+    assert peak_bytes(lambda: found.extend(PolicySampler(ALONE).sample(*arguments))) < casts / 2
+    assert ids_of(found) == [ids_of(expected)[0][:2]]
 
 
 @pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="needs oneDNN")

@@ -108,6 +108,12 @@ def bytes_to_hold(model: nn.Module, dtype: torch.dtype | None) -> int:
     return sum(it.numel() * (2 if name in cast else it.element_size()) for name, it in model.named_parameters())
 
 
+def bytes_to_cast(model: nn.Module, dtype: torch.dtype | None) -> int:
+    """Measure the copies of a whole model's weights that `keeping_casts` holds. Shards are gathered in `dtype`."""
+    cast = cast_by_autocast(model, with_experts=False) if dtype and not shards_of(model) else set()
+    return sum(2 * it.numel() for name, it in model.named_parameters() if name in cast)
+
+
 def held_whole(model: nn.Module, dtype: torch.dtype | None) -> AbstractContextManager[None]:
     """Gather a sharded model once, for passes without gradients under autocast to `dtype`. It needs all ranks.
 

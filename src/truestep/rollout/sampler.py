@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,8 +15,9 @@ from truestep.config.sampling import SamplingArguments
 from truestep.distributed.base import Processes
 from truestep.engine.footprint import least_free_bytes
 from truestep.errors import InputError, TruestepError
+from truestep.models.casts import keeping_casts
 from truestep.models.out_of_memory import unless_out_of_memory
-from truestep.parallel.placing import between_steps, bytes_to_hold, held_whole
+from truestep.parallel.placing import between_steps, bytes_to_cast, bytes_to_hold, held_whole
 from truestep.rollout.records import Completion
 from truestep.rollout.sampling.drafts import Drafts
 from truestep.rollout.sampling.draws import seeds_of
@@ -54,12 +56,18 @@ class PolicySampler:
         keys: Sequence[Sequence[int]],
         args: SamplingArguments,
         tokenizer: PreTrainedTokenizerBase | ProcessorMixin | None,
+        *,
+        suppressed: Sequence[int] = (),
     ) -> list[Completion]:
-        """Write a completion for each prompt, with the draws of its key. Every rank passes all, and gets all."""
+        """Write a completion for each prompt, with the draws of its key. Every rank passes all, and gets all.
+
+        The `suppressed` tokens are never drawn, like those that the settings name.
+        """
         if not prompts:
             return []
         model, precision, processes = scorer.model, scorer.precision, self._processes
         rules, seeds = rules_for(scorer, args, tokenizer, self._say), seeds_of(keys)
+        rules = replace(rules, suppress_tokens=[*rules.suppress_tokens, *suppressed])
         prompts = [np.asarray(it, dtype=np.int32) for it, _ in zip(prompts, keys, strict=True)]
         _check_lengths(prompts, rules)
         with between_steps(model):
@@ -67,11 +75,15 @@ class PolicySampler:
         free, whole = least_free_bytes(precision.device, processes), bytes_to_hold(model, precision.autocast_dtype)
         if not (is_whole := whole <= free // 2):
             self._say("The whole model does not fit beside its shards, so sampling gathers its layers for each token.")
+        casts = bytes_to_cast(model, precision.autocast_dtype)
+        if not (keeps_casts := casts <= free // 2):
+            self._say("Half-precision copies of the weights do not fit, so sampling casts them for each token.")
         with (
             held_whole(model, precision.autocast_dtype) if is_whole else nullcontext(),
             ready_to_sample(scorer, in_training_mode=verdict.in_training_mode),
+            keeping_casts(unless=not keeps_casts),
         ):
-            waves = Waves(scorer, rules, prompts, free - whole * is_whole, self._most_rows)
+            waves = Waves(scorer, rules, prompts, free - whole * is_whole - casts * keeps_casts, self._most_rows)
             rows = share_of(prompts, processes.rank, processes.size)
             own = self._in_waves(waves, rows, seeds, verdict.way, may_retry=is_whole)
         found = {row: it for theirs in processes.gather("the sampled completions", own) for row, it in theirs.items()}

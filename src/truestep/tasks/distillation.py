@@ -122,16 +122,16 @@ class DistillationTask(LanguageModelTask[DistillationConfig]):
         return loader if is_of_prompts(examples) else replace(loader, collect=None)  # which can work a step ahead
 
     def collect(self, examples: list[Any], *, training: bool) -> list[Any]:
-        """Have the student answer each prompt, within what `max_length` and the teacher's positions allow."""
+        """Have the student answer each prompt, within `max_length` and the teacher's positions and vocabulary."""
         if not examples[0].is_prompt:
             return examples
         args, tokenizer, step = self.args, self.lm.tokenizer, self.context.callbacks.state.global_step
         limit = min(filter(None, [args._sampled_length, self.lm.tokenising.positions]), default=None)
         keys = [(args.seed, step if training else IN_EVALUATION, place, 0) for place in range(len(examples))]
         prompts, known = [it.sequences[0].ids for it in examples], self._sampler.findings
-        drawn = self._sampler.sample(
-            self.current_scorer(), prompts, keys, samples.within(args, examples, limit), tokenizer
-        )
+        student, within = self.current_scorer(), samples.within(args, examples, limit)
+        unknown = range(self.current_teacher().head.vocabulary_size, student.head.vocabulary_size)
+        drawn = self._sampler.sample(student, prompts, keys, within, tokenizer, suppressed=unknown)
         drawn = [samples.cut(it, row, limit) for it, row in zip(drawn, examples, strict=True)]
         if training and (not step or self._sampler.findings != known):
             self.context.record({"sampling": self._sampler.findings})

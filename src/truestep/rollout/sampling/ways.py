@@ -10,7 +10,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from truestep.models.casts import keeping_casts
 from truestep.models.devices import sent_to
 from truestep.models.modes import (
     DropoutSwitch,
@@ -68,7 +67,6 @@ def ready_to_sample(scorer: Scorer, *, in_training_mode: bool) -> Iterator[None]
     with (
         overriding((it, "output_router_logits", False) for it in routed),  # or each pass would compute their loss
         torch.no_grad(),
-        keeping_casts(),
         isolated(scorer.precision.device),
         in_mode(model, training=in_training_mode),
         skipping(effects.untried if effects else ()),
