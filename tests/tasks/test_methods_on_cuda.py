@@ -3,11 +3,12 @@
 import pytest
 import torch
 
-from support import distilling, kto, rewards
+from support import distilling, kto, policy, rewards
 from support.models import tiny_model
 from support.oracle import gap
-from support.runs import first_step
+from support.runs import GradientWatcher, first_step
 from support.text import token_rows
+from truestep.rollout.sampler import PolicySampler
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
 
@@ -21,11 +22,22 @@ def of_rankings(**options):
     return rewards.one_step(rewards.rankings(6), rewards.classifier(head_dim=16), **options)[1]
 
 
-def of_distillation(beta):
+def of_distillation(**settings):
     def gradient(**options):
-        return distilling.our_step(tiny_model(head_dim=16), distilling.tiny_teacher(head_dim=16), beta=beta, **options)[
-            2
-        ]
+        models = tiny_model(head_dim=16), distilling.tiny_teacher(head_dim=16)
+        return distilling.our_step(*models, **settings, **options)[2]
+
+    return gradient
+
+
+def of_a_policy(method, **settings):
+    """The second step's, on samples that are a step old and by then with a KL from the reference."""
+
+    def gradient(**options):
+        options |= {"num_iterations": 2, "beta": 0.5, "temperature": 0.8, "epsilon": 0.9}  # no ratio is near the clip
+        options |= {"learning_rate": 0.005, "callbacks": [watcher := GradientWatcher()]}
+        policy.build(method, model=policy.policy(head_dim=16), **settings, **options).train()
+        return watcher.gradients[1]
 
     return gradient
 
@@ -43,13 +55,32 @@ def of_a_hybrid(family):
 GRADIENTS = {
     "kto": of_kto,
     "reward": of_rankings,
-    "reverse KL": of_distillation(1.0),
-    "JSD": of_distillation(0.5),
+    "reverse KL": of_distillation(beta=1.0),
+    "JSD": of_distillation(beta=0.5),
+    "on-policy distillation": of_distillation(rows=policy.ROWS[:6], max_completion_length=12, top_p=0.9),
+    "GRPO": of_a_policy("GRPO", entropy_coef=0.1, top_k=50),
+    "GSPO": of_a_policy("GRPO", importance_sampling_level="sequence", loss_type="grpo"),
+    "RLOO": of_a_policy("RLOO"),
     "images": of_image_pairs,
     **{family: of_a_hybrid(family) for family in ("qwen3_5_text", "lfm2", "nemotron_h")},
 }
 
 
+@pytest.fixture
+def _with_the_first_samples(monkeypatch):
+    """Have every run sample, and train on the first run's tokens, since rounding may flip a draw."""
+    sample, first = PolicySampler.sample, []
+
+    def replayed(self, *given, **named):
+        own = sample(self, *given, **named)
+        assert self.findings["way"] == "shared keys"
+        first[:] = first or own
+        return [it if it.ids.tolist() == its.ids.tolist() else its for it, its in zip(own, first, strict=True)]
+
+    monkeypatch.setattr(PolicySampler, "sample", replayed)
+
+
+@pytest.mark.usefixtures("_with_the_first_samples")
 @pytest.mark.parametrize("case", GRADIENTS)
 def test_a_gpu_gives_the_gradient_of_the_cpu(case, said, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # convolutions use it unasked
