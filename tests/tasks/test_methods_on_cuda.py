@@ -58,7 +58,7 @@ GRADIENTS = {
     "reverse KL": of_distillation(beta=1.0),
     "JSD": of_distillation(beta=0.5),
     "on-policy distillation": of_distillation(rows=policy.ROWS[:6], max_completion_length=12, top_p=0.9),
-    "GRPO": of_a_policy("GRPO", entropy_coef=0.1, top_k=50),
+    "GRPO": of_a_policy("GRPO", entropy_coef=0.1, top_p=0.9),
     "GSPO": of_a_policy("GRPO", importance_sampling_level="sequence", loss_type="grpo"),
     "RLOO": of_a_policy("RLOO"),
     "images": of_image_pairs,
