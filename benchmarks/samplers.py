@@ -32,7 +32,7 @@ def by_truestep(sampler, scorer, tokenizer, prompts, tokens):
 
 
 def without_a_stop(tokenizer, tokens):
-    ids = {"eos_token_id": -1, "pad_token_id": tokenizer.pad_token_id}
+    ids = {"eos_token_id": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}
     return GenerationConfig(do_sample=True, top_k=0, max_new_tokens=tokens, **ids)
 
 
@@ -55,6 +55,7 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--page_size", type=int, default=16, help="of continuous batching, which shares whole pages")
     parser.add_argument("--max_batch_tokens", type=int, default=256, help="of continuous batching")
+    parser.add_argument("--samplers", nargs="+", default=["truestep", "generate", "continuous_batching"])
     options = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(options.device)
@@ -63,13 +64,14 @@ def main():
     samplers = {
         "truestep": partial(by_truestep, PolicySampler(ALONE), scorer, tokenizer),
         "generate": partial(by_generate, model, tokenizer),
-        "continuous batching": partial(by_continuous_batching, model, tokenizer, settings),
+        "continuous_batching": partial(by_continuous_batching, model, tokenizer, settings),
     }
     for workload in "grpo", "grpo-examples":
         chats = [row["prompt"] for row in WORKLOADS[workload].read(options.data, tokenizer) for _ in range(GROUP_SIZE)]
         prompts = dict(enumerate(tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]))
         half = {place: it for place, it in prompts.items() if place >= len(prompts) // 2}
-        for name, sample in samplers.items():
+        for name in options.samplers:
+            sample = samplers[name]
             alone = sample(half, TOKENS_TO_COMPARE)  # which also warms up
             started = now(options.device)
             whole = sample(prompts, COMPLETION_TOKENS)

@@ -67,6 +67,12 @@ def test_the_step_is_the_plain_one_on_the_completions_under_any_split(drawn):
     assert {it: history(run, f"completions/{it}")[0] for it in expected} == pytest.approx(expected)
 
 
+def test_none_and_minus_one_turn_an_option_off(drawn):
+    for options in {}, {"top_k": -1, "top_p": None, "repetition_penalty": None}:
+        sampling(max_steps=1, **options).train()
+    assert drawn[0] == drawn[1]
+
+
 def test_each_step_samples_anew_from_the_student_as_it_then_is(drawn):
     student, settings = tiny_model(), {"top_k": 1, "generation_kwargs": None, "learning_rate": 1.0}
     for _ in range(2):

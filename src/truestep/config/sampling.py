@@ -50,10 +50,12 @@ class SamplingArguments(LanguageModelArguments, TrainingArguments):
         512, "The most tokens in a sampled completion. None: as many as the model has positions for.", least=1
     )
     temperature: float = setting(1.0, "Divides the logits, in sampling and in the loss.", above=0)
-    top_p: float = setting(1.0, "Sample among the likeliest tokens whose probabilities add up to this.", above=0)
-    top_k: int | None = setting(0, "Sample among this many of the likeliest tokens. 0: among all.", least=0)
+    top_p: float | None = setting(1.0, "Sample among the likeliest tokens whose probabilities add up to this.", above=0)
+    top_k: int | None = setting(0, "Sample among this many of the likeliest tokens. 0 or -1: among all.", least=-1)
     min_p: float | None = setting(None, "Sample no token less likely than this times the likeliest.", least=0)
-    repetition_penalty: float = setting(1.0, "Above 1, makes the tokens that a sequence has less likely.", above=0)
+    repetition_penalty: float | None = setting(
+        1.0, "Above 1, makes the tokens that a sequence has less likely.", above=0
+    )
     generation_kwargs: dict[str, Any] | None = setting(None, "Further options of sampling, as `generate` names them.")
     chat_template_kwargs: dict[str, Any] | None = setting(None, "Passed to the chat template with each prompt.")
     log_completions: bool = setting(

@@ -51,7 +51,7 @@ def rules_for(scorer: Scorer, args: SamplingArguments, tokenizer: Any, say: Call
     """`generation_kwargs` comes first, then the settings. As in TRL, the model's config fills in what those leave."""
     model, tokenizer, given = base_model_of(uncompiled(scorer.model)), tokenizer_of(tokenizer), args.generation_kwargs
     config, positions = getattr(model, "generation_config", None), positions_of(model)
-    options: dict[str, Any] = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p")}
+    options: dict[str, Any] = {"temperature": args.temperature, "top_k": max(0, args.top_k or 0), "top_p": args.top_p}
     options |= {"repetition_penalty": args.repetition_penalty, "max_new_tokens": args.max_completion_length}
     options |= {"do_sample": True, "eos_token_id": None} | ({} if args.min_p is None else {"min_p": args.min_p})
     options |= {name: it for name, it in (given or {}).items() if name in HONOURED}
