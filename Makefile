@@ -85,6 +85,8 @@ results: setup
 	$(BIN)/python benchmarks/distil_360m.py $(DATA)
 	$(BIN)/python benchmarks/count_shapes.py
 	$(BIN)/python benchmarks/learn_sums.py
+	$(BIN)/python benchmarks/samplers.py $(DATA)
+	$(BIN)/python benchmarks/sample_flips.py $(DATA)
 
 soak: setup
 	$(BIN)/python benchmarks/soak.py

@@ -34,7 +34,7 @@ def arguments():
     parser.add_argument("--group", type=int, default=8, help="completions of each prompt")
     parser.add_argument("--ranks", type=int, nargs="*", default=[2, 8], help="the layouts to compare with one rank's")
     parser.add_argument("--padded", action="store_true", help="also compare with sampling by `generate`")
-    for name, batches, tokens in (("fp32", 2, 64), ("bf16", 1, 24)):
+    for name, batches, tokens in (("fp32", 8, 64), ("bf16", 2, 64)):
         parser.add_argument(f"--{name}-batches", type=int, default=batches)
         parser.add_argument(f"--{name}-tokens", type=int, default=tokens, help="at most, in a completion")
     return parser.parse_args()
