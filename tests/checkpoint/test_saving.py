@@ -138,7 +138,7 @@ def test_an_earlier_chat_template_does_not_outlive_its_model(said):
     finished_run(save_strategy="steps")
     finished_run(overwrite_output_dir=True, processing_class=tokenizer(chat_template=None))
     assert AutoTokenizer.from_pretrained("out").chat_template is None
-    assert "An earlier run's checkpoint-1 stay" in said()
+    assert "An earlier run's checkpoint-1 will stay" in said()
 
 
 def test_a_generation_config_that_transformers_objects_to_does_not_cost_the_weights(said):
