@@ -60,7 +60,7 @@ def trls_ids(prompt, tok, **arguments):
     from trl import GRPOTrainer
 
     stub = {"_is_vlm": False, "environment_factories": None, "tools": [], "chat_template": None}
-    trainer = SimpleNamespace(processing_class=tok, chat_template_kwargs=arguments, **stub)
+    trainer = SimpleNamespace(processing_class=tok, _tokenizer=tok, chat_template_kwargs=arguments, **stub)
     return GRPOTrainer._tokenize_prompts(trainer, [prompt])[0][0]
 
 

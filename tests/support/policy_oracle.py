@@ -326,6 +326,8 @@ class PlainRLOO(PlainGRPO):
         if args.reward_clip_range:
             low, high = args.reward_clip_range
             rewards = [None if it is None else min(max(it, low), high) for it in rewards]
+        deviations = map(_deviation, _in_groups(rewards, args.num_generations))
+        metrics["frac_reward_zero_std"] = statistics.fmean(it == 0 for it in deviations)
         if args.beta:
             kls = [(old - ref)[kept] for old, ref, kept in zip(self.old, self.ref, self.trained, strict=True)]
             metrics["kl"] = torch.cat(kls).mean().item() if any(map(len, kls)) else None
@@ -335,7 +337,6 @@ class PlainRLOO(PlainGRPO):
         for group in groups:
             baselines = [_mean(group[:number] + group[number + 1 :]) for number in range(len(group))]
             advantages += [None if None in pair else pair[0] - pair[1] for pair in zip(group, baselines, strict=True)]
-        metrics["frac_reward_zero_std"] = statistics.fmean(_deviation(it) == 0 for it in groups)
         return _standardised(advantages) if args.normalize_advantages else advantages
 
     def w(self, it):

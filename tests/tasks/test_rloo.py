@@ -74,6 +74,12 @@ def test_in_bf16_rounding_makes_no_advantage_of_equal_rewards_in_the_first_step(
     assert (seen.log[0]["kl"], seen.log[0]["frac_reward_zero_std"], seen.gradients[0].any()) == (0, 1, False)
 
 
+def test_the_kl_penalty_does_not_hide_a_flat_group():
+    log = trained("RLOO", reward_funcs=[flat_if_even], beta=0.4).log
+    assert abs(log[1]["kl"]) > 1e-4
+    assert [it["frac_reward_zero_std"] for it in log] == [0.5, 0.5]
+
+
 @slow
 @pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp"])
 def test_two_processes_take_the_same_steps(fsdp):

@@ -45,14 +45,14 @@ def of_grpo(rewards: Values, weights: Values, args: GRPOConfig) -> Advantages:
 
 def of_rloo(rewards: Values, weights: Values, penalties: Values, args: RLOOConfig) -> Advantages:
     """Take each reward's distance from the mean of its siblings', after a penalty for each [group, completion]."""
-    totals = weighted_sum(rewards, weights)
     least, most = args.reward_clip_range or (-np.inf, np.inf)
-    totals = totals.clip(least, most) - penalties
+    clipped = weighted_sum(rewards, weights).clip(least, most)
+    totals = clipped - penalties
     counts = _count(totals, 1)
     values = centred(totals, 1) * counts / np.where(counts > 1, counts - 1, np.nan)
     if args.normalize_advantages:
         values = centred(values) / (deviation(values) + _EPSILON)
-    return Advantages(np.nan_to_num(values), deviation(totals, 1))
+    return Advantages(np.nan_to_num(values), deviation(clipped, 1))  # with the penalties, no group would look flat
 
 
 def mean(values: Values, axis: int | None = None) -> Values:
