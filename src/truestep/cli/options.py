@@ -5,10 +5,10 @@ from typing import Any, get_args
 
 from truestep.cli.inspect import Inspect, method_of
 from truestep.cli.job import Job, ModelFlags
-from truestep.cli.merge import Merge
 from truestep.cli.methods import METHODS
 from truestep.cli.parser import ALIASES, build_parser, flags_of
 from truestep.cli.report import Report
+from truestep.cli.tools import TOOLS, Command
 from truestep.compat.datasets import DatasetMixtureConfig
 from truestep.compat.recipes import read_recipe
 from truestep.config.base import declared_fields, init_names, raise_all
@@ -17,7 +17,7 @@ from truestep.config.values import checked, choices_of, kind_of
 from truestep.errors import InputError, attempt, unknown_flags
 
 
-def parse(arguments: Sequence[str]) -> Job | Inspect | Merge | Report:
+def parse(arguments: Sequence[str]) -> Command:
     """Turn a command line into the command that it asks for, or raise an `InputError` with all its mistakes."""
     flags, unknown = build_parser().parse_known_args([_with_underscores(argument) for argument in arguments])
     given = vars(flags)
@@ -37,7 +37,10 @@ def parse(arguments: Sequence[str]) -> Job | Inspect | Merge | Report:
     raise_all(problems)
     if command == "inspect":
         return _inspection(given)
-    return Report(**given) if command == "report" else Merge(**_taken(Merge, given, required=("model", "output_dir")))
+    if command == "report":
+        return Report(**given)
+    tool = TOOLS[command]
+    return tool.flags(**_taken(tool.flags, given, tool.required))
 
 
 def _with_recipe(given: dict[str, Any], names: Collection[str], problems: list[str]) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from typing import Any, NoReturn, get_args, get_origin
 import truestep
 from truestep.cli.inspect import Inspect
 from truestep.cli.job import Job, ModelFlags
-from truestep.cli.merge import Merge
 from truestep.cli.methods import METHODS
 from truestep.cli.report import Report
+from truestep.cli.tools import TOOLS
 from truestep.compat.datasets import DatasetMixtureConfig
 from truestep.config.base import declared_fields
 from truestep.config.lora import LoraSettings
@@ -26,7 +26,7 @@ _SUMMARIES = {
     **{name: method.summary for name, method in METHODS.items()},
     "verify": "Compute one step whole and split, fast and plain, and print the differences. Trains and writes nothing.",
     "inspect": "Show exactly what a run would train: format, counts, lengths and examples. Loads no weights.",
-    "merge": "Write an adapter and its base model as one plain model.",
+    **{name: tool.summary for name, tool in TOOLS.items()},
     "report": "Write one page that overlays runs, and shows which of their settings differ.",
 }
 _CLASSES: dict[str, tuple[type, ...]] = {
@@ -40,7 +40,7 @@ _CLASSES: dict[str, tuple[type, ...]] = {
         *(it.config for it in METHODS.values()),
         truestep.DPOConfig,
     ),
-    "merge": (Merge,),
+    **{name: (tool.flags,) for name, tool in TOOLS.items()},
     "report": (Report,),
 }
 ALIASES = {"model_name_or_path": "model", "dataset_name": "data", "teacher_model": "teacher_model_name_or_path"}
@@ -93,7 +93,7 @@ def build_parser() -> argparse.ArgumentParser:
             _add_training_flags(command, name)
     _add_inspect_flags(commands["inspect"])
     commands["report"].add_argument("folders", nargs="+", metavar="DIR", help="The output_dir of a run.")
-    for name in ("merge", "report"):
+    for name in (*TOOLS, "report"):
         _add_flags(commands[name], flags_of(name).values())
     return parser
 

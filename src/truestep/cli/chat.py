@@ -1,0 +1,13 @@
+"""`truestep chat`."""
+
+from dataclasses import dataclass
+
+from truestep.config.values import setting
+
+
+@dataclass
+class Chat:
+    model: str = setting("", "Hub name or folder of the model. Required.")
+
+    def run(self) -> int:
+        raise NotImplementedError
