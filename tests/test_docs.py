@@ -1,4 +1,7 @@
-"""The manual's snippets run, on a tiny model; its links lead somewhere; its generated parts are fresh."""
+"""The manual's snippets run, on a tiny model; its links lead somewhere; its generated parts are fresh.
+
+Only the first snippet of each page runs by default; `pytest tests/test_docs.py -m ""` runs them all.
+"""
 
 import glob
 import gzip
@@ -9,6 +12,9 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
+from functools import cache
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 import openpyxl
@@ -18,33 +24,72 @@ import truestep
 from support.images import seeing
 from support.runs import history, trainer
 from support.text import rows
+from truestep.cli import options
 from truestep.cli.main import main
-from truestep.cli.options import parse
+from truestep.cli.methods import METHODS
 from truestep.config.base import Settings
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 MODEL = re.compile(r"HuggingFaceTB/SmolLM2-\d+M-Instruct|\bNAME\b")
+BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```")
+NAMES_A_MODEL = ("--model", "--baseline", "--ref_model", "--teacher_model", "--teacher_model_name_or_path")
 
 
 def snippets(language):
-    found = [
-        (f"{page.stem}-{number}", code)
-        for page in PAGES
-        for number, code in enumerate(re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text("utf-8")), 1)
-        if language != "sh" or "truestep " in code
-    ]
-    return pytest.mark.parametrize("code", [code for _, code in found], ids=[name for name, _ in found])
+    """The tutorials have tests of their own."""
+    found = []
+    for page in (it for it in PAGES if it.parent.name != "tutorials"):
+        blocks = BLOCK.findall(page.read_text("utf-8"))
+        runnable = [(kind, code) for kind, code in blocks if kind == "python" or (kind == "sh" and commands(code))]
+        found += [
+            pytest.param(code, id=f"{page.stem}-{number}", marks=[pytest.mark.slow] * (number > 1))
+            for number, (kind, code) in enumerate(runnable, 1)
+            if kind == language
+        ]
+    return pytest.mark.parametrize("code", found)
 
 
-@pytest.fixture(autouse=True)
+def commands(code):
+    """For each `truestep` in a shell snippet: the words before it, and its arguments up to a pipe or a redirection."""
+    found = []
+    for line in code.replace("\\\n", " ").splitlines():
+        if "truestep " in line and "truestep" in (words := shlex.split(line, comments=True)):
+            at = words.index("truestep")
+            found.append((words[:at], list(takewhile(lambda it: it not in ("|", "<", ">", "&&"), words[at + 1 :]))))
+    return found
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _with_one_parser():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(options, "build_parser", cache(options.build_parser))
+        yield
+
+
+@pytest.fixture(scope="module")
+def earlier_run(model_folder, tmp_path_factory):
+    """Makes a folder that a snippet takes for granted: that of a run with an adapter."""
+
+    @cache
+    def trained():
+        run = str(tmp_path_factory.mktemp("earlier") / "run")
+        flags = ["--data", "FILE", "--output_dir", run, "--use_peft", "--max_steps", "1"]
+        assert main(["sft", "--model", model_folder, *flags]) == 0
+        return run
+
+    return lambda folder: Path(folder).exists() or shutil.copytree(trained(), folder)
+
+
+@pytest.fixture
 def _with_the_files_that_snippets_name():
     def lines(kind):
         return "\n".join(map(json.dumps, rows(kind, 10)))
 
     shutil.copytree(ROOT / "examples", "examples")
-    for name, kind in {"chats.jsonl": "messages", "FILE": "messages", "pairs.jsonl": "chat pair"}.items():
-        Path(name).write_text(lines(kind))
+    for name in ("FILE", "chats.jsonl", "test.jsonl", "held-out.jsonl"):
+        Path(name).write_text(lines("messages"))
+    Path("pairs.jsonl").write_text(lines("chat pair"))
     Path("extra").mkdir()
     Path("extra/more.jsonl.gz").write_bytes(gzip.compress(lines("messages").encode()))
     book = openpyxl.Workbook()
@@ -54,6 +99,7 @@ def _with_the_files_that_snippets_name():
 
 
 @snippets("python")
+@pytest.mark.usefixtures("_with_the_files_that_snippets_name")
 def test_python_runs(code, model_folder):
     if "SmolVLM" in code:
         for it in seeing("idefics3"):
@@ -71,26 +117,42 @@ def test_python_runs(code, model_folder):
 
 
 @snippets("sh")
-def test_commands_run(code, model_folder):
-    """Those under a launcher are only parsed."""
-    for line in code.replace("\\\n", " ").splitlines():
-        words = shlex.split(MODEL.sub(model_folder, line), comments=True)
-        if "truestep" not in words:
+@pytest.mark.usefixtures("_with_the_files_that_snippets_name")
+def test_commands_run(code, model_folder, earlier_run, monkeypatch):
+    """In one process, and briefly. Those under another launcher are only parsed, below."""
+    for before, words in commands(MODEL.sub(model_folder, code)):
+        if before and before[-1] != "|":
             continue
-        arguments = [it for word in words[words.index("truestep") + 1 :] for it in glob.glob(word) or [word]]
-        if arguments[0] == "report":
-            for folder in arguments[1:3]:
-                main(["sft", "--model", model_folder, "--data", "FILE", "--output_dir", folder, "--max_steps", "1"])
-        assert main(arguments) == 0 if words[0] == "truestep" else parse(arguments)
+        arguments = [it for word in words for it in glob.glob(word) or [word]]
+        if "--nproc_per_node" in arguments:
+            arguments[arguments.index("--nproc_per_node") + 1] = "1"
+        if arguments[0] in METHODS:
+            arguments += ["--max_steps", "2"]
+        if arguments[0] == "chat" or "--generate" in arguments:
+            arguments += ["--max_new_tokens", "4"]
+        reported = takewhile(lambda it: not it.startswith("--"), arguments[1:]) if arguments[0] == "report" else ()
+        for folder in (*reported, *(value for flag, value in pairwise(arguments) if flag in NAMES_A_MODEL)):
+            earlier_run(folder)
+        Path("piped").write_bytes(subprocess.check_output(before[:-1], timeout=10) if before else b"")
+        with Path("piped").open(encoding="utf-8") as piped:
+            monkeypatch.setattr("sys.stdin", piped)
+            assert main(arguments) == 0
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_command_parses():
+    for page in PAGES:
+        for kind, code in BLOCK.findall(page.read_text("utf-8")):
+            for _, arguments in commands(code) if kind == "sh" else ():
+                assert {"--help", "--version"} & {*arguments} or options.parse(arguments)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     def anchors(path):
-        titles = re.findall(r"(?m)^#+ (.*)", path.read_text("utf-8"))
+        titles = re.findall(r"(?m)^#+ (.*)", BLOCK.sub("", path.read_text("utf-8")))
         return {"", *(re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles)}
 
-    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8"))
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text("utf-8")))
     targets = [(page.parent / name if name else page, anchor) for name, anchor in links]
     assert [it for it in targets if not it[0].exists() or (it[1] and it[1] not in anchors(it[0]))] == []
 
