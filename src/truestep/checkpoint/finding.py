@@ -45,7 +45,7 @@ def serial_of(checkpoint: Path) -> int:
 
 def tracker_ids(folder: Path, wanted: bool | str | None) -> dict[str, str]:
     """Return the trackers' ids for the run that would be resumed, without verifying anything."""
-    for path in [Path(wanted).expanduser()] if isinstance(wanted, str) else _newest_first(folder) if wanted else []:
+    for path in [Path(wanted).expanduser()] if isinstance(wanted, str) else newest_first(folder) if wanted else []:
         with suppress(Damaged):
             return read_manifest(path)["trackers"]
     return {}
@@ -64,7 +64,7 @@ def find(folder: Path, wanted: bool | str) -> Checkpoint | None:
     for replaced in folder.glob(f"{REPLACED}checkpoint-*"):
         if not (path := folder / replaced.name.removeprefix(REPLACED)).exists():
             replaced.rename(path)
-    for path in (candidates := _newest_first(folder)):
+    for path in (candidates := newest_first(folder)):
         try:
             checkpoint = _resumable(path)
         except Damaged as fault:
@@ -82,7 +82,7 @@ def find(folder: Path, wanted: bool | str) -> Checkpoint | None:
     return None
 
 
-def _newest_first(folder: Path) -> list[Path]:
+def newest_first(folder: Path) -> list[Path]:
     return sorted(checkpoints_in(folder), key=lambda path: serial_of(path) or math.inf)[::-1]
 
 

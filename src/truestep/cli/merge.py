@@ -26,7 +26,7 @@ class Merge:
         from truestep.checkpoint.saving import Saver
         from truestep.checkpoint.weights import model_writer
         from truestep.models.loading import ModelSource
-        from truestep.models.merging import merged, write_checked
+        from truestep.models.merging import load_merged, write_checked
         from truestep.tracking.console import show_messages
         from truestep.tracking.progress import Display
 
@@ -37,8 +37,7 @@ class Merge:
         saver = Saver(Path(self.output_dir).expanduser(), may_overwrite=self.overwrite_output_dir)
         saver.check_folder()
         with Display().tidy():
-            lacks_tower = source.has_two_classes and not source.is_whole
-            model = merged(source.load(), source.load_whole_base if lacks_tower else None)
+            model = load_merged(source)
             write = partial(write_checked, model, getattr(torch, self.dtype), model_writer(model, source.tokenizer()))
             saver.save_model(saver.folder, write)
         log.info(f"Saved the merged model to {saver.folder}.")

@@ -105,9 +105,13 @@ def stop_where_trained(
     if template := getattr(tokenizer, "chat_template", None) or getattr(processing_class, "chat_template", None):
         chat = ChatTemplate(tokenizer, source=template if isinstance(template, str) else None)
         ends += map(tokenizer.get_added_vocab().get, chat.markup.missing_stops or [chat.markup.closing])
-    stops = _listed(model.generation_config.eos_token_id)
+    stops = stop_tokens(model)
     if new := [token for token in dict.fromkeys(ends) if token is not None and token not in stops]:
         model.generation_config.eos_token_id = [*new, *stops]
+
+
+def stop_tokens(model: PreTrainedModel) -> list[int]:
+    return _listed(model.generation_config.eos_token_id)
 
 
 def positions_of(model: PreTrainedModel) -> int | None:

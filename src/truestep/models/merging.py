@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from truestep.errors import InputError, explaining, one_line
 from truestep.models.adapters import peft
 from truestep.models.deferred import read_in
+from truestep.models.loading import ModelSource
 from truestep.models.parts import Signature, ends_of
 from truestep.randomness import seeded
 
@@ -19,6 +20,11 @@ if TYPE_CHECKING:
 
 _TOLERANCE = 1e-3
 _REFUSAL = "This adapter cannot be merged"
+
+
+def load_merged(source: ModelSource) -> PreTrainedModel:
+    lacks_tower = source.has_two_classes and not source.is_whole
+    return merged(source.load(), source.load_whole_base if lacks_tower else None)
 
 
 @torch.no_grad()

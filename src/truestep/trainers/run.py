@@ -12,6 +12,7 @@ from transformers import set_seed
 from truestep.checkpoint.finding import Checkpoint
 from truestep.compat.adapted import AdaptedTask
 from truestep.compat.flow import HookedLoop
+from truestep.data.encoding.prompting import for_the_record
 from truestep.engine.loader import Work
 from truestep.engine.loop import Loop, Position
 from truestep.engine.memory import Memory, MemoryPlan
@@ -114,7 +115,10 @@ class Run(Checkpoints):
         trainer, total, size = self.trainer, self.schedule.total_steps, self.processes.size
         record = trainer._record(run_id=self.id, total_steps=total, **self.findings)
         record["data"]["train"] = record["data"].get("train", {}) | self.identity.parts["data"]
-        trainer._output.files.begin(record, trainer.state.log_history, trainer.state.global_step)
+        # Only the file has the prompts' own text, which no tracker is to be sent.
+        statistics = getattr(trainer._context.train_set, "statistics", None)
+        own = {"prompting": for_the_record(statistics.prompting)} if statistics else {}
+        trainer._output.files.begin(record | own, trainer.state.log_history, trainer.state.global_step)
         trainer._session.send(lambda tracker: tracker.start(record))
         if self.processes.is_main and (earlier := trainer._output.saver.earlier_checkpoints()):
             log.warning(f"An earlier run's {first_few(earlier, ', ')} will stay until this run saves at the same step.")

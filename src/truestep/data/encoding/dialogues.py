@@ -25,6 +25,14 @@ _IS_REWRITTEN = (
 )
 
 
+def turned_on(switch: str, value: object) -> str:
+    """Return the remark on a row for which reasoning is turned on."""
+    return (
+        f"an answer has reasoning, which the chat template turns off by default, so it is given "
+        f"{switch}={value!r}. Pass that at inference too. In chat_template_kwargs, it silences this"
+    )
+
+
 class Dialogues:
     """Plans dialogues under one template. Warnings about a row are added to `remarks`."""
 
@@ -180,10 +188,7 @@ class Dialogues:
                 style = template.reasoning(arguments | {name: value})
                 if not style.is_off and any(map(style.is_in, answers)):
                     arguments = arguments | {name: value}
-                    self._remarks.add(
-                        f"an answer has reasoning, which the chat template turns off by default, so it is given "
-                        f"{name}={value!r}. Pass that at inference too. In chat_template_kwargs, it silences this"
-                    )
+                    self._remarks.add(turned_on(name, value))
                     break
         style = template.reasoning(arguments)  # other reasoning stays as written in the history, as at inference
         placed = [[style.adapted(it) if STATED_REASONING in it else it for it in messages] for messages in dialogues]

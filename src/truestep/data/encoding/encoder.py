@@ -20,6 +20,8 @@ from truestep.data.formats.catalog import Completions, Content, Dialogue, Text, 
 from truestep.data.rows import RowError
 from truestep.errors import InputError
 
+PLAIN = "plain text"
+"""The style of a row that is trained without a chat template."""
 _MAX_BYTES = 32_000_000
 _TOO_MUCH_TEXT = f"the row comes to more text than the limit of {_MAX_BYTES:,} bytes. Split it"
 _KNOWN_MARKUP = MarkupFinder(Markup())
@@ -117,7 +119,7 @@ class Encoder:
         if self.assistant_only:
             raise InputError("assistant_only_loss=True needs dialogues, but the rows are plain text.")
         is_marked_up = self._model_template is not None and self._model_template.has_the_markup(text)
-        self.style = "text that has the chat markup already" if is_marked_up else "plain text"
+        self.style = "text that has the chat markup already" if is_marked_up else PLAIN
         if self.as_chat and not is_marked_up:
             raise RowError("as_chat=True needs a prompt and an answer, and this text does not show where they part")
         if self._model_template and not is_marked_up and self.as_chat is None:
@@ -125,7 +127,7 @@ class Encoder:
         return is_marked_up
 
     def _plain_completions(self, prompt: str, completions: tuple[str, ...], ending: str = "") -> Plan:
-        is_marked_up = self.style != "plain text"
+        is_marked_up = self.style != PLAIN
         texts = [prompt, *(self._closed(prompt + completion, is_marked_up, ending) for completion in completions)]
 
         def finish(found: list[Tokenised]) -> list[TokenSequence]:
@@ -204,7 +206,7 @@ class Encoder:
                 f"The rows are dialogues, but the tokenizer has no chat template. {GIVE_A_TEMPLATE}, "
                 "and --as_chat false trains them as plain text."
             )
-        self.style = "plain text"
+        self.style = PLAIN
         return self._plain
 
     @cached_property

@@ -13,6 +13,7 @@ from truestep.config.roles import normal
 from truestep.data.encoding import store
 from truestep.data.encoding.answers import NO_ANSWER, has_an_empty_answer, weighs_a_question, why_nothing_is_trained
 from truestep.data.encoding.packing import pack
+from truestep.data.encoding.prompting import narrowed
 from truestep.data.encoding.prompts import IS_ONE_PROMPT, PromptEncoder, PromptExamples
 from truestep.data.encoding.recipe import TokenRecipe, without_start
 from truestep.data.encoding.statistics import DataStatistics, number_in
@@ -189,6 +190,7 @@ class Preparation:
             statistics.add(_WEIGHS_A_QUESTION + _TRAINS_EVERY_TURN * isinstance(read.content, Dialogue), origin)
         if encoder.style not in statistics.styles:
             statistics.styles.append(encoder.style)
+        statistics.prompting = narrowed(statistics.prompting, read.content, encoder)
         if has_an_empty_answer(read.content):
             statistics.add("empty_answer_rows", origin)
         is_by_default = encoder.assistant_only is None and not encoder.trains_whole_dialogues

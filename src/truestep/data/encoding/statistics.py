@@ -45,6 +45,8 @@ class DataStatistics:
     """The columns with a number in the first kept row, each with a checksum of its numbers in all rows."""
     not_numbers: dict[str, str] = field(default_factory=dict)
     """For each of that row's columns in which some row has no number, a sentence on the first such row."""
+    prompting: dict[str, Any] = field(default_factory=dict)
+    """What the prompts of all rows have in common."""
 
     def numbers_of(self, fields: Mapping[str, object], origin: str) -> dict[str, float]:
         """Read a row's numbers. Only the columns in which the first row had one are tried."""

@@ -1,0 +1,1 @@
+"""Writes a model in the form that Ollama imports."""

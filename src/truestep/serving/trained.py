@@ -1,0 +1,85 @@
+"""Finds a trained language model, and the record of the run that trained it."""
+
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import transformers
+from transformers import PreTrainedTokenizerBase
+
+from truestep.checkpoint.finding import checkpoints_in, newest_first, run_of
+from truestep.checkpoint.manifest import Damaged, verified
+from truestep.checkpoint.model_files import MODEL_FILE
+from truestep.errors import InputError
+from truestep.models import classes
+from truestep.models.loading import ModelSource
+from truestep.tracking.report import read_record
+
+log = logging.getLogger(__name__)
+
+
+class Trained(NamedTuple):
+    source: ModelSource
+    tokenizer: PreTrainedTokenizerBase
+    record: dict[str, Any]
+    """Its run's `run.json`, or nothing."""
+
+
+def open_trained(name: str, dtype: str, trust_remote_code: bool) -> Trained:
+    """Read all but the weights of a Hub model, a model's or an adapter's folder, a checkpoint or a run's folder."""
+    folder, record = Path(name).expanduser(), {}
+    if folder.is_dir():
+        if not any(map(MODEL_FILE.fullmatch, os.listdir(folder))):
+            folder = _last_checkpoint(folder)
+        name, record = str(folder), _record_of(folder)
+    source = ModelSource(name, "--model", {"dtype": dtype}, trust_remote_code, is_for_merging=True)
+    _require_text_generation(source)
+    if (tokenizer := source.tokenizer()) is None:
+        raise InputError(f"--model: {name} has no tokenizer. Save the one that it was trained with there.")
+    return Trained(source, tokenizer, record)
+
+
+def _last_checkpoint(folder: Path) -> Path:
+    for path in newest_first(folder):
+        try:
+            verified(path) if (path / "manifest.json").exists() else None  # transformers' checkpoints have none
+        except Damaged as fault:
+            log.warning(f"Passing over {path}: {fault}.")
+        else:
+            log.info(f"{folder} holds no final model, so its last checkpoint is used: {path}.")
+            return path
+    lack = "no model, and its checkpoints are damaged" if checkpoints_in(folder) else "no model and no checkpoint"
+    raise InputError(f"--model: the folder {folder} holds {lack}.")
+
+
+def _record_of(folder: Path) -> dict[str, Any]:
+    """Read the folder's record. A checkpoint has the one beside it, unless a later run has replaced that."""
+    run_id = run_of(folder)
+    with suppress(InputError):
+        record = read_record(folder.resolve().parent if run_id else folder)
+        return record if run_id in (None, record.get("run_id")) else {}
+    return {}
+
+
+def _require_text_generation(source: ModelSource) -> None:
+    config, adapter = source.config, source.adapter
+    stored = (adapter and adapter.trained_as) or next(iter(config.architectures or ()), "")
+    task = adapter and adapter.config.get("task_type")
+    if task == "SEQ_CLS" or stored.endswith("ForSequenceClassification"):
+        kind = "a reward model or a classifier, which scores text and writes none"
+    elif config.is_encoder_decoder:
+        kind = f"an encoder-decoder ({config.model_type})"
+    elif task not in (None, "CAUSAL_LM"):
+        kind = f"an adapter for {task}"
+    elif not (classes.is_causal(config) or source.is_for_images) or not (task or _can_generate(stored)):
+        kind = f"a {stored or config.model_type}, which writes no text"
+    else:
+        return
+    raise InputError(f"--model: {source.name} is {kind}. Pass a causal language model, such as `truestep sft` saves.")
+
+
+def _can_generate(class_name: str) -> bool:
+    found = getattr(transformers, class_name, None) if class_name else None
+    return found is None or found.can_generate()  # a class that is not transformers' may
