@@ -47,11 +47,16 @@ class EarlierPolicy(ReferenceModel):
             yield model
 
     def follow(self, policy: Scorer) -> bool:
-        if self._has_begun:
+        if self.has_begun:
             return False
         before, self._policy = self._policy, policy
         is_changed = bool(before.effects and policy.effects and not policy.effects.are_like(before.effects))
         return is_changed and (before.runs_users_code or policy.runs_users_code)
+
+    @property
+    def is_the_policy(self) -> bool:
+        """Whether the policy's weights are still the first ones. All ranks must ask."""
+        return self._is_as_it_was(self._policys_weights())
 
     @property
     def runs_users_code(self) -> bool:

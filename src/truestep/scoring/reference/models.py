@@ -37,7 +37,7 @@ class ReferenceModel(ABC):
         self._file: Path | None = None
         self._fingerprint: str | None = None
         self._checksums: list[int] | None = None
-        self._has_begun = False
+        self.has_begun = False
         self._lent: nn.Module | None = None
         self._lent_checksums: list[int] = []
         self.is_rounded = False
@@ -57,7 +57,7 @@ class ReferenceModel(ABC):
 
     def begin(self) -> None:
         """Note that training begins, so that later changes to the policy are not the reference's."""
-        self._has_begun = True
+        self.has_begun = True
 
     @property
     @abstractmethod

@@ -127,6 +127,8 @@ class PolicyTask(GeneratingTask[Args]):
         """Take the eval set as one generation batch, so that no metric depends on a batch size."""
         refuse_unsupported("evaluation samples as training does, by the trainer's settings", **generation)
         args, objective = self.args, self.objective()
+        if args.beta:
+            self.warn_if_compared_with_itself()
         loader = self.loader(examples, StepOrder(examples.count, 2**62, 0, False), objective, training=False)
         count = examples.count and examples.count * args._eval_group_size
         with in_mode(self.model, training=False):

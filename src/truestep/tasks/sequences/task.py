@@ -1,6 +1,7 @@
 """What the methods share that train a causal language model on token sequences."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -29,6 +30,7 @@ from truestep.parallel.placing import between_steps
 from truestep.randomness import seeded
 from truestep.scoring.head import VocabularyHead
 from truestep.scoring.planner import Planner
+from truestep.scoring.reference.earlier_policy import EarlierPolicy
 from truestep.scoring.reference.identity import Digests
 from truestep.scoring.reference.in_run import ReferenceInRun
 from truestep.scoring.reference.scores import Reference, ReferenceSettings
@@ -243,6 +245,7 @@ class LanguageModelTask(Task[Args]):
         refuse_unsupported(f"{self.name.upper()}'s evaluation makes no predictions", **generation)
         objective, display = self.objective(), self.context.display
         check_columns(self.columns_read(examples), "the eval set", examples.statistics)
+        self.warn_if_compared_with_itself()
         if (reference := objective.reference) and reference.settings.precomputes:
             with display.tidy():
                 reference.precompute(self._all_of(examples), display.counter)
@@ -267,10 +270,27 @@ class LanguageModelTask(Task[Args]):
             changed = replace(objective, scorer=change(objective.scorer), reference=reference, token_budget=budget)
             yield Variant(name, changed, changed.splitter(examples, args.per_device_train_batch_size))
 
-    def say_once(self, remark: str) -> None:
+    def warn_if_compared_with_itself(self) -> None:
+        """Warn before an evaluation whose figures are the same for any model, however well it was trained."""
+        if not (self.reference and self.reference_settings()) or self.reference.model.has_begun:
+            return
+        if isinstance(reference := self.reference.model, EarlierPolicy):
+            cause = "there is no ref_model and this trainer has not trained" if reference.is_the_policy else ""
+        else:
+            names = {None if it.is_loaded else os.path.realpath(it.name) for it in self.lm.sources}
+            cause = "ref_model is the model" if len(names) == 1 and None not in names else ""
+        if cause:
+            self.say_once(
+                f"The model is compared with itself, since {cause}. So what is measured against the reference "
+                "(implicit rewards, their accuracy and loss, the KL) says nothing of it. For a finished model, pass "
+                "the one that it started from as ref_model, or run `truestep eval --model M --baseline B`.",
+                logging.WARNING,
+            )
+
+    def say_once(self, remark: str, level: int = logging.INFO) -> None:
         if remark not in self._remarks:
             self._remarks.add(remark)
-            log.info(remark)
+            log.log(level, remark)
 
     def _some_rows(self) -> list[Ids]:
         dataset = self.context.train_set
