@@ -53,7 +53,7 @@ def test_checkpoints_follow_the_strategy_and_include_the_last_step(settings, kep
     run.train()
     assert sorted(path.name for path in Path("out").iterdir()) == [
         *(f"checkpoint-{n}" for n in kept),
-        *("metrics.jsonl", "notes.jsonl", "report.html", "run.json", "train.log"),
+        *("metrics.jsonl", "notes.jsonl", "prompts.npz", "report.html", "run.json", "train.log"),
     ]
     assert holds("out/checkpoint-5", run.model)
 

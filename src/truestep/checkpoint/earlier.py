@@ -15,7 +15,7 @@ from truestep.checkpoint.staging import stamps
 
 _PREFIX = "earlier-"
 _UNFINISHED = ".setting-aside"
-_RECORD = ("run.json", "metrics.jsonl", "notes.jsonl", "groups.jsonl", "report.html")
+_RECORD = ("run.json", "metrics.jsonl", "notes.jsonl", "groups.jsonl", "prompts.npz", "report.html")
 
 
 def next_place(folder: Path) -> Path:

@@ -8,7 +8,11 @@ from torch import nn
 
 from truestep.config.base import changed_names, own_values
 from truestep.config.training import RunArguments
+from truestep.data.holdout import Side
+from truestep.data.seen_prompts import SeenPrompts
 from truestep.data.sets import ExampleSet
+from truestep.tasks.base import Context
+from truestep.tasks.sequences.tokenising import Tokenised
 from truestep.tracking import secrets
 from truestep.tracking.run_files import as_json, versions
 
@@ -34,3 +38,13 @@ def about_model(model: nn.Module) -> dict[str, Any]:
 
 def about_data(sets: Mapping[str, ExampleSet | None]) -> dict[str, Any]:
     return {name: examples.summary or {"rows": examples.count} for name, examples in sets.items() if examples}
+
+
+def seen_prompts(context: Context) -> SeenPrompts | None:
+    """Collect the hashes that tokenising has made. A stream has none, nor have rows that only a collator reads."""
+    if not isinstance(train_set := context.train_set, Tokenised):
+        return None
+    eval_set = context.eval_sets.get("")
+    if isinstance(eval_set, Tokenised) and isinstance(eval_set.table.side, Side):
+        return SeenPrompts(train_set.prompt_keys, eval_set.prompt_keys)
+    return SeenPrompts(train_set.prompt_keys)

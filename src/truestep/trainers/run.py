@@ -32,6 +32,7 @@ from truestep.tracking.progress import TrainingProgress
 from truestep.trainers import resuming
 from truestep.trainers.checkpoints import Checkpoints
 from truestep.trainers.optimizing import optimizers_for
+from truestep.trainers.record import seen_prompts
 from truestep.versions import is_checkpointing
 
 if TYPE_CHECKING:
@@ -119,6 +120,8 @@ class Run(Checkpoints):
         statistics = getattr(trainer._context.train_set, "statistics", None)
         own = {"prompting": for_the_record(statistics.prompting)} if statistics else {}
         trainer._output.files.begin(record | own, trainer.state.log_history, trainer.state.global_step)
+        if self.processes.is_main and (seen := seen_prompts(trainer._context)):
+            seen.write(self.args._folder, self.id)
         trainer._session.send(lambda tracker: tracker.start(record))
         if self.processes.is_main and (earlier := trainer._output.saver.earlier_checkpoints()):
             log.warning(f"An earlier run's {first_few(earlier, ', ')} will stay until this run saves at the same step.")

@@ -60,6 +60,8 @@ class Tokenised(Prepared):
 
     table: Table
     recipe: TokenRecipe
+    prompt_keys: NDArray[np.int64]
+    """A hash of each row's prompt."""
     as_seen: object = None
     """The dataset with its tokens, once a script has read that."""
 
@@ -169,7 +171,7 @@ class Tokenising:
             if overlap:
                 log.warning(f"{table.name}: in {row_count(overlap)}, the prompt is also in the training data.")
         tokenised = Tokenised(examples, summary, statistics)
-        tokenised.table, tokenised.recipe = table, recipe
+        tokenised.table, tokenised.recipe, tokenised.prompt_keys = table, recipe, prompts
         tokenised.as_seen = dataset if has_any else None  # as in TRL, the collator prepares such rows
         return tokenised
 

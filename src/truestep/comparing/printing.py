@@ -1,0 +1,52 @@
+"""What `truestep eval` prints."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import TextIO
+
+from truestep.comparing.figures import Result
+from truestep.comparing.summary import Section
+from truestep.tracking.console import printable
+
+_WORST_ROWS, _CHARACTERS = 3, 60
+
+
+def print_results(results: Sequence[Result], sections: Sequence[Section], *, as_json: bool) -> None:
+    """Print the totals and the worst rows. With `as_json`, standard output has only a line for each row."""
+    lines = [line for section in sections for line in ("", section.title, *_aligned(section.cells))]
+    if any(it.figures[0] for it in results):
+        lines += ["", "The worst rows", *map(_briefly, worst_first(results)[:_WORST_ROWS])]
+    _write([*map(printable, lines), ""], sys.stderr if as_json else sys.stdout)
+    if as_json:
+        _write([json.dumps(it.as_json()) for it in results], sys.stdout)
+
+
+def worst_first(results: Sequence[Result]) -> list[Result]:
+    return sorted(results, key=lambda it: it.badness, reverse=True)
+
+
+def _aligned(cells: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    sides = "<>>>>><"
+    return [
+        "".join(f"  {it:{side}{width}}" for it, side, width in zip(line, sides, widths, strict=False)).rstrip()
+        for line in cells
+    ]
+
+
+def _briefly(result: Result) -> str:
+    asked = " ".join(turns[-1][1].split()) if (turns := result.row.turns) else ""
+    asked = asked if len(asked) <= _CHARACTERS else f"{asked[:_CHARACTERS]}..."
+    return f"  {result.row.origin}" + f": {asked}" * bool(asked)
+
+
+def _write(lines: Sequence[str], file: TextIO) -> None:
+    encoding = file.encoding or "utf-8"
+    try:
+        for line in lines:
+            print(line.encode(encoding, "backslashreplace").decode(encoding), file=file)
+        file.flush()
+    except BrokenPipeError:  # as under `head`, which has what it wanted
+        os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
