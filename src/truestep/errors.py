@@ -19,7 +19,14 @@ class TruestepError(Exception):
 
 
 class InputError(TruestepError, ValueError):
-    """A setting, a model or the data cannot be used as given."""
+    """A setting, a model or the data cannot be used as given. The message names the cause.
+
+    Example:
+        try:
+            SFTConfig(learning_rat=1e-4)
+        except InputError as error:
+            print(error)
+    """
 
 
 class LimitError(InputError):

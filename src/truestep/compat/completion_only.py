@@ -38,7 +38,10 @@ class DataCollatorForCompletionOnlyLM:
         return_tensors: Must be "pt".
 
     Example:
-        DataCollatorForCompletionOnlyLM(" ### Answer:", tokenizer=tokenizer)
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        collator = DataCollatorForCompletionOnlyLM(" ### Answer:", tokenizer=tokenizer)
     """
 
     def __init__(

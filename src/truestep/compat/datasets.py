@@ -60,7 +60,7 @@ class DatasetMixtureConfig(Settings):
     """Several datasets as one, for `get_dataset`. Each argument is a field with its help; see docs/settings.md.
 
     Example:
-        get_dataset(DatasetMixtureConfig(["my/chats", {"path": "my/maths", "split": "dev"}], test_split_size=0.1))
+        DatasetMixtureConfig(["my/chats", {"path": "my/maths", "split": "dev"}], test_split_size=0.1)
     """
 
     datasets: list[Any] | None = setting(None, "Datasets to join, each a name or a mapping with a `path`.")
@@ -105,7 +105,13 @@ def _as_config(entry: object) -> DatasetConfig:
 
 
 def get_dataset(mixture_config: DatasetMixtureConfig) -> "DatasetDict | IterableDatasetDict":
-    """Load the datasets of `mixture_config` and join them as the split `train`, less a `test` if it asks for one."""
+    """Load the datasets of `mixture_config` and join them as the split `train`, less a `test` if it asks for one.
+
+    Example:
+        chats = DatasetConfig("json", data_files="chats.jsonl")
+        splits = get_dataset(DatasetMixtureConfig([chats], test_split_size=0.1))
+        print(len(splits["train"]), len(splits["test"]))
+    """
     mixture_config.validate()
     if not mixture_config.datasets:
         raise InputError("The mixture has no datasets.")

@@ -66,7 +66,12 @@ class ModelConfig(ModelSettings, metaclass=_TakesTrust):
 
 
 def get_peft_config(model_args: ModelSettings) -> "LoraConfig | None":
-    """Return the `LoraConfig` that `model_args`, a `ModelConfig`, describes, or None without `use_peft`."""
+    """Return the `LoraConfig` that `model_args`, a `ModelConfig`, describes, or None without `use_peft`.
+
+    Example:
+        lora = get_peft_config(ModelConfig(use_peft=True, lora_r=8))
+        trainer = SFTTrainer("HuggingFaceTB/SmolLM2-135M-Instruct", train_dataset="chats.jsonl", peft_config=lora)
+    """
     from truestep.models.adapters import peft
 
     _check(model_args, "use_peft")
@@ -74,7 +79,11 @@ def get_peft_config(model_args: ModelSettings) -> "LoraConfig | None":
 
 
 def get_quantization_config(model_args: ModelSettings) -> "BitsAndBytesConfig | None":
-    """Return the `BitsAndBytesConfig` that `model_args`, a `ModelConfig`, describes, or None without 4 or 8 bits."""
+    """Return the `BitsAndBytesConfig` that `model_args`, a `ModelConfig`, describes, or None without 4 or 8 bits.
+
+    Example:
+        quantization_config = get_quantization_config(ModelConfig(load_in_4bit=True, use_peft=True))
+    """
     _check(model_args, "load_in_4bit")
     return quantization_config(model_args, model_args.dtype)
 

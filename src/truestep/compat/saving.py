@@ -43,6 +43,9 @@ class SavingMethods(AsInTransformers):
         Args:
             output_dir: The folder. By default, `args.output_dir`.
             _internal_call: Upload nothing, as in transformers.
+
+        Example:
+            trainer.save_model("runs/final")
         """
         self._save_with_card(folder := self._folder_for(output_dir))
         if self.args.push_to_hub and not (_internal_call or self._is_saving_internally):

@@ -76,6 +76,7 @@ class AsInTransformers(Attributes, EvaluationMethods, StepMethods, FlowMethods):
         self.model = model
 
     def get_num_trainable_parameters(self) -> int:
+        """Count the model's parameters that require a gradient."""
         return sum(weight.numel() for weight in self.model.parameters() if weight.requires_grad)
 
     @cached_property
@@ -83,13 +84,21 @@ class AsInTransformers(Attributes, EvaluationMethods, StepMethods, FlowMethods):
         return self.args._is_sharded
 
     def is_world_process_zero(self) -> bool:
+        """Tell whether this is rank 0, the first process of all hosts."""
         return self._processes.is_main
 
     def is_local_process_zero(self) -> bool:
+        """Tell whether this is the first process on its host."""
         return self._processes.local_rank == 0
 
     def add_callback(self, callback: Callback) -> None:
-        """Add `callback`, which is a `TrainerCallback` or its class."""
+        """Add `callback`, which is a `TrainerCallback` or its class.
+
+        Example:
+            from transformers import EarlyStoppingCallback
+
+            trainer.add_callback(EarlyStoppingCallback(early_stopping_patience=3))
+        """
         self._callbacks.add(callback)
 
     def pop_callback(self, callback: Callback) -> TrainerCallback | None:
@@ -156,6 +165,10 @@ class AsInTransformers(Attributes, EvaluationMethods, StepMethods, FlowMethods):
             blocking: Wait for the upload. Rank 0 gets the commit, or without this a future of it.
             token, revision, private: In place of `hub_token`, `hub_revision` and `hub_private_repo`.
             details: As for `create_model_card`.
+
+        Example:
+            trainer.args.hub_model_id = "support-bot"
+            trainer.push_to_hub("Train on March's tickets", private=True)
         """
         self._save_to(self.args._folder)
         self.create_model_card(**details)

@@ -211,6 +211,7 @@ class DerivedProperties(Setters):
         return {name: _by_name(value) for name, value in values.items()}
 
     def to_json_string(self) -> str:
+        """Return `to_dict()` as JSON."""
         return json.dumps(self.to_dict(), indent=2, default=str)
 
     def to_sanitized_dict(self) -> dict[str, int | float | str]:

@@ -57,7 +57,7 @@ class RunArguments(DerivedProperties):
     )
     gradient_accumulation_steps: int = setting(1, "Multiplies the number of examples in a step.", least=1)
     global_batch_size: int | None = setting(
-        None, "Examples in a step, in place of the product of those two and the number of processes.", least=1
+        None, "Examples in a step, in place of the per-device size times accumulation times processes.", least=1
     )
     num_train_epochs: float = setting(3.0, "Passes over the data; may be a fraction.", above=0)
     max_steps: int = setting(-1, "Steps to take, in place of `num_train_epochs`; -1 leaves it to that.", least=-1)

@@ -21,7 +21,10 @@ def generalized_jsd(student: Tensor, teacher: Tensor, beta: float = 1.0, tempera
         temperature: Divides both logits. The loss is not multiplied by its square.
 
     Example:
-        generalized_jsd(student(ids).logits, teacher(ids).logits.detach(), beta=0.5).mean()
+        >>> import torch
+        >>> student, teacher = torch.tensor([[0.5, 0.5]]).log(), torch.tensor([[0.9, 0.1]]).log()
+        >>> generalized_jsd(student, teacher, beta=0)
+        tensor([0.3681])
     """
     ours, theirs = (_log_probs(it.float() / temperature) for it in (student, teacher))
     if beta in (0, 1):

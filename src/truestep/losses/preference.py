@@ -19,14 +19,18 @@ class Answers:
     """The chosen or the rejected answers of some pairs, as a DPO loss is given them. Each tensor has one entry a pair.
 
     Args:
-        log_prob: Under the policy, summed over the answer's tokens.
+        log_prob: The answer's log-probability under the policy, summed over its tokens.
         log_ratio: `log_prob` less the reference's.
         score: The implied reward, before `beta`: `log_ratio`, unless `f_divergence_type` is set.
-        length: The answer's tokens.
+        length: The number of the answer's tokens.
 
     Example:
+        from torch.nn.functional import softplus
+
         def with_margin(chosen, rejected, args):
             return softplus(chosen.column("margin") - args.beta * (chosen.score - rejected.score))
+
+        args = DPOConfig(loss_type=with_margin)
     """
 
     log_prob: Tensor
@@ -44,7 +48,7 @@ PairLoss = Callable[[Answers, Answers, DPOConfig], Tensor]
 
 
 def sigmoid(chosen: Answers, rejected: Answers, args: DPOConfig) -> Tensor:
-    """Rafailov et al. 2023, "Direct Preference Optimization"."""
+    """The default: a logistic loss of the margin. Rafailov et al. 2023, "Direct Preference Optimization"."""
     return softplus(-_margin(chosen, rejected, args))
 
 
@@ -54,7 +58,7 @@ def sigmoid_norm(chosen: Answers, rejected: Answers, args: DPOConfig) -> Tensor:
 
 
 def hinge(chosen: Answers, rejected: Answers, args: DPOConfig) -> Tensor:
-    """Liu et al. 2023, "Statistical Rejection Sampling Improves Preference Optimization"."""
+    """A hinge at a margin of 1. Liu et al. 2023, "Statistical Rejection Sampling Improves Preference Optimization"."""
     return (1 - _margin(chosen, rejected, args)).relu()
 
 
@@ -118,7 +122,7 @@ def apo_down(chosen: Answers, rejected: Answers, args: DPOConfig) -> Tensor:
 
 
 def simpo(chosen: Answers, rejected: Answers, args: DPOConfig) -> Tensor:
-    """Meng et al. 2024, "SimPO"."""
+    """The logistic loss of the gap in mean log-probs, with no reference. Meng et al. 2024, "SimPO"."""
     gap = chosen.log_prob / chosen.length - rejected.log_prob / rejected.length
     return softplus(args.simpo_gamma - args.beta * gap)
 

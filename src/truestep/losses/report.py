@@ -18,7 +18,11 @@ class LossReport:
             over the loss's unit.
 
     Example:
-        return LossReport(outputs.loss, metrics={"accuracy": outputs.logits.argmax(-1) == labels})
+        from torch.nn.functional import cross_entropy
+
+        def with_accuracy(outputs, labels, num_items_in_batch):
+            is_right = outputs.logits.argmax(-1) == labels
+            return LossReport(cross_entropy(outputs.logits, labels), metrics={"accuracy": is_right})
     """
 
     loss: Tensor

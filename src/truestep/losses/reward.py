@@ -16,6 +16,8 @@ def bradley_terry(chosen: Tensor, rejected: Tensor, margin: Tensor | float = 0.0
         margin: What is taken off each lead, so that a clear preference asks for a larger one.
 
     Example:
-        bradley_terry(*model(**batch).logits.squeeze(-1).chunk(2)).mean()
+        >>> import torch
+        >>> bradley_terry(chosen=torch.tensor([2.0, 0.0]), rejected=torch.tensor([0.0, 0.0]))
+        tensor([0.1269, 0.6931])
     """
     return softplus(margin - (chosen - rejected))

@@ -20,8 +20,8 @@ class Tokens:
     """The trained tokens of some examples, as an SFT loss is given them. Each tensor has one entry a token.
 
     Args:
-        log_prob: Of the token, under the model. It has a gradient.
-        entropy: Of the model's distribution for that place. It has a gradient too.
+        log_prob: The token's log-probability under the model. It has a gradient.
+        entropy: The entropy of the model's distribution at that place. It has a gradient too.
         id: The token.
         position: Its index in its sequence, in which the prompt counts.
         example: Which of these examples it belongs to, from 0. All of an example's tokens come together.
@@ -29,6 +29,8 @@ class Tokens:
     Example:
         def focal(tokens, args):
             return -((1 - tokens.log_prob.exp()) ** 2) * tokens.log_prob * tokens.column("trust")
+
+        args = SFTConfig(loss_type=focal)
     """
 
     log_prob: Tensor
@@ -55,7 +57,7 @@ TokenLoss = Callable[[Tokens, SFTConfig], Tensor]
 
 
 def nll(tokens: Tokens, args: SFTConfig) -> Tensor:
-    """Give each of the `tokens` its negative log-likelihood. It reads nothing of the settings, `args`."""
+    """Give each of the `tokens` its negative log-likelihood. It is SFT's default, and reads nothing of `args`."""
     return -tokens.log_prob
 
 
@@ -72,7 +74,7 @@ class mean_over_examples:
     """Average the function `loss` over each example's tokens first, and then over the step's examples.
 
     Example:
-        SFTConfig(loss_type=mean_over_examples(nll))
+        args = SFTConfig(loss_type=mean_over_examples(nll))
     """
 
     loss: TokenLoss

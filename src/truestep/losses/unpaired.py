@@ -14,16 +14,20 @@ class LabelledAnswers:
     """Some answers, as a loss of `KTOTrainer` is given them. Each tensor has one entry an answer.
 
     Args:
-        log_prob: Under the policy, summed over the answer's tokens.
+        log_prob: The answer's log-probability under the policy, summed over its tokens.
         log_ratio: `log_prob` less the reference's.
-        length: The answer's tokens.
+        length: The number of the answer's tokens.
         label: True for a good answer.
         kl: The whole step's estimate of the policy's KL divergence from the reference.
 
     Example:
+        from torch.nn.functional import softplus
+
         def logistic(answers, args):
             lead = args.beta * (answers.log_ratio - answers.kl)
-            return softplus(torch.where(answers.label, -lead, lead))
+            return softplus((-lead).where(answers.label, lead))
+
+        args = KTOConfig(loss_type=logistic)
     """
 
     log_prob: Tensor
@@ -39,7 +43,7 @@ class LabelledAnswers:
 
 
 def kto(answers: LabelledAnswers, args: KTOConfig) -> Tensor:
-    """Ethayarajh et al. 2024, "KTO: Model Alignment as Prospect Theoretic Optimization".
+    """KTO's default. Ethayarajh et al. 2024, "KTO: Model Alignment as Prospect Theoretic Optimization".
 
     Returns one loss for each of the `answers`, with the beta of `args`.
     """

@@ -151,6 +151,13 @@ class BaseTrainer(Datasets, Saving, OptimizerMethods, Search):
                 starts afresh if there is none at all. By default it is the setting of this name.
             trial: The trial of a `hyperparameter_search`, or a dict of settings to train with.
             ignore_keys_for_eval: As `ignore_keys` of `evaluate`, for the evaluations during this run.
+
+        Returns:
+            A `TrainOutput`, with `global_step`, `training_loss` and `metrics`. Call `save_model` to keep the model.
+
+        Example:
+            result = trainer.train(resume_from_checkpoint=True)
+            print(result.global_step, result.training_loss)
         """
         during = (
             (self, "is_in_train", True),
@@ -199,6 +206,10 @@ class BaseTrainer(Datasets, Saving, OptimizerMethods, Search):
             ignore_keys: Outputs of the model that `compute_metrics` is not given.
             metric_key_prefix: What each metric's name starts with.
             generation: Options of `generate`, under `predict_with_generate`.
+
+        Example:
+            print(trainer.evaluate()["eval_loss"])
+            print(trainer.evaluate("test.jsonl", metric_key_prefix="test")["test_loss"])
         """
         self._take_assignments()
         chosen = self._chosen_for_evaluation(eval_dataset)
@@ -222,9 +233,17 @@ class BaseTrainer(Datasets, Saving, OptimizerMethods, Search):
 
     @on_all_processes
     def verify(self) -> list[dict[str, Any]]:
-        """Compute a step whole and split, fast and plain; print the differences, and return the table's rows.
+        """Check on this model and data that splitting a step, and the fast path, leave its gradient unchanged.
 
         Dropout is off, as is autocast unless frozen weights are held in bf16. Nothing in the model changes.
+
+        Returns:
+            The rows of the table that it prints, one for each way to compute the step: dicts of `name`,
+            `micro_batches`, `loss`, `loss_gap`, `gradient_gap` and `same`.
+
+        Example:
+            for row in trainer.verify():
+                print(row["name"], row["gradient_gap"])
         """
         self._take_assignments()
         if left_out := overridden(self, "training_step", "get_train_dataloader", *AROUND_THE_LOSS):
@@ -241,6 +260,9 @@ class BaseTrainer(Datasets, Saving, OptimizerMethods, Search):
         Args:
             logs: The figures, by name. The step and the epoch are added.
             start_time: Not used; overrides that were written for transformers pass it on.
+
+        Example:
+            trainer.log({"bleu": 31.2})
         """
         figures = plain(logs := self._with_own_metrics(logs)) | {"epoch": self.state.epoch}
         if isinstance(logs, dict):  # as in transformers, where an override's metrics come back with it
@@ -256,7 +278,7 @@ class BaseTrainer(Datasets, Saving, OptimizerMethods, Search):
         self._callbacks.emit("on_log", logs=figures)
 
     def close(self) -> None:
-        """Wait for uploads, and finish this trainer's tracker runs, which exit and the next trainer's start do too."""
+        """Wait for uploads, and finish the trackers' runs. Exit, or the start of another trainer, does that too."""
         self._publisher.finish()
         self._session.close()
 

@@ -149,7 +149,8 @@ class GRPOTrainer(PolicyTrainer):
         def short(completions, **_):
             return [-len(it) for it in completions]
 
-        GRPOTrainer("runs/sft", short, GRPOConfig("runs/grpo"), train_dataset="prompts.jsonl").train()
+        args = GRPOConfig("runs/grpo", max_completion_length=32)
+        GRPOTrainer("runs/sft", short, args, train_dataset="prompts.jsonl").train()
     """
 
     args: GRPOConfig
@@ -193,7 +194,8 @@ class RLOOTrainer(PolicyTrainer):
         args: The settings.
 
     Example:
-        RLOOTrainer("runs/sft", "runs/reward-model", RLOOConfig("runs/rloo"), train_dataset="prompts.jsonl").train()
+        args = RLOOConfig("runs/rloo", max_completion_length=32)
+        RLOOTrainer("runs/sft", "runs/reward-model", args, train_dataset="prompts.jsonl").train()
     """
 
     args: RLOOConfig

@@ -30,17 +30,19 @@ class SFTTrainer(AsInTrl, BaseTrainer):
         model: A hub name, a folder or a loaded model.
         args: The settings. A loss of your own is fastest as their `loss_type`.
         data_collator: Makes a padded batch of tokenised rows. With one of your own, no prefix is shared.
-        train_dataset: A list of dicts, a `datasets.Dataset`, a stream, or the path of a data file.
+        train_dataset: A list of dicts, a `datasets.Dataset`, a stream, or the path of a data file; see docs/data.md.
         eval_dataset: The same, or a dict of them by name.
         processing_class: The tokenizer or, for rows with images, the processor. By default, the model's own.
         compute_loss_func, compute_metrics, callbacks, optimizers, optimizer_cls_and_kwargs,
             preprocess_logits_for_metrics, peft_config: As for `Trainer`.
         quantization_config: How to quantise a model that is given by name. It needs an adapter.
-        formatting_func: Makes the text to train of a row.
+        formatting_func: A function that is given a row, and returns the text to train on.
         ref_model: A frozen model, given as `model` is, whose log-probs a `loss_type` function can read.
 
     Example:
-        SFTTrainer("HuggingFaceTB/SmolLM2-135M-Instruct", SFTConfig("runs/sft"), train_dataset="chats.jsonl").train()
+        trainer = SFTTrainer("HuggingFaceTB/SmolLM2-135M-Instruct", SFTConfig("runs/sft"), train_dataset="chats.jsonl")
+        trainer.train()
+        trainer.save_model()
     """
 
     args: SFTConfig

@@ -41,6 +41,11 @@ class Trainer(BaseTrainer):
         peft_config: An adapter to train, in place of the model's own weights.
 
     Example:
+        from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+        name = "sentence-transformers/all-MiniLM-L6-v2"
+        model, tokenizer = AutoModelForSequenceClassification.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+        rows = [{**tokenizer("A fine film"), "labels": 1}, {**tokenizer("Dull"), "labels": 0}]
         Trainer(model, TrainingArguments("runs/reviews"), train_dataset=rows, processing_class=tokenizer).train()
     """
 
@@ -114,6 +119,13 @@ class Trainer(BaseTrainer):
             ignore_keys: Outputs of the model to leave out.
             metric_key_prefix: What each metric's name starts with.
             generation: Options of `generate`, under `predict_with_generate`.
+
+        Returns:
+            A `PredictionOutput`, with `predictions`, `label_ids` and `metrics`; docs/evaluation.md has their forms.
+
+        Example:
+            output = trainer.predict("test.jsonl")
+            print(output.predictions.shape, output.metrics["test_loss"])
         """
         self._take_assignments()
         if self._evaluates_by_loader("get_test_dataloader"):
@@ -136,7 +148,14 @@ class Seq2SeqTrainer(Trainer):
     """A `Trainer`, with its arguments, that takes options of generation even without `predict_with_generate`.
 
     Example:
-        Seq2SeqTrainer(model, args, collator, processing_class=tokenizer).predict(rows, num_beams=4)
+        from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+        name = "google-t5/t5-small"
+        model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+        args = Seq2SeqTrainingArguments("runs/german", predict_with_generate=True)
+        rows = [tokenizer("translate English to German: Good morning")]
+        output = Seq2SeqTrainer(model, args, processing_class=tokenizer).predict(rows, num_beams=4, max_new_tokens=8)
+        print(tokenizer.batch_decode(output.predictions, skip_special_tokens=True))
     """
 
     def _generation_options(self, generation: dict[str, Any]) -> dict[str, Any]:
