@@ -7,7 +7,7 @@ GPU_CHECK_JSON ?= runs/gpu-check.json
 GPU_CHECK_FLAGS ?=
 WHEELS ?= .wheels
 
-.PHONY: setup demo test test-slow test-real test-adapters test-lowest test-installs lint fuzz docs bench bench-quick bench-hybrids bench-own-loss gpu-check gpu-wheels results soak constraints
+.PHONY: setup demo test test-slow test-real test-adapters test-lowest test-installs test-published lint fuzz docs bench bench-quick bench-hybrids bench-own-loss gpu-check gpu-wheels results soak constraints
 
 setup: $(INSTALLED)
 
@@ -40,8 +40,12 @@ test-lowest:
 test-installs: setup
 	.ci/installs
 
+test-published: setup
+	$(BIN)/pytest -m slow tests/test_site.py tests/test_package.py
+
 docs: setup
 	$(BIN)/python docs/generate.py
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,9 +1,11 @@
-"""Writes settings.md and the lists at the end of differences.md from the code: `make docs`."""
+"""Writes the pages that come from the code, each from its `MARK` on: `make docs`."""
 
 from collections.abc import Iterable
 from pathlib import Path
 
 import truestep
+from building import api, commands
+from building.markup import escaped, table
 from truestep.cli.job import Job, ModelFlags
 from truestep.compat.overrides import NEVER_CALLED
 from truestep.config.base import declared_fields
@@ -20,8 +22,9 @@ CLASSES = (*OF_TRAINERS, "ModelConfig", "ScriptArguments", "DatasetMixtureConfig
 
 
 def pages() -> dict[Path, str]:
-    settings, differences = (Path(__file__).with_name(name) for name in ("settings.md", "differences.md"))
-    return {settings: with_sections(settings, of_settings()), differences: with_sections(differences, of_differences())}
+    own = {"settings.md": of_settings(), "differences.md": of_differences(), "commands.md": commands.sections()}
+    found = {Path(__file__).parent / name: it for name, it in (own | api.pages(setting_groups())).items()}
+    return {page: with_sections(page, sections) for page, sections in found.items()}
 
 
 def with_sections(page: Path, sections: dict[str, str]) -> str:
@@ -29,12 +32,15 @@ def with_sections(page: Path, sections: dict[str, str]) -> str:
     return opening + MARK + "".join(f"\n\n## {title}\n\n{it}" for title, it in sections.items()) + "\n"
 
 
-def of_settings() -> dict[str, str]:
+def fields_by_method() -> dict[str, dict]:
+    return {name.removesuffix("Config"): declared_fields(getattr(truestep, name)) for name in OF_METHODS}
+
+
+def setting_groups() -> dict[str, dict]:
     run, general, model = (declared_fields(it) for it in (RunArguments, truestep.TrainingArguments, ModelFlags))
-    methods = {name.removesuffix("Config"): declared_fields(getattr(truestep, name)) for name in OF_METHODS}
-    groups = {f"Every trainer: {topic}": fields for topic, fields in by_topic(run.values()).items()} | {
+    return {f"Every trainer: {topic}": fields for topic, fields in by_topic(run.values()).items()} | {
         "Every trainer: batches and predictions": without(general, run),
-        **by_owners(methods, general),
+        **by_owners(fields_by_method(), general),
         "`ModelConfig` and the command line": {name: it for name, it in model.items() if name != "device_map"},
         "`DatasetMixtureConfig` and the command line": declared_fields(truestep.DatasetMixtureConfig),
         "`DatasetConfig`": declared_fields(truestep.DatasetConfig),
@@ -42,16 +48,20 @@ def of_settings() -> dict[str, str]:
         "The command line": declared_fields(Job) | {"device_map": model["device_map"]},
     }
 
+
+def of_settings() -> dict[str, str]:
+    methods, general = fields_by_method(), declared_fields(truestep.TrainingArguments)
+
     def row(name, field) -> list[str]:
         own = [(method, its[name].default) for method, its in methods.items() if general.get(name) is field]
         changed = grouped((method, repr(it)) for method, it in own if it != field.default)
         others = "".join(f"; {names.replace('`', '')}: `{default}`" for names, default in changed)
         choices = ", ".join(f"`{it}`" for it in choices_of(kind_of(field)))
-        meaning = field.metadata["help"] + (f" One of {choices}." if choices else "")
+        meaning = escaped(field.metadata["help"]) + (f" One of {choices}." if choices else "")
         return [f"`{name}`", f"`{field.default!r}`{others}" if field.default != "" else "", meaning]
 
     header = ["Setting", "Default", "Meaning"]
-    return {title: table(header, (row(*it) for it in fields.items())) for title, fields in groups.items()}
+    return {title: table(header, (row(*it) for it in fields.items())) for title, fields in setting_groups().items()}
 
 
 def by_owners(methods: dict[str, dict], general: dict) -> dict[str, dict]:
@@ -114,12 +124,6 @@ def grouped(pairs: Iterable[tuple]) -> list[tuple]:
     for name, key in pairs:
         groups.setdefault(key, []).append(f"`{name}`")
     return [(", ".join(names), key) for key, names in groups.items()]
-
-
-def table(header: list[str], rows: Iterable[Iterable[str]]) -> str:
-    return "\n".join(
-        [f"| {' | '.join(header)} |", "|---" * len(header) + "|", *(f"| {' | '.join(it)} |" for it in rows)]
-    )
 
 
 if __name__ == "__main__":

@@ -3,13 +3,13 @@
 Only the first snippet of each page runs by default; `pytest tests/test_docs.py -m ""` runs them all.
 """
 
+import doctest
 import glob
 import gzip
 import inspect
 import json
 import operator
 import re
-import runpy
 import shlex
 import shutil
 import subprocess
@@ -19,11 +19,16 @@ from pathlib import Path
 
 import openpyxl
 import pytest
+import transformers as hf
 
+import generate
 import truestep
+from building import api, docstrings
 from support.images import seeing
+from support.models import VOCABULARY_SIZE
+from support.rewards import classifier
 from support.runs import history, trainer
-from support.text import rows
+from support.text import rows, tokenizer
 from truestep.cli import options
 from truestep.cli.main import main
 from truestep.cli.methods import METHODS
@@ -40,7 +45,7 @@ def snippets(language):
     """The tutorials have tests of their own."""
     found = []
     for page in (it for it in PAGES if it.parent.name != "tutorials"):
-        blocks = BLOCK.findall(page.read_text("utf-8"))
+        blocks = BLOCK.findall(page.read_text("utf-8").partition(generate.MARK)[0])
         runnable = [(kind, code) for kind, code in blocks if kind == "python" or (kind == "sh" and commands(code))]
         found += [
             pytest.param(code, id=f"{page.stem}-{number}", marks=[pytest.mark.slow] * (number > 1))
@@ -90,6 +95,8 @@ def _with_the_files_that_snippets_name():
     for name in ("FILE", "chats.jsonl", "test.jsonl", "held-out.jsonl"):
         Path(name).write_text(lines("messages"))
     Path("pairs.jsonl").write_text(lines("chat pair"))
+    Path("prompts.jsonl").write_text("\n".join(json.dumps({"prompt": it["text"]}) for it in rows("text", 4)))
+    Path("thumbs.csv").write_text("question,answer,thumbs\nwhy,rain falls,up\nwho runs,the fox,down\n")
     Path("extra").mkdir()
     Path("extra/more.jsonl.gz").write_bytes(gzip.compress(lines("messages").encode()))
     book = openpyxl.Workbook()
@@ -158,8 +165,56 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_generated_pages_are_fresh():
-    for path, text in runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]().items():
+    for path, text in generate.pages().items():
         assert path.read_text("utf-8") == text, "run `make docs`"
+
+
+def test_every_public_name_has_an_entry_in_the_api_reference():
+    pages = "".join(it.read_text("utf-8") for it in ROOT.glob("docs/api/*.md"))
+    entries = {*re.findall(r"(?m)^#{2,3} `([\w.]+)`$", pages), "losses", "rewards"}
+    names = {name.removeprefix("losses.") for name, _ in public_callables()}
+    names |= {*truestep.__all__, *truestep.rewards.__all__}
+    assert [it for it in names if it not in entries and it.partition(".")[2] not in entries] == []  # or it is inherited
+
+
+def examples():
+    """Those that build a trainer of their own are slow, and much like the first snippets of the methods' pages."""
+    found = api.public() | api.methods(truestep.Trainer)
+    shown = {name: code for name, it in found.items() if (code := docstrings.example(it))}
+    return [pytest.param(it, id=name, marks=[pytest.mark.slow] * ("Trainer(" in it)) for name, it in shown.items()]
+
+
+def save_models_named_in(code, model_folder):
+    def t5():
+        sizes = {"vocab_size": VOCABULARY_SIZE, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1}
+        return hf.T5ForConditionalGeneration(hf.T5Config(**sizes, decoder_start_token_id=0))
+
+    for folder in re.findall(r'(?<!Config\()"(runs/(?:sft|small|large))"', code):
+        shutil.copytree(model_folder, folder)
+    others = {
+        "runs/reward-model": classifier,
+        "sentence-transformers/all-MiniLM-L6-v2": lambda: classifier("bert", num_labels=2),
+        "google-t5/t5-small": t5,
+    }
+    for folder in (it for it in others if it in code):
+        others[folder]().save_pretrained(folder)
+        tokenizer().save_pretrained(folder)
+
+
+@pytest.mark.parametrize("code", examples())
+@pytest.mark.usefixtures("_with_the_files_that_snippets_name")
+def test_the_docstrings_examples_run(code, model_folder, monkeypatch, request):
+    monkeypatch.setattr("sys.argv", ["train.py"])
+    save_models_named_in(code, model_folder)
+    if "push_to_hub" in code:
+        request.getfixturevalue("hub")
+    if code.startswith(">>>"):
+        session = doctest.DocTestParser().get_doctest(code, {}, "example", None, 0)
+        assert doctest.DocTestRunner().run(session).failed == 0
+        return
+    if "trainer." in code and "trainer =" not in code:
+        code = BLOCK.search((ROOT / "docs/api/methods.md").read_text("utf-8"))[2] + code
+    exec(MODEL.sub(model_folder, code), {})
 
 
 def public_callables():

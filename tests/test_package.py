@@ -2,6 +2,10 @@
 
 import ast
 import re
+import shutil
+import subprocess
+import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -63,9 +67,23 @@ def test_imports_run_down_the_table_in_the_docs():
 
 
 def test_every_public_name_is_there_and_in_the_manual():
-    manual = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
+    guides = (page for page in (ROOT / "docs").glob("*.md") if page.name != "api.md")  # which is generated
+    manual = "".join(page.read_text(encoding="utf-8") for page in guides)
     assert [name for name in truestep.__all__ if not getattr(truestep, name) or f"`{name}`" not in manual] == []
     assert set(dir(truestep)) == {*truestep.__all__, "__version__"}
+
+
+@pytest.mark.slow
+def test_the_wheel_holds_every_file_of_the_package():
+    shutil.copytree(ROOT / "src/truestep", "src/truestep", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, name)
+    files = {it.relative_to("src").as_posix() for it in Path("src").rglob("*") if it.is_file()}
+    build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
+    subprocess.run([sys.executable, "-c", build], check=True, capture_output=True, timeout=120)
+    [wheel] = Path("dist").iterdir()
+    with zipfile.ZipFile(wheel) as archive:
+        assert files - {*archive.namelist()} == set()
 
 
 @pytest.mark.parametrize(("objective", "kind"), [("any", None), ("sft", "text"), ("dpo", "pair")])

@@ -25,7 +25,7 @@ def opened(path):
         page, problems = playwright.chromium.launch(executable_path=CHROMIUM, args=flags).new_page(), []
         page.on("pageerror", problems.append)
         page.on("console", lambda message: problems.append(message.text))
-        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
+        page.on("request", lambda it: it.url.startswith(("file:", "data:", "blob:")) or problems.append(it.url))
         page.goto(Path(path).absolute().as_uri())
         page.wait_for_timeout(100)
         yield page
