@@ -45,6 +45,8 @@ class Job:
     lora: ModelFlags
     mixture: DatasetMixtureConfig
     verifies: bool
+    processes: int
+    """How many the job runs on, whether or not they have been started."""
     model: str = setting("", "Hub name or folder of the model. Required.")
     data: str | list[str] = setting("", "Files, folders, globs or a hub dataset to train on. Required.")
     eval_data: str | list[str] | None = setting(None, "The same to evaluate on, at least once after training.")
@@ -60,6 +62,9 @@ class Job:
         "\"final_number('column')\", \"pattern('regex')\" or 'length(tokens)'.",
     )
     reward_model_name_or_path: str | None = setting(None, "Hub name or folder of a reward model, as the first reward.")
+    nproc_per_node: int | Literal["auto"] | None = setting(
+        None, "Processes to start on this host, one to a GPU. `auto` is one for each GPU.", least=1
+    )
 
     @property
     def rewards(self) -> list[str]:

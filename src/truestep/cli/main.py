@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from truestep.cli.job import Job
 from truestep.cli.options import parse
 from truestep.distributed.joining import join
+from truestep.distributed.launch import current_launch
+from truestep.distributed.starting import follow_the_launcher, is_first_to_speak, start
 from truestep.errors import InputError, TruestepError
 from truestep.tracking import secrets
 
@@ -16,14 +18,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     processes = None
     secrets.learn({})
     try:
-        job = parse(sys.argv[1:] if arguments is None else arguments)
+        follow_the_launcher()
+        job = parse(arguments := sys.argv[1:] if arguments is None else arguments)
+        if isinstance(job, Job) and job.processes > current_launch().size:
+            return start(arguments, job.processes, use_cpu=job.settings.use_cpu)
         with (processes := join(job.settings.ddp_timeout) if isinstance(job, Job) else join()).calling("the command"):
             return job.run()
     except TruestepError as error:
         from truestep.tracking.console import printable
 
         # Processes that fail together all have the error, so one on each host tells it.
-        if not (processes and processes.has_failed_together and processes.local_rank):
+        if not (processes and processes.has_failed_together and processes.local_rank) and is_first_to_speak():
             print(f"truestep: error: {printable(str(error))}", file=sys.stderr)
         return _EXIT_MISTAKE if isinstance(error, InputError) else _EXIT_FAILED
     except SystemExit as stop:
@@ -31,5 +36,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return _EXIT_TERMINATED
         raise
     except KeyboardInterrupt:
-        print("truestep: interrupted", file=sys.stderr)
+        if is_first_to_speak():
+            print("truestep: interrupted", file=sys.stderr)
         return _EXIT_INTERRUPTED

@@ -14,7 +14,14 @@ from truestep.compat.recipes import read_recipe
 from truestep.config.base import declared_fields, init_names, raise_all
 from truestep.config.losses import LossName
 from truestep.config.values import checked, choices_of, kind_of
+from truestep.distributed.launch import current_launch, planning_for
+from truestep.distributed.starting import check_is_not_launched, gpu_count
 from truestep.errors import InputError, attempt, unknown_flags
+
+_SIZES_OF_A_STEP = (
+    *("global_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps"),
+    "steps_per_generation",
+)
 
 
 def parse(arguments: Sequence[str]) -> Command:
@@ -65,12 +72,26 @@ def _job(
     own = {name: value for name in of_job if (value := values.pop(name, None)) is not None}
     job_values = attempt(problems, _taken, Job, own, required) or {}
     lora, mixture = (built(kind, init_names(kind)) for kind in (ModelFlags, DatasetMixtureConfig))
-    settings = built(METHODS[command].config, values)
+    count = attempt(problems, _process_count, job_values.get("nproc_per_node"), values) or 1
+    config = METHODS[command].config
+    if "nproc_per_node" in job_values and count > 1 and all(values.get(it) is None for it in _SIZES_OF_A_STEP):
+        values["global_batch_size"] = config.per_device_train_batch_size  # as on one process
+    with planning_for(count):
+        settings = built(config, values)
     if settings and lora:
         settings.model_init_kwargs = attempt(problems, lora.added_to, settings.model_init_kwargs)
-    job = Job(command, settings, lora, mixture, verifies, **job_values)
+    job = Job(command, settings, lora, mixture, verifies, count, **job_values)
     raise_all([*problems, *(_data_conflicts(job) if mixture else ())])
     return job
+
+
+def _process_count(asked: int | str | None, values: dict[str, Any]) -> int:
+    if asked is None:
+        return current_launch().size
+    check_is_not_launched()
+    if isinstance(asked, int):
+        return asked
+    return gpu_count(use_cpu=values.get("use_cpu") is True) or 1
 
 
 def _data_conflicts(job: Job) -> Iterator[str]:

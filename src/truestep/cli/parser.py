@@ -57,9 +57,10 @@ _SHOWN_FIRST = (
         "num_train_epochs",
     ),
     *("per_device_train_batch_size", "global_batch_size", "num_generations", "max_completion_length", "max_length"),
-    *("beta", "use_peft", "resume_from_checkpoint"),
+    *("beta", "use_peft", "nproc_per_node", "resume_from_checkpoint"),
 )
 _ABOUT_DATA = ("max_length", "truncation_mode", "columns", "encoding", "as_chat", "chat_template_path", "on_bad_row")
+_NOT_ABOUT_DATA = ("ref_model", "nproc_per_node", *_OF_REWARDS)
 _METAVARS: dict[object, str] = {bool: "true|false", int: "N", float: "X", dict: "JSON"}
 
 
@@ -142,7 +143,7 @@ def _add_inspect_flags(command: _Parser) -> None:
         help="Unset: sft, or dpo for pairs, or grpo for prompts.",
     )
     command.add_argument("--config", metavar="FILE", help="YAML file with the settings of a run.")
-    shown = {*declared_fields(Job), *declared_fields(Inspect), *_ABOUT_DATA} - {"ref_model", *_OF_REWARDS}
+    shown = {*declared_fields(Job), *declared_fields(Inspect), *_ABOUT_DATA} - set(_NOT_ABOUT_DATA)
     for name, field in flags_of("inspect").items():
         _add_flags(command, [field], is_hidden=name not in shown)
 

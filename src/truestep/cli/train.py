@@ -29,6 +29,12 @@ def train(job: Job) -> int:
     """Run a job under its lock and trackers, which open before anything is loaded so that they see an early crash."""
     show_messages()
     args, processes = job.settings, join()
+    if job.nproc_per_node and processes.size > 1 and not args.global_batch_size:
+        alone = args._step_size // processes.size
+        log.warning(
+            f"Your batch size is per device, so a step has {args._step_size:,} examples where one process would take "
+            f"{alone:,}. For the same update, give --global_batch_size {alone} and no gradient_accumulation_steps."
+        )
     if job.verifies:  # which writes nothing
         args.use_wandb, args.report_to, args.wandb_init_kwargs = False, None, None
         return _run(job)

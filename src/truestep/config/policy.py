@@ -8,7 +8,7 @@ from truestep.config import upstream
 from truestep.config.reference import SyncArguments
 from truestep.config.sampling import SamplingArguments
 from truestep.config.values import setting
-from truestep.distributed.launch import current_launch
+from truestep.distributed.launch import process_count
 
 OWN_SAMPLER = "pass the trainer a rollout_func that calls it"
 OF_THE_CORRECTION = tuple(f"vllm_importance_sampling_{name}" for name in ("correction", "mode", "clip_max", "clip_min"))
@@ -71,7 +71,7 @@ class PolicyArguments(SyncArguments, SamplingArguments):
 
     @property
     def _asked_generation_size(self) -> int:
-        at_a_time = self.per_device_train_batch_size * current_launch().size
+        at_a_time = self.per_device_train_batch_size * process_count()
         return self.generation_batch_size or at_a_time * (self.steps_per_generation or 0) or self._step_size
 
     @property
@@ -117,7 +117,7 @@ class PolicyArguments(SyncArguments, SamplingArguments):
     def _conflicts(self) -> Iterator[str]:
         yield from super()._conflicts()
         asked, step = self._asked_generation_size, self._step_size
-        at_a_time = self.per_device_train_batch_size * current_launch().size
+        at_a_time = self.per_device_train_batch_size * process_count()
         if self.steps_per_generation and asked != self.steps_per_generation * at_a_time:
             yield "Give either generation_batch_size or steps_per_generation, not both."
         elif asked % step and (step % asked or self.num_iterations > 1):

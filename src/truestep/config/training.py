@@ -10,7 +10,7 @@ from truestep.config import upstream
 from truestep.config.derived import DerivedProperties
 from truestep.config.optimizers import OF_ADAM, OPTIMIZERS, REFUSED, optimizer_conflicts
 from truestep.config.values import Field, setting
-from truestep.distributed.launch import current_launch, is_asked_by_accelerate
+from truestep.distributed.launch import current_launch, is_asked_by_accelerate, process_count
 from truestep.errors import InputError
 
 Interval = Literal["no", "steps", "epoch"]
@@ -175,7 +175,7 @@ class RunArguments(DerivedProperties):
 
     @property
     def _implied_step_size(self) -> int:
-        return self.per_device_train_batch_size * self.gradient_accumulation_steps * current_launch().size
+        return self.per_device_train_batch_size * self.gradient_accumulation_steps * process_count()
 
     @property
     def _shards(self) -> bool:
@@ -224,7 +224,7 @@ class RunArguments(DerivedProperties):
         if not self.logging_steps and (self.logging_strategy == "steps" or follows_logging):
             yield "logging_steps must be above 0 where logs or evaluations go by it."
         if self.gradient_accumulation_steps != 1 and (product := self._implied_step_size) != self._step_size:
-            processes = f" times {size} processes" if (size := current_launch().size) > 1 else ""
+            processes = f" times {size} processes" if (size := process_count()) > 1 else ""
             yield (
                 f"global_batch_size is {self.global_batch_size}, but per_device_train_batch_size times "
                 f"gradient_accumulation_steps{processes} is {product}. Leave gradient_accumulation_steps unset."

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     import torch
 
 _USE_FSDP = "Launch without it, and set fsdp=True to shard the model"
+_planned_counts: list[int] = []
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,21 @@ def current_launch() -> Launch:
     if _number("OMPI_COMM_WORLD_SIZE", 1) > 1:
         raise InputError("mpirun gives no address for the rendezvous. Use torchrun or srun, or set their variables.")
     return Launch()
+
+
+def process_count() -> int:
+    """Count the processes that share a step."""
+    return _planned_counts[-1] if _planned_counts else current_launch().size
+
+
+@contextmanager
+def planning_for(count: int) -> Iterator[None]:
+    """Have the settings read as in a job of `count` processes that has not been started."""
+    _planned_counts.append(count)
+    try:
+        yield
+    finally:
+        _planned_counts.pop()
 
 
 def unused_slurm_tasks() -> int:

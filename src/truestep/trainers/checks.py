@@ -13,6 +13,7 @@ from truestep.config.training import RunArguments
 from truestep.distributed.agreement import require_same
 from truestep.distributed.base import Processes
 from truestep.distributed.launch import current_launch, launch_refusals, unused_slurm_tasks
+from truestep.distributed.starting import gpu_count
 from truestep.errors import InputError, suggestion
 from truestep.tasks.sequences.causal_lm import ONLY_AN_ADAPTER
 from truestep.tracking.run_files import as_json
@@ -43,6 +44,11 @@ def launch_is_honoured(args: RunArguments) -> None:
         log.warning(
             f"SLURM has allotted {unused + 1} tasks, but only this process was started, so it trains alone. "
             "For several, put `srun` or `torchrun` before the command."
+        )
+    if current_launch().size == 1 and (gpus := gpu_count(use_cpu=args.use_cpu)) > 1:
+        log.info(
+            f"{gpus} GPUs are visible, and one is used. For all, give the command --nproc_per_node auto, or start a "
+            f"script with `torchrun --nproc_per_node {gpus}`."
         )
     if args._shards and current_launch().size == 1:
         log.info("fsdp has no effect: there is one process.")
