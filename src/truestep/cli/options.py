@@ -7,6 +7,7 @@ from truestep.cli.inspect import Inspect, method_of
 from truestep.cli.job import Job, ModelFlags
 from truestep.cli.methods import METHODS
 from truestep.cli.parser import ALIASES, build_parser, flags_of
+from truestep.cli.plan import Planning
 from truestep.cli.report import Report
 from truestep.cli.tools import TOOLS, Command
 from truestep.compat.datasets import DatasetMixtureConfig
@@ -28,8 +29,8 @@ def parse(arguments: Sequence[str]) -> Command:
     """Turn a command line into the command that it asks for, or raise an `InputError` with all its mistakes."""
     flags, unknown = build_parser().parse_known_args([_with_underscores(argument) for argument in arguments])
     given = vars(flags)
-    verifies = (command := given.pop("command")) == "verify"
-    command = given.pop("method") if verifies else command
+    verifies, plans = (command := given.pop("command")) == "verify", command == "plan"
+    command = given.pop("method") if verifies or plans else command
     for name in (
         "data",
         "eval_data",
@@ -37,10 +38,15 @@ def parse(arguments: Sequence[str]) -> Command:
     ):  # `inspect` reads DPO's list of losses, but the others take one name
         if isinstance(value := given.get(name), list) and len(value) == 1:
             given[name] = value[0]
-    problems = list(unknown_flags(unknown, [f"--{name}" for name in flags_of(command)], f"`truestep {command}`"))
+    known = [f"--{name}" for name in (*flags_of(command), *(declared_fields(Planning) if plans else ()))]
+    problems = list(unknown_flags(unknown, known, f"`truestep {'plan ' * plans}{command}`"))
     if command in METHODS:
+        own = attempt(problems, _taken, Planning, given) or {}
         values = _with_recipe(given, flags_of(command), problems)
-        return _job(command, values, problems, verifies, needs_rewards=METHODS[command].has_rewards)
+        if plans and values.get("nproc_per_node") == "auto" and own.get("device") not in (None, "cpu", "cuda"):
+            problems.append("nproc_per_node=auto counts the GPUs that are here. With --device, give a number.")
+        job = _job(command, values, problems, verifies, needs_rewards=METHODS[command].has_rewards)
+        return Planning(job, **own) if plans else job
     raise_all(problems)
     if command == "inspect":
         return _inspection(given)

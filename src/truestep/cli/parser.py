@@ -13,6 +13,7 @@ import truestep
 from truestep.cli.inspect import Inspect
 from truestep.cli.job import Job, ModelFlags
 from truestep.cli.methods import METHODS
+from truestep.cli.plan import Planning
 from truestep.cli.report import Report
 from truestep.cli.tools import TOOLS
 from truestep.compat.datasets import DatasetMixtureConfig
@@ -24,6 +25,7 @@ from truestep.errors import InputError
 
 _SUMMARIES = {
     **{name: method.summary for name, method in METHODS.items()},
+    "plan": "Say whether a run fits, how long it takes, and what to change. Trains nothing and writes no run.",
     "verify": "Compute one step whole and split, fast and plain, and print the differences. Trains and writes nothing.",
     "inspect": "Show exactly what a run would train: format, counts, lengths and examples. Loads no weights.",
     **{name: tool.summary for name, tool in TOOLS.items()},
@@ -89,7 +91,11 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="truestep", description=truestep.__doc__)
     parser.add_argument("--version", action="version", version=f"truestep {truestep.__version__}")
     commands = _add_commands(parser, "command", _SUMMARIES)
-    for name, command in (*commands.items(), *_add_commands(commands["verify"], "method", METHODS).items()):
+    plans, verifications = (_add_commands(commands[it], "method", METHODS) for it in ("plan", "verify"))
+    for command in plans.values():
+        command.description = _SUMMARIES["plan"]
+        _add_flags(command.add_argument_group("the plan"), declared_fields(Planning).values())
+    for name, command in (*commands.items(), *plans.items(), *verifications.items()):
         if name in METHODS:
             _add_training_flags(command, name)
     _add_inspect_flags(commands["inspect"])

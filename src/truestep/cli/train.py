@@ -53,20 +53,26 @@ def train(job: Job) -> int:
     return status
 
 
-def _run(job: Job) -> int:
+def trainer_arguments(job: Job) -> dict[str, Any]:
+    """Find the data, and gather what the trainer takes besides the model and the settings."""
     train_rows, eval_rows = read_inputs(job)
     for note in _notes_on_unused(job, evaluates=eval_rows is not None):
         log.info(note)
-    trainer_class: Callable[..., Any] = METHODS[job.command].trainer
     models = _adapter_arguments(job) | ({"ref_model": job.ref_model} if job.ref_model else {})
     models |= {"reward_funcs": job.rewards} if job.rewards else {}
-    trainer = trainer_class(job.model, args=job.settings, train_dataset=train_rows, eval_dataset=eval_rows, **models)
+    return {"train_dataset": train_rows, "eval_dataset": eval_rows, **models}
+
+
+def _run(job: Job) -> int:
+    trainer_class: Callable[..., Any] = METHODS[job.command].trainer
+    trainer = trainer_class(job.model, args=job.settings, **(arguments := trainer_arguments(job)))
     if job.verifies:
         return int(not all(row["same"] for row in trainer.verify()))
     trainer.train()
     trainer.save_model(_internal_call=True)  # before an evaluation can fail
     evaluated_steps = {row["step"] for row in trainer.state.log_history if "eval_loss" in row}
-    if eval_rows and (trainer.state.global_step not in evaluated_steps or job.settings.load_best_model_at_end):
+    is_due = trainer.state.global_step not in evaluated_steps or job.settings.load_best_model_at_end
+    if arguments["eval_dataset"] and is_due:
         trainer.evaluate()
     names = [it.path for it in job.mixture.datasets or () if not it.data_files] or job.data
     datasets = [it for it in ([names] if isinstance(names, str) else names) if is_hub_name(it)]

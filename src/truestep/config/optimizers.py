@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from truestep.distributed.launch import process_count
 from truestep.errors import InputError, attempt
 
 if TYPE_CHECKING:
@@ -84,7 +85,7 @@ def optimizer_conflicts(args: "RunArguments") -> Iterator[str]:
     kind, optim, problems = OPTIMIZERS[args.optim], f"optim={args.optim!r}", list[str]()
     attempt(problems, optim_options, args.optim_args)
     yield from problems
-    if args._is_sharded and args.optim not in _OF_SHARDS:
+    if args._shards and process_count() > 1 and args.optim not in _OF_SHARDS:
         yield f"{optim} cannot update weights that fsdp has sharded. Use 'adamw_torch', or unset fsdp."
     if kind.low_rank and not args.optim_target_modules:
         yield f"{optim} needs optim_target_modules, such as `all-linear`."

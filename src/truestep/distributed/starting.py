@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from subprocess import Popen
 from typing import Any
@@ -88,7 +88,7 @@ def start(arguments: Sequence[str], count: int, *, use_cpu: bool) -> int:
             "truestep", sys.executable, dict.fromkeys(variables, command), variables, DefaultLogsSpecs(os.devnull)
         )
         ranks = [it.proc for it in context.subprocess_handlers.values()]
-        with _passing_on(handlers, ranks):
+        with closing(context), _passing_on(handlers, ranks):
             return _status_of(ranks)
 
 

@@ -88,14 +88,14 @@ def saved_bytes(model: nn.Module, objective: Objective, batches: list[MicroBatch
         keeping_buffers(model),
         isolated(device),
         torch.enable_grad(),
-        _saved_storages(model) as sizes,
+        saved_storages(model) as sizes,
     ):
         accumulate(objective, batches, for_trials(model), lambda _: None)
     return sum(sizes.values())
 
 
 @contextmanager
-def _saved_storages(model: nn.Module) -> Iterator[dict[object, int]]:
+def saved_storages(model: nn.Module) -> Iterator[dict[object, int]]:
     """Yield the size of each storage that autograd saves. Holding them keeps their addresses apart."""
     weights = {local(it).untyped_storage() for it in (*model.parameters(), *model.buffers())}
     sizes: dict[object, int] = {}

@@ -3,7 +3,7 @@
 import logging
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
@@ -77,6 +77,11 @@ class ModelSource:
         self.has_two_classes = not (self.is_loaded or self._is_a_classifier) and classes.has_two_classes(self.config)
         self.is_whole = self.has_two_classes and not (self.adapter and self._fits_the_language_model(self.adapter))
         """Whether it is loaded with its vision tower, in a family that has a class without one too."""
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        """What `from_pretrained` is given."""
+        return self._options
 
     @property
     def revision(self) -> str | None:

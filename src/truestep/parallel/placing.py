@@ -148,7 +148,11 @@ def buffer_bytes(model: nn.Module, processes: Processes, tables: set[nn.Paramete
     if not shards_of(model):  # autograd makes a weight's gradient before it adds it; DDP's buckets hold all again
         trained = [local(it).nbytes for it in model.parameters() if it.requires_grad]
         return 2 * max(trained, default=0) + sum(trained) * (processes.size > 1)
-    # FSDP holds the root and two blocks whole: each with a buffer to gather into, and gradients to reduce.
+    return gathered_bytes(model, tables, layers)
+
+
+def gathered_bytes(model: nn.Module, tables: set[nn.Parameter], layers: int) -> float:
+    """FSDP holds the root and two blocks whole: each with a buffer to gather into, and gradients to reduce."""
     sizes = {it: it.numel() * (12 if it.requires_grad else 2 * it.element_size()) for it in model.parameters()}
     root = sum(sizes[it] for it in tables)
     return root + 2 * (sum(sizes.values()) - root) / layers

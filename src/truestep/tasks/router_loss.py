@@ -63,13 +63,9 @@ def router_loss_of(
 
     Without `by_default` it must be asked for, by a coefficient or by the config's `output_router_logits`.
     """
-    config = model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
-    own = getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", None)) or 0.0
-    if getattr(config, "num_local_experts", None) == 0:  # as in Granite's dense hybrids, which keep a coefficient
-        own = 0.0
-    adds_its_own = own and getattr(config, "output_router_logits", False)
-    if not (adds_its_own or coefficient or (by_default and own and coefficient is None)):
+    if not asks_for_router_loss(model, coefficient, by_default=by_default):
         return None
+    config, own = _config_and_coefficient(model)
     weight = own if coefficient is None else coefficient
     router_loss = RouterLoss(weight, own, getattr(config, "num_experts_per_tok", 0))
     if hasattr(config, "output_router_logits") and _matches_on_one_sequence(router_loss, model, device):
@@ -78,6 +74,19 @@ def router_loss_of(
         raise InputError(f"router_aux_loss_coef is set, but {type(model).__name__} has no balancing loss to weight.")
     log.warning(f"{type(model).__name__} has no balancing loss of the usual form, so truestep adds none.")
     return None
+
+
+def asks_for_router_loss(model: PreTrainedModel, coefficient: float | None, *, by_default: bool) -> bool:
+    config, own = _config_and_coefficient(model)
+    adds_its_own = own and getattr(config, "output_router_logits", False)
+    return bool(adds_its_own or coefficient or (by_default and own and coefficient is None))
+
+
+def _config_and_coefficient(model: PreTrainedModel) -> tuple[Any, float]:
+    config = model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
+    own = getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", None)) or 0.0
+    # Granite's dense hybrids keep a coefficient.
+    return config, 0.0 if getattr(config, "num_local_experts", None) == 0 else own
 
 
 def _matches_on_one_sequence(router_loss: RouterLoss, model: PreTrainedModel, device: torch.device) -> bool:

@@ -37,7 +37,7 @@ from truestep.errors import InputError, one_line
 from truestep.models.generation import align_special_tokens, restore_cache
 from truestep.models.modes import overriding
 from truestep.models.noise import embeddings_of
-from truestep.models.precision import choose_precision
+from truestep.models.precision import Precision, choose_precision
 from truestep.parallel.placing import between_steps
 from truestep.publishing.card import card_text
 from truestep.publishing.publisher import Publisher
@@ -107,7 +107,7 @@ class BaseTrainer(Datasets, Saving, OptimizerMethods, Search):
             lambda: not self._default_callbacks.prints,
         )
         self._begin_state(TrainerState())
-        self._context = Context(self, self._processes, choose_precision(args), self._display, self._callbacks)
+        self._context = Context(self, self._processes, self._choose_precision(), self._display, self._callbacks)
         self._groups = GroupLog(self)
         self._context.show_groups = self._groups.take
         self._publisher = Publisher(
@@ -130,10 +130,17 @@ class BaseTrainer(Datasets, Saving, OptimizerMethods, Search):
             self._check_evaluation()
             if is_usual:
                 self._schedule(self._task.sampler(self._task.train_set))
+        self._set_up()
+
+    def _choose_precision(self) -> Precision:
+        return choose_precision(self.args)
+
+    def _set_up(self) -> None:
+        """Load the weights. A plan for a run stops before this."""
         self._task.set_up()
-        if args.sample_prompts:
+        if self.args.sample_prompts:
             check_can_answer(self.model, self.processing_class)
-        if args.neftune_noise_alpha:
+        if self.args.neftune_noise_alpha:
             embeddings_of(self.model)
         self._callbacks.emit("on_init_end")
 

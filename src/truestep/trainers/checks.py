@@ -12,7 +12,7 @@ from truestep.config.base import own_values
 from truestep.config.training import RunArguments
 from truestep.distributed.agreement import require_same
 from truestep.distributed.base import Processes
-from truestep.distributed.launch import current_launch, launch_refusals, unused_slurm_tasks
+from truestep.distributed.launch import launch_refusals, process_count, unused_slurm_tasks
 from truestep.distributed.starting import gpu_count
 from truestep.errors import InputError, suggestion
 from truestep.tasks.sequences.causal_lm import ONLY_AN_ADAPTER
@@ -45,12 +45,12 @@ def launch_is_honoured(args: RunArguments) -> None:
             f"SLURM has allotted {unused + 1} tasks, but only this process was started, so it trains alone. "
             "For several, put `srun` or `torchrun` before the command."
         )
-    if current_launch().size == 1 and (gpus := gpu_count(use_cpu=args.use_cpu)) > 1:
+    if process_count() == 1 and (gpus := gpu_count(use_cpu=args.use_cpu)) > 1:
         log.info(
             f"{gpus} GPUs are visible, and one is used. For all, give the command --nproc_per_node auto, or start a "
             f"script with `torchrun --nproc_per_node {gpus}`."
         )
-    if args._shards and current_launch().size == 1:
+    if args._shards and process_count() == 1:
         log.info("fsdp has no effect: there is one process.")
     launchers = {
         "ACCELERATE_MIXED_PRECISION": ("no", "bf16" if args.bf16 else "fp16" if args.fp16 else "no"),

@@ -15,6 +15,7 @@ from truestep.config.grpo import GRPOConfig
 from truestep.data.sets import ExampleSet
 from truestep.distributed.agreement import digest, require_same
 from truestep.errors import CollectError, InputError
+from truestep.models.loading import ModelSource
 from truestep.parallel.placing import needs_all_ranks
 from truestep.randomness import random_state, seeded
 from truestep.rollout.records import Attempt, Judged
@@ -66,6 +67,10 @@ class Rewards:
         self._drawing: set[int] = set()
         """The functions that draw from the global random generators, and so are given the whole batch."""
         self._warned: set[str] = set()
+
+    @property
+    def model_sources(self) -> list[ModelSource]:
+        return [it._source for it in self._judges if isinstance(it, RewardModel)]
 
     def expect(self, examples: ExampleSet, name: str, *, may_gain_columns: bool = False) -> None:
         """Note a dataset's columns, and check that the functions need no others, unless a `rollout_func` adds some."""

@@ -1,0 +1,1 @@
+"""What a run would take in steps, tokens, memory and time, worked out before it is started."""

@@ -1,0 +1,132 @@
+"""What to change for a run that does not fit. Each change is estimated in turn, and kept only if it is enough."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from truestep.compat.model_config import quantization_config
+from truestep.config.lora import LoraSettings
+from truestep.distributed.launch import planning_for
+from truestep.errors import InputError
+from truestep.models.adapters import peft
+from truestep.planning.estimate import Estimate
+
+_MOST_EXAMPLES = 2000
+_MOST_PROCESSES, _SHORTEST = 8, 256
+
+
+@dataclass(frozen=True)
+class Advice:
+    change: str
+    flags: str
+    """To add to the command."""
+    peak_bytes: int
+
+
+class _Change(NamedTuple):
+    name: str
+    flags: str
+    settings: dict[str, Any]
+
+    def with_also(self, other: "_Change") -> "_Change":
+        return _Change(f"{self.name}, and {other.name}", f"{self.flags} {other.flags}", self.settings | other.settings)
+
+
+def advice_for(estimate: Estimate) -> list[Advice]:
+    """List the changes that each make the run fit: first those that leave its result alone.
+
+    Two kinds are joined only if no single one is enough.
+    """
+    with _quietly():
+        ladders = [list(it(estimate)) for it in (_checkpointing, _budgets, _shards, _optimizer, _adapters, _lengths)]
+        if found := [it for ladder in ladders if (it := _first_that_fits(estimate, ladder))]:
+            return found
+        checkpointing, _, shards, _, adapters, lengths = ladders
+        pairs = [(adapters[:1], shards), (adapters[-1:], checkpointing), (adapters[-1:], lengths)]
+        joined = ([one.with_also(other) for one in first for other in second] for first, second in pairs)
+        return [it for ladder in joined if (it := _first_that_fits(estimate, ladder))]
+
+
+def _first_that_fits(estimate: Estimate, ladder: Iterable[_Change]) -> Advice | None:
+    for change in ladder:
+        setup = estimate.setup.changed(**change.settings)
+        with suppress(InputError), planning_for(setup.processes):  # a change that the run would refuse
+            changed = replace(estimate, setup=setup, most_examples=_MOST_EXAMPLES, trainer=None, found=None)
+            if changed.fits:
+                return Advice(change.name, change.flags, changed.peak_bytes)
+    return None
+
+
+def _checkpointing(estimate: Estimate) -> Iterator[_Change]:
+    if not estimate.is_checkpointing and getattr(estimate.policy.model, "supports_gradient_checkpointing", False):
+        names = ("gradient_checkpointing", "activation_checkpointing")
+        settings = {it: True for it in names if getattr(estimate.args, it) is False} or {names[0]: True}
+        yield _Change("activation checkpointing", " ".join(f"--{it}" for it in settings), settings)
+
+
+def _budgets(estimate: Estimate) -> Iterator[_Change]:
+    largest = max(it.size for it in estimate.counts.largest.values())
+    for tokens in _halves(largest):
+        yield _Change(
+            "smaller micro-batches", f"--max_tokens_per_micro_batch {tokens}", {"max_tokens_per_micro_batch": tokens}
+        )
+
+
+def _shards(estimate: Estimate) -> Iterator[_Change]:
+    """More processes on one CPU would only share its memory."""
+    setup = estimate.setup
+    for count in () if estimate.device.is_cpu else sorted({2, 4, _MOST_PROCESSES, setup.processes}):
+        if count >= setup.processes and count > setup.shards:
+            flags = f"--fsdp --nproc_per_node {count} --global_batch_size {setup.step_size}"
+            flags += " --gradient_accumulation_steps 1" * (setup.args.gradient_accumulation_steps != 1)
+            sizes = {"global_batch_size": setup.step_size, "gradient_accumulation_steps": 1}
+            yield _Change(f"sharding over {count} GPUs", flags, sizes | {"fsdp": True, "processes": count})
+
+
+def _optimizer(estimate: Estimate) -> Iterator[_Change]:
+    if estimate.args.optim in ("adamw_torch_fused", "adamw_torch"):
+        yield _Change("an 8-bit optimizer", "--optim adamw_8bit", {"optim": "adamw_8bit"})
+
+
+def _adapters(estimate: Estimate) -> Iterator[_Change]:
+    lora, in_4_bits = LoraSettings(), LoraSettings(load_in_4bit=True)
+    quantised = {"quantization_config": quantization_config(in_4_bits, "bfloat16" if estimate.args.bf16 else None)}
+    change = _Change("4-bit weights", "--load_in_4bit", quantised)
+    if not hasattr(estimate.policy.model, "peft_config"):
+        try:
+            adapter = {"peft_config": peft().LoraConfig(**lora._lora_options(changed_only=False))}
+        except InputError:  # it is not installed
+            return
+        yield _Change("LoRA", "--use_peft", adapter)
+        change = _Change("LoRA on 4-bit weights", "--use_peft --load_in_4bit", adapter | quantised)
+    if not estimate.policy.quantised_bytes:
+        yield change
+
+
+def _lengths(estimate: Estimate) -> Iterator[_Change]:
+    name, longest = "max_completion_length", estimate.steps.new_tokens
+    if not longest:
+        name, longest = (
+            "max_length",
+            max(len(it) for batch in estimate.counts.largest.values() for it in batch.sequences),
+        )
+    for tokens in _halves(longest):
+        yield _Change("shorter sequences", f"--{name} {tokens}", {name: tokens})
+
+
+def _halves(tokens: int) -> list[int]:
+    """List the powers of two below a number, from the greatest."""
+    return [it for bits in reversed(range((tokens - 1).bit_length())) if (it := 1 << bits) >= _SHORTEST]
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Each trainer would describe the data again."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,149 @@
+"""Models on the meta device, built from their configs: what their weights take, and what a pass keeps."""
+
+import copy
+import logging
+import sys
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from truestep.engine.footprint import Growth, saved_storages
+from truestep.errors import explaining, one_line
+from truestep.models import classes, classifiers
+from truestep.models.adapters import peft, with_adapter
+from truestep.models.frozen import frozen_weights
+from truestep.models.loading import ModelSource
+from truestep.models.modes import in_mode, overriding
+from truestep.models.parts import ends_of, head_of
+from truestep.models.precision import Precision
+from truestep.scoring.attention import kernel_for_trees
+from truestep.scoring.fusing import find_fused_layers, using_fused_layers
+from truestep.scoring.layouts import lay_out
+from truestep.scoring.planner import Planner
+from truestep.scoring.scorer import attention_for, head_input
+
+log = logging.getLogger(__name__)
+
+META = torch.device("meta")
+_LENGTHS = (128, 256, 512)
+_SCALES_OF_4_BITS, _NESTED_SCALES = 4 / 64, 1 / 64  # bytes a weight, for blocks of 64
+
+
+@dataclass(frozen=True, eq=False)
+class Skeleton:
+    model: PreTrainedModel
+    """With the types that its weights would be held in, unless they are quantised."""
+    precision: Precision
+    quantised_bytes: float | None
+    """What one weight of a quantised layer takes."""
+
+    @cached_property
+    def weight_bytes(self) -> float:
+        packed = self._packed if self.quantised_bytes else ()
+        sizes = (self.quantised_bytes if it in packed else it.element_size() for it in self.model.parameters())
+        return sum(it.numel() * (size or 0) for it, size in zip(self.model.parameters(), sizes, strict=True))
+
+    @cached_property
+    def _packed(self) -> set[torch.Tensor]:
+        ends = {it for end in (*ends_of(self.model), head_of(self.model)) if end for it in end.parameters()}
+        layers = (it for it in self.model.modules() if isinstance(it, nn.Linear | Conv1D))
+        return {it.weight for it in layers if not it.weight.requires_grad} - ends
+
+    @cached_property
+    def config(self) -> Any:
+        return self.model.config.get_text_config()
+
+    @property
+    def item_size(self) -> int:
+        """The bytes of a number in a product."""
+        return (self.precision.autocast_dtype or self._embeddings.dtype).itemsize
+
+    @property
+    def state_bytes(self) -> int:
+        """The bytes of a token's state between two layers, which autocast leaves in the embeddings' type."""
+        return self.config.hidden_size * self._embeddings.element_size()
+
+    @property
+    def _embeddings(self) -> nn.Parameter:
+        return next(self.model.get_input_embeddings().parameters())
+
+    @cached_property
+    def growth(self) -> Growth | None:
+        """Measure what a GPU's pass over one sequence keeps, or give None if the family's code needs values.
+
+        The meta device has no autocast, so a copy in bf16 runs, and its bytes are scaled to the run's types.
+        """
+        try:
+            model = copy.deepcopy(self.model).to(torch.bfloat16)
+            constant, linear, quadratic = Growth.through(_saved_bytes(model))
+        except Exception as error:  # a family's own code
+            log.debug(f"{type(self.model).__name__} does not run on the meta device: {one_line(error)}")
+            return None
+        scale, wider = self.item_size / 2, self.state_bytes - self.config.hidden_size * self.item_size
+        norms = 2 * getattr(self.config, "num_hidden_layers", 1) + 1  # each keeps a state as it is
+        return Growth(scale * constant, scale * linear + norms * wider, scale * quadratic)
+
+
+def skeleton_of(source: ModelSource, precision: Precision, peft_config: Any = None, *, is_trained: bool) -> Skeleton:
+    """Build the model that `source` would load, with its stored adapter or a new one."""
+    config, options = copy.deepcopy(source.config), source.options
+    loader = classes.language_model_class(config, is_whole=source.is_whole)
+    if source.as_classifier:
+        loader, config.num_labels = transformers.AutoModelForSequenceClassification, 1
+        config.pad_token_id = getattr(config, "pad_token_id", None) or 0
+    elif source.has_two_classes and not source.is_whole:
+        config = config.get_text_config()
+    dtype = (config.dtype or torch.float32) if options["dtype"] in ("auto", None) else options["dtype"]
+    with explaining(f"{source.name!r} cannot be built from its config"), META:
+        model = loader.from_config(config, dtype=dtype, trust_remote_code=options["trust_remote_code"])
+    if source.adapter:
+        peft_config = peft().get_peft_config(source.adapter.config | {"inference_mode": False})
+    if peft_config := copy.deepcopy(peft_config):
+        if hasattr(peft_config, "init_lora_weights"):
+            peft_config.init_lora_weights = True  # other ways read the weights
+        with META:
+            model = with_adapter(
+                model, classifiers.for_a_classifier(peft_config, model) if source.as_classifier else peft_config
+            )
+    if not is_trained:
+        model.requires_grad_(False)
+    if precision.autocast_dtype == torch.bfloat16 and source.may_be_rounded and (peft_config or not is_trained):
+        for weight in frozen_weights(model, among=dict(model.named_parameters(remove_duplicate=False))):
+            weight.data = weight.data.bfloat16()
+    quantisation = options.get("quantization_config") or getattr(config, "quantization_config", None)
+    return Skeleton(model, precision, _quantised_bytes(quantisation) if quantisation else None)
+
+
+def _quantised_bytes(quantisation: Any) -> float:
+    given = quantisation if isinstance(quantisation, dict) else quantisation.to_dict()
+    if given.get("load_in_4bit"):
+        return 0.5 + (_NESTED_SCALES if given.get("bnb_4bit_use_double_quant") else _SCALES_OF_4_BITS)
+    return (given.get("bits") or 8) / 8
+
+
+def _saved_bytes(model: PreTrainedModel) -> dict[int, int]:
+    planner = Planner("tree", attention=kernel_for_trees("sdpa", META), packing="pattern")
+    fused, head, sizes = find_fused_layers(model), head_of(model) or nn.Identity(), {}
+    # Rotary positions turn autocast off, which some versions of transformers cannot do on this device.
+    files = {sys.modules.get(type(it).__module__) for it in model.modules()}
+    unset = [(it, "maybe_autocast", lambda *_, **__: nullcontext()) for it in files if hasattr(it, "maybe_autocast")]
+    with (
+        overriding(unset),
+        in_mode(model, training=True),
+        using_fused_layers(fused),
+        attention_for(model, "tree", planner),
+    ):
+        for length in _LENGTHS:
+            inputs = lay_out([np.arange(length, dtype=np.int32)], "tree", META, planner.attention).model_inputs
+            with torch.enable_grad(), saved_storages(model) as saved:
+                head_input(model, head, inputs)
+            sizes[length] = sum(saved.values())
+    return sizes
