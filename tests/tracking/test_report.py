@@ -2,8 +2,11 @@
 
 import json
 import os
+import re
+from itertools import combinations
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from transformers import TrainerCallback
@@ -70,16 +73,61 @@ def test_each_method_has_charts_of_its_own(build, titles):
 
 
 def test_two_runs_are_overlaid_with_the_settings_that_differ():
-    for name, beta in {"a": 0.1, "b": 0.4}.items():
-        dpo(beta=beta)
+    for name, beta in {"a": 0.1, "b": 0.10001}.items():
+        dpo(beta=beta, run_name=name)
         os.rename("out", name)
     with open("b/metrics.jsonl", "a") as file:
         file.write('{"loss": 0.')  # as a kill leaves it
     assert main(["report", "a", "b"]) == 0
     with opened("report.html") as page:
-        legend = page.locator(".card:has(canvas)").first.locator(".u-label").all_text_contents()
-        assert legend == ["step", "a, train", "a, eval", "b, train", "b, eval"]
-        assert page.locator(".chosen tr").all_text_contents() == ["ab", "beta0.10.4"]
+        cards = page.locator(".card:has(canvas)")
+        assert cards.locator("h3").all_text_contents()[:2] == ["Loss", "Loss, eval"]
+        assert cards.nth(1).locator(".u-label").all_text_contents() == ["step", "a", "b"]
+        assert page.locator(".chosen tr").all_text_contents() == ["ab", "beta0.10.10001"]
+        assert page.locator("h2").first.text_content() == "Settings that differ"
+
+
+# How linear RGB looks with all cones, and without each kind (Machado, Oliveira and Fernandes, 2009).
+VISIONS = [
+    np.eye(3),
+    [[0.152286, 1.052583, -0.204868], [0.114503, 0.786281, 0.099216], [-0.003882, -0.048116, 1.051998]],
+    [[0.367322, 0.860646, -0.227968], [0.280085, 0.672501, 0.047413], [-0.01182, 0.04294, 0.968881]],
+    [[1.255528, -0.076749, -0.178779], [-0.078411, 0.930809, 0.147602], [0.004733, 0.691367, 0.3039]],
+]
+TO_XYZ = np.array([[0.4124, 0.3576, 0.1805], [0.2126, 0.7152, 0.0722], [0.0193, 0.1192, 0.9505]])
+
+
+def xyz(colour):
+    rgb = np.array(re.findall(r"\d+", colour), dtype=float) / 255
+    linear = np.where(rgb > 0.04045, ((rgb + 0.055) / 1.055) ** 2.4, rgb / 12.92)
+    return np.clip(np.array(VISIONS) @ linear, 0, 1) @ TO_XYZ.T / TO_XYZ.sum(1)
+
+
+def lab(colour):
+    x, y, z = np.where((it := xyz(colour)) > 0.008856, np.cbrt(it), 7.787 * it + 16 / 116).T
+    return np.stack([116 * y - 16, 500 * (x - y), 200 * (y - z)], axis=1)
+
+
+@pytest.mark.slow
+def test_any_two_of_many_runs_differ_in_their_dashes_or_in_colour_to_every_kind_of_eye():
+    for number in range(24):
+        (folder := Path(f"run-{number}")).mkdir()
+        (folder / "run.json").write_text('{"settings": {}}')
+        (folder / "metrics.jsonl").write_text(json.dumps({"step": 1, "loss": number}))
+    assert main(["report", *(f"run-{number}" for number in range(24))]) == 0
+    with opened("report.html") as page:
+        for scheme in ("light", "dark"):
+            page.emulate_media(color_scheme=scheme)
+            card = page.locator(".card:has(canvas)")
+            behind = xyz(card.evaluate("it => getComputedStyle(it).backgroundColor"))[0, 1]
+            read = "all => all.map(it => getComputedStyle(it)).map(it => [it.stroke, it.strokeDasharray])"
+            looks = card.locator(".swatch path").evaluate_all(read)
+            assert len(looks) == 24
+            for (one, dashes), (other, other_dashes) in combinations(looks, 2):
+                assert dashes != other_dashes or np.linalg.norm(lab(one) - lab(other), axis=1).min() > 25
+            for colour, _ in looks:
+                darker, lighter = sorted([behind + 0.05, xyz(colour)[0, 1] + 0.05])
+                assert lighter / darker >= 3
 
 
 def test_the_report_is_refreshed_as_the_run_goes_and_the_log_has_what_was_said():
