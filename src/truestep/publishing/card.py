@@ -15,6 +15,7 @@ from transformers import TrainerState
 from truestep.config.base import changed_names, declared_fields
 from truestep.config.training import RunArguments
 from truestep.config.values import choices_of, kind_of
+from truestep.tracking.results import results
 from truestep.tracking.run_files import versions
 from truestep.tracking.secrets import hidden
 
@@ -26,7 +27,7 @@ _NOT_ABOUT_THE_MODEL = re.compile(
     r"(hub|push|log|logging|save|do|disable_tqdm|use_wandb|overwrite|resume|ddp)(_|$)|.*_to_print$"
 )
 _A_RESULT = re.compile(r"eval_|test_|train_loss|reward$|rewards/.*/mean$")
-_NOT_A_RESULT = re.compile(r"runtime$|_per_second$|^(step|epoch)$|num_tokens$")
+_NOT_A_RESULT = re.compile(r"(runtime|_per_second|num_tokens)( \(|$)")
 _PATH = re.compile(r"^[/.~]|://|\\|/.*/|\.(jsonl?|[ct]sv|xlsx|parquet|txt|gz)$", re.IGNORECASE)
 _OF_AN_ADAPTER = ("peft_type", "r", "lora_alpha", "lora_dropout")
 
@@ -126,16 +127,10 @@ def _settings(args: RunArguments) -> dict[str, str]:
 
 
 def _results(history: Sequence[Mapping[str, Any]], best_step: int | None) -> dict[str, str]:
-    """Return each metric's latest value and step, but none of weights that were given up for the best step's."""
-    end = max((place for place, row in enumerate(history) if "train_loss" in row), default=0)
-    if best_step:
-        history = [row for place, row in enumerate(history) if place >= end or row.get("step") == best_step]
     return {
-        name: f"{_figure(value)} at step {row.get('step')}"
-        for row in history
-        for name, value in row.items()
+        name: f"{_figure(value)} at step {step}"
+        for name, (value, step) in results(history, best_step).items()
         if _A_RESULT.match(str(name)) and not _NOT_A_RESULT.search(name)
-        if isinstance(value, int | float)
     }
 
 

@@ -23,6 +23,8 @@ def printable(text: str) -> str:
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "is_on_show", False):  # in a notebook's table, so only `train.log` needs it
+            return
         label = Text("warning: ", style="yellow") if record.levelno >= logging.WARNING else Text()
         console.print(Text.assemble(label, printable(record.getMessage())), soft_wrap=True)
 

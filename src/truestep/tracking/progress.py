@@ -1,4 +1,4 @@
-"""Progress: a bar on a terminal, plain lines anywhere else."""
+"""Progress: a bar on a terminal, a bar and a table in a notebook, plain lines anywhere else."""
 
 import logging
 import re
@@ -6,11 +6,14 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from transformers import logging as transformers_logging
 
 from truestep.tracking.console import console
+from truestep.tracking.notebook import Board, is_in_a_notebook
+from truestep.tracking.results import named_apart
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +29,7 @@ class Display:
 
     def __init__(self, is_plain: Callable[[], bool] = bool, is_silent: Callable[[], bool] = bool) -> None:
         self._is_plain, self.is_silent = is_plain, is_silent
+        self._board: Board | None = None
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=24),
@@ -38,13 +42,34 @@ class Display:
 
     @property
     def has_bars(self) -> bool:
-        # Notebooks and CI services set FORCE_COLOR, but would keep every frame of a bar.
+        # CI services set FORCE_COLOR, but would keep every frame of a bar.
         is_a_terminal = console.is_terminal and console.file.isatty() and not console.is_dumb_terminal
-        return is_a_terminal and not (self._is_plain() or self.is_silent())
+        return (is_a_terminal or is_in_a_notebook()) and not (self._is_plain() or self.is_silent())
+
+    @contextmanager
+    def as_one_output(self) -> Iterator[None]:
+        """In a notebook, give the bars and the rows of a block one output, unless an outer block has."""
+        if self._board or not (is_in_a_notebook() and self.has_bars):
+            yield
+            return
+        self._board = board = Board()
+        try:
+            yield
+        finally:
+            self._board = None
+            board.flush()
 
     @contextmanager
     def bar(self, description: str, total: int | None) -> Iterator[Callable[..., None]]:
         """Show a bar, and yield its `advance(amount, status="")`."""
+        is_outermost = self._board is None
+        with self.as_one_output():
+            board = self._board
+            with board.bar(description, total, stays=is_outermost) if board else self._rich(description, total) as it:
+                yield it
+
+    @contextmanager
+    def _rich(self, description: str, total: int | None) -> Iterator[Callable[..., None]]:
         task = self._bars.add_task(description, total=total, status="")
         if self.has_bars:
             self._bars.start()
@@ -71,11 +96,24 @@ class Display:
         with self.bar(description, total) as advance_bar:
             yield advance
 
+    def show_row(self, row: Mapping[str, Any]) -> None:
+        """Show the figures that people watch; `metrics.jsonl` has them all."""
+        watched = {name: it for name, it in row.items() if name == "step" or not _LEFT_TO_THE_FILE.search(name)}
+        shown = {name: it for name, it in named_apart(watched).items() if isinstance(it, int | float)}
+        step = row["step"]
+        del shown["step"]
+        if self._board:
+            self._board.add_row(step, shown)
+        names = sorted(shown, key=lambda it: not (it.endswith("reward") and f"{it}_std" in row))  # a policy's first
+        line = "  ".join([f"step {step}", *(f"{name} {shown[name]:.4g}" for name in names)])
+        log.info(line, extra={"is_on_show": self._board is not None})
+
     @contextmanager
     def tidy(self) -> Iterator[None]:
         """Hide transformers' own bars where they would garble a log file or our bar."""
+        is_in_the_way = not self.has_bars or self._bars.tasks or is_in_a_notebook()
         with ExitStack() as restore:
-            if transformers_logging.is_progress_bar_enabled() and (not self.has_bars or self._bars.tasks):
+            if transformers_logging.is_progress_bar_enabled() and is_in_the_way:
                 transformers_logging.disable_progress_bar()
                 restore.callback(transformers_logging.enable_progress_bar)
             yield
@@ -114,10 +152,3 @@ class TrainingProgress:
         (then, before), now, amount = self._at_last_speed, time.perf_counter(), self._tokens or self._examples
         self._at_last_speed = now, amount
         return {f"{'tokens' if self._tokens else 'examples'}_per_second": (amount - before) / (now - then)}
-
-
-def show_row(row: Mapping[str, object]) -> None:
-    """Log the figures that people watch; `metrics.jsonl` has them all."""
-    shown = {name: it for name, it in row.items() if isinstance(it, int | float) and not _LEFT_TO_THE_FILE.search(name)}
-    names = sorted(shown, key=lambda name: not (name.endswith("reward") and f"{name}_std" in row))  # a policy's first
-    log.info("  ".join([f"step {row['step']}", *(f"{name} {shown[name]:.4g}" for name in names)]))

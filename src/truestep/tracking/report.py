@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from truestep.errors import InputError
+from truestep.tracking.results import by_weights, results
 from truestep.urls import without_passwords
 
 _MOST_POINTS = 2000  # in a line; a chart has no more pixels
@@ -73,14 +74,16 @@ def read_record(folder: Path) -> dict[str, Any]:
 def _run(folder: Path) -> dict[str, Any]:
     record, notes = read_record(folder), read_lines(folder / "notes.jsonl")
     lines: dict[str, dict[int, float]] = {}
-    for row in read_lines(folder / "metrics.jsonl") + notes:
+    history, kept = read_lines(folder / "metrics.jsonl"), record.get("kept_step")
+    for row in by_weights(history, kept) + list(notes):
         for name, value in row.items():
             if name != "step" and isinstance(value, int | float):
-                # A second evaluation at one step is of something else, such as the best model.
+                # An older run does not say that a second evaluation at one step was of other weights or data.
                 lines.setdefault(name, {}).setdefault(row["step"], value)
     return {
         "name": str(record["settings"].get("run_name") or folder.resolve().name),
         "record": record,
+        "results": results(history, kept),
         "lines": {name: _thinned(sorted(points.items())) for name, points in lines.items()},
         "samples": list({note["step"]: note for note in notes if "samples" in note}.values()),
         "groups": sorted(read_lines(folder / "groups.jsonl"), key=lambda it: (it["step"], not it.get("is_training"))),

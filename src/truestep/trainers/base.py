@@ -44,7 +44,8 @@ from truestep.publishing.publisher import Publisher
 from truestep.randomness import seeded
 from truestep.tasks.base import Context, Task
 from truestep.tracking.console import show_messages
-from truestep.tracking.progress import Display, show_row
+from truestep.tracking.progress import Display
+from truestep.tracking.results import OTHER_DATA
 from truestep.tracking.run_files import plain
 from truestep.tracking.session import Session
 from truestep.trainers import checks
@@ -223,19 +224,23 @@ class BaseTrainer(Datasets, Saving, OptimizerMethods, Search):
         self._open_trackers()
         self._answer_sample_prompts()
         everything: dict[str, Any] = {}
-        for name, (given, examples) in chosen.items():
-            prefix = f"{metric_key_prefix}_{name}" if name else metric_key_prefix
-            if examples is None:
-                loader = self.get_eval_dataloader(given)
-                metrics = self._through_the_loop(loader, "Evaluation", ignore_keys, prefix, generation).metrics
-            else:
-                self._show_callbacks("eval_dataloader", partial(self.get_eval_dataloader, given))
-                figures = self._task.evaluate(examples, ignore_keys, self._generation_options(generation))
-                metrics = self._published(figures, prefix)
-            metrics["epoch"] = self.state.epoch
-            self.log(metrics)
-            self._callbacks.emit("on_evaluate", metrics=metrics)
-            everything |= metrics
+        # An override may draw other rows for each of the run's own evaluations.
+        is_the_runs = self.is_in_train and (eval_dataset is None or bool(overridden(self, "evaluate")))
+        with self._display.as_one_output():
+            for name, (given, examples) in chosen.items():
+                prefix = f"{metric_key_prefix}_{name}" if name else metric_key_prefix
+                if examples is None:
+                    loader = self.get_eval_dataloader(given)
+                    metrics = self._through_the_loop(loader, "Evaluation", ignore_keys, prefix, generation).metrics
+                else:
+                    self._show_callbacks("eval_dataloader", partial(self.get_eval_dataloader, given))
+                    figures = self._task.evaluate(examples, ignore_keys, self._generation_options(generation))
+                    metrics = self._published(figures, prefix)
+                metrics["epoch"] = self.state.epoch
+                with overriding([(self, "_other_data", self._number_of(given, examples, prefix, is_the_runs))]):
+                    self.log(metrics)
+                self._callbacks.emit("on_evaluate", metrics=metrics)
+                everything |= metrics
         return everything
 
     @on_all_processes
@@ -275,10 +280,11 @@ class BaseTrainer(Datasets, Saving, OptimizerMethods, Search):
         if isinstance(logs, dict):  # as in transformers, where an override's metrics come back with it
             logs["epoch"] = self.state.epoch
         row = figures | {"step": self.state.global_step}
-        self.state.log_history.append(row)
-        self._output.files.append(row)
+        marked = row | {OTHER_DATA: self._other_data} if self._other_data else row
+        self.state.log_history.append(marked)
+        self._output.files.append(marked)
         if self._default_callbacks.prints:
-            show_row(row)
+            self._display.show_row(marked)
         self._open_trackers()
         self._session.send(lambda tracker: tracker.log(row))
         self._groups.log(row)
@@ -333,6 +339,7 @@ class BaseTrainer(Datasets, Saving, OptimizerMethods, Search):
     def _begin_state(self, state: TrainerState) -> None:
         self._describe_trial(state)
         self._answered_at = self._restored_step = None
+        self._evaluated = {}
         state.is_world_process_zero = self.is_world_process_zero()
         state.is_local_process_zero = self.is_local_process_zero()
         self._callbacks.state, self._callbacks.control = state, TrainerControl()
@@ -375,6 +382,6 @@ class BaseTrainer(Datasets, Saving, OptimizerMethods, Search):
                 except Exception as error:  # the model's own generation; samples are not worth a run
                     log.warning(f"sample_prompts could not be answered: {one_line(error)}")
                 else:
-                    self._output.files.note({"step": step, "samples": found})
+                    self._output.files.note({"step": self._restored_step or step, "samples": found})
                     self._session.send(lambda tracker: tracker.samples(found, step))
             self._processes.gather("the end of the samples")

@@ -111,6 +111,7 @@ class Checkpoints:
             log.warning(f"load_best_model_at_end: {found[0]}, so the last weights are kept.")
             return
         trainer._answered_at, trainer._restored_step = None, state.best_global_step
+        trainer._output.files.add_to_record({"kept_step": state.best_global_step})
         log.info(f"Loaded the best model, {best} ({self.args.metric_for_best_model} {state.best_metric:.4g}).")
 
     def _send_the_model(self) -> None:

@@ -15,6 +15,11 @@ from truestep.tasks.collated.task import CollatedTask
 class Datasets(AsInTransformers):
     """The part of `BaseTrainer` that holds the data."""
 
+    _evaluated: dict[str, list[object]]
+    """For each prefix of metrics, the datasets that have had it since the run began. The first is the run's own."""
+    _other_data = 0
+    """While an evaluation is being logged, its dataset's place among those."""
+
     @property
     def train_dataset(self) -> Any:
         return self._shown_for_training or self._as_seen(self._train_dataset, self._context.train_set)
@@ -73,7 +78,31 @@ class Datasets(AsInTransformers):
         given = wanted if isinstance(wanted, Mapping) else {"": wanted}
         return {name: (dataset, sets.get(name)) for name, dataset in given.items()}
 
+    def _number_of(self, given: object, examples: ExampleSet | None, prefix: str, is_the_runs: bool) -> int:
+        """Number the datasets that are evaluated under one prefix. The trainer's own, or else the first, is 0."""
+        datasets = self._eval_dataset if isinstance(self._eval_dataset, Mapping) else {"": self._eval_dataset}
+        own, identity = {}, _identity(given, examples)
+        for name, dataset in datasets.items():
+            if dataset is not None:
+                own[name] = _identity(dataset, known := self._context.eval_sets.get(name))
+                is_named = isinstance(given, str) and given == name
+                if given is None or is_named or given is dataset or given is getattr(known, "as_seen", None):
+                    identity = own[name]
+        owners = {"train": None} | {f"eval_{name}" if name else "eval": it for name, it in own.items()}
+        seen = self._evaluated.setdefault(prefix, [owners.get(prefix, identity)])
+        if is_the_runs and prefix != "train":  # whose `train_loss` is the summary's
+            seen[0] = identity
+        if identity not in seen:
+            seen.append(identity)
+        return seen.index(identity)
+
     def _named_sets(self, dataset: object) -> dict[str, ExampleSet]:
         if not isinstance(dataset, Mapping):
             return {"": self._task.examples(dataset, "eval_dataset", "eval")}
         return {name: self._task.examples(it, f"eval_dataset[{name!r}]", "eval") for name, it in dataset.items()}
+
+
+def _identity(dataset: object, examples: ExampleSet | None) -> object:
+    """Know a dataset without reading it again: by its tokens, by the digest that `datasets` keeps, or as an object."""
+    of_tokens = examples and examples.summary and examples.summary.get("fingerprint")
+    return of_tokens or getattr(dataset, "_fingerprint", None) or id(dataset)
