@@ -15,6 +15,7 @@ from truestep.config.rloo import RLOOConfig
 from truestep.config.sft import SFTConfig
 from truestep.config.training import Seq2SeqTrainingArguments, TrainingArguments
 from truestep.errors import InputError, NonFiniteError, TruestepError
+from truestep.errors import naming_missing_libraries as _naming_missing_libraries
 
 if TYPE_CHECKING:
     from truestep import losses, rewards
@@ -103,7 +104,8 @@ def __getattr__(name: str) -> Any:
     if name in ("losses", "rewards"):
         return import_module(f"truestep.{name}")
     if name in _LAZY_MODULES:
-        return getattr(import_module(_LAZY_MODULES[name]), name)
+        with _naming_missing_libraries():
+            return getattr(import_module(_LAZY_MODULES[name]), name)
     raise AttributeError(f"module 'truestep' has no attribute {name!r}")
 
 

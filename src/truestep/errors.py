@@ -1,14 +1,20 @@
 """The errors that truestep raises on purpose."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from truestep.urls import without_passwords
 
 T = TypeVar("T")
+
+_PACKAGES = {"PIL": "pillow", "Pillow": "pillow", "torchvision": "torchvision", "FlashAttention2": "flash-attn"}
+"""By the name that an import or an error of transformers has for them."""
+_IS_MISSING = re.compile(r"Missing optional dependencies|n(ot|'t seem to be) installed|not found in your environment")
 
 
 class TruestepError(Exception):
@@ -64,7 +70,7 @@ def explaining(failure: str) -> Iterator[None]:
         yield
     except Exception as error:
         is_safe = without_passwords(str(error)) == str(error)  # a traceback would print the cause too
-        raise InputError(f"{failure}: {one_line(error)}") from (error if is_safe else None)
+        raise InputError(f"{failure}: {one_line(error)}{_what_to_install(error)}") from (error if is_safe else None)
 
 
 def attempt(problems: list[str], call: Callable[..., T], /, *positional: object, **named: object) -> T | None:
@@ -88,9 +94,42 @@ def refuse_unsupported(reason: str, **arguments: object) -> None:
         raise InputError("\n".join(f"{name} is not supported: {reason}." for name in given))
 
 
-def library(module: str, purpose: str, extra: str | None = None) -> Any:
-    """Import an optional dependency, or name the extra that installs it."""
+def library(module: str, purpose: str, package: str | None = None) -> Any:
+    """Import an optional dependency, or name the `package` that installs it."""
     try:
         return import_module(module)
-    except ImportError:
-        raise InputError(f"{purpose} needs {extra or module}: pip install 'truestep[{extra or module}]'.") from None
+    except ImportError as error:
+        package, missing = package or module, _missing_package(error)
+        if missing not in (None, package):
+            raise InputError(f"{purpose} needs {package}, which needs {missing}: pip install {missing}.") from None
+        cause = "" if missing else f" ({one_line(error)})"
+        raise InputError(f"{purpose} needs {package}: pip install {package}.{cause}") from None
+
+
+@contextmanager
+def naming_missing_libraries() -> Iterator[None]:
+    """Say what to install, where a library fails to import another. transformers' own error hides the name."""
+    try:
+        yield
+    except ImportError as error:
+        if (package := _missing_package(error)) in (None, "truestep"):
+            raise
+        raise InputError(f"{package} is needed, but is not installed: pip install {package}.") from error
+
+
+def _missing_package(error: BaseException | None) -> str | None:
+    """Return the package whose absence is at the root of an error, if it is."""
+    while error and not (isinstance(error, ModuleNotFoundError) and error.name):
+        error = error.__cause__
+    module = str(error.name).partition(".")[0] if isinstance(error, ModuleNotFoundError) else None
+    return module and _PACKAGES.get(module, module)
+
+
+def _what_to_install(error: BaseException) -> str:
+    """Give the command for the packages that an error of transformers names without one, or names wrongly."""
+    text, missing = one_line(error), _missing_package(error)
+    if "`tiktoken` is required" in text and not find_spec("sentencepiece"):  # it tries that second, on any such file
+        return " A tokenizer.model is more often SentencePiece's: pip install sentencepiece protobuf."
+    named = {package for name, package in _PACKAGES.items() if name in text and _IS_MISSING.search(text)}
+    packages = missing or " ".join(sorted(named))
+    return f" Try: pip install {packages}." if packages and "pip install" not in text else ""

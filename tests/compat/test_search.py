@@ -218,7 +218,7 @@ def test_a_mistake_is_refused_before_training(of_the_trainer, of_the_search, mes
 
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
-    with pytest.raises(InputError, match=r"pip install 'truestep\[optuna\]'"):
+    with pytest.raises(InputError, match="pip install optuna"):
         searching().hyperparameter_search()
 
 

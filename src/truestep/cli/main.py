@@ -8,7 +8,7 @@ from truestep.cli.options import parse
 from truestep.distributed.joining import join
 from truestep.distributed.launch import current_launch
 from truestep.distributed.starting import follow_the_launcher, is_first_to_speak, start
-from truestep.errors import InputError, TruestepError
+from truestep.errors import InputError, TruestepError, naming_missing_libraries
 from truestep.tracking import secrets
 
 _EXIT_FAILED, _EXIT_MISTAKE, _EXIT_INTERRUPTED, _EXIT_TERMINATED = 1, 2, 130, 143
@@ -22,7 +22,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         job = parse(arguments := sys.argv[1:] if arguments is None else arguments)
         if isinstance(job, Job) and job.processes > current_launch().size:
             return start(arguments, job.processes, use_cpu=job.settings.use_cpu)
-        with (processes := join(job.settings.ddp_timeout) if isinstance(job, Job) else join()).calling("the command"):
+        processes = join(job.settings.ddp_timeout) if isinstance(job, Job) else join()
+        with processes.calling("the command"), naming_missing_libraries():
             return job.run()
     except TruestepError as error:
         from truestep.tracking.console import printable

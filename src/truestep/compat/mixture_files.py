@@ -53,7 +53,7 @@ def files_of(entry: "DatasetConfig", place: Path, reading: Reading) -> Files | N
 
 
 def _patterns_of_folder(place: Path) -> dict[str, list[str]]:
-    finder = library("datasets.data_files", "A folder in a mixture", extra="datasets")
+    finder = library("datasets.data_files", "A folder in a mixture", "datasets")
     return {str(split): it for split, it in finder.get_data_patterns(place.resolve().as_posix()).items()}
 
 
@@ -62,7 +62,7 @@ def _matches(patterns: list[str], place: Path) -> list[str]:
     typed, base = [os.path.join(place, it) if place.parts else it for it in patterns], place.resolve()
     if all(map(os.path.isfile, typed)):
         return typed
-    finder = library("datasets.data_files", "A pattern in data_files", extra="datasets")
+    finder = library("datasets.data_files", "A pattern in data_files", "datasets")
     with suppress(FileNotFoundError):
         if found := list(map(Path, finder.DataFilesList.from_patterns(patterns, base.as_posix()))):
             return [str(place / it.relative_to(base) if it.is_relative_to(base) else it) for it in found]

@@ -159,7 +159,7 @@ def _from_array(array: Any) -> "Image":
 
 def _upright_rgb(image: "Image") -> "Image":
     """Turn an image as its EXIF says, and put what is transparent on white, as a viewer shows it."""
-    image = library("PIL.ImageOps", "Reading images", "images").exif_transpose(image)
+    image = library("PIL.ImageOps", "Reading images", "pillow").exif_transpose(image)
     if image.mode[0] in "IF":  # grey in more than 8 bits, which `convert` would clip to white or round to black
         values = np.asarray(image)
         is_of_16_bits = image.mode.startswith("I;16") or (image.mode == "I" and values.max() > 255)
@@ -170,4 +170,4 @@ def _upright_rgb(image: "Image") -> "Image":
 
 
 def _pillow() -> Any:
-    return library("PIL.Image", "Reading images", "images")
+    return library("PIL.Image", "Reading images", "pillow")

@@ -63,5 +63,5 @@ def _imported(optim: str) -> type[Optimizer]:
     try:
         return with_plain_state(getattr(import_module(module), name), name, kind.package)
     except (ImportError, AttributeError) as error:
-        package = "'truestep[qlora]'" if kind.package == "bitsandbytes" else kind.package
-        raise InputError(f"optim={optim!r} needs {kind.package}: pip install {package}. ({one_line(error)})") from None
+        package = kind.package
+        raise InputError(f"optim={optim!r} needs {package}: pip install {package}. ({one_line(error)})") from None

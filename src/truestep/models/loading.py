@@ -15,11 +15,11 @@ from transformers.utils import has_file
 
 from truestep.data.examples import Example
 from truestep.errors import InputError, explaining, one_line
-from truestep.models import classes, classifiers
+from truestep.models import classes, classifiers, kinds
 from truestep.models.deferred import deferring, is_deferred, read_in
 from truestep.models.fitting import check_fits
 from truestep.models.options import HUB_OPTIONS, cleaned_options
-from truestep.models.parts import base_weights, ends_of
+from truestep.models.parts import base_model_of, base_weights, ends_of
 from truestep.models.processor_files import keep_processor_files
 from truestep.models.stored_adapter import StoredAdapter
 from truestep.models.templates import grow_embeddings
@@ -60,14 +60,16 @@ class ModelSource:
             self.name = self._base = os.path.expanduser(given)
             self.config = self._read_config()
         elif isinstance(given, torch.nn.Module) and hasattr(given, "get_output_embeddings"):
+            given = kinds.without_compiling(given, argument)
             self._object, self.config = given, given.config
             self.name = self._base = self.config.name_or_path
             if as_classifier:
                 classifiers.check_loaded(given, argument)
-            elif self.config.is_encoder_decoder or not given.can_generate():  # type: ignore[operator]
-                raise InputError(f"{argument} is a {type(given).__name__}, not a causal language model.")
+            elif self.config.is_encoder_decoder or not given.can_generate():
+                raise kinds.not_causal(argument, type(base_model_of(given)).__name__, self.config)
         else:
-            raise InputError(f"{argument} must be a hub name, a folder or a transformers model, not {given!r:.80}.")
+            found = kinds.described(given)
+            raise InputError(f"{argument} must be a hub name, a folder or a transformers model, not {found}.")
         self.is_loaded, self.has_device_map = self._object is not None, "device_map" in self._options
         self.may_be_rounded = not self.is_loaded and {"dtype", "torch_dtype"}.isdisjoint(options or ())
         """Whether the user has left the dtype of its weights open."""
@@ -105,10 +107,11 @@ class ModelSource:
             return self.processor()
         try:
             tokenizer = AutoTokenizer.from_pretrained(name, **options)
-        except (OSError, ValueError) as error:
+        except Exception:  # a family's own tokenizer fails in many ways
             if Path(name).is_dir() and not any(Path(name).glob("tokenizer*")):
                 return None
-            raise InputError(f"The tokenizer of {name!r} cannot be loaded: {one_line(error)}") from error
+            with explaining(f"The tokenizer of {name!r} cannot be loaded"):
+                raise
         # For a folder without tokenizer files, transformers makes up one that knows only its special tokens.
         return tokenizer if len(tokenizer) > len(tokenizer.get_added_vocab()) + 1 else None
 
@@ -224,30 +227,32 @@ class ModelSource:
     def _read_config(self) -> PreTrainedConfig:
         folder = Path(self.name, self._options.get("subfolder", ""))
         if not folder.is_dir() and (folder.exists() or os.path.isabs(self.name) or self.name.startswith(".")):
-            raise InputError(f"{self._argument}: there is no folder {folder}.")
+            raise InputError(f"{self._argument}: {kinds.no_model_at(folder)}")
         if not (folder / "config.json").exists():
             self.adapter = StoredAdapter.find(self.name, self._file_options)
         if self.adapter is not None:
             task = self.adapter.config.get("task_type")
             if task not in (None, "CAUSAL_LM") and not (self._is_for_merging or self.as_classifier):
-                raise InputError(f"{self._argument} {self.name!r} is an adapter for {task}.")
+                raise InputError(f"{self._argument} {self.name!r} is an adapter for {task}. {kinds.PASS_A_DECODER}")
             self._base = self.adapter.config.get("base_model_name_or_path") or ""
             with self._explaining_failure(f"is an adapter whose base model, {self._base!r}, cannot be read"):
                 config = AutoConfig.from_pretrained(self._base, **self._base_options)
             self.make_room_for(self.adapter.vocabulary)
         elif folder.is_dir() and not (folder / "config.json").exists():
-            raise InputError(f"{self._argument}: the folder {folder} has no config.json.")
+            raise InputError(f"{self._argument}: {kinds.no_model_at(folder)}")
         else:
             with self._explaining_failure("cannot be read, as a folder or from the Hugging Face Hub"):
                 config = AutoConfig.from_pretrained(self.name, **self._hub_options)
         is_language_model = not config.is_encoder_decoder and (
             classes.is_causal(config) or classes.is_for_images(config)
         )
+        subject = f"{self._argument} {self.name!r}"
         if self.as_classifier:
-            subject = f"{self._argument} {self.name!r}"
             classifiers.check_stored(config, self.adapter, self._options, subject, may_get_a_head=self._may_get_a_head)
         elif not (is_language_model or self._is_for_merging):
-            raise InputError(f"{self._argument} {self.name!r} is a {config.model_type}, not a causal language model.")
+            raise kinds.not_causal(subject, config.model_type, config)
+        elif not (self._is_for_merging or self.adapter):
+            kinds.check_head(subject, config)
         return config
 
     def _explaining_failure(self, failure: str) -> AbstractContextManager[None]:

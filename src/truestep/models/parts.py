@@ -1,7 +1,7 @@
 """Looks through a model's wrappers, and at what its `forward` takes."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 
@@ -92,6 +92,16 @@ class Signature:
     @property
     def takes_any_keyword(self) -> bool:
         return any(it.kind == it.VAR_KEYWORD for it in inspect.signature(self.model.forward).parameters.values())
+
+    def mismatch(self, inputs: Mapping[str, object]) -> str | None:
+        """Say why these inputs do not suit the `forward`, if their names show that."""
+        name, main = type(self.model).__name__, getattr(self.model, "main_input_name", None)
+        try:
+            inspect.signature(self.model.forward).bind(**inputs)
+        except TypeError as error:
+            return f"{name} cannot be called: {error}."
+        lacks_main = main in self.arguments and main not in inputs and "inputs_embeds" not in inputs
+        return f"{name} needs {main}." if lacks_main else None
 
     @property
     def label_names(self) -> list[str]:

@@ -35,6 +35,8 @@ def place(model: nn.Module, processes: Processes, device: torch.device, *, in_sh
         raise InputError("The model is spread over several devices by device_map, but a process trains on one.")
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise InputError("The model has lazy layers whose weights do not exist yet. Run one batch through it first.")
+    if not in_shards and device.type != "meta" and any(it.is_meta and not is_deferred(it) for it in model.parameters()):
+        raise InputError("The model's weights are on the meta device, so they have no values. Pass its name instead.")
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise InputError(f"The model is wrapped in {type(model).__name__}. Pass its `module`: the trainer does that.")
     if processes.size > 1 and any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from truestep.errors import InputError, one_line
+from truestep.models.kinds import PASS_A_DECODER
 from truestep.models.modes import overriding
 from truestep.models.precision import Precision, is_coarse, split_tolerance
 from truestep.parallel.placing import between_steps
@@ -85,7 +86,8 @@ class Trial:
             return "sequences would see each other"
         # The sequences are kept apart, so only its own answer can have changed this prompt.
         if gap_between(altered[1][:_BEFORE_THE_CHANGE], states[1][:_BEFORE_THE_CHANGE]) > 10 * tolerance:
-            raise NotCausal(f"{type(self.model).__name__} is not causal: its tokens see those that follow them.")
+            name = type(self.model).__name__
+            raise NotCausal(f"{name} is not causal: its tokens see those that follow them. {PASS_A_DECODER}")
         for found, expected in ((states, self._plain), (rows, self._plain_rows)):
             gap = gap_between(torch.cat(found), torch.cat(expected)) if found else 0
             if gap > split_tolerance(self.model, self.precision):

@@ -1,6 +1,7 @@
 """The task of `Trainer`: any model, with its own loss or the user's, on collated batches."""
 
 import logging
+import os
 from collections.abc import Callable, Mapping
 from typing import Protocol, cast
 
@@ -10,6 +11,7 @@ from transformers import set_seed
 from truestep.errors import InputError
 from truestep.models.adapters import with_adapter
 from truestep.models.generation import adopt_generation_config, align_special_tokens
+from truestep.models.kinds import described
 from truestep.models.precision import prepare_trained_weights
 from truestep.parallel.placing import needs_all_ranks
 from truestep.tasks.base import Context
@@ -59,9 +61,8 @@ class ModelLossTask(CollatedTask):
             set_seed(self.args.seed)
             model = self._trainer.call_model_init(self._trainer._trial)
         if not isinstance(model, nn.Module):
-            raise InputError(
-                f"model must be a torch module, not {model!r:.80}. Load it with the AutoModel of its task."
-            )
+            remedy = ". Load it with the AutoModel of its task" * isinstance(model, str | os.PathLike)
+            raise InputError(f"model must be a torch module, not {described(model)}{remedy}.")
         adopt_generation_config(model, self.args.generation_config)
         self.attach_model(with_adapter(model, self._peft_config))
 

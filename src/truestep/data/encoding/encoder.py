@@ -76,7 +76,7 @@ class Encoder:
             self.style, sequences = "tokens", [self._masked(tokens) for tokens in content]
             return Plan([], False, lambda _: sequences)
         if self.tokenizer is None:
-            raise InputError("The model has no tokenizer to load. Pass one as processing_class.")
+            raise InputError("The model has no tokenizer to load. Pass one as processing_class, or save one beside it.")
         if isinstance(content, Text):
             return (
                 self._text(content.text) if content.trained is None else self._segments(content.text, content.trained)

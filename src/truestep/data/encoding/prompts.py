@@ -47,7 +47,7 @@ class PromptEncoder(Encoder):
     def _plan(self, content: Content) -> Plan:
         assert isinstance(content, Prompt)
         if self.tokenizer is None:
-            raise InputError("The model has no tokenizer to load. Pass one as processing_class.")
+            raise InputError("The model has no tokenizer to load. Pass one as processing_class, or save one beside it.")
         prompt, arguments = content.prompt, dict(content.template_arguments)
         if not (prompt if isinstance(prompt, str) else "".join(it["content"] for it in prompt)).strip():
             self.remarks.add("the prompt is empty")

@@ -186,7 +186,15 @@ class DefaultLoss:
             inputs.pop("labels", None)
         if self.signature.takes_item_count and num_items_in_batch is not None:
             inputs["num_items_in_batch"] = num_items_in_batch
-        outputs = model(**inputs)
+        try:
+            outputs = model(**inputs)
+        except (AttributeError, TypeError) as error:
+            if mismatch := self.signature.mismatch(inputs):
+                raise InputError(
+                    f"{mismatch} A batch has {', '.join(inputs)}. Pass the model that these rows are for, a "
+                    "data_collator that makes its inputs, or a compute_loss_func if it takes no labels."
+                ) from error
+            raise
 
         if self.loss_function is not None:
             return self.loss_function(outputs, labels, num_items_in_batch=num_items_in_batch), outputs

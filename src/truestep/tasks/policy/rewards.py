@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torch import nn
+from transformers import PreTrainedTokenizerBase
 
 from truestep.config.grpo import GRPOConfig
 from truestep.data.sets import ExampleSet
 from truestep.distributed.agreement import digest, require_same
 from truestep.errors import CollectError, InputError
+from truestep.models.kinds import described
 from truestep.models.loading import ModelSource
 from truestep.parallel.placing import needs_all_ranks
 from truestep.randomness import random_state, seeded
@@ -117,8 +119,8 @@ class Rewards:
     def _judge(self, given: Any, processing_class: object) -> RewardFunction | RewardModel:
         if _is_a_model(given):
             return RewardModel(given, processing_class, self._context, self._lm.tokenising.day or date.today())
-        if not callable(given):
-            raise InputError(f"reward_funcs takes functions, reward models and their names, not {given!r:.80}.")
+        if not callable(given) or isinstance(given, PreTrainedTokenizerBase | nn.DataParallel) or _is_a_pipeline(given):
+            raise InputError(f"reward_funcs takes functions, reward models and their names, not {described(given)}.")
         if processing_class is not None:
             log.info(f"reward_processing_classes has no effect on {name_of(given)}, which is no reward model.")
         return RewardFunction(given, name_of(given))
@@ -212,3 +214,7 @@ def _is_a_model(given: object) -> bool:
 
 def _passed(keys: Iterable[str]) -> dict[str, None]:
     return dict.fromkeys(key for key in keys if isinstance(key, str) and key not in _NOT_PASSED)
+
+
+def _is_a_pipeline(given: object) -> bool:
+    return type(given).__module__.startswith("transformers.pipelines")  # which takes seconds to import

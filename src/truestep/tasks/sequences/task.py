@@ -23,6 +23,7 @@ from truestep.engine.memory import MemoryPlan
 from truestep.engine.schedule import Schedule
 from truestep.errors import InputError, refuse_unsupported
 from truestep.models.frozen import rounded_weights
+from truestep.models.kinds import without_compiling
 from truestep.models.modes import DropoutSwitch
 from truestep.models.precision import Precision
 from truestep.objective import Objective
@@ -140,6 +141,7 @@ class LanguageModelTask(Task[Args]):
         self.objective()  # which may refuse a setting, now that the model is known
 
     def attach_model(self, model: nn.Module) -> None:
+        model = without_compiling(model, "model")  # which a script may have assigned
         tags = getattr(self.context.trainer, "_tag_names", [self.name])
         self.lm.make_ready(model, list(tags), takes_virtual_tokens=self.takes_virtual_tokens)
         super().attach_model(model)

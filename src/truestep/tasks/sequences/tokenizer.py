@@ -17,7 +17,8 @@ def adopt_tokenizer(processing_class: Any, args: LanguageModelArguments, sources
     policy, *references = sources
     tokenizer = tokenizer_of(processing_class)
     if tokenizer is not None and not hasattr(tokenizer, "apply_chat_template"):
-        raise InputError(f"processing_class must be a tokenizer or a processor, not {processing_class!r:.80}.")
+        found = repr(processing_class) if isinstance(processing_class, str) else f"a {type(processing_class).__name__}"
+        raise InputError(f"processing_class must be a tokenizer or a processor, not {found}. See AutoTokenizer.")
     for reference in references:
         _check_same_tokens(tokenizer, reference)
     added: list[int] = []
