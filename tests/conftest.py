@@ -1,4 +1,5 @@
 import gc
+import inspect
 import logging
 import os
 import signal
@@ -21,6 +22,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore it
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for marker in item.iter_markers("slow_unless"):
+            [is_kept] = marker.args
+            if not is_kept(*(item.callspec.params[it] for it in inspect.signature(is_kept).parameters)):
+                item.add_marker("slow")
 
 
 def pytest_collection_finish():

@@ -181,6 +181,7 @@ def test_a_short_soak(kills, size, fsdp):
 
 @pytest.mark.parametrize(("size", "fsdp"), [(1, False), (2, False), (2, True)])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.slow_unless(lambda number, size, fsdp: size == 1 or fsdp == (number == signal.SIGTERM))
 def test_a_signal_to_any_process_finishes_the_step_and_saves(number, size, fsdp):
     options = {
         "fsdp": fsdp,
@@ -244,6 +245,7 @@ def test_the_commands_status_says_that_it_was_stopped(number, status, model_fold
 
 @pytest.mark.parametrize("limit", [2_000, 50_000])
 @pytest.mark.parametrize(("size", "fsdp"), [(1, False), (2, True)])
+@pytest.mark.slow_unless(lambda fsdp, limit: not fsdp or limit == 50_000)
 def test_a_full_disk_is_named_and_the_first_checkpoint_resumes(size, fsdp, limit):
     def fill():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

@@ -63,6 +63,7 @@ def assert_resumes_exactly(make, steps):
     ids=["evaluating at epochs", "ending in an epoch"],
 )
 @pytest.mark.parametrize("objective", ["sft", "dpo"])
+@pytest.mark.slow_unless(lambda objective, options: (objective == "sft") == ("eval_on_start" in options))
 def test_from_any_step(objective, options):
     _, logged = assert_resumes_exactly(
         lambda: noisy(objective, eval_dataset=token_rows(objective, 3), **options), range(1, 9)
@@ -125,6 +126,7 @@ def test_with_a_users_optimizer_schedule_and_weight():
 
 @pytest.mark.parametrize("fsdp", [False, True])
 @pytest.mark.parametrize("options", [{}, {"sync_ref_model": True, "ref_model_sync_steps": 2}], ids=["fixed", "synced"])
+@pytest.mark.slow_unless(lambda options, fsdp: fsdp == bool(options))
 def test_on_two_processes(options, fsdp):
     values(2, lambda _: assert_resumes_exactly(lambda: noisy("dpo", fsdp=fsdp, num_train_epochs=2, **options), [4]))
     assert len(list(Path("out/checkpoint-4/optimizer").glob("shard-*.safetensors"))) == 2 * fsdp
@@ -140,6 +142,7 @@ def test_on_two_processes(options, fsdp):
         ((2, True), (1, False)),
     ],
 )
+@pytest.mark.slow_unless(lambda first, second: first != (3, True) and second != (2, False))
 def test_on_another_layout(first, second):
     def run(batch_size, fsdp, resume=None):
         it = task("regression")  # whose head has one row, and so shards that are empty

@@ -65,6 +65,7 @@ def predictor(model, **options):
 
 
 @pytest.mark.parametrize(("size", "fsdp"), [(1, False), (2, False), (3, False), (2, True)])
+@pytest.mark.slow_unless(lambda size, fsdp: fsdp or size != 2)
 def test_ragged_objects_come_back_once_in_order_and_as_they_were(size, fsdp):
     all_counts = [[3], [2, 2], [1, 3, 2, 2, 5], [1, 3, 1, 1, 2, 2, 4], list(range(1, 60))]
 
@@ -167,6 +168,7 @@ def test_yolos_shows_the_metric_what_it_shows_on_one_process(settings, fsdp):
 
 @ddp_and_fsdp
 @pytest.mark.parametrize("name", ["token classification", "regression", "text encoder-decoder"])
+@pytest.mark.slow_unless(lambda name, fsdp: fsdp == (name == "text encoder-decoder"))
 def test_arrays_are_those_of_one_process(name, fsdp):
     def predict(_, **more):
         it = task(name)
@@ -181,6 +183,7 @@ def test_arrays_are_those_of_one_process(name, fsdp):
 
 @ddp_and_fsdp
 @pytest.mark.parametrize("name", ["T5", "causal LM"])
+@pytest.mark.slow_unless(lambda name, fsdp: fsdp == (name == "T5"))
 def test_generation_of_uneven_lengths_with_idle_processes(name, fsdp):
     def predict(_, **more):
         it = task(name)

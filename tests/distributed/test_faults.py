@@ -49,6 +49,7 @@ def run_with(rank, faulty, act, **options):
 
 @ddp_and_fsdp
 @pytest.mark.parametrize("faulty", [0, 1])
+@pytest.mark.slow_unless(lambda faulty, fsdp: faulty == fsdp)
 def test_an_exception_is_raised_on_all_and_they_can_go_on(faulty, fsdp):
     def train(rank):
         run = run_with(rank, faulty, fail, fsdp=fsdp)

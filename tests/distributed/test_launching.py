@@ -177,6 +177,7 @@ def test_rows_are_tokenised_by_one_process():
 
 @ddp_and_fsdp
 @pytest.mark.parametrize("kind", ["tied", "experts", "lora", "plain module"])
+@pytest.mark.slow_unless(lambda kind, fsdp: fsdp or kind == "tied")
 def test_the_best_checkpoint_is_loaded_and_what_is_saved_loads_whole(kind, fsdp):
     def train(_):
         options = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True, "save_strategy": "steps"}
@@ -219,6 +220,7 @@ def test_callbacks_on_one_process_can_generate_and_stop_the_run(fsdp):
 
 @ddp_and_fsdp
 @pytest.mark.parametrize("objective", ["sft", "dpo"])
+@pytest.mark.slow_unless(lambda objective, fsdp: fsdp == (objective == "dpo"))
 def test_verify_and_a_second_run(objective, fsdp):
     def train(_, **more):
         run = trainer(objective, token_rows(objective, 6), global_batch_size=3, **more)

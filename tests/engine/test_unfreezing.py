@@ -79,6 +79,7 @@ def test_a_layer_that_is_unfrozen_at_step_2_is_trained_from_there(launch):
 
 @pytest.mark.parametrize("adds", [None, "a group", "to a group"])
 @pytest.mark.parametrize("when", [lambda step: step == 2, lambda step: step >= 2], ids=["at step 2", "from step 2"])
+@pytest.mark.slow_unless(lambda adds, when: when(3) == (adds != "a group"))
 def test_such_a_run_resumes_as_the_unbroken_one(adds, when):
     unbroken = trained(Unfreezing(adds, when), optim="adamw_torch")
     assert (unbroken != flat_weights(partly_frozen())).sum() > 7000

@@ -142,6 +142,7 @@ def test_a_built_in_loss_is_the_same_by_name_and_as_a_function(name):
 
 
 @pytest.mark.parametrize("name", sorted(PAIR_LOSSES.keys() - {"exo_pair", "orpo", "cpo", "simpo"}))
+@pytest.mark.slow_unless(lambda name: name in ("sigmoid", "ipo", "robust"))
 def test_a_built_in_preference_loss_is_the_same_by_name_and_as_a_function(name):
     options = {"ref_model": tiny_model(seed=1), "overwrite_output_dir": True}
     by_name, as_function = (

@@ -29,6 +29,7 @@ IN_TRL = [
     {"use_weighting": True, "ld_alpha": 0.0},
 ]
 REFERENCE_FREE = [{"loss_type": name} for name in ("simpo", "orpo", "cpo")]
+BY_PAIR_ALONE = [it for it in IN_TRL[1:] if not any(name in str(it) for name in ("aot", "sft", "use_weighting"))]
 PAIRS = rows("chat pair", 7)
 
 
@@ -63,6 +64,7 @@ def test_loss_and_gradient_are_trls(settings):
 
 
 @pytest.mark.parametrize("settings", IN_TRL + REFERENCE_FREE, ids=str)
+@pytest.mark.slow_unless(lambda settings: settings not in BY_PAIR_ALONE)
 def test_splitting_changes_nothing(settings):
     (loss, gradient), (split_loss, split_gradient) = step(settings), step(settings, max_tokens_per_micro_batch=1)
     assert split_loss == pytest.approx(loss, rel=1e-5)

@@ -203,6 +203,7 @@ def test_a_rank_of_64_holds_a_64th_of_llama_70b(monkeypatch):
 
 @pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp"])
 @pytest.mark.parametrize("options", [{}, {"peft_config": LoraConfig(r=2), "bf16": True}], ids=["full", "lora in bf16"])
+@pytest.mark.slow_unless(lambda options, fsdp: fsdp != bool(options))
 def test_each_byte_is_hashed_once_in_the_job_and_the_identity_is_that_of_one_process(options, fsdp, monkeypatch):
     (model := tiny_model("qwen3", vocab_size=401)).save_pretrained("base")
     counts = []

@@ -43,6 +43,9 @@ def assert_same_run(make, size, fsdp):
 
 @on_each_layout
 @pytest.mark.parametrize("objective", ["sft", "dpo", "any"])
+@pytest.mark.slow_unless(
+    lambda objective, size, fsdp: objective == "sft" or (size == 2) == (fsdp == (objective == "dpo"))
+)
 def test_tied_weights_uneven_rows_and_a_last_step_with_fewer_rows_than_processes(objective, size, fsdp):
     model, rows = tiny_model("qwen3"), token_rows("dpo" if objective == "dpo" else "sft", 13)
     options = {"global_batch_size": 6, "per_device_train_batch_size": 1, "max_grad_norm": 1.0, "learning_rate": 0.02}
@@ -79,6 +82,7 @@ def test_one_target_on_one_process_and_thirty_one_on_the_other(fsdp):
     ],
     ids=["experts", "padded", "checkpointing", "reentrant", "packing", "logits", "ref_model", "lora"],
 )
+@pytest.mark.slow_unless(lambda family, options, fsdp: fsdp or family == "mixtral" or "peft_config" in options)
 def test_other_models_and_settings(objective, family, options, fsdp):
     def make(**more):
         given = copy.deepcopy(options) | ({"ref_model": tiny_model(family, seed=1)} if "ref_model" in options else {})
@@ -98,6 +102,7 @@ def test_sequences_that_run_alone_on_some_processes_only(objective, fsdp):
 
 @ddp_and_fsdp
 @pytest.mark.parametrize("name", ["T5", "masked LM", "image classification", "CTC sum", "plain module"])
+@pytest.mark.slow_unless(lambda name, fsdp: fsdp != (name in ("image classification", "CTC sum")))
 def test_other_tasks(name, fsdp):
     def make(**more):
         it = task(name)

@@ -194,6 +194,9 @@ def with_trained_adapter():
 @pytest.mark.parametrize(("size", "fsdp"), [(1, False), (2, False), (2, True)], ids=["alone", "ddp", "fsdp"])
 @pytest.mark.parametrize("precomputes", [True, False])
 @pytest.mark.parametrize("given", ["object", "name", "ref object", "ref name", "adapter"])
+@pytest.mark.slow_unless(
+    lambda given, precomputes, size: size == 1 or (given, precomputes) in (("name", True), ("adapter", False))
+)
 def test_unseen_pairs_after_training_meet_the_true_reference(given, precomputes, size, fsdp):
     tiny_model("qwen3").save_pretrained("saved")
     make = with_trained_adapter if given == "adapter" else lambda: tiny_model("qwen3")

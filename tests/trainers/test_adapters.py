@@ -40,6 +40,9 @@ def adapted(kind, base=None):
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("objective", ["sft", "dpo", "any"])
 @pytest.mark.parametrize("kind", ADAPTERS)
+@pytest.mark.slow_unless(
+    lambda kind, objective, checkpointing: kind == "linear" or checkpointing == (objective == "dpo")
+)
 def test_an_adapters_gradient_is_the_plain_one(kind, objective, checkpointing):
     model, data = adapted(kind), token_rows("dpo" if objective == "dpo" else "sft", 5)
     options = {"data_collator": pad} if objective == "any" else {"layout": "tree"}
@@ -49,6 +52,7 @@ def test_an_adapters_gradient_is_the_plain_one(kind, objective, checkpointing):
 
 @pytest.mark.parametrize("fsdp", [False, True])
 @pytest.mark.parametrize("objective", ["sft", "dpo", "any"])
+@pytest.mark.slow_unless(lambda objective, fsdp: fsdp != (objective == "any"))
 def test_on_two_processes_with_checkpointing(objective, fsdp):
     def train(_, **more):
         config = LoraConfig(r=2, target_modules="all-linear", modules_to_save=["lm_head", "embed_tokens"])

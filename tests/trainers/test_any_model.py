@@ -72,6 +72,7 @@ def energy(outputs, labels, num_items_in_batch):
 
 @pytest.mark.parametrize("source", ["the model's own", "compute_loss_func", "compute_loss"])
 @pytest.mark.parametrize("name", tasks.NAMES)
+@pytest.mark.slow_unless(lambda name, source: source != "compute_loss" or name in tasks.NAMES[::3])
 def test_gradient_and_eval_loss_are_those_of_the_whole_batch(name, source):
     it = task(name)
     options, unit = {}, it.unit

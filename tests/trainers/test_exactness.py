@@ -47,6 +47,7 @@ def check_against_oracle(objective, model, reference, data=None, **options):
 @pytest.mark.parametrize("budget", [1, 45, None])
 @pytest.mark.parametrize("objective", OBJECTIVES)
 @pytest.mark.parametrize("family", LAYOUT_OF)
+@pytest.mark.slow_unless(lambda family, budget: budget == 45 or family in ("llama", "mixtral", "mamba"))
 def test_any_family_at_any_budget(family, objective, budget):
     model, reference = tiny_model(family), tiny_model(family, seed=1)
     forwards = check_against_oracle(objective, model, reference, max_tokens_per_micro_batch=budget)
@@ -57,6 +58,7 @@ def test_any_family_at_any_budget(family, objective, budget):
 @pytest.mark.parametrize("layout", ["tree", "packed", "padded"])
 @pytest.mark.parametrize("objective", OBJECTIVES)
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
+@pytest.mark.slow_unless(lambda family, objective: family == "llama" or objective == "dpo")
 def test_any_layout(family, objective, layout):
     model, reference = tiny_model(family), tiny_model(family, seed=1)
     forwards = check_against_oracle(objective, model, reference, layout=layout, max_tokens_per_micro_batch=60)
