@@ -14,8 +14,9 @@ from peft import AutoPeftModelForCausalLM
 from scipy import stats
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+from support.images import answer_log_probs, image_rows, seeing
 from support.models import tiny_model
-from support.text import CHATML, assistant, rows, tokenizer, user
+from support.text import CHATML, assistant, rows, token_rows, tokenizer, user
 from truestep.models.loading import ModelSource
 
 slow = pytest.mark.slow
@@ -104,6 +105,8 @@ def test_pairs(evaluate, model_folder, other_folder):
     rewards = 0.1 * (margins[0] - margins[1])
     assert column(lines, "reward_margin") == pytest.approx(rewards, abs=1e-4)
     assert total("margin", screen)[-2:] == pytest.approx(stats.ttest_rel(*margins).confidence_interval(), abs=1e-3)
+    expected = stats.ttest_1samp(rewards, 0).confidence_interval()
+    assert total("reward_margin", screen)[-2:] == pytest.approx(expected, abs=1e-3)
     assert total("reward_accuracy", screen)[1] == pytest.approx(100 * (rewards > 0).mean(), abs=0.1)
 
 
@@ -161,7 +164,7 @@ def test_a_run_is_read_as_it_was_trained(evaluate, train, place, flags):
     lines, screen = evaluate(place, "faq.csv")
     expected, _ = plainly(load(place), [user("żółw")], [assistant("red " * 30)], cut=30)
     assert lines[0]["loss"] == pytest.approx(-expected.mean(), rel=1e-5)
-    assert re.search(r"run\.json: .*max_length=30", screen)
+    assert re.search(r"run\.json has: .*max_length=30", screen)
     assert evaluate(place, "faq.csv", "--max_length", 31)[0][0]["tokens"] == len(expected) + 1
     assert len(evaluate(place, rows("messages", 2))[0]) == 2  # which lack the run's columns
 
@@ -286,11 +289,58 @@ def test_a_nan_stays_in_its_row(evaluate):
         ("text", ["--baseline", "./none"], "--baseline: there is no folder"),
         ("text", ["--output", "eval.jsonl"], "exists, and is no page"),
         ("text", ["--output", "none/page.html"], "none is not a folder"),
+        ("text", ["--encoding", "zz"], "not a known text encoding"),
+        ("none", [], "it has no rows"),
         ("text", ["--run_dir", "."], "holds no run"),
     ],
 )
 def test_a_mistake_is_named_before_weights_load(evaluate, model_folder, monkeypatch, kind, flags, message):
     monkeypatch.delattr(ModelSource, "load")
-    lines, screen = evaluate(model_folder, rows(kind, 2), *flags, status=2)
+    lines, screen = evaluate(model_folder, [] if kind == "none" else rows(kind, 2), *flags, status=2)
     assert not lines
     assert message in screen
+
+
+@slow
+def test_a_run_that_was_stopped_is_its_last_checkpoint(evaluate, train):
+    data = rows("chat completion", 2)
+    train("sft", data, "--save_steps", 1, "--learning_rate", 0.01)
+    Path("run/model.safetensors").unlink()
+    lines, screen = evaluate("run", data)
+    expected = [-plainly(load("run/checkpoint-1"), it["prompt"], it["completion"])[0].mean() for it in data]
+    assert (column(lines, "loss"), column(lines, "trained_on")) == (pytest.approx(expected, rel=1e-5), [True] * 2)
+    assert "its last checkpoint is used" in screen
+
+
+@slow
+def test_rows_with_images(evaluate):
+    model, processor = seeing("idefics3")
+    model.save_pretrained("seeing"), processor.save_pretrained("seeing")
+    data, stored = image_rows("chat completion"), []
+    for number, row in enumerate(data):
+        stored.append(row | {"images": [f"{number}-{place}.png" for place in range(len(row["images"]))]})
+        for image, name in zip(row["images"], stored[-1]["images"], strict=True):
+            image.save(name)
+    lines, _ = evaluate("seeing", stored)
+    expected = [-answer_log_probs(model, processor, it, "completion").mean().item() for it in data]
+    assert column(lines, "loss") == pytest.approx(expected, rel=1e-5)
+
+
+@slow
+def test_a_model_is_neither_better_nor_worse_than_itself(evaluate, model_folder):
+    _, screen = evaluate(model_folder, rows("chat pair", 20), "--baseline", model_folder)
+    assert "compared with itself" in screen
+    assert screen.count("no clear difference") == 7
+
+
+@slow
+def test_token_ids_need_no_tokenizer_but_refuse_another(evaluate, model_folder):
+    tiny_model().save_pretrained("bare")
+    data = token_rows("sft", 3)
+    lines, _ = evaluate("bare", data, "--baseline", model_folder)
+    model = load(model_folder)[0]
+    expected = [model(**{name: torch.tensor([it]) for name, it in row.items()}).loss.item() for row in data]
+    assert column(lines, "loss") == column(lines, "baseline_loss") == pytest.approx(expected, rel=1e-5)
+
+    baseline = with_tokenizer(model_folder, tokenizer().train_new_from_iterator(["a b c the"], 300))
+    assert "The rows are token ids" in evaluate(model_folder, data, "--baseline", baseline, status=2)[1]

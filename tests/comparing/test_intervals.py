@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from truestep.comparing.figures import Total
-from truestep.comparing.intervals import Estimate, Sample, difference, mean_of, t_quantile
+from truestep.comparing.intervals import Estimate, Sample, difference, difference_of_shares, share_of, t_quantile
 
 
 def unweighted(values):
@@ -35,7 +35,7 @@ def test_a_mean_over_tokens_gets_the_error_of_a_ratio():
 
 def test_a_share_gets_wilsons_interval():
     expected = stats.binomtest(7, 9).proportion_ci(method="wilson")
-    assert mean_of(unweighted([1] * 7 + [0] * 2)).interval == pytest.approx(expected)
+    assert share_of(np.array([1] * 7 + [0] * 2)).interval == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("gains", "losses"), [(0.1, 0.1), (0.3, 0.05), (0.02, 0)])
@@ -45,14 +45,14 @@ def test_the_interval_of_two_shares_holds_the_truth(gains, losses):
         for lost in range(count + 1 - gained):
             same = [0] * (count - gained - lost)
             first, second = unweighted([1] * gained + [0] * lost + same), unweighted([0] * gained + [1] * lost + same)
-            low, high = difference(first, second).interval
+            low, high = difference_of_shares(first, second).interval
             chance = stats.multinomial.pmf([gained, lost, len(same)], count, [gains, losses, 1 - gains - losses])
             covered += chance * (low <= gains - losses <= high)
     assert covered >= 0.95
 
 
 def test_three_rows_that_all_improve_prove_nothing():
-    estimate = difference(unweighted([1, 1, 1]), unweighted([0, 0, 0]))
+    estimate = difference_of_shares(unweighted([1, 1, 1]), unweighted([0, 0, 0]))
     assert Total("exact_match", 3, (1, 0), estimate).verdict == "no clear difference"
 
 

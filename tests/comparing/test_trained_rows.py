@@ -40,6 +40,7 @@ def test_rows_that_were_held_out_are_not_marked_and_can_be_taken_alone(evaluate,
     assert "warning" not in screen
     logged = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])["eval_loss"]
     assert np.average(marks(lines, "loss"), weights=marks(lines, "tokens")) == pytest.approx(logged, rel=1e-5)
+    assert "2 of the prompts that the run held out are not" in evaluate("run", [FAQ[held[0]]], "--held_out")[1]
     assert "none of the rows that the run held out" in evaluate("run", [{"text": "a"}], "--held_out", status=2)[1]
 
 
@@ -115,3 +116,10 @@ def test_a_prompts_hash_is_the_one_that_stored_runs_have():
     turns = [user("why"), assistant("no"), user("é"), assistant("yes")]
     contents = Text("why"), Completions(turns[:1], ([turns[1]],), {}), Dialogue(turns, {})
     assert list(map(prompt_key, contents)) == [525785724528798956, 525785724528798956, 6566496508104840698]
+
+
+@slow
+@pytest.mark.parametrize(("run", "data"), [("sft", "texts"), ("sft-packed", "texts"), ("dpo", "pairs")])
+def test_a_run_of_an_earlier_release_is_known_by_its_tokens(evaluate, run, data):
+    shutil.copytree(Path(__file__).parents[1] / "checkpoint/release-724840f", ".", dirs_exist_ok=True)
+    assert set(marks(evaluate(run, f"{data}.jsonl")[0])) == {True}

@@ -65,10 +65,15 @@ class Eval:
         with _warnings() as warnings, redirect_stdout(sys.stderr):  # a reward function may print
             evaluation = Evaluation(Request(**own, settings=settings))
             results = evaluation.results()
-        sections = sections_of(results, evaluation.statistics)
+        sections = sections_of(results, evaluation.subjects[0].statistics)
         print_results(results, sections, as_json=self.json)
         page = page_of(evaluation.table.name, evaluation.subjects, results, sections, list(warnings))
-        log.info(f"Wrote {write_page(page, path, self.model)}.")
+        try:
+            log.info(f"Wrote {write_page(page, path, self.model)}.")
+        except InputError as error:
+            if path:
+                raise
+            log.warning(error)  # nobody has asked for the page
         return 0
 
 

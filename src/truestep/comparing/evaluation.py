@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,9 @@ from typing import Any
 from truestep.comparing import overlap, reading
 from truestep.comparing.figures import Result, results_of
 from truestep.comparing.rows import Row, answer_column_among, rows_of
-from truestep.comparing.runs import PastRun
+from truestep.comparing.runs import PastRun, weights_of
 from truestep.comparing.subject import Subject
 from truestep.config.sampling import SamplingArguments
-from truestep.data.encoding.statistics import DataStatistics
 from truestep.data.reading.tables import Reading, Table, read_table
 from truestep.data.seen_prompts import SeenPrompts
 from truestep.distributed.launch import choose_device
@@ -55,6 +55,9 @@ class Evaluation:
     """Checks all that it can when it is built. No weights are loaded until `results`."""
 
     def __init__(self, request: Request) -> None:
+        request = replace(
+            request, model=weights_of(request.model), baseline=request.baseline and weights_of(request.baseline)
+        )
         self._request, self._precision = request, Precision(choose_device(use_cpu=request.use_cpu))
         folder = Path(request.run_dir).expanduser() if request.run_dir else None
         self._run = run = PastRun(folder, read_record(folder)) if folder else PastRun.of(request.model)
@@ -67,37 +70,33 @@ class Evaluation:
         answer_column = self._answer_column(table) if self.method == "grpo" else None
 
         self.subjects = [self._subject(request.model, "--model", self._settings)]
-        seen = run and (run.seen() or self._recovered(run, table))
+        seen = (run.seen() or self._recovered(run, table)) if run else None
         self.table = overlap.held_out_of(table, run, seen) if request.held_out else table
         self.subjects[0].read(self.table, self._rewards)
         self._rows = rows_of(self.subjects[0].examples, self.method, answer_column)
+        if (
+            request.held_out
+            and seen
+            and (lost := set(seen.held_out.tolist()) - {*self.subjects[0].examples.prompt_keys.tolist()})
+        ):
+            log.warning(f"{len(lost):,} of the prompts that the run held out are not among these rows.")
         self._sampling = self._greedy(self._rows)
         self._marks = [self._trained_on(request.model, run, seen)]
         if request.baseline:
             self.subjects.append(baseline := self._baseline(request.baseline))
-            log.info(f"The baseline, {baseline.name}, reads the rows with its own tokenizer.")
-            baseline.read(self.table, self._rewards)
+            self._read_beside_the_model(baseline)
             theirs = PastRun.of(baseline.name)
-            self._marks.append(self._trained_on(baseline.name, theirs, theirs and theirs.seen()))
-
-    @property
-    def statistics(self) -> DataStatistics:
-        """What became of the rows, as the model read them."""
-        statistics = self.subjects[0].examples.statistics
-        assert statistics
-        return statistics
+            self._marks.append(self._trained_on(baseline.name, theirs, theirs.seen() if theirs else None))
 
     def results(self) -> list[Result]:
         for subject in self.subjects:
             subject.evaluate(self._rows, self._sampling)
-        is_preference = self._run and self._run.method in ("dpo", "kto")
-        return results_of(
-            self._rows, self.subjects, self._marks, self._recorded.get("beta", _BETA) if is_preference else _BETA
-        )
+        of_preferences = self._recorded if self._run and self._run.method in ("dpo", "kto") else {}
+        return results_of(self._rows, self.subjects, self._marks, of_preferences.get("beta") or _BETA)
 
     def _table(self) -> Table:
         request, settings = self._request, self._recorded | dict(self._request.settings)
-        expected = (*reading.roles_of(settings.get("columns")).values(), settings.get("dataset_text_field", "text"))
+        expected = (*reading.roles_of(settings).values(), settings.get("dataset_text_field", "text"))
         splits = ("train",) if request.held_out else ("test", "validation")
         how = Reading(settings.get("encoding"), expected, request.dataset_test_split, splits, request.dataset_config)
         return read_table(request.data, "--data", how)
@@ -135,10 +134,14 @@ class Evaluation:
             raise InputError(f"--{idle[0]} has no effect on rows that are read as `truestep {method}` reads them.")
         taken = reading.known_to(method, taken)
         if run:
-            named = ", ".join(f"{name}={it!r}" for name, it in taken.items()) or "which had the defaults"
-            log.info(f"The rows are read for {method}, with the settings in {run.folder / 'run.json'}: {named}.")
+            named = ", ".join(f"{name}={it!r}" for name, it in taken.items()) or "the defaults"
+            log.info(
+                f"The rows are read as `truestep {method}` does, with what {run.folder / 'run.json'} has: {named}."
+            )
             if "formatting_func" in str(run.train_summary.get("format")):
                 log.warning(f"{run.folder} was trained with a formatting_func, which is not applied here.")
+        else:
+            log.info(f"The rows are read as `truestep {method}` does. {request.model} has no run.json to go by.")
         return taken | dict(request.settings)
 
     def _reward_funcs(self) -> list[str]:
@@ -156,7 +159,7 @@ class Evaluation:
 
     def _answer_column(self, table: Table) -> str | None:
         """Take the answer's column out of `columns`, since the reader of prompts has no such role."""
-        self._settings["columns"] = roles = reading.roles_of(self._settings.get("columns"))
+        self._settings["columns"] = roles = reading.roles_of(self._settings)
         if column := answer_column_among(reading.columns_in(table), roles.pop("completion", None)):
             log.info(f"The answers are compared with the column {column!r}.")
         elif not self._rewards:
@@ -165,7 +168,7 @@ class Evaluation:
 
     def _subject(self, name: str, flag: str, settings: Mapping[str, Any], method: str | None = None) -> Subject:
         request, method = self._request, method or self.method
-        loading = {"model_init_kwargs": {"dtype": request.dtype}, "trust_remote_code": request.trust_remote_code}
+        loading: Any = {"model_init_kwargs": {"dtype": request.dtype}, "trust_remote_code": request.trust_remote_code}
         args = reading.READERS[method].config(**reading.known_to(method, settings), **loading)
         subject = Subject(name, flag, method, args, self._precision)
         if subject.lm.tokenising.day and self._run and self._run.day:
@@ -176,11 +179,27 @@ class Evaluation:
         model, baseline = self.subjects[0], self._subject(name, "--baseline", self._settings)
         if os.path.realpath(name) == os.path.realpath(model.name):
             log.warning(f"--baseline is --model, so {name} is compared with itself.")
-        is_chat = "chat template" in str((model.examples.summary or {}).get("format"))
+        is_chat = "chat template" in model.statistics.description
         if is_chat and baseline.lm.tokenizer and not baseline.lm.tokenizer.chat_template:
             log.warning(f"{name} has no chat template, so it is given that of {model.name}, which is new to it.")
             return self._subject(name, "--baseline", self._settings | {"chat_template_path": model.name})
         return baseline
+
+    def _read_beside_the_model(self, baseline: Subject) -> None:
+        """Tokenise the rows again, and warn only of what is new."""
+        model = self.subjects[0]
+        if "tokens" in model.statistics.styles and model.lm.tokenizer and baseline.lm.tokenizer:
+            ours, theirs = (it.lm.tokenizer.get_vocab() for it in (model, baseline))
+            if any(ours.get(token, number) != number for token, number in theirs.items()):
+                raise InputError(f"The rows are token ids, and {baseline.name} has another tokenizer. Give their text.")
+        try:
+            with _quietly():
+                baseline.read(self.table, self._rewards)
+        except InputError as error:
+            raise InputError(f"--baseline {baseline.name}: {error}") from None
+        said = set(model.statistics.warnings())
+        for _, sentence in (it for it in baseline.statistics.warnings() if it not in said):
+            log.warning(f"{baseline.name}: {sentence}")
 
     def _recovered(self, run: PastRun, table: Table) -> SeenPrompts | None:
         settings = {name: it for name, it in run.settings.items() if name in (*reading.OF_TOKENS, *_OF_A_TRAINING_SET)}
@@ -188,7 +207,8 @@ class Evaluation:
             as_trained = self._subject(self._request.model, "--model", settings, run.method)
         except InputError:
             return None
-        return overlap.recovered(run, replace(table), as_trained.tokenised)
+        with _quietly():
+            return overlap.recovered(run, table, as_trained.tokenised)
 
     def _trained_on(self, name: str, run: PastRun | None, seen: SeenPrompts | None) -> dict[int, bool | None]:
         runs = [(it, seen if it is run else it.seen()) for it in run.lineage()] if run else []
@@ -204,3 +224,15 @@ class Evaluation:
         most = request.max_new_tokens or of_the_run.get("max_completion_length") or _NEW_TOKENS
         stops = {name: it for name, it in (of_the_run.get("generation_kwargs") or {}).items() if name in _OF_STOPPING}
         return SamplingArguments(max_completion_length=most, generation_kwargs=stops | {"do_sample": False})
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hold back messages that would repeat what was said of the same rows."""
+    logger = logging.getLogger("truestep")
+    before = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(before)

@@ -3,12 +3,12 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from truestep.comparing.intervals import Estimate, Sample, difference, mean_of
+from truestep.comparing.intervals import Estimate, Sample, difference, difference_of_shares, share_of
 from truestep.comparing.rows import Row, is_match
 from truestep.comparing.subject import Outcome, Rated, Subject
 from truestep.data.rows import row_count
@@ -19,7 +19,10 @@ log = logging.getLogger(__name__)
 _BETTER = {"loss": -1, "bits_per_byte": -1, "rejected_loss": 0, "margin": 0}
 """Which way a figure improves, if it is not upwards. A margin also grows with a model's mere confidence."""
 _PER_TOKEN = ("loss", "token_accuracy", "rejected_loss")
-_WORST_BY = ("reward", "exact_match", "reward_margin", "margin", "loss", "bits_per_byte", "rejected_loss")
+_WORST_BY = (
+    *("reward", "exact_match", "reward_margin", "preference_accuracy", "margin"),
+    *("bits_per_byte", "loss", "rejected_loss"),
+)
 _CHANCE = {"reward_accuracy": 0.5}
 
 
@@ -39,8 +42,17 @@ class Result:
     outcomes: list[Outcome]
     figures: list[Figures]
     trained_on: list[bool | None]
-    joint: Figures = field(default_factory=dict)
-    """The figures that take both models."""
+    implicit_rewards: tuple[list[float], list[float]] | None = None
+    """Those of DPO and KTO, with the baseline as the reference: of the good answers, and of the bad ones."""
+
+    @property
+    def joint(self) -> Figures:
+        """The figures that take both models. A tie is half right, or an unchanged model would count as worse."""
+        if self.implicit_rewards is None:
+            return {}
+        margin = sum(self.implicit_rewards[0]) - sum(self.implicit_rewards[1])
+        accuracy = 0.5 if abs(margin) <= TIE_MARGIN else int(margin > 0)
+        return {"reward_accuracy": Figure(accuracy), "reward_margin": Figure(margin)}
 
     @property
     def badness(self) -> tuple[float, ...]:
@@ -57,10 +69,9 @@ class Result:
         sides = zip(("", "baseline_"), self.figures, self.outcomes, self.trained_on, strict=False)
         for prefix, figures, outcome, is_seen in sides:
             own: dict[str, Any] = {name: it.value for name, it in figures.items()} | {"trained_on": is_seen}
-            if trained := figures.get("loss") or figures.get("rejected_loss"):  # a thumb down has only the latter
-                own |= {"loss": trained.value} | (
-                    {"tokens": int(trained.weight)} if "margin" not in figures or "token_accuracy" in figures else {}
-                )
+            if counted := figures.get("token_accuracy") or figures.get("rejected_loss"):
+                # A thumb down has a loss of its own too, though that is no part of the total.
+                own |= {"loss": own.get("loss", counted.value), "tokens": counted.weight}
             if outcome.answer is not None:
                 own |= {"answer": outcome.answer, "is_cut_off": outcome.is_truncated}
                 line["expected"] = row.expected
@@ -100,7 +111,7 @@ def results_of(
         results.append(Result(row, outcomes, figures, [it[number] for it in marks]))
     if len(subjects) > 1 and subjects[0].method not in ("reward", "grpo"):
         for result in _comparable(results, *subjects):
-            result.joint = _against_the_baseline(result, beta) if subjects[0].method != "sft" else {}
+            result.implicit_rewards = _implicit_rewards(result, beta) if subjects[0].method != "sft" else None
     if count := sum(not all(math.isfinite(it.value) for its in one.figures for it in its.values()) for one in results):
         log.warning(f"In {row_count(count)}, a figure is not finite, and so neither is its total.")
     return results
@@ -108,22 +119,23 @@ def results_of(
 
 def totals_of(results: Sequence[Result]) -> Iterator[Total]:
     """Average each figure. Where the baseline has it too, only the rows count in which both do."""
-    for name in dict.fromkeys(name for it in results for name in it.figures[0]):
+    names = dict.fromkeys(name for it in results for name in it.figures[0])
+    for name in sorted(names, key=lambda it: it not in ("loss", "token_accuracy")):
         having = [[its[name] for its in it.figures if name in its] for it in results if name in it.figures[0]]
         having = [it for it in having if len(it) > 1] or having
         samples = list(map(_sample, zip(*having, strict=True)))
-        gap = difference(*samples) if len(samples) > 1 else None
+        subtract = difference_of_shares if all(it.is_yes_or_no for it in samples) else difference
+        gap = subtract(*samples) if len(samples) > 1 else None
         yield Total(name, len(having), tuple(it.mean for it in samples), gap)
-    if not (joint := [it for it in results if it.joint]):
+    if not (rewards := [it.implicit_rewards for it in results if it.implicit_rewards]):
         return
-    accuracies, margins = (_sample([it.joint[name] for it in joint]) for name in ("reward_accuracy", "reward_margin"))
-    yield Total("reward_accuracy", len(joint), (), mean_of(accuracies))
-    is_bad = np.array([it.row.label is False for it in joint], dtype=np.float64)
-    if joint[0].row.label is None:
-        yield Total("reward_margin", len(joint), (), mean_of(margins))
-    elif 2 <= is_bad.sum() <= len(joint) - 2:  # as in KTO, the good answers' mean reward less the bad ones'
-        gap = difference(Sample(margins.values, 1 - is_bad), Sample(-margins.values, is_bad))
-        yield Total("reward_margin", len(joint), (), gap)
+    accuracies = np.array([it.joint["reward_accuracy"].value for it in results if it.implicit_rewards])
+    yield Total("reward_accuracy", len(rewards), (), share_of(accuracies))
+    sides = [
+        _sample([Figure(sum(it) / max(len(it), 1), len(it)) for it in side]) for side in zip(*rewards, strict=True)
+    ]
+    if all(np.count_nonzero(it.weights) > 1 for it in sides):  # thumbs may all point one way
+        yield Total("reward_margin", len(rewards), (), difference(*sides))
 
 
 def _sample(figures: Sequence[Figure]) -> Sample:
@@ -165,19 +177,21 @@ def _log_prob(rated: Sequence[Rated]) -> float:
     return sum(float(it.scores.sum(dtype=np.float64)) for it in rated)
 
 
-def _against_the_baseline(result: Result, beta: float) -> Figures:
-    """Compute the implicit reward of DPO and KTO, with the baseline as the reference."""
-    ours, theirs = (sum(_log_prob([it]) * (-1 if it.rank else 1) for it in its.rated) for its in result.outcomes)
-    margin = beta * (ours - theirs)
-    return {"reward_accuracy": Figure(int(margin > TIE_MARGIN)), "reward_margin": Figure(margin)}
+def _implicit_rewards(result: Result, beta: float) -> tuple[list[float], list[float]]:
+    found: tuple[list[float], list[float]] = [], []
+    for ours, theirs in zip(*(it.rated for it in result.outcomes), strict=False):
+        found[ours.rank].append(beta * (_log_prob([ours]) - _log_prob([theirs])))
+    return found
 
 
 def _comparable(results: Sequence[Result], model: Subject, baseline: Subject) -> list[Result]:
     """Take from the baseline each figure that does not mean what the model's does. Return the rows that both scored."""
-    both, are_tokens_alike = [], True
+    both, are_tokens_alike, tokenizers = [], True, [it.lm.tokenizer for it in (model, baseline)]
+    if any(it is None for it in tokenizers):  # so the rows are tokens
+        tokenizers = [None, None]
     for result in results:
         ours, theirs = result.outcomes
-        is_alike = _targets(ours, model) == _targets(theirs, baseline)
+        is_alike = _targets(ours, tokenizers[0]) == _targets(theirs, tokenizers[1])
         if is_alike or (theirs.rated and not (_may_be_cut(ours, model) or _may_be_cut(theirs, baseline))):
             both.append(result)
             are_tokens_alike &= is_alike
@@ -211,10 +225,10 @@ def _add_bits_per_byte(result: Result, tokenizer: Any) -> None:
             figures["bits_per_byte"] = Figure(-_log_prob(rated) / math.log(2) / size, size)
 
 
-def _targets(outcome: Outcome, subject: Subject) -> list[object]:
+def _targets(outcome: Outcome, tokenizer: Any) -> list[object]:
     """List the trained tokens as text, since two vocabularies may number them differently."""
     ids = [token for it in outcome.rated for token in it.sequence.ids[it.sequence.targets].tolist()]
-    return subject.lm.tokenizer.convert_ids_to_tokens(ids) if subject.lm.tokenizer else ids
+    return ids if tokenizer is None else tokenizer.convert_ids_to_tokens(ids)
 
 
 def _contexts(outcome: Outcome) -> list[bytes]:

@@ -37,35 +37,29 @@ class Sample(NamedTuple):
         return bool(np.isin(self.values, (0, 1)).all() and (self.weights == 1).all())
 
 
-def mean_of(sample: Sample) -> Estimate:
-    """Give a mean Student's interval, or Wilson's if it is a share of rows."""
-    mean, count = sample.mean, len(sample.values)
-    if not sample.is_yes_or_no:
-        return _students(mean, sample.residuals)
+def share_of(values: Values) -> Estimate:
+    """Give a share of rows Wilson's interval."""
+    mean, count = float(values.mean()), len(values)
     pull = _Z**2 / count
     centre, half = mean + pull / 2, _Z * np.sqrt((mean * (1 - mean) + pull / 4) / count)
     return Estimate(mean, (float(centre - half) / (1 + pull), float(centre + half) / (1 + pull)))
 
 
 def difference(first: Sample, second: Sample) -> Estimate:
-    """Subtract two means over the same rows. With equal weights, the interval is that of the paired t-test.
+    """Subtract two means over the same rows. With equal weights, the interval is that of the paired t-test."""
+    gap, residuals = first.mean - second.mean, first.residuals - second.residuals
+    if (count := len(residuals)) < 2:
+        return Estimate(gap)
+    half = t_quantile(count - 1) * float(residuals.std(ddof=1)) / count**0.5
+    return Estimate(gap, (gap - half, gap + half))
 
-    Shares of rows get Bonett and Price's (2012), since Student's has no width where a few rows all agree.
-    """
-    gap = first.mean - second.mean
-    if not (first.is_yes_or_no and second.is_yes_or_no):
-        return _students(gap, first.residuals - second.residuals)
+
+def difference_of_shares(first: Sample, second: Sample) -> Estimate:
+    """Use the interval of Bonett and Price, since the t-test's has no width where a few rows all agree."""
     count, changes = len(first.values) + 2, first.values - second.values
     gained, lost = (float((changes == it).sum() + 1) / count for it in (1, -1))
     half = _Z * ((gained + lost - (gained - lost) ** 2) / count) ** 0.5
-    return Estimate(gap, (max(gained - lost - half, -1.0), min(gained - lost + half, 1.0)))
-
-
-def _students(value: float, residuals: Values) -> Estimate:
-    if (count := len(residuals)) < 2:
-        return Estimate(value)
-    half = t_quantile(count - 1) * float(residuals.std(ddof=1)) / count**0.5
-    return Estimate(value, (value - half, value + half))
+    return Estimate(first.mean - second.mean, (max(gained - lost - half, -1.0), min(gained - lost + half, 1.0)))
 
 
 def t_quantile(freedom: int) -> float:

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
 from operator import attrgetter
@@ -64,7 +64,7 @@ def recovered(run: PastRun, table: Table, tokenised: Callable[[Table, Use], Toke
     seed = settings.get("seed", 0) if settings.get("data_seed") is None else settings["data_seed"]
     sources = [table, *([files] if files and all(map(os.path.isfile, files)) else [])]
     for source in sources if run.train_summary.get("fingerprint") else ():
-        with suppress(ValueError), _quietly():  # as an `InputError` is
+        with suppress(ValueError):  # as an `InputError` is
             whole = read_table(source, "--data", Reading(settings.get("encoding")))
             kept, held = hold_out(whole, float(fraction[-1]), seed) if fraction else (whole, None)
             trained = tokenised(kept, "train")
@@ -100,14 +100,3 @@ def trained_on(
     if is_checked and (count := sum(it is None for it in marks.values())):
         log.warning(f"For {row_count(count)} with no prompt, it could not be checked whether {name} has seen them.")
     return marks
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    logger = logging.getLogger("truestep")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

@@ -82,7 +82,7 @@ def page_of(
     body = _tag(
         "main",
         _tag("h1", title),
-        _tag("div.faint", f"{data}: {(subjects[0].examples.summary or {})['format']}"),
+        _tag("div.faint", f"{data}: {subjects[0].statistics.description}"),
         *(_tag("div.card.caution", it) for it in warnings),
         *(part for it in sections if it.totals for part in (_tag("h2", it.title), _tag("div.card", _totals(it)))),
         _tag("h2", "The rows, the worst first"),
@@ -111,9 +111,9 @@ def _totals(section: Section) -> _Markup:
 
 def _legend(subjects: Sequence[Subject], results: Sequence[Result]) -> Iterator[str]:
     if len(subjects) > 1:
-        yield "The worst is where the model falls furthest behind the baseline."
+        yield "The first is where the model loses most against the baseline, or gains least."
     if subjects[0].method not in ("reward", "grpo"):
-        yield "The darker a trained token, the less the model expected it."
+        yield "The darker a token, the less that model expected it."
     if len(results) > _MOST_ROWS:
         yield f"These are the first {_MOST_ROWS:,} of {len(results):,}; --json prints them all."
 
@@ -164,7 +164,7 @@ def _answers(result: Result, outcome: Outcome, figures: Figures, subject: Subjec
             yield _text(result.row.answers[place] if result.row.answers else f"{len(rated.sequence):,} tokens")
         return
     labels = {"dpo": ("chosen", "rejected"), "kto": ("labelled good", "labelled bad")}.get(
-        subject.method, ["trained text"]
+        subject.method, ["the data's answer" if result.row.prompt else "the text"]
     )
     for rank, group in groupby(outcome.rated, lambda it: it.rank):
         tokens = list(islice((it for one in group for it in _tokens(one, subject.lm.tokenizer)), _MOST_TOKENS + 1))

@@ -7,17 +7,22 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from truestep.comparing.figures import Result
-from truestep.comparing.summary import Section
+from truestep.comparing.summary import Section, shown
 from truestep.tracking.console import printable
 
 _WORST_ROWS, _CHARACTERS = 3, 60
+_QUOTED = ("reward", "margin", "bits_per_byte", "loss", "rejected_loss", "exact_match")
 
 
 def print_results(results: Sequence[Result], sections: Sequence[Section], *, as_json: bool) -> None:
     """Print the totals and the worst rows. With `as_json`, standard output has only a line for each row."""
     lines = [line for section in sections for line in ("", section.title, *_aligned(section.cells))]
     if any(it.figures[0] for it in results):
-        lines += ["", "The worst rows", *map(_briefly, worst_first(results)[:_WORST_ROWS])]
+        lines += [
+            "",
+            "The worst rows" + " against the baseline" * (len(results[0].figures) > 1),
+            *map(_briefly, worst_first(results)[:_WORST_ROWS]),
+        ]
     _write([*map(printable, lines), ""], sys.stderr if as_json else sys.stdout)
     if as_json:
         _write([json.dumps(it.as_json()) for it in results], sys.stdout)
@@ -39,7 +44,9 @@ def _aligned(cells: list[list[str]]) -> list[str]:
 def _briefly(result: Result) -> str:
     asked = " ".join(turns[-1][1].split()) if (turns := result.row.turns) else ""
     asked = asked if len(asked) <= _CHARACTERS else f"{asked[:_CHARACTERS]}..."
-    return f"  {result.row.origin}" + f": {asked}" * bool(asked)
+    name = next((it for it in _QUOTED if it in result.figures[0]), "")
+    figure = " against ".join(shown(name, it[name].value) for it in result.figures if name in it)
+    return "  ".join(["", *filter(None, [f"{result.row.origin}:", f"{name} {figure}".strip(), asked])])
 
 
 def _write(lines: Sequence[str], file: TextIO) -> None:

@@ -50,8 +50,9 @@ def columns_in(table: Table) -> list[str]:
     return list(dict.fromkeys(name for record in head_of(table.parts[0].records()) for name in record.fields))
 
 
-def roles_of(columns: str | dict[str, str] | None) -> dict[str, str]:
-    return LanguageModelArguments(columns=columns)._columns
+def roles_of(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Give the column of each role. This also checks what is needed to open a file."""
+    return LanguageModelArguments(columns=settings.get("columns"), encoding=settings.get("encoding"))._columns
 
 
 def fitting(recorded: Mapping[str, Any], table: Table) -> dict[str, Any]:
@@ -61,24 +62,25 @@ def fitting(recorded: Mapping[str, Any], table: Table) -> dict[str, Any]:
     def is_there(column: str) -> bool:
         return not present.isdisjoint(map(normal, (column, *column.split(","), column.partition(".")[0])))
 
-    settings = {name: it for name, it in recorded.items() if name in OF_TOKENS}
-    roles = roles_of(settings.pop("columns", None))
+    settings = {name: it for name, it in recorded.items() if name in OF_TOKENS and name != "columns"}
     if not is_there(settings.get("dataset_text_field", "")):
         settings.pop("dataset_text_field", None)
-    columns = {role: it for role, it in roles.items() if is_there(it)}
+    columns = {role: it for role, it in roles_of(recorded).items() if is_there(it)}
     return settings | ({"columns": columns} if columns else {})
 
 
 def method_for(table: Table, settings: Mapping[str, Any], trained_by: str | None) -> str:
     """Go by the rows, and where two methods could read them, by the one that trained the model."""
-    roles, part = roles_of(settings.get("columns")), table.parts[0]
-    if "dataset_text_field" in settings:
+    roles, part = roles_of(settings), table.parts[0]
+    head = [it for it in head_of(part.records()) if not it.problem]
+    if "dataset_text_field" in settings or not head:
         return "sft"
-    recognition = Recognition(part, [it for it in head_of(part.records()) if not it.problem], roles)
+    recognition = Recognition(part, head, roles)
     is_answered = recognition.has_format(sft_formats())
     if "label" in roles:
         return "kto"
-    if not (trained_by == "sft" and is_answered) and holds_pairs(table, roles):
+    is_as_trained = trained_by == "sft" and is_answered and not holds_prompts(table, roles)
+    if not is_as_trained and holds_pairs(table, roles):  # a file may have a dialogue and a pair in each row
         return "dpo"
     if trained_by != "sft":  # which takes a label as saying whether to train the row
         with suppress(InputError):

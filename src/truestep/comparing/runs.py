@@ -1,5 +1,7 @@
 """What the run that trained a model has recorded."""
 
+import logging
+import os
 import re
 import shlex
 from collections.abc import Iterator
@@ -11,12 +13,24 @@ from pathlib import Path
 from typing import Any
 
 from truestep import rewards
-from truestep.checkpoint.finding import run_of
+from truestep.checkpoint.finding import newest_first, run_of
+from truestep.checkpoint.model_files import MODEL_FILE
 from truestep.data.seen_prompts import SeenPrompts
 from truestep.errors import InputError
 from truestep.tracking.report import read_record
 
+log = logging.getLogger(__name__)
+
 _BUILT_IN = re.compile(rf"({'|'.join(rewards.__all__)})(\(.*\))?", re.DOTALL)
+
+
+def weights_of(name: str) -> str:
+    """Name a model, or the last checkpoint of a run that was stopped before it saved one."""
+    folder = Path(name).expanduser()
+    if (found := newest_first(folder)) and not any(map(MODEL_FILE.fullmatch, os.listdir(folder))):
+        log.info(f"{name} holds no final model, so its last checkpoint is used: {found[0]}.")
+        return str(found[0])
+    return name
 
 
 @dataclass(frozen=True)
@@ -88,4 +102,6 @@ class PastRun:
         while run and (folder := run.folder.resolve()) not in met:
             met.add(folder)
             yield run
-            run = PastRun.of(name) if (name := run.record.get("model", {}).get("name")) else None
+            # Where it went on with an adapter, the record names only the base.
+            name = (run.flag("model") or [run.record.get("model", {}).get("name")])[-1]
+            run = PastRun.of(name) if name else None

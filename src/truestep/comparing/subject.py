@@ -19,6 +19,7 @@ from truestep.comparing.rows import Row
 from truestep.config.language_model import LanguageModelArguments
 from truestep.config.sampling import SamplingArguments
 from truestep.data.encoding.prompts import PromptEncoder
+from truestep.data.encoding.statistics import DataStatistics
 from truestep.data.encoding.tokenizer_calls import Batcher, Ids
 from truestep.data.examples import Example, TokenSequence, sequences_of
 from truestep.data.formats.labels import LABEL
@@ -83,6 +84,12 @@ class Subject:
         """By the row's number."""
         self.examples: Tokenised
         self._rewards: Rewards | None = None
+
+    @property
+    def statistics(self) -> DataStatistics:
+        """What became of the rows that it has read."""
+        assert self.examples.statistics
+        return self.examples.statistics
 
     def tokenised(self, table: Table, use: Use = "eval") -> Tokenised:
         return READERS[self.method].tokenised(self.lm.tokenising, self.args, table, "--data", use)
@@ -163,7 +170,8 @@ class Subject:
         """Give each row's prompt as the model gets it at inference, with the columns for any reward function."""
         if self.method == "grpo":
             return {it.row: (it.sequences[0].ids, it.source or {}) for it in examples}
-        tokenizer, tokenising, found = self.lm.tokenizer, self.lm.tokenising, {}
+        tokenizer, tokenising = self.lm.tokenizer, self.lm.tokenising
+        found: dict[int, tuple[Ids, Mapping[str, Any]]] = {}
         encoder, batcher = PromptEncoder(tokenizer, as_chat=self.args.as_chat, day=tokenising.day), Batcher(tokenizer)
         numbers = dict.fromkeys(it.row for it in examples)
         for number in numbers:

@@ -18,6 +18,8 @@ class Section(NamedTuple):
     @property
     def cells(self) -> list[list[str]]:
         """The heads, and a line for each figure."""
+        if not self.totals:
+            return []
         if not any(it.estimate for it in self.totals):
             return [
                 ["", "rows", "model"],
