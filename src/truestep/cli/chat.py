@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from truestep.config.values import setting
+from truestep.errors import explaining
 
 
 @dataclass
@@ -37,7 +38,9 @@ class Chat(Prompted):
         source, tokenizer, record = open_trained(self.model, self.dtype, self.trust_remote_code)
         prompter = Prompter(tokenizer, record, self.system, self.as_chat)
         with Display().tidy():
-            model = source.load().to(choose_device(use_cpu=self.use_cpu)).eval()  # type: ignore[arg-type]
+            model, device = source.load().eval(), choose_device(use_cpu=self.use_cpu)
+        with explaining(f"The model cannot be moved to {device}. Pass a smaller --dtype, or --use_cpu"):
+            model.to(device)
         stop_where_trained(model, tokenizer)
         converse(Conversation(model, prompter, self.temperature, self.max_new_tokens))
         return 0

@@ -35,7 +35,7 @@ class Conversation:
         prompt = torch.tensor([ids], device=self._model.device)
         stream = TextStream(self._prompter.tokenizer, self._stops, write)
         try:
-            self._model.generate(  # type: ignore[operator]
+            self._model.generate(
                 input_ids=prompt,
                 attention_mask=torch.ones_like(prompt),
                 max_new_tokens=room,

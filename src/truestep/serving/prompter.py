@@ -100,8 +100,8 @@ def _form(trained: str | None, has_template: bool, as_chat: bool | None) -> str:
     if as_chat is not None:
         return "chat" if as_chat else trained if trained and trained != "chat" else "text"
     if trained is None:
-        choice = "its chat template is used" if has_template else "it has no chat template"
-        log.info(f"There is no record of how this model was prompted in training, and {choice}.")
+        choice = "so its chat template is used" if has_template else "and it has no chat template"
+        log.info(f"No run.json says how this model was prompted in training, {choice}.")
     elif trained != "chat" and has_template:
         log.info("The model was trained without its chat template. --as_chat true applies it all the same.")
     return trained or ("chat" if has_template else "text")

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,10 +11,11 @@ from transformers import PreTrainedTokenizerBase
 from truestep.checkpoint.finding import checkpoints_in, newest_first, run_of
 from truestep.checkpoint.manifest import Damaged, verified
 from truestep.checkpoint.model_files import MODEL_FILE
+from truestep.comparing.runs import PastRun
 from truestep.errors import InputError
 from truestep.models import classes
 from truestep.models.loading import ModelSource
-from truestep.tracking.report import read_record
+from truestep.tracking.report import read_lines
 
 log = logging.getLogger(__name__)
 
@@ -26,25 +26,37 @@ class Trained(NamedTuple):
     record: dict[str, Any]
     """Its run's `run.json`, or nothing."""
 
+    @property
+    def base(self) -> str | None:
+        """The name of an adapter's base."""
+        return self.source.adapter.config.get("base_model_name_or_path") if self.source.adapter else None
+
 
 def open_trained(name: str, dtype: str, trust_remote_code: bool) -> Trained:
     """Read all but the weights of a Hub model, a model's or an adapter's folder, a checkpoint or a run's folder."""
-    folder, record = Path(name).expanduser(), {}
-    if folder.is_dir():
-        if not any(map(MODEL_FILE.fullmatch, os.listdir(folder))):
-            folder = _last_checkpoint(folder)
-        name, record = str(folder), _record_of(folder)
+    folder = Path(name).expanduser()
+    if folder.is_dir() and not any(map(MODEL_FILE.fullmatch, os.listdir(folder))):
+        name = str(_last_checkpoint(folder))
     source = ModelSource(name, "--model", {"dtype": dtype}, trust_remote_code, is_for_merging=True)
     _require_text_generation(source)
     if (tokenizer := source.tokenizer()) is None:
         raise InputError(f"--model: {name} has no tokenizer. Save the one that it was trained with there.")
-    return Trained(source, tokenizer, record)
+    if (run := PastRun.of(name)) and run.folder == Path(name).expanduser():
+        _warn_if_unfinished(run)
+    return Trained(source, tokenizer, run.record if run else {})
+
+
+def _warn_if_unfinished(run: PastRun) -> None:
+    own = [path for path in newest_first(run.folder) if run_of(path) == run.record.get("run_id")]
+    if own and not any("train_runtime" in row for row in read_lines(run.folder / "metrics.jsonl")):
+        log.warning(f"The last run in {run.folder} has not finished, so the model there may be older than {own[0]}.")
 
 
 def _last_checkpoint(folder: Path) -> Path:
     for path in newest_first(folder):
         try:
-            verified(path) if (path / "manifest.json").exists() else None  # transformers' checkpoints have none
+            if (path / "manifest.json").exists():  # transformers' checkpoints have none
+                verified(path)
         except Damaged as fault:
             log.warning(f"Passing over {path}: {fault}.")
         else:
@@ -52,15 +64,6 @@ def _last_checkpoint(folder: Path) -> Path:
             return path
     lack = "no model, and its checkpoints are damaged" if checkpoints_in(folder) else "no model and no checkpoint"
     raise InputError(f"--model: the folder {folder} holds {lack}.")
-
-
-def _record_of(folder: Path) -> dict[str, Any]:
-    """Read the folder's record. A checkpoint has the one beside it, unless a later run has replaced that."""
-    run_id = run_of(folder)
-    with suppress(InputError):
-        record = read_record(folder.resolve().parent if run_id else folder)
-        return record if run_id in (None, record.get("run_id")) else {}
-    return {}
 
 
 def _require_text_generation(source: ModelSource) -> None:
