@@ -136,6 +136,16 @@ def test_other_methods_record_the_system_prompt_too(chat, prompts, model_folder,
     assert tokenizer().decode(prompts[-1]) == "<|open|>system\nrain<|close|>\n" + ASKED
 
 
+@slow
+def test_the_rows_text_is_named_in_a_hint_and_stays_out_of_the_report(chat, prompts, model_folder, said):
+    sides = {"chosen": "\n\nAssistant: the fox", "rejected": "\n\nAssistant: the hill"}
+    data = [{side: f"\n\nHuman: {it}{answer}" for side, answer in sides.items()} for it in ("why", "rain")]
+    chat(train(model_folder, data, command="dpo"), "Human: today\n")
+    assert tokenizer().decode(prompts[-1]) == "\n\nHuman: today\n\nAssistant:"
+    assert "write a turn as 'Human: ...'" in said()
+    assert "Human" not in Path("run/report.html").read_text(encoding="utf-8")
+
+
 def test_an_earlier_release_s_record_tells_plain_text_and_as_chat_overrides_it(chat, prompts, model_folder, said):
     shutil.copytree(model_folder, "run")
     record = {"settings": {}, "data": {"train": {"format": "prompt + completion, as plain text"}}}
@@ -191,12 +201,10 @@ def test_what_cannot_talk_is_refused_by_name(chat, model_folder):
         "an encoder-decoder": transformers.T5Config(),
         "has no tokenizer": transformers.LlamaConfig(),
     }
-    Path("model").mkdir()
-    assert "holds no model and no checkpoint" in chat("model", "", status=2)
-    Path("model/model.safetensors").touch()
     for message, config in configs.items():
         config.save_pretrained("model")
         assert message in chat("model", "", status=2)
+    assert "failed to answer" in chat(model_folder, "why", "--temperature", "1e-40", status=2)
     assert "Line 1 of the input: It is not text" in chat(model_folder, "\udcff\n", status=2)
 
 

@@ -124,7 +124,7 @@ def test_a_model_of_plain_prompts_is_saved_with_a_template_for_those():
     ("family", "changes", "message"),
     [
         ("qwen3", {}, "cannot import this model as it is, since it is a Qwen3ForCausalLM"),
-        pytest.param("granite", {}, "has not been seen to import a GraniteForCausalLM", marks=slow),
+        pytest.param("granite", {}, "has not been seen to import GraniteForCausalLM", marks=slow),
         pytest.param("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "'yarn'", marks=slow),
     ],
 )

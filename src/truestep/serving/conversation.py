@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from truestep.data.formats.messages import Message, turn
-from truestep.errors import InputError
+from truestep.errors import InputError, one_line
 from truestep.models.generation import positions_of, stop_tokens
 from truestep.serving.prompter import Prompter
 
@@ -43,6 +43,8 @@ class Conversation:
                 tokenizer=self._prompter.tokenizer,  # for any stop strings
                 **self._options,
             )
+        except RuntimeError as error:  # such as memory that runs out, or logits that overflow
+            raise InputError(f"The model failed to answer: {one_line(error):.300}") from error
         finally:
             write("\n")
             self.turns = [*turns, turn("assistant", stream.text)] if self._prompter.has_history else []
@@ -53,6 +55,8 @@ class Conversation:
     def _fitted(self, turns: list[Message]) -> tuple[list[Message], list[int]]:
         """Tokenise the prompt, leaving out the earliest exchanges until there is room for an answer."""
         ids, limit, count = self._prompter.tokens(turns), self._positions, len(turns)
+        if not ids:
+            raise InputError("The model's tokenizer has no token for that text.")
         if not limit:
             return turns, ids
         while len(turns) > 1 and len(ids) + min(self._max_new_tokens, limit // 4) > limit:

@@ -80,6 +80,8 @@ class Prompter:
             shape = f"{trained.get('opening', '')}TEXT{trained.get('ending', '')}"
             around = f", as {_shown(shape)}" * (shape != "TEXT")
             log.info(f"Each turn is given alone as plain text{around}, and the model continues it.")
+            if "".join(typed := trained.get("typed", ())).strip():
+                log.info(f"To match the training prompts, write a turn as {_shown('...'.join(typed))}.")
         elif self.form == "plain dialogue":
             log.info("The turns are joined as plain text, with no chat template.")
         if self.arguments:

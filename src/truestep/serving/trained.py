@@ -35,7 +35,7 @@ class Trained(NamedTuple):
 def open_trained(name: str, dtype: str, trust_remote_code: bool) -> Trained:
     """Read all but the weights of a Hub model, a model's or an adapter's folder, a checkpoint or a run's folder."""
     folder = Path(name).expanduser()
-    if folder.is_dir() and not any(map(MODEL_FILE.fullmatch, os.listdir(folder))):
+    if checkpoints_in(folder) and not any(map(MODEL_FILE.fullmatch, os.listdir(folder))):
         name = str(_last_checkpoint(folder))
     source = ModelSource(name, "--model", {"dtype": dtype}, trust_remote_code, is_for_merging=True)
     _require_text_generation(source)
@@ -62,8 +62,7 @@ def _last_checkpoint(folder: Path) -> Path:
         else:
             log.info(f"{folder} holds no final model, so its last checkpoint is used: {path}.")
             return path
-    lack = "no model, and its checkpoints are damaged" if checkpoints_in(folder) else "no model and no checkpoint"
-    raise InputError(f"--model: the folder {folder} holds {lack}.")
+    raise InputError(f"--model: the folder {folder} holds no model, and its checkpoints are damaged.")
 
 
 def _require_text_generation(source: ModelSource) -> None:

@@ -82,7 +82,7 @@ def _run(folder: Path) -> dict[str, Any]:
                 lines.setdefault(name, {}).setdefault(row["step"], value)
     return {
         "name": str(record["settings"].get("run_name") or folder.resolve().name),
-        "record": record,
+        "record": {name: it for name, it in record.items() if name != "prompting"},  # which is text from the data
         "results": results(history, kept),
         "lines": {name: _thinned(sorted(points.items())) for name, points in lines.items()},
         "samples": list({note["step"]: note for note in notes if "samples" in note}.values()),

@@ -37,20 +37,23 @@ def narrowed(shared: dict[str, Any], content: Content, encoder: Encoder) -> dict
 
 
 def for_the_record(shared: dict[str, Any]) -> dict[str, Any]:
-    """Keep, of the text around plain prompts, what lies on other lines. That part cannot be typed as a turn."""
+    """Part the text around plain prompts into what lies on other lines, and what is typed with each turn."""
     if shared.get("form") != "text":
         return shared
-    opening = "".join(shared["opening"].rpartition("\n")[:2])
-    ending = "".join(shared["ending"].partition("\n")[1:])
-    if len(opening) + len(ending) >= shared["shortest"]:  # so the rows have one prompt
-        opening = ending = ""
-    return {"form": "text", "opening": opening, "ending": ending}
+    if len(shared["opening"]) + len(shared["ending"]) > shared["shortest"]:  # as when the rows have one prompt
+        return {"form": "text"}
+    lines_before, break_before, start = shared["opening"].rpartition("\n")
+    end, break_after, lines_after = shared["ending"].partition("\n")
+    around = {"opening": lines_before + break_before, "ending": break_after + lines_after}
+    return {"form": "text", **around, "typed": [start, end]}
 
 
 def _of_row(content: Content, encoder: Encoder) -> dict[str, Any]:
     turns = turns_of(content)
     if encoder.style == PLAIN and not turns:
         prompt = content.prompt if isinstance(content, Completions) else ""
+        if len(getattr(content, "completions", ())) > 1:  # an implicit prompt runs on into words that answers share
+            prompt = "".join(prompt.rpartition("\n\nAssistant:")[:2]) or prompt
         return {"form": "text", "opening": prompt, "ending": prompt, "shortest": len(prompt)}
     arguments = getattr(content, "template_arguments", {}) if turns and encoder.style != PLAIN else {}
     switches = {name: it for name, it in SWITCHES.items() if encoder.remarks and turned_on(name, it) in encoder.remarks}

@@ -21,8 +21,8 @@ FAILING = ("Qwen3ForCausalLM", "Qwen3_5ForCausalLM", "MistralForCausalLM", "Mixt
 def doubt(architecture: str, config: PreTrainedConfig) -> str | None:
     """Name what Ollama has not been seen to import correctly, if anything."""
     if architecture not in CHECKED:
-        return f"a {architecture}"
+        return architecture
     rope = getattr(config, "rope_parameters", None) or {}
     kinds = {it.get("rope_type", "default") for it in ([rope] if "rope_type" in rope else rope.values())}
     other = sorted(kinds.difference(CHECKED[architecture]))
-    return f"a {architecture} with rope_type={other[0]!r}" if other else None
+    return f"{architecture} with rope_type={other[0]!r}" if other else None
