@@ -74,11 +74,8 @@ class Evaluation:
         self.table = overlap.held_out_of(table, run, seen) if request.held_out else table
         self.subjects[0].read(self.table, self._rewards)
         self._rows = rows_of(self.subjects[0].examples, self.method, answer_column)
-        if (
-            request.held_out
-            and seen
-            and (lost := set(seen.held_out.tolist()) - {*self.subjects[0].examples.prompt_keys.tolist()})
-        ):
+        found = self.subjects[0].examples.prompt_keys.tolist()
+        if request.held_out and seen and (lost := set(seen.held_out.tolist()).difference(found)):
             log.warning(f"{len(lost):,} of the prompts that the run held out are not among these rows.")
         self._sampling = self._greedy(self._rows)
         self._marks = [self._trained_on(request.model, run, seen)]

@@ -20,7 +20,7 @@ from truestep.errors import InputError
 from truestep.tracking.console import printable
 
 _MOST_ROWS, _MOST_TOKENS, _MOST_CHARACTERS = 500, 1000, 5000
-_SHADES = (0.5, 1.5, 3, 6)  # the losses at which a token gets darker
+_SHADES = (0.5, 1.5, 3, 6)  # the losses at which a shade gets stronger
 _OPENING = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -113,7 +113,7 @@ def _legend(subjects: Sequence[Subject], results: Sequence[Result]) -> Iterator[
     if len(subjects) > 1:
         yield "The first is where the model loses most against the baseline, or gains least."
     if subjects[0].method not in ("reward", "grpo"):
-        yield "The darker a token, the less that model expected it."
+        yield "The stronger a token's shade, the less that model expected it."
     if len(results) > _MOST_ROWS:
         yield f"These are the first {_MOST_ROWS:,} of {len(results):,}; --json prints them all."
 
