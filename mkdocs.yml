@@ -66,6 +66,8 @@ nav:
       - images.md
   - Before and after training:
       - tracking.md
+      - comparing.md
+      - serving.md
       - evaluation.md
       - search.md
   - Running at scale:

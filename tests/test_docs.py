@@ -164,6 +164,11 @@ def test_links_lead_somewhere(page):
     assert [it for it in targets if not it[0].exists() or (it[1] and it[1] not in anchors(it[0]))] == []
 
 
+def test_every_page_opens_with_an_example():
+    pages = [it for it in PAGES if it.name != "benchmarks.md"]  # which is a page of figures
+    assert [it.name for it in pages if "\n```" not in it.read_text("utf-8").partition("\n## ")[0]] == []
+
+
 def test_the_generated_pages_are_fresh():
     for path, text in generate.pages().items():
         assert path.read_text("utf-8") == text, "run `make docs`"

@@ -17,6 +17,9 @@ GUIDES = {
     "rloo": "grpo.md",
     "verify": "exactness.md",
     "inspect": "data.md",
+    "eval": "comparing.md",
+    "chat": "serving.md",
+    "export": "serving.md",
     "merge": "adapters.md",
     "report": "tracking.md",
 }
