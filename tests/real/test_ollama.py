@@ -192,3 +192,14 @@ def test_an_architecture_that_is_said_to_fail_does(ollama, imported, family, sai
     with pytest.raises(AssertionError, match=r"unsupported architecture|load"):
         ask()
     assert "cannot import this model" in said()
+
+
+def test_a_base_model_keeps_the_tokens_of_the_template_that_it_was_given(ollama, imported):
+    Path("new.jinja").write_text(CHATML.replace("open", "new").replace("close", "stop"))
+    base = saved("model", bytes_tokenizer(None, "$A"), models.tiny_model(vocab_size=len(bytes_tokenizer())))
+    rows = [{"messages": [user("why"), assistant("the red fox")]}]
+    imported(train(base, rows, "--chat_template_path", "new.jinja", "--use_peft", "--max_steps", "60"))
+    model, tok = AutoModelForCausalLM.from_pretrained("exported"), AutoTokenizer.from_pretrained("exported")
+    reply = ollama.chat("model", [user("why")], num_predict=20)
+    assert reply["message"]["content"] == greedy(model, tok, [user("why")], 20) == "the red fox"
+    assert reply["done_reason"] == "stop"
