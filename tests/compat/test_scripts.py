@@ -73,6 +73,7 @@ def logged(folder):
 
 @pytest.mark.parametrize("lora", [{}, LORA], ids=["full", "lora"])
 @pytest.mark.parametrize("name", KINDS)
+@pytest.mark.slow_unless(lambda name, lora: bool(lora) == (name == "dpo"))
 def test_a_script_gives_one_model_from_flags_and_from_a_recipe(
     script, dataset_folder, model_folder, name, lora, capsys
 ):

@@ -94,6 +94,7 @@ def steps_of(stream, start=0, bookmark=None, epoch=0):
 
 @pytest.mark.parametrize("packing", [{}, {"packing": True, "max_length": 24}], ids=["split", "packed"])
 @pytest.mark.parametrize("kind", [Plain, Stateful])
+@pytest.mark.slow_unless(lambda kind, packing: (kind is Stateful) == bool(packing))
 def test_a_resumed_stream_gives_the_examples_and_counts_of_a_list(kind, packing, tokenised, said):
     data, settings = uneven_rows(), UNEVEN | packing
     whole = prepared(data, **settings)

@@ -84,6 +84,7 @@ def test_a_failure_that_names_its_rank_is_passed_on_as_it_is():
 
 
 @pytest.mark.parametrize(("faulty", "fsdp"), [(0, False), (1, False), (2, True)])
+@pytest.mark.slow_unless(lambda faulty: faulty != 1)
 def test_a_killed_process_is_named(faulty, fsdp):
     results = outcomes(
         3, lambda rank: run_with(rank, faulty, lambda _: os.kill(os.getpid(), signal.SIGKILL), fsdp=fsdp).train()
@@ -123,6 +124,7 @@ def test_a_nan_on_one_process_reaches_no_weight_and_its_row_is_named(fsdp):
 
 
 @ddp_and_fsdp
+@pytest.mark.slow_unless(lambda fsdp: fsdp)
 def test_a_nan_in_evaluation(fsdp):
     def evaluate(_):
         it = task("regression")
@@ -136,6 +138,7 @@ def test_a_nan_in_evaluation(fsdp):
 
 
 @ddp_and_fsdp
+@pytest.mark.slow_unless(lambda fsdp: fsdp)
 def test_a_metric_that_breaks_on_one_process_does_not_cost_the_run(fsdp):
     def train(rank):
         it = task("sequence classification")

@@ -81,6 +81,7 @@ def test_a_function_takes_the_plain_step_on_the_tree(split, by_example):
 
 @on_each_split
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.slow_unless(lambda split, family: family == "llama" or not split)
 def test_every_field_of_the_tokens_is_the_plain_one_and_has_its_gradient(split, family):
     model = tiny_model(family)
     found = first_step("sft", ROWS, model, loss_type=of_everything, ref_model=tiny_model(seed=1), **split)

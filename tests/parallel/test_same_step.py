@@ -93,6 +93,7 @@ def test_other_models_and_settings(objective, family, options, fsdp):
 
 @ddp_and_fsdp
 @pytest.mark.parametrize("objective", ["sft", "dpo"])
+@pytest.mark.slow_unless(lambda objective, fsdp: fsdp or objective == "sft")
 def test_sequences_that_run_alone_on_some_processes_only(objective, fsdp):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     model = tiny_model(max_position_embeddings=20, rope_parameters=rope)
@@ -171,6 +172,7 @@ def test_a_loss_that_couples_examples_keeps_the_users_micro_batches(fsdp):
 
 
 @ddp_and_fsdp
+@pytest.mark.slow_unless(lambda fsdp: fsdp)
 def test_a_stream_that_shuffles_itself(fsdp):
     class Shuffling(torch.utils.data.IterableDataset):
         def __iter__(self):

@@ -118,6 +118,7 @@ def frozen_in_bf16():
     ],
     ids=["tied and checkpointed", "reentrant", "lora"],
 )
+@pytest.mark.slow_unless(lambda options: "gradient_checkpointing_kwargs" not in options)
 def test_bf16_rounds_as_plain_autocast_does(make, options):
     rows = [text(9, 5), text(9, 6)]
     losses, gradients = [], []
@@ -363,6 +364,7 @@ def pair(length, first):
 
 
 @pytest.mark.parametrize("objective", ["sft", "dpo", "any"])
+@pytest.mark.slow_unless(lambda objective: objective != "sft")
 def test_filler_is_never_the_longest_pass_of_a_turn(objective):
     """One process has a long row, and the other four that together are as long."""
     rows = [(pair if objective == "dpo" else text)(length, 9 + n) for n, length in enumerate([26, 20, 100, 30, 24])]

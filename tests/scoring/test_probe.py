@@ -86,6 +86,7 @@ def leaks_a_little(plain, **inputs):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("size", [12, 32_000, 128_256, 151_936, 262_144])
+@pytest.mark.slow_unless(lambda size: size in (12, 262_144))
 def test_rounding_is_told_from_leaking_at_any_vocabulary_and_precision(size, dtype):
     model = tiny_model(hidden_size=256, head_dim=64, initializer_range=0.02).to(dtype)
     model.model.embed_tokens = nn.Embedding.from_pretrained(torch.randn(997, 256).to(dtype).repeat(263, 1)[:size] / 50)

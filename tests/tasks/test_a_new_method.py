@@ -76,6 +76,7 @@ def assert_alike(found, expected):
 
 @pytest.mark.parametrize("layout", ["tree", "packed", "padded"])
 @pytest.mark.parametrize("budget", [1, 90, None])
+@pytest.mark.slow_unless(lambda layout, budget: layout == "tree" or budget == 90)
 def test_it_takes_the_plain_steps_however_they_are_split(layout, budget):
     assert_alike(gradients(layout=layout, max_tokens_per_micro_batch=budget), plain_gradients(plain_loss))
 

@@ -33,6 +33,7 @@ def collator(batch):
         ("compute_loss", {"subclass": OwnLoss}),
     ],
 )
+@pytest.mark.slow_unless(lambda family, cause: family == "mixtral" or cause == "data_collator")
 def test_the_padded_step_is_the_plain_one(said, family, cause, options):
     data, model = token_rows("sft", 7), tiny_model(family)
     loss, gradient, forwards = first_step(
