@@ -49,7 +49,7 @@ def test_the_tiles_and_the_card_are_of_the_kept_model_whatever_is_evaluated_afte
 def test_other_data_stays_off_the_curve_in_the_middle_of_a_run_and_after_resuming():
     class Evaluating(TrainerCallback):
         def on_step_end(self, args, state, control, **_):
-            run.evaluate(OTHER)
+            run.evaluate(rows("text", 2, seed=state.global_step))
 
     options = STEPS | {"eval_steps": 2, "save_strategy": "steps"}
     (run := trainer("sft", DATA, **options, max_steps=2, callbacks=[Evaluating()])).train()
@@ -75,6 +75,12 @@ def test_each_dataset_keeps_its_own_results(objective):
     run.evaluate(second)
     shown = {name: it for name, it in card(run).items() if "loss" in name}
     assert shown == {name: f"{loss:.5g} at step 1" for name, loss in expected.items()}
+
+
+def test_without_an_eval_set_the_first_data_that_is_evaluated_gives_the_results():
+    run = trainer("any", None)
+    first, second = (run.evaluate([{"input_ids": [5, n], "labels": [5, n]}])["eval_loss"] for n in (7, 8))
+    assert card(run) == {"eval_loss": f"{first:.5g} at step 0", "eval_loss (other data)": f"{second:.5g} at step 0"}
 
 
 def test_an_override_that_draws_its_rows_anew_makes_the_runs_own_curve():

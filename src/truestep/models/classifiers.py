@@ -46,7 +46,9 @@ def check_stored(
     _refuse_encoder_decoder(config, subject)
     has_own_code = f"AutoModel{_CLASS}" in getattr(config, "auto_map", {})
     if not (has_own_code or type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING):
-        raise InputError(f"{subject} is a {config.model_type}, for which transformers has no sequence classifier.")
+        raise InputError(
+            f"{subject} is a {config.model_type}, which has no sequence classifier. Pass a language model."
+        )
     if options.get("num_labels", 1) != 1:
         raise InputError(f"model_init_kwargs has num_labels={options['num_labels']}, but a reward is one number.")
     labels = config.num_labels if any(_CLASS in it for it in config.architectures or ()) else 1

@@ -105,7 +105,7 @@ class Board:
 
     def _send(self) -> None:
         names = list(dict.fromkeys(name for row in self._rows.values() for name in row))
-        names.sort(key=lambda name: _LEADING.index(name) if name in _LEADING else len(_LEADING))
+        names.sort(key=_place)
         head = ["step", *names[:_MOST_COLUMNS]]
         body = [
             [str(step), *(f"{row[name]:.4g}" if name in row else "" for name in head[1:])]
@@ -125,6 +125,13 @@ class Board:
         self._timer, self._sent_at = None, time.monotonic()
         self._show({"text/html": html, "text/plain": printable("\n".join(lines))}, raw=True)
         self._show = self._output.update
+
+
+def _place(name: str) -> int:
+    """Order the columns, so that what scrolls out of sight matters least."""
+    if name in _LEADING:
+        return _LEADING.index(name)
+    return len(_LEADING) + (2 if "runtime" in name else 0 if name.startswith("eval_") else 1)
 
 
 def _line(tag: str, cells: list[str]) -> str:

@@ -225,7 +225,7 @@ class BaseTrainer(Datasets, Saving, OptimizerMethods, Search):
         self._answer_sample_prompts()
         everything: dict[str, Any] = {}
         # An override may draw other rows for each of the run's own evaluations.
-        is_the_runs = self.is_in_train and (eval_dataset is None or bool(overridden(self, "evaluate")))
+        is_the_runs = eval_dataset is None or bool(overridden(self, "evaluate"))
         with self._display.as_one_output():
             for name, (given, examples) in chosen.items():
                 prefix = f"{metric_key_prefix}_{name}" if name else metric_key_prefix

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from truestep.compat.overrides import overridden
@@ -88,11 +89,14 @@ class Datasets(AsInTransformers):
                 is_named = isinstance(given, str) and given == name
                 if given is None or is_named or given is dataset or given is getattr(known, "as_seen", None):
                     identity = own[name]
+        # `train_loss` is the run's summary.
         owners = {"train": None} | {f"eval_{name}" if name else "eval": it for name, it in own.items()}
         seen = self._evaluated.setdefault(prefix, [owners.get(prefix, identity)])
-        if is_the_runs and prefix != "train":  # whose `train_loss` is the summary's
+        if self.is_in_train and prefix != "train" and (is_the_runs or prefix not in owners):
             seen[0] = identity
-        if identity not in seen:
+        elif self.is_in_train and identity not in seen:  # a callback that draws new rows each time makes one curve
+            seen[1:] = [identity]
+        elif identity not in seen:
             seen.append(identity)
         return seen.index(identity)
 
@@ -102,7 +106,13 @@ class Datasets(AsInTransformers):
         return {name: self._task.examples(it, f"eval_dataset[{name!r}]", "eval") for name, it in dataset.items()}
 
 
+@dataclass
+class _Object:
+    address: int
+    held: object = field(compare=False)  # or the next dataset might get the same address
+
+
 def _identity(dataset: object, examples: ExampleSet | None) -> object:
     """Know a dataset without reading it again: by its tokens, by the digest that `datasets` keeps, or as an object."""
     of_tokens = examples and examples.summary and examples.summary.get("fingerprint")
-    return of_tokens or getattr(dataset, "_fingerprint", None) or id(dataset)
+    return of_tokens or getattr(dataset, "_fingerprint", None) or _Object(id(dataset), dataset)
