@@ -47,7 +47,8 @@ def check_stored(
     has_own_code = f"AutoModel{_CLASS}" in getattr(config, "auto_map", {})
     if not (has_own_code or type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING):
         raise InputError(
-            f"{subject} is a {config.model_type}, which has no sequence classifier. Pass a language model."
+            f"{subject} is a {config.model_type}, for which transformers has no sequence classifier. "
+            "Pass a model of another family, such as Llama, Qwen or BERT."
         )
     if options.get("num_labels", 1) != 1:
         raise InputError(f"model_init_kwargs has num_labels={options['num_labels']}, but a reward is one number.")
