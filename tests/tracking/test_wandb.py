@@ -148,7 +148,7 @@ def test_without_a_login_or_the_library_there_is_an_error_and_never_a_prompt(is_
             if disabled == "true":
                 sft(report_to="wandb", max_steps=1).train()
                 continue
-            with pytest.raises(InputError, match="not logged in" if is_installed else r"truestep\[wandb\]"):
+            with pytest.raises(InputError, match="not logged in" if is_installed else "pip install wandb"):
                 trainer("sft", TEXTS, "a model that is never looked up", report_to="wandb")
 
     monkeypatch.setenv("WANDB_MODE", "online")
