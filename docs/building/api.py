@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import truestep
 from truestep.config.base import Settings, declared_fields
+from truestep.losses.preference import PAIR_LOSSES
 
 from .docstrings import MODULES, entry, parts, signature, source_link, without_docstring
 from .markup import CODE_SPAN, anchor, escaped, joined, table
@@ -29,9 +30,9 @@ ORDER = (
 def public() -> dict[str, object]:
     found = {name: getattr(module, name) for module in MODULES for name in module.__all__}
 
-    def place(name: str) -> tuple[int, str, bool]:
+    def place(name: str) -> tuple[int, bool, str, bool]:
         first = next((at for at, it in enumerate(ORDER) if name.startswith(it)), len(ORDER))
-        return first, found[name].__module__, name.islower()
+        return first, name not in PAIR_LOSSES, found[name].__module__, name.islower()
 
     return {name: found[name] for name in sorted((it for it in found if callable(found[it])), key=place)}
 

@@ -13,7 +13,6 @@ from mkdocs.structure.files import File, Files, InclusionLevel
 
 ROOT = Path(__file__).resolve().parents[2]
 MOVED = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md"}
-PICTURES = (".png", ".svg", ".jpg", ".gif")
 FENCED = r"(?ms)^(`{3,}).*?^\1"
 CODE_OR_LINK = re.compile(FENCED + r'|`[^`\n]+`|(?:(?<=\]\()|(?<=src="))(?P<path>[^\s()#:"]+)(?=[)#"])')
 NOT_SEARCHED = "---\nsearch:\n  exclude: true\n---\n"
@@ -34,10 +33,10 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
         done.add(path)
         if path.is_file() and path.suffix != ".md":
             add(place_of(path), InclusionLevel.NOT_IN_NAV, abs_src_path=str(path))
-        if path.suffix not in PICTURES:
+        if has_page(path):
             text, targets = relinked(path)
             waiting += targets
-            is_extra = page_of(path).startswith("repository/")
+            is_extra = page_of(path).startswith("repository/") or path.suffix not in (".md", ".ipynb")
             add(page_of(path), InclusionLevel.NOT_IN_NAV if is_extra else InclusionLevel.INCLUDED, content=text)
 
 
@@ -47,8 +46,13 @@ def place_of(path: Path) -> str:
     return MOVED.get(name) or (name.removeprefix("docs/") if name.startswith("docs/") else outside)
 
 
+def has_page(path: Path) -> bool:
+    """A picture, or any other file that is not text, is linked as it is."""
+    return path.is_dir() or (path.suffix != ".svg" and b"\0" not in path.read_bytes())
+
+
 def page_of(path: Path) -> str:
-    return place_of(path) + ("" if path.suffix in (".md", *PICTURES) else ".md")
+    return place_of(path) + (".md" if has_page(path) and path.suffix != ".md" else "")
 
 
 def relinked(path: Path) -> tuple[str, list[Path]]:
