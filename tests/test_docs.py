@@ -36,15 +36,15 @@ from truestep.config.base import Settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+WITH_SNIPPETS = [it for it in PAGES if it.parent.name != "tutorials"]  # which have tests of their own
 MODEL = re.compile(r"HuggingFaceTB/SmolLM2-\d+M-Instruct|\bNAME\b")
 BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```")
 NAMES_A_MODEL = ("--model", "--baseline", "--ref_model", "--teacher_model", "--teacher_model_name_or_path")
 
 
 def snippets(language):
-    """The tutorials have tests of their own."""
     found = []
-    for page in (it for it in PAGES if it.parent.name != "tutorials"):
+    for page in WITH_SNIPPETS:
         blocks = BLOCK.findall(page.read_text("utf-8").partition(generate.MARK)[0])
         runnable = [(kind, code) for kind, code in blocks if kind == "python" or (kind == "sh" and commands(code))]
         found += [
@@ -147,7 +147,7 @@ def test_commands_run(code, model_folder, earlier_run, monkeypatch):
 
 
 def test_every_command_parses():
-    for page in PAGES:
+    for page in WITH_SNIPPETS:
         for kind, code in BLOCK.findall(page.read_text("utf-8")):
             for _, arguments in commands(code) if kind == "sh" else ():
                 assert {"--help", "--version"} & {*arguments} or options.parse(arguments)
