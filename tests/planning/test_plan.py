@@ -1,5 +1,6 @@
 """`truestep plan` against the runs that it plans, and against arithmetic on a config."""
 
+import gc
 import json
 from pathlib import Path
 
@@ -175,8 +176,8 @@ def test_samples_keep_keys_and_values(large, planned):
 @pytest.mark.parametrize(
     ("given", "changes"),
     [
-        ("--device 25GB", ["sharding over 8 GPUs", "an 8-bit optimizer", "LoRA"]),
-        ("--device 3.3GB", ["LoRA on 4-bit weights"]),
+        ("--device 25GB", ["sharding over 8 GPUs", "an 8-bit optimizer", "LoRA", "LoRA + 4-bit weights"]),
+        ("--device 3.3GB", ["LoRA + 4-bit weights"]),
         ("--device 1GB", []),
     ],
 )
@@ -230,6 +231,7 @@ def test_the_peak_is_that_of_a_runs_tensors(settings):
     parts = plan_of(Setup(SFTTrainer, "model", args, arguments), is_timed=False).bytes_by_part
     del parts["Python, libraries and data"]
     run = SFTTrainer("model", args, **arguments)
+    gc.collect()  # or an earlier test's tensors, when they are freed, would count against this run's
     weights = sum(it.nbytes for it in run.model.parameters())
     assert sum(parts.values()) == pytest.approx(weights + peak_bytes(run.train), rel=0.2)
 

@@ -66,7 +66,7 @@ def _lines(plan: "Plan") -> Iterator[str]:
         yield "\nIt would fit with any one of these:"
         yield from (f"{_size(it.peak_bytes):>10}  {it.change}: {it.flags}" for it in plan.advice)
     elif not plan.fits:
-        yield "\nNone of the usual changes makes it fit. It needs a smaller model, a larger device or more of them."
+        yield "\nNo change that was tried makes it fit. Try a smaller model, a larger device or more of them."
     if plan.notes:
         yield ""
         yield from plan.notes

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from itertools import product, starmap
 from typing import Any, NamedTuple
 
 from truestep.compat.model_config import quantization_config
@@ -13,7 +15,7 @@ from truestep.errors import InputError
 from truestep.models.adapters import peft
 from truestep.planning.estimate import Estimate
 
-_MOST_EXAMPLES = 2000
+_MOST_AT_FIRST = 1000  # examples that a change is tried on
 _MOST_PROCESSES, _SHORTEST = 8, 256
 
 
@@ -31,29 +33,35 @@ class _Change(NamedTuple):
     settings: dict[str, Any]
 
     def with_also(self, other: "_Change") -> "_Change":
-        return _Change(f"{self.name}, and {other.name}", f"{self.flags} {other.flags}", self.settings | other.settings)
+        return _Change(f"{self.name} + {other.name}", f"{self.flags} {other.flags}", self.settings | other.settings)
 
 
 def advice_for(estimate: Estimate) -> list[Advice]:
     """List the changes that each make the run fit: first those that leave its result alone.
 
-    Two kinds are joined only if no single one is enough.
+    Each kind is a ladder, of which the mildest rung that is enough is given. Two are joined if neither is alone.
     """
+    ladders = {
+        it: list(it(estimate)) for it in (_checkpointing, _budgets, _shards, _optimizer, _lora, _qlora, _lengths)
+    }
     with _quietly():
-        ladders = [list(it(estimate)) for it in (_checkpointing, _budgets, _shards, _optimizer, _adapters, _lengths)]
-        if found := [it for ladder in ladders if (it := _first_that_fits(estimate, ladder))]:
-            return found
-        checkpointing, _, shards, _, adapters, lengths = ladders
-        pairs = [(adapters[:1], shards), (adapters[-1:], checkpointing), (adapters[-1:], lengths)]
-        joined = ([one.with_also(other) for one in first for other in second] for first, second in pairs)
-        return [it for ladder in joined if (it := _first_that_fits(estimate, ladder))]
+        found = {kind: _first_that_fits(estimate, ladder) for kind, ladder in ladders.items()}
+        pairs = [(_lora, _shards), (_lora, _checkpointing), (_qlora, _checkpointing), (_qlora, _lengths)]
+        joined = [
+            _first_that_fits(estimate, starmap(_Change.with_also, product(ladders[one], ladders[other])))
+            for one, other in pairs
+            if not (found[one] or found[other])
+        ]
+    return [it for it in (*found.values(), *joined) if it]
 
 
 def _first_that_fits(estimate: Estimate, ladder: Iterable[_Change]) -> Advice | None:
     for change in ladder:
         setup = estimate.setup.changed(**change.settings)
         with suppress(InputError), planning_for(setup.processes):  # a change that the run would refuse
-            changed = replace(estimate, setup=setup, most_examples=_MOST_EXAMPLES, trainer=None, found=None)
+            changed = replace(estimate, setup=setup, most_examples=_MOST_AT_FIRST, trainer=None, found=None)
+            if changed.fits and not changed.counts.is_whole:  # the few steps may have missed the longest example
+                changed = replace(changed, most_examples=estimate.most_examples)
             if changed.fits:
                 return Advice(change.name, change.flags, changed.peak_bytes)
     return None
@@ -90,19 +98,17 @@ def _optimizer(estimate: Estimate) -> Iterator[_Change]:
         yield _Change("an 8-bit optimizer", "--optim adamw_8bit", {"optim": "adamw_8bit"})
 
 
-def _adapters(estimate: Estimate) -> Iterator[_Change]:
-    lora, in_4_bits = LoraSettings(), LoraSettings(load_in_4bit=True)
-    quantised = {"quantization_config": quantization_config(in_4_bits, "bfloat16" if estimate.args.bf16 else None)}
-    change = _Change("4-bit weights", "--load_in_4bit", quantised)
-    if not hasattr(estimate.policy.model, "peft_config"):
-        try:
-            adapter = {"peft_config": peft().LoraConfig(**lora._lora_options(changed_only=False))}
-        except InputError:  # it is not installed
-            return
-        yield _Change("LoRA", "--use_peft", adapter)
-        change = _Change("LoRA on 4-bit weights", "--use_peft --load_in_4bit", adapter | quantised)
+def _lora(estimate: Estimate) -> Iterator[_Change]:
+    if not hasattr(estimate.policy.model, "peft_config") and find_spec("peft"):
+        config = peft().LoraConfig(**LoraSettings()._lora_options(changed_only=False))
+        yield _Change("LoRA", "--use_peft", {"peft_config": config})
+
+
+def _qlora(estimate: Estimate) -> Iterator[_Change]:
     if not estimate.policy.quantised_bytes:
-        yield change
+        config = quantization_config(LoraSettings(load_in_4bit=True), "bfloat16" if estimate.args.bf16 else None)
+        change = _Change("4-bit weights", "--load_in_4bit", {"quantization_config": config})
+        yield next((it.with_also(change) for it in _lora(estimate)), change)
 
 
 def _lengths(estimate: Estimate) -> Iterator[_Change]:

@@ -172,13 +172,21 @@ class Peaks:
         if self._is_cpu:
             keys = Tiles(tree, torch.device("cpu")).key_counts
             numbers: float = 2 * key_heads * width * (sum(keys) - len(tree)) + len(tree) * heads * width
-            numbers += heads * len(tree) * sum(keys) / len(keys) * (size < 4)  # in half precision it keeps its scores
+            numbers += heads * len(tree) * sum(keys) / len(keys) * self._bytes_of_a_score / size
         elif size < 4 and (copies := keys_a_node(tree)) <= most_keys_a_node(heads // key_heads):
             numbers = 2 * key_heads * width * len(tree) * (copies - 1)
         else:  # FlexAttention pads to a power of two, and its output is copied back
             padded = max(1024, 1 << (len(tree) - 1).bit_length())
             numbers = width * (2 * (heads + key_heads) * (padded - len(tree)) + heads * len(tree))
         return self.budgeting._layers * size * max(0, numbers)
+
+    @cached_property
+    def _bytes_of_a_score(self) -> int:
+        """A CPU writes attention out in half precision, and for a soft cap or sinks, which keep two more in fp32."""
+        size, has_sinks = self.skeleton.item_size, any(hasattr(it, "sinks") for it in self.skeleton.model.modules())
+        if has_sinks or getattr(self.skeleton.config, "attn_logit_softcapping", None):
+            return 8 + size
+        return size if size < 4 else 0
 
     def _logits(self, batch: SequenceBatch) -> float:
         rows, most = (

@@ -14,7 +14,7 @@ from truestep.planning.estimate import Estimate
 from truestep.planning.setup import Setup
 from truestep.planning.trial import Trial
 
-_MOST_EXAMPLES = 200_000
+_MOST_EXAMPLES = 100_000
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -36,7 +36,10 @@ class Setup:
         """Make a copy with other settings, or other arguments of the trainer."""
         args, arguments = copy.copy(self.args), dict(self.arguments)
         for name, value in changes.items():
-            setattr(args, name, value) if hasattr(args, name) else arguments.update({name: value})
+            if hasattr(args, name):
+                setattr(args, name, value)
+            else:
+                arguments[name] = value
         return replace(self, args=args, arguments=arguments, processes=processes or self.processes)
 
     def unloaded_trainer(self, precision: Precision) -> Any:
@@ -51,10 +54,15 @@ class Setup:
 
             def load(self) -> None:
                 super()._set_up()
+                _refuse_padded_batches(self._task)  # as for a model that has a loss of its own
 
         if self.shards > 1 and self.arguments.get("quantization_config"):
             raise InputError("fsdp cannot shard quantised weights. Train without it, under DDP.")
         trainer = Unloaded(self.model, args=self.args, **self.arguments)
-        if reasons := getattr(trainer._task, "_reasons_to_pad", None):
-            raise InputError(f"With {reasons}, a run takes padded batches, for which no plan is made. Plan without it.")
+        _refuse_padded_batches(trainer._task)
         return trainer
+
+
+def _refuse_padded_batches(task: object) -> None:
+    if reasons := getattr(task, "_reasons_to_pad", None):
+        raise InputError(f"With {reasons}, a run takes padded batches with whole logits, for which no plan is made.")

@@ -6,12 +6,13 @@ import sys
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
+from torch.autograd.function import Function
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -24,11 +25,9 @@ from truestep.models.loading import ModelSource
 from truestep.models.modes import in_mode, overriding
 from truestep.models.parts import ends_of, head_of
 from truestep.models.precision import Precision
-from truestep.scoring.attention import kernel_for_trees
+from truestep.scoring.attention import attending_over_trees
 from truestep.scoring.fusing import find_fused_layers, using_fused_layers
-from truestep.scoring.layouts import lay_out
-from truestep.scoring.planner import Planner
-from truestep.scoring.scorer import attention_for, head_input
+from truestep.scoring.scorer import head_input
 
 log = logging.getLogger(__name__)
 
@@ -43,16 +42,15 @@ class Skeleton:
     """With the types that its weights would be held in, unless they are quantised."""
     precision: Precision
     quantised_bytes: float | None
-    """What one weight of a quantised layer takes."""
+    """What one weight of a frozen linear layer takes, if those are quantised."""
 
     @cached_property
     def weight_bytes(self) -> float:
-        packed = self._packed if self.quantised_bytes else ()
-        sizes = (self.quantised_bytes if it in packed else it.element_size() for it in self.model.parameters())
-        return sum(it.numel() * (size or 0) for it, size in zip(self.model.parameters(), sizes, strict=True))
+        sizes = dict.fromkeys(self._frozen_matrices, self.quantised_bytes)
+        return sum(it.numel() * (sizes.get(it) or it.element_size()) for it in self.model.parameters())
 
-    @cached_property
-    def _packed(self) -> set[torch.Tensor]:
+    @property
+    def _frozen_matrices(self) -> set[Tensor]:
         ends = {it for end in (*ends_of(self.model), head_of(self.model)) if end for it in end.parameters()}
         layers = (it for it in self.model.modules() if isinstance(it, nn.Linear | Conv1D))
         return {it.weight for it in layers if not it.weight.requires_grad} - ends
@@ -115,6 +113,8 @@ def skeleton_of(source: ModelSource, precision: Precision, peft_config: Any = No
             )
     if not is_trained:
         model.requires_grad_(False)
+    for weight in (it for it in model.parameters() if it.requires_grad and it.dtype == torch.float16):
+        weight.data = weight.data.float()  # as `prepare_trained_weights` does
     if precision.autocast_dtype == torch.bfloat16 and source.may_be_rounded and (peft_config or not is_trained):
         for weight in frozen_weights(model, among=dict(model.named_parameters(remove_duplicate=False))):
             weight.data = weight.data.bfloat16()
@@ -129,21 +129,26 @@ def _quantised_bytes(quantisation: Any) -> float:
     return (given.get("bits") or 8) / 8
 
 
+class _Attention(Function):
+    """Keeps what a GPU's kernels do, of which not all run on the meta device: their inputs and their output."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        output = query.new_empty(1, query.shape[2], query.shape[1], value.shape[3])
+        ctx.save_for_backward(query.clone(), key.clone(), value.clone(), output)
+        return output
+
+
 def _saved_bytes(model: PreTrainedModel) -> dict[int, int]:
-    planner = Planner("tree", attention=kernel_for_trees("sdpa", META), packing="pattern")
     fused, head, sizes = find_fused_layers(model), head_of(model) or nn.Identity(), {}
+    pattern = SimpleNamespace(attend=lambda _, query, key, value, __: _Attention.apply(query, key, value))
     # Rotary positions turn autocast off, which some versions of transformers cannot do on this device.
     files = {sys.modules.get(type(it).__module__) for it in model.modules()}
     unset = [(it, "maybe_autocast", lambda *_, **__: nullcontext()) for it in files if hasattr(it, "maybe_autocast")]
-    with (
-        overriding(unset),
-        in_mode(model, training=True),
-        using_fused_layers(fused),
-        attention_for(model, "tree", planner),
-    ):
+    with overriding(unset), in_mode(model, training=True), using_fused_layers(fused), attending_over_trees(model):
         for length in _LENGTHS:
-            inputs = lay_out([np.arange(length, dtype=np.int32)], "tree", META, planner.attention).model_inputs
+            places = torch.arange(length, device=META)[None]
             with torch.enable_grad(), saved_storages(model) as saved:
-                head_input(model, head, inputs)
+                head_input(model, head, {"input_ids": places, "position_ids": places, "tree_pattern": pattern})
             sizes[length] = sum(saved.values())
     return sizes

@@ -26,7 +26,7 @@ from truestep.tasks.policy.rollouts import Rollout
 from truestep.trainers.optimizing import optimizers_for
 
 _SECONDS_OF_PASSES, _MOST_PASSES = 5, 12
-_BYTES_WRITTEN = 2**27
+_BYTES_WRITTEN = 2**26
 _MOST_EVALUATED = 2000  # examples that are counted of an eval set
 
 
@@ -107,7 +107,7 @@ class Trial:
             for it in examples
         ]
         batches = [it for it in loader.splitter(examples, loader.batch_size) if not it.known]
-        self._step_tokens = sum(it.inputs.size for it in batches)
+        self._step_tokens: int = sum(it.inputs.size for it in batches)
         return sorted(batches, key=lambda it: it.inputs.size, reverse=True)
 
     def _passes(self, batches: list[MicroBatch]) -> None:
@@ -153,8 +153,10 @@ class Trial:
 
     def _write(self, folder: Path) -> None:
         sample = {"sample": torch.ones(_BYTES_WRITTEN, dtype=torch.uint8, device=self._device)}
-        with self._timing("writing"):
-            write_tensors(sample, folder / "sample.safetensors")
+        for name in ("first writing", "writing"):
+            with self._timing(name):
+                write_tensors(sample, folder / "sample.safetensors")
+        self._seconds["writing"] = min(self._seconds["writing"], self._seconds["first writing"])
 
     @contextmanager
     def _timing(self, name: str, sign: int = 1) -> Iterator[None]:
