@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig, TrainerCallback
+from transformers import AutoConfig, AutoModelForSequenceClassification, TrainerCallback
 
 from support.counting import peak_bytes
+from support.images import picture, seeing
 from support.models import tiny_model
 from support.text import rows, tokenizer
 from truestep import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
@@ -103,17 +104,20 @@ def test_steps_and_tokens_are_the_runs(method, kind, more, model_folder, planned
     ("method", "more"),
     [
         ("grpo", f"{POLICY} --beta 0.1 --generation_batch_size 8 --num_iterations 2 --eval_fraction 0.2"),
-        ("rloo", POLICY),
+        ("rloo", f"{POLICY} --reward_model_name_or_path judge"),
         ("distill", f"--teacher_model MODEL {ENDLESS}"),
     ],
 )
 def test_sampled_tokens_are_those_of_full_completions(method, more, model_folder, planned, monkeypatch):
+    for it in (AutoModelForSequenceClassification.from_pretrained(model_folder, num_labels=1), tokenizer()):
+        it.save_pretrained("judge")
     flags = f"{method} --model MODEL {written('prompts')} --global_batch_size 4 --num_train_epochs 1 {more}"
     plan = planned(flags := flags.replace("MODEL", model_folder) + " --output_dir out")
     run, sizes = real_run(flags, monkeypatch)
     assert (plan["steps"], plan["tokens"]) == (run.state.global_step, run.state.num_input_tokens_seen)
     assert sum(sizes) <= plan["tokens_after_sharing"] < plan["tokens"]
     assert plan["tokens_are"] == "at most"
+    assert ("reward models" in plan["bytes_by_part"]) == ("judge" in more)
     assert "sampling" in plan["seconds_by_part"]
 
 
@@ -125,6 +129,40 @@ def test_other_families_are_counted_as_they_run(family, planned, monkeypatch):
     flags = f"dpo --model model {written('chat pair')} --global_batch_size 4 --max_steps 2 --output_dir out"
     assert planned(flags, "--device h100")["fits"]
     assert planned(flags)["tokens_after_sharing"] == sum(real_run(flags, monkeypatch)[1])
+
+
+@slow
+def test_a_stream_is_counted_across_its_epochs(model_folder):
+    class Stream:
+        def __iter__(self):
+            return iter(rows("chat pair", 10))
+
+    args = DPOConfig("out", max_steps=5, global_batch_size=4)
+    plan = plan_of(Setup(DPOTrainer, model_folder, args, {"train_dataset": Stream()}))
+    (run := DPOTrainer(model_folder, args=args, train_dataset=Stream())).train()
+    assert (plan.tokens, plan.tokens_are) == (run.state.num_input_tokens_seen, "exact")
+    assert "reference" in plan.bytes_by_part  # which scores the rows as they come
+
+
+def test_a_long_run_is_judged_by_some_of_its_steps(model_folder, planned, monkeypatch):
+    flags = f"sft --model {model_folder} {written('messages', 40)} --num_train_epochs 10 --device h100"
+    whole = planned(flags)
+    monkeypatch.setattr("truestep.planning.plan._MOST_EXAMPLES", 100)
+    some = planned(flags)
+    assert (some["steps"], some["tokens_are"], whole["tokens_are"]) == (50, "estimated", "exact")
+    assert some["tokens"] == pytest.approx(whole["tokens"], rel=0.1)
+
+
+@slow
+def test_rows_with_images_are_counted(planned, monkeypatch):
+    for it in seeing("idefics3"):
+        it.save_pretrained("model")
+    picture(0).save("picture.png")
+    Path("rows.json").write_text(json.dumps([it | {"images": ["picture.png"]} for it in rows("chat pair", 4)]))
+    plan = planned(flags := "dpo --model model --data rows.json --max_steps 1 --output_dir out")
+    run, sizes = real_run(flags, monkeypatch)
+    assert (plan["tokens"], plan["tokens_after_sharing"]) == (run.state.num_input_tokens_seen, sum(sizes))
+    assert "vision tower" in plan["notes"][-1]
 
 
 @slow

@@ -98,6 +98,8 @@ def build_parser() -> argparse.ArgumentParser:
     for name, command in (*commands.items(), *plans.items(), *verifications.items()):
         if name in METHODS:
             _add_training_flags(command, name)
+    for command in plans.values():
+        command.usage = str(command.usage).replace("--output_dir DIR", "[--device NAME] [--json]")
     _add_inspect_flags(commands["inspect"])
     commands["report"].add_argument("folders", nargs="+", metavar="DIR", help="The output_dir of a run.")
     for name in (*TOOLS, "report"):

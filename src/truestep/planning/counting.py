@@ -56,7 +56,7 @@ class Steps:
         return _scaled(_counts(parts, splitter, 1, size), (examples.count or len(rows)) / len(rows))
 
     def answered(self, rows: Sequence[Example], group_size: int) -> list[Example]:
-        if not self.new_tokens:
+        if not rows[0].is_prompt:
             return list(rows)
         rollouts: list[Example] = []
         for group, row in enumerate(rows):
