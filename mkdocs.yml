@@ -65,6 +65,7 @@ nav:
       - prompts.md
       - images.md
   - Before and after training:
+      - planning.md
       - tracking.md
       - comparing.md
       - serving.md

@@ -26,7 +26,7 @@ from truestep.tasks.policy.rollouts import Rollout
 from truestep.trainers.optimizing import optimizers_for
 
 _SECONDS_OF_PASSES, _MOST_PASSES = 5, 12
-_BYTES_WRITTEN = 2**26
+_MOST_BYTES_WRITTEN = 2**28
 _MOST_EVALUATED = 2000  # examples that are counted of an eval set
 
 
@@ -73,7 +73,7 @@ class Trial:
             "sampling": sampling,
             "training": took["pass"] * tokens + took["update"] * steps,
             "evaluation": (took["forward"] * eval_tokens + eval_sampling) * evaluations,
-            "saving": took["writing"] / _BYTES_WRITTEN * (trained + checkpoints * (trained + state)),
+            "saving": took["writing"] * (trained + checkpoints * (trained + state)),
         }
         return {name: it for name, it in parts.items() if it}
 
@@ -152,11 +152,12 @@ class Trial:
         took["start-up"] += max(0, took["first update"] - took["update"])
 
     def _write(self, folder: Path) -> None:
-        sample = {"sample": torch.ones(_BYTES_WRITTEN, dtype=torch.uint8, device=self._device)}
-        for name in ("first writing", "writing"):
-            with self._timing(name):
-                write_tensors(sample, folder / "sample.safetensors")
-        self._seconds["writing"] = min(self._seconds["writing"], self._seconds["first writing"])
+        """Find the seconds a byte. A small file would overstate the speed, as it goes to pages that were just freed."""
+        size = min(gradient_bytes(self._trainer.model), _MOST_BYTES_WRITTEN)
+        sample = {"sample": torch.ones(size, dtype=torch.uint8, device=self._device)}
+        with self._timing("writing"):
+            write_tensors(sample, folder / "sample.safetensors")
+        self._seconds["writing"] /= size
 
     @contextmanager
     def _timing(self, name: str, sign: int = 1) -> Iterator[None]:
