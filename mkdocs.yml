@@ -49,6 +49,11 @@ markdown_extensions:
 
 nav:
   - Home: index.md
+  - Tutorials:
+      - tutorials/spreadsheet.md
+      - tutorials/preferences.md
+      - tutorials/preferences.ipynb.md
+      - tutorials/rewards.md
   - Methods:
       - sft.md
       - preferences.md
