@@ -11,7 +11,7 @@ from typing import Any
 from truestep.comparing import overlap, reading
 from truestep.comparing.figures import Result, results_of
 from truestep.comparing.rows import Row, answer_column_among, rows_of
-from truestep.comparing.runs import PastRun, weights_of
+from truestep.comparing.runs import PastRun, with_weights
 from truestep.comparing.subject import Subject
 from truestep.config.sampling import SamplingArguments
 from truestep.data.reading.tables import Reading, Table, read_table
@@ -56,7 +56,9 @@ class Evaluation:
 
     def __init__(self, request: Request) -> None:
         request = replace(
-            request, model=weights_of(request.model), baseline=request.baseline and weights_of(request.baseline)
+            request,
+            model=with_weights(request.model, "--model"),
+            baseline=request.baseline and with_weights(request.baseline, "--baseline"),
         )
         self._request, self._precision = request, Precision(choose_device(use_cpu=request.use_cpu))
         folder = Path(request.run_dir).expanduser() if request.run_dir else None

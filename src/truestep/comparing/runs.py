@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from truestep import rewards
-from truestep.checkpoint.finding import newest_first, run_of
+from truestep.checkpoint.finding import checkpoints_in, newest_first, run_of
+from truestep.checkpoint.manifest import Damaged, verified
 from truestep.checkpoint.model_files import MODEL_FILE
 from truestep.data.seen_prompts import SeenPrompts
 from truestep.errors import InputError
@@ -24,13 +25,21 @@ log = logging.getLogger(__name__)
 _BUILT_IN = re.compile(rf"({'|'.join(rewards.__all__)})(\(.*\))?", re.DOTALL)
 
 
-def weights_of(name: str) -> str:
-    """Name a model, or the last checkpoint of a run that was stopped before it saved one."""
+def with_weights(name: str, flag: str) -> str:
+    """Name a model, or the last checkpoint that verifies of a run that was stopped before it saved one."""
     folder = Path(name).expanduser()
-    if (found := newest_first(folder)) and not any(map(MODEL_FILE.fullmatch, os.listdir(folder))):
-        log.info(f"{name} holds no final model, so its last checkpoint is used: {found[0]}.")
-        return str(found[0])
-    return name
+    if not checkpoints_in(folder) or any(map(MODEL_FILE.fullmatch, os.listdir(folder))):
+        return name
+    for path in newest_first(folder):
+        try:
+            if (path / "manifest.json").exists():  # transformers' checkpoints have none
+                verified(path)
+        except Damaged as fault:
+            log.warning(f"Passing over {path}: {fault}.")
+        else:
+            log.info(f"{name} holds no final model, so its last checkpoint is used: {path}.")
+            return str(path)
+    raise InputError(f"{flag}: the folder {folder} holds no model, and its checkpoints are damaged.")
 
 
 @dataclass(frozen=True)

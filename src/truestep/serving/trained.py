@@ -1,17 +1,14 @@
 """Finds a trained language model, and the record of the run that trained it."""
 
 import logging
-import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import transformers
 from transformers import PreTrainedTokenizerBase
 
-from truestep.checkpoint.finding import checkpoints_in, newest_first, run_of
-from truestep.checkpoint.manifest import Damaged, verified
-from truestep.checkpoint.model_files import MODEL_FILE
-from truestep.comparing.runs import PastRun
+from truestep.checkpoint.finding import newest_first, run_of
+from truestep.comparing.runs import PastRun, with_weights
 from truestep.errors import InputError
 from truestep.models import classes
 from truestep.models.loading import ModelSource
@@ -34,9 +31,7 @@ class Trained(NamedTuple):
 
 def open_trained(name: str, dtype: str, trust_remote_code: bool) -> Trained:
     """Read all but the weights of a Hub model, a model's or an adapter's folder, a checkpoint or a run's folder."""
-    folder = Path(name).expanduser()
-    if checkpoints_in(folder) and not any(map(MODEL_FILE.fullmatch, os.listdir(folder))):
-        name = str(_last_checkpoint(folder))
+    name = with_weights(name, "--model")
     source = ModelSource(name, "--model", {"dtype": dtype}, trust_remote_code, is_for_merging=True)
     _require_text_generation(source)
     if (tokenizer := source.tokenizer()) is None:
@@ -50,19 +45,6 @@ def _warn_if_unfinished(run: PastRun) -> None:
     own = [path for path in newest_first(run.folder) if run_of(path) == run.record.get("run_id")]
     if own and not any("train_runtime" in row for row in read_lines(run.folder / "metrics.jsonl")):
         log.warning(f"The last run in {run.folder} has not finished, so the model there may be older than {own[0]}.")
-
-
-def _last_checkpoint(folder: Path) -> Path:
-    for path in newest_first(folder):
-        try:
-            if (path / "manifest.json").exists():  # transformers' checkpoints have none
-                verified(path)
-        except Damaged as fault:
-            log.warning(f"Passing over {path}: {fault}.")
-        else:
-            log.info(f"{folder} holds no final model, so its last checkpoint is used: {path}.")
-            return path
-    raise InputError(f"--model: the folder {folder} holds no model, and its checkpoints are damaged.")
 
 
 def _require_text_generation(source: ModelSource) -> None:
