@@ -92,6 +92,8 @@ def _with_the_files_that_snippets_name():
         return "\n".join(map(json.dumps, rows(kind, 10)))
 
     shutil.copytree(ROOT / "examples", "examples")
+    Path("docs/tutorials").mkdir(parents=True)
+    shutil.copy(ROOT / "docs/tutorials/support.csv", "docs/tutorials")
     for name in ("FILE", "chats.jsonl", "test.jsonl", "held-out.jsonl"):
         Path(name).write_text(lines("messages"))
     Path("pairs.jsonl").write_text(lines("chat pair"))
