@@ -15,6 +15,7 @@ GUIDES = {
     "distill": "distillation.md",
     "grpo": "grpo.md",
     "rloo": "grpo.md",
+    "plan": "planning.md",
     "verify": "exactness.md",
     "inspect": "data.md",
     "eval": "comparing.md",
