@@ -167,8 +167,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_page_opens_with_an_example():
-    pages = [it for it in PAGES if it.name != "benchmarks.md"]  # which is a page of figures
-    assert [it.name for it in pages if "\n```" not in it.read_text("utf-8").partition("\n## ")[0]] == []
+    assert [it.name for it in PAGES if "\n```" not in it.read_text("utf-8").partition("\n## ")[0]] == []
 
 
 def test_the_generated_pages_are_fresh():

@@ -132,7 +132,7 @@ RUN = {
     ),
     **without_effect("training keeps no cache, and the saved model has its own again", use_cache=False),
     **without_effect(
-        "the model's own layers run, and only `Trainer` makes whole logits",
+        "truestep has fused layers of its own, and only `Trainer` holds all logits at once",
         "liger_kernel_config",
         use_liger_kernel=False,
     ),
