@@ -164,7 +164,7 @@ def test_a_run_is_read_as_it_was_trained(evaluate, train, place, flags):
     lines, screen = evaluate(place, "faq.csv")
     expected, _ = plainly(load(place), [user("żółw")], [assistant("red " * 30)], cut=30)
     assert lines[0]["loss"] == pytest.approx(-expected.mean(), rel=1e-5)
-    assert re.search(r"run\.json has: .*max_length=30", screen)
+    assert re.search(r"read as in run, with .*max_length=30", screen)
     assert evaluate(place, "faq.csv", "--max_length", 31)[0][0]["tokens"] == len(expected) + 1
     assert len(evaluate(place, rows("messages", 2))[0]) == 2  # which lack the run's columns
 

@@ -27,6 +27,21 @@ def test_text_stays_text_in_the_page_and_the_terminal(model_folder, other_folder
         assert page.locator(".tokens").all_text_contents() == [f"{SPELT_OUT}<|close|>"] * 2
 
 
+def test_the_terminal_says_nothing_of_layouts_and_lists_no_row_that_is_right(evaluate, model_folder):
+    data = [{"prompt": "the fox"}, {"prompt": "why"}]
+    flags = ["--method", "grpo", "--max_new_tokens", 2, "--as_chat", "false"]
+    right = [
+        it | {"answer": line["answer"]} for it, line in zip(data, evaluate(model_folder, data, *flags)[0], strict=True)
+    ]
+    _, screen = evaluate(model_folder, right, *flags)
+    assert "100.0%" in screen
+    assert not [it for it in ("worst", "Layout", "Sampling", "grpo") if it in screen]
+    _, screen = evaluate(model_folder, [right[0], right[1] | {"answer": "another"}], *flags)
+    worst = screen.partition("The worst rows")[2]
+    assert "row 2" in worst
+    assert "row 1" not in worst
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("has_baseline", [True, False])
 def test_the_worst_row_is_first_and_the_answers_are_side_by_side(evaluate, train, other_folder, has_baseline):

@@ -2,8 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from truestep.distributed.launch import choose_device
 from truestep.errors import InputError
 from truestep.models.loading import ModelSource
 from truestep.models.precision import Precision
+from truestep.quieting import quiet
 from truestep.tracking.report import read_record
 
 log = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 _NEW_TOKENS, _BETA = 256, 0.1
 _OF_A_TRAINING_SET = ("packing", "packing_strategy", "shuffle_dataset", "seed", "data_seed", "weight_column")
 _OF_STOPPING = ("stop_strings", "eos_token_id")
+_ON_HOW_MODELS_RUN = ("truestep.models", "truestep.rollout", "truestep.scoring", "truestep.tasks")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,8 +89,9 @@ class Evaluation:
             self._marks.append(self._trained_on(baseline.name, theirs, theirs.seen() if theirs else None))
 
     def results(self) -> list[Result]:
-        for subject in self.subjects:
-            subject.evaluate(self._rows, self._sampling)
+        with quiet(*_ON_HOW_MODELS_RUN, below=logging.WARNING):
+            for subject in self.subjects:
+                subject.evaluate(self._rows, self._sampling)
         of_preferences = self._recorded if self._run and self._run.method in ("dpo", "kto") else {}
         return results_of(self._rows, self.subjects, self._marks, of_preferences.get("beta") or _BETA)
 
@@ -132,15 +134,11 @@ class Evaluation:
         if idle:
             raise InputError(f"--{idle[0]} has no effect on rows that are read as `truestep {method}` reads them.")
         taken = reading.known_to(method, taken)
-        if run:
-            named = ", ".join(f"{name}={it!r}" for name, it in taken.items()) or "the defaults"
-            log.info(
-                f"The rows are read as `truestep {method}` does, with what {run.folder / 'run.json'} has: {named}."
-            )
-            if "formatting_func" in str(run.train_summary.get("format")):
-                log.warning(f"{run.folder} was trained with a formatting_func, which is not applied here.")
-        else:
-            log.info(f"The rows are read as `truestep {method}` does. {request.model} has no run.json to go by.")
+        if run and taken:
+            named = ", ".join(f"{name}={it!r}" for name, it in taken.items())
+            log.info(f"The rows are read as in {run.folder}, with {named}.")
+        if run and "formatting_func" in str(run.train_summary.get("format")):
+            log.warning(f"{run.folder} was trained with a formatting_func, which is not applied here.")
         return taken | dict(request.settings)
 
     def _reward_funcs(self) -> list[str]:
@@ -192,7 +190,7 @@ class Evaluation:
             if any(ours.get(token, number) != number for token, number in theirs.items()):
                 raise InputError(f"The rows are token ids, and {baseline.name} has another tokenizer. Give their text.")
         try:
-            with _quietly():
+            with quiet("truestep"):
                 baseline.read(self.table, self._rewards)
         except InputError as error:
             raise InputError(f"--baseline {baseline.name}: {error}") from None
@@ -206,7 +204,7 @@ class Evaluation:
             as_trained = self._subject(self._request.model, "--model", settings, run.method)
         except InputError:
             return None
-        with _quietly():
+        with quiet("truestep"):
             return overlap.recovered(run, table, as_trained.tokenised)
 
     def _trained_on(self, name: str, run: PastRun | None, seen: SeenPrompts | None) -> dict[int, bool | None]:
@@ -223,15 +221,3 @@ class Evaluation:
         most = request.max_new_tokens or of_the_run.get("max_completion_length") or _NEW_TOKENS
         stops = {name: it for name, it in (of_the_run.get("generation_kwargs") or {}).items() if name in _OF_STOPPING}
         return SamplingArguments(max_completion_length=most, generation_kwargs=stops | {"do_sample": False})
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Hold back messages that would repeat what was said of the same rows."""
-    logger = logging.getLogger("truestep")
-    before = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(before)

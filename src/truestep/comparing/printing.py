@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import TextIO
 
-from truestep.comparing.figures import Result
+from truestep.comparing.figures import Figures, Result
 from truestep.comparing.summary import Section, shown
 from truestep.tracking.console import printable
 
@@ -17,12 +17,8 @@ _QUOTED = ("reward", "margin", "bits_per_byte", "loss", "rejected_loss", "exact_
 def print_results(results: Sequence[Result], sections: Sequence[Section], *, as_json: bool) -> None:
     """Print the totals and the worst rows. With `as_json`, standard output has only a line for each row."""
     lines = [line for section in sections for line in ("", section.title, *_aligned(section.cells))]
-    if any(it.figures[0] for it in results):
-        lines += [
-            "",
-            "The worst rows" + " against the baseline" * (len(results[0].figures) > 1),
-            *map(_briefly, worst_first(results)[:_WORST_ROWS]),
-        ]
+    if worst := worst_first(_imperfect(results))[:_WORST_ROWS]:
+        lines += ["", "The worst rows" + " against the baseline" * (len(results[0].figures) > 1), *map(_briefly, worst)]
     _write([*map(printable, lines), ""], sys.stderr if as_json else sys.stdout)
     if as_json:
         _write([json.dumps(it.as_json()) for it in results], sys.stdout)
@@ -30,6 +26,17 @@ def print_results(results: Sequence[Result], sections: Sequence[Section], *, as_
 
 def worst_first(results: Sequence[Result]) -> list[Result]:
     return sorted(results, key=lambda it: it.badness, reverse=True)
+
+
+def _imperfect(results: Sequence[Result]) -> list[Result]:
+    """Leave out the rows that the model has right. Rewards have no scale, so there it is those with the highest."""
+    rewards = [its["reward"].value for it in results for its in it.figures if "reward" in its]
+    perfect = {"reward": max(rewards, default=0), "exact_match": 1, "preference_accuracy": 1, "token_accuracy": 1}
+
+    def is_perfect(own: Figures) -> bool:
+        return next((own[name].value == best for name, best in perfect.items() if name in own), not own)
+
+    return [it for it in results if not is_perfect(it.figures[0])]
 
 
 def _aligned(cells: list[list[str]]) -> list[str]:
