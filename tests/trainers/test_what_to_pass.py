@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
+from peft import LoraConfig
 
 import truestep
 from support.images import picture, seeing
@@ -129,6 +130,33 @@ def test_a_compiled_model_trains_as_the_model_inside_it_does(role):
         weights.append(flat_weights(run.model))
         shutil.rmtree("out")
     assert torch.equal(*weights)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adapter", [None, LoraConfig(task_type="CAUSAL_LM")], ids=["whole", "lora"])
+def test_a_compiled_model_stays_compiled_for_the_batches_of_a_collator(adapter):
+    def backend(graph, _):
+        return lambda *inputs: calls.append(1) or graph(*inputs)
+
+    def collate(examples):
+        return dict.fromkeys(("input_ids", "labels"), torch.tensor([it["input_ids"][:3] for it in examples]))
+
+    torch.compiler.reset()
+    calls, model = [], torch.compile(tiny_model(), backend=backend)
+    run = built("SFT", rows("text", 2), model, data_collator=collate, peft_config=adapter)
+    calls.clear()
+    run.train()
+    assert calls
+
+
+@pytest.mark.slow
+def test_lora_says_nothing_of_quantisation(model_folder):
+    Path("rows.json").write_text(json.dumps(rows("text", 2)))
+    train = f"sft --model {model_folder} --data rows.json --output_dir run --max_steps 1 --use_peft"
+    for flags in (train, "merge --model run --output_dir merged"):
+        command = [sys.executable, "-m", "truestep", *flags.split()]
+        ended = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True)
+        assert "kernels" not in ended.stderr
 
 
 @pytest.mark.parametrize(

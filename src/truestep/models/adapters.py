@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from truestep.errors import InputError, first_few, library, one_line
 from truestep.models.parts import base_model_of, ends_of, has_adapter, uncompiled
+from truestep.quieting import quiet
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 _AFRESH = "To start afresh, load the model again"
 _NOT_ABOUT_THE_ADAPTER = ("base_model_name_or_path", "inference_mode", "init_lora_weights", "peft_version", "task_type")
 peft = partial(library, "peft", "An adapter")
+importing_quietly = partial(quiet, "bitsandbytes", "kernels")
+"""PEFT imports bitsandbytes, which then warns of 4-bit kernels. A quantised model has imported it before that."""
 
 
 def with_adapter(model: PreTrainedModel, peft_config: "PeftConfig | None") -> PreTrainedModel:
@@ -33,7 +36,8 @@ def with_adapter(model: PreTrainedModel, peft_config: "PeftConfig | None") -> Pr
     if peft_config.is_prompt_learning and peft_config.task_type is None:
         raise InputError("peft_config needs a task_type, such as 'CAUSAL_LM', or its virtual tokens are never used.")
     try:
-        return peft().get_peft_model(model, peft_config)
+        with importing_quietly():
+            return peft().get_peft_model(model, peft_config)
     except ValueError as error:
         raise InputError(f"peft_config does not suit {type(model).__name__}: {one_line(error)}") from error
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
 from truestep.errors import InputError, explaining, first_few, one_line
-from truestep.models.adapters import peft, unmatched
+from truestep.models.adapters import importing_quietly, peft, unmatched
 from truestep.models.base_files import file_of
 from truestep.models.changes import mark, plain_name, tensors_of_base
 from truestep.models.deferred import deferred_file
@@ -99,7 +99,8 @@ class StoredAdapter:
         options = {"is_trainable": is_trainable, "strict_adapter_check": "ignore", **self.hub_options}
         mismatch = f"its weights do not match those of {type(base).__name__}"
         try:
-            model = peft().PeftModel.from_pretrained(base, self.name, **options)
+            with importing_quietly():
+                model = peft().PeftModel.from_pretrained(base, self.name, **options)
             options |= {"key_mapping": getattr(base, "_checkpoint_conversion_mapping", None)}
             result = model.load_adapter(self.name, "default", **options)  # again, since only this says what matched
         except (KeyError, RuntimeError) as error:

@@ -102,7 +102,7 @@ class SFTTask(LanguageModelTask[SFTConfig]):
         vars(self).pop("_lm_that_sees", None)  # which would keep a `ref_model` alive
         if reasons := self._reasons_to_pad:
             with self.context.display.tidy():  # only in fp32 can the probe tell whether a user's loss is separable
-                self.attach_model(self.lm.load(may_round=not self.collated.is_users_own))
+                self.attach_model(self.lm.load(may_round=not self.collated.is_users_own, may_stay_compiled=True))
             log.info(f"Layout of the model: padded rows with whole logits, for {reasons}.")
             return
         super().set_up()
@@ -187,6 +187,10 @@ class SFTTask(LanguageModelTask[SFTConfig]):
     def variants(self, examples: list[Any]) -> Iterator[Variant]:
         self._choose_path()
         return self.collated.variants(examples) if self._reasons_in_training else super().variants(examples)
+
+    @property
+    def takes_a_compiled_model(self) -> bool:
+        return bool(self._settings_that_pad)  # so that no tree is ever laid out
 
     @property
     def trains_own_loss(self) -> bool:

@@ -18,9 +18,10 @@ from truestep.models.classes import names_the_language_model_alone
 from truestep.models.deferred import move_unread, read_in
 from truestep.models.frozen import frozen_weights, hold_in_bf16
 from truestep.models.generation import adopt_generation_config, align_special_tokens, stop_where_trained
+from truestep.models.kinds import without_compiling
 from truestep.models.loading import ModelSource
 from truestep.models.options import loading_options
-from truestep.models.parts import tokenizer_of
+from truestep.models.parts import tokenizer_of, uncompiled
 from truestep.models.precision import Precision, prepare_trained_weights
 from truestep.models.templates import training_rows
 from truestep.models.vision import freeze_tower
@@ -57,6 +58,10 @@ class CausalLM:
         may_see: bool = False,
         as_classifier: bool = False,
     ) -> None:
+        self._compiled: Any = None
+        """The model as it was given, if that was in `torch.compile`."""
+        if isinstance(model, nn.Module) and uncompiled(model) is not model:
+            self._compiled, model = model, uncompiled(model)
         given = {"model": model} | ({} if ref_model is None else {"ref_model": ref_model})
         self._args, self._precision, self._peft_config, self._may_see = args, precision, peft_config, may_see
         options = loading_options(args.model_init_kwargs, args, quantization_config, precision.device)
@@ -117,13 +122,18 @@ class CausalLM:
         """What `run.json` must keep, for a resumed run to get the same tokens."""
         return {"template_date": self.tokenising.day.isoformat()} if self.tokenising.day else {}
 
-    def load(self, digests: Digests | None = None, *, may_round: bool = True) -> nn.Module:
+    def load(
+        self, digests: Digests | None = None, *, may_round: bool = True, may_stay_compiled: bool = False
+    ) -> nn.Module:
         """Load the policy, whose weights may stay deferred. `digests` receives those of weights that are rounded."""
         source = self.sources[0]
         if source.as_classifier:
             set_seed(self._args.seed)  # so that a new head is the same as TRL's, whatever the data's code has drawn
         rounds = may_round and self._rounds(source) and (self._peft_config is not None or source.adapter is not None)
-        model = (source.load_deferred if rounds or self._args._is_sharded else source.load)(self._adapted)
+        if (given := self._compiled) is not None and not may_stay_compiled:
+            given = without_compiling(given, "model")
+        load = source.load_deferred if rounds or self._args._is_sharded else source.load
+        model = load(lambda loaded: self._adapted(loaded if given is None else given))
         if rounds:
             _round(model, frozen_weights(model), digests)
         return model

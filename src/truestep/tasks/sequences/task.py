@@ -141,10 +141,15 @@ class LanguageModelTask(Task[Args]):
         self.objective()  # which may refuse a setting, now that the model is known
 
     def attach_model(self, model: nn.Module) -> None:
-        model = without_compiling(model, "model")  # which a script may have assigned
+        if not self.takes_a_compiled_model:
+            model = without_compiling(model, "model")  # which a script may have assigned
         tags = getattr(self.context.trainer, "_tag_names", [self.name])
         self.lm.make_ready(model, list(tags), takes_virtual_tokens=self.takes_virtual_tokens)
         super().attach_model(model)
+
+    @property
+    def takes_a_compiled_model(self) -> bool:
+        return False
 
     def load_as(self, class_name: str | None) -> None:
         if self.lm.turn_to_language_model(class_name):
