@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
 import transformers
@@ -17,9 +18,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from support.models import tiny_model
 from support.serving import bytes_tokenizer, greedy, pieces_tokenizer, saved, system, train
 from support.text import CHATML, assistant, rows, tokenizer, user
+from truestep import SFTConfig, SFTTrainer
 from truestep.cli.main import main
+from truestep.models.loading import ModelSource
+from truestep.serving import trained
 from truestep.serving.conversation import TextStream
-from truestep.tracking.console import printable
+from truestep.serving.prompter import Prompter
+from truestep.serving.trained import open_trained
+from truestep.tracking.console import printable, show_messages
 
 slow = pytest.mark.slow
 
@@ -253,3 +259,21 @@ def test_it_runs_on_a_gpu(chat, model_folder):
     before = torch.cuda.memory_allocated()
     assert chat(model_folder, "why\nthe fox\n") == plain_answers(model_folder, ["why", "the fox"])
     assert torch.cuda.max_memory_allocated() > before
+
+
+def test_only_a_folder_is_said_to_lack_its_run(model_folder, monkeypatch, capsys):
+    show_messages()
+    Prompter(open_trained(model_folder, "auto", False).tokenizer, {}, None, None)
+    assert capsys.readouterr().err.count("run.json") == 1
+    monkeypatch.setattr(trained, "ModelSource", lambda _, *rest, **named: ModelSource(model_folder, *rest, **named))
+    Prompter(open_trained("owner/on-the-hub", "auto", False).tokenizer, {}, None, None)
+    assert "run.json" not in capsys.readouterr().err
+
+
+@slow
+def test_a_stream_is_said_to_be_judged_by_its_first_rows(model_folder, capsys):
+    data = datasets.Dataset.from_list([{"messages": [system("Be brief."), user("why"), assistant("no")]}] * 8)
+    SFTTrainer(model_folder, SFTConfig("run", max_steps=1), train_dataset=data.to_iterable_dataset()).train()
+    found = open_trained("run", "auto", False)
+    Prompter(found.tokenizer, found.record, None, None)
+    assert "the stream's first rows had: 'Be brief.'" in capsys.readouterr().err

@@ -43,7 +43,9 @@ class Prompter:
                 lack = "its chat template" if self.has_history else "the plain text that it is prompted with"
                 raise InputError(f"--system cannot be given to this model: {lack} has no place for a system prompt.")
             self.system = None  # which did not reach the model in training either
-        self._tell(trained, is_system_given=system is not None)
+        is_stream = record.get("data", {}).get("train", {}).get("rows", 0) is None
+        rows = "the stream's first rows" if is_stream else "all training rows"
+        self._tell(trained, rows, is_system_given=system is not None)
 
     @property
     def has_history(self) -> bool:
@@ -75,7 +77,7 @@ class Prompter:
         except RowError:
             return False
 
-    def _tell(self, trained: dict[str, Any], *, is_system_given: bool) -> None:
+    def _tell(self, trained: dict[str, Any], rows: str, *, is_system_given: bool) -> None:
         if self.form == "text":
             shape = f"{trained.get('opening', '')}TEXT{trained.get('ending', '')}"
             around = f", as {_shown(shape)}" * (shape != "TEXT")
@@ -85,11 +87,11 @@ class Prompter:
         elif self.form == "plain dialogue":
             log.info("The turns are joined as plain text, with no chat template.")
         if self.arguments:
-            log.info(f"The chat template is given what all training rows had: {_shown(self.arguments)}.")
+            log.info(f"The chat template is given what {rows} had: {_shown(self.arguments)}.")
         if is_system_given:
             return
         if self.system:
-            log.info(f"The system prompt is the one that all training rows had: {_shown(self.system)}.")
+            log.info(f"The system prompt is the one that {rows} had: {_shown(self.system)}.")
             if HIDDEN in self.system:
                 log.warning(f"The run's record has {HIDDEN} for a secret in that prompt. Give it whole with --system.")
         elif trained.get("systems_differ"):
@@ -101,10 +103,7 @@ def _form(trained: str | None, has_template: bool, as_chat: bool | None) -> str:
         raise InputError("The model is to be prompted in a chat template, but its tokenizer has none.")
     if as_chat is not None:
         return "chat" if as_chat else trained if trained and trained != "chat" else "text"
-    if trained is None:
-        choice = "so its chat template is used" if has_template else "and it has no chat template"
-        log.info(f"No run.json says how this model was prompted in training, {choice}.")
-    elif trained != "chat" and has_template:
+    if trained not in (None, "chat") and has_template:
         log.info("The model was trained without its chat template. --as_chat true applies it all the same.")
     return trained or ("chat" if has_template else "text")
 

@@ -38,6 +38,8 @@ def open_trained(name: str, dtype: str, trust_remote_code: bool) -> Trained:
         raise InputError(f"--model: {name} has no tokenizer. Save the one that it was trained with there.")
     if (run := PastRun.of(name)) and run.folder == Path(name).expanduser():
         _warn_if_unfinished(run)
+    elif not run and Path(name).expanduser().is_dir():  # such as a merged model; one from the Hub never had a run
+        log.info(f"{name} has no run.json. If it was trained with a system prompt, give that with --system.")
     return Trained(source, tokenizer, run.record if run else {})
 
 

@@ -47,7 +47,10 @@ class Vocabulary:
     def difference(self, architecture: str) -> str | None:
         """Tell where Ollama would still give the model other tokens than transformers does."""
         if self._borrows_rule:
-            return "Ollama tokenises a blank line otherwise than transformers, which can change an answer."
+            return (
+                "A prompt that has a blank line may get another answer in Ollama than in `truestep chat`, since Ollama "
+                "turns it into other tokens than this model's tokenizer does. Use single line breaks in prompts."
+            )
         if self._is_of_bytes and self._rules not in _KNOWN_RULES:
             return "Ollama may not know this tokenizer's rule for splitting text, which can change an answer."
         if self._pieces and not self._adds_space and not architecture.startswith("Gemma3"):
