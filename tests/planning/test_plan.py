@@ -313,10 +313,12 @@ def test_evaluations_and_checkpoints_are_counted(settings, model_folder):
         ("--devise h100", "Did you mean '--device'?"),
         ("--fsdp --nproc_per_node 2 --optim adamw_8bit", "cannot update weights that fsdp has sharded"),
         ("--fsdp --nproc_per_node 2 --use_peft --load_in_4bit", "fsdp cannot shard quantised weights"),
+        ("--device h100 --ref_model encoder", "'encoder' is a bert, not a causal language model"),
         ("--torch_compile", "With torch_compile, a run takes padded batches"),
     ],
 )
 def test_mistakes_are_named(more, message, large, capsys):
+    AutoConfig.for_model("bert").save_pretrained("encoder")
     assert main(["plan", "dpo", *large.split(), *more.split(), "--json"]) == 2
     said = capsys.readouterr()
     assert message in said.err

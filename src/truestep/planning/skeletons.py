@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 from truestep.engine.footprint import Growth, saved_storages
 from truestep.errors import explaining, one_line
-from truestep.models import classes, classifiers
+from truestep.models import classes, classifiers, kinds
 from truestep.models.adapters import peft, with_adapter
 from truestep.models.frozen import frozen_weights
 from truestep.models.loading import ModelSource
@@ -93,6 +93,9 @@ class Skeleton:
 def skeleton_of(source: ModelSource, precision: Precision, peft_config: Any = None, *, is_trained: bool) -> Skeleton:
     """Build the model that `source` would load, with its stored adapter or a new one."""
     config, options = copy.deepcopy(source.config), source.options
+    is_decoder = options.get("is_decoder", getattr(config, "is_decoder", True))
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (is_decoder or source.as_classifier):
+        raise kinds.not_causal(repr(source.name), config.model_type, config)  # which a run finds from the weights
     loader = classes.language_model_class(config, is_whole=source.is_whole)
     if source.as_classifier:
         loader, config.num_labels = transformers.AutoModelForSequenceClassification, 1
