@@ -103,11 +103,11 @@ def test_training_has_one_output_that_follows_the_steps_and_holds_the_logged_fig
     assert "evaluating" not in training
     for step in range(1, 5):
         assert any(f'training <progress value="{step}" max="4"' in frame for frame in ran.train.metadata.frames)
-    history = json.loads(printed(ran.train, "stdout"))
+    history = json.loads(printed(ran.train, "stdout").splitlines()[-1])
     for name in ("loss", "eval_loss", "eval_rewards/margins", MARKUP):
         shown = {int(row["step"]): row[name] for row in Table(training).rows if row[name]}
         assert shown == {row["step"]: f"{row[name]:.4g}" for row in history if name in row}
-    assert "step 4  loss" not in printed(ran.train, "stderr")
+    assert "step 4  loss" not in printed(ran.train, "stdout")
     assert "step 4  loss" in (ran.folder / "out/train.log").read_text()
     Path("cell.html").write_text(training)
     with opened("cell.html") as page:
@@ -123,15 +123,17 @@ def test_an_evaluation_has_a_bar_and_leaves_its_figures(ran):
 @pytest.mark.slow
 def test_disable_tqdm_gives_plain_lines(ran):
     assert boards(ran.plain) == []
-    assert "step 4  loss" in printed(ran.plain, "stderr")
+    assert "step 4  loss" in printed(ran.plain, "stdout")
+    assert "Layout of the model" not in printed(ran.plain, "stderr")  # which Jupyter shows in red
 
 
 @pytest.mark.slow
 def test_interrupting_the_kernel_saves_the_step_and_the_run_goes_on_from_there(ran):
     assert ran.interrupted.outputs[-1].ename == "KeyboardInterrupt"
-    assert "Stopped after step 3, which is saved" in printed(ran.interrupted, "stderr")
+    assert "Stopped after step 3, which is saved" in printed(ran.interrupted, "stdout")
+    assert "stay plain text" in printed(ran.interrupted, "stderr")  # a warning
     assert 'value="3" max="4"' in boards(ran.interrupted)[-1]
-    assert printed(ran.resumed, "stdout") == "4\n"
+    assert printed(ran.resumed, "stdout").endswith("\n4\n")
     assert [row["step"] for row in Table(boards(ran.resumed)[-1]).rows][-1] == "4"
 
 
@@ -150,6 +152,6 @@ def test_a_long_run_sends_few_updates_of_a_bounded_size(monkeypatch):
 
 @pytest.mark.slow
 def test_ipython_in_a_terminal_is_no_notebook():
-    code = "from truestep.tracking.notebook import *; print('found', bool(get_ipython()), is_in_a_notebook())"
+    code = "from truestep.tracking.console import *; print('found', bool(get_ipython()), is_in_a_notebook())"
     command = [sys.executable, "-m", "IPython", "--ipython-dir=.", "-c", code]
     assert "found True False" in subprocess.run(command, capture_output=True, text=True, timeout=300).stdout

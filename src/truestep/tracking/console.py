@@ -1,7 +1,8 @@
-"""The terminal. Everything goes to standard error, and users' text stays text."""
+"""The terminal. Messages go to standard error, but for a notebook's routine ones, and users' text stays text."""
 
 import logging
 import re
+import sys
 
 from rich.console import Console
 from rich.text import Text
@@ -14,6 +15,13 @@ _CONTROL_CHARACTER = re.compile(
 )  # and half of a character, which no file can hold
 
 console = Console(stderr=True, force_jupyter=False, highlight=False, markup=False, emoji=False)
+_standard_output = Console(force_jupyter=False, highlight=False, markup=False, emoji=False)
+
+
+def is_in_a_notebook() -> bool:
+    """Tell whether this is a Jupyter kernel. IPython in a terminal has none."""
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
 def printable(text: str) -> str:
@@ -25,8 +33,10 @@ class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if getattr(record, "is_on_show", False):  # in a notebook's table, so only `train.log` needs it
             return
-        label = Text("warning: ", style="yellow") if record.levelno >= logging.WARNING else Text()
-        console.print(Text.assemble(label, printable(record.getMessage())), soft_wrap=True)
+        is_routine = record.levelno < logging.WARNING
+        label = Text() if is_routine else Text("warning: ", style="yellow")
+        screen = _standard_output if is_routine and is_in_a_notebook() else console  # Jupyter shows the other in red
+        screen.print(Text.assemble(label, printable(record.getMessage())), soft_wrap=True)
 
 
 def show_messages() -> None:

@@ -1,6 +1,5 @@
 """Bars and a table of metrics in one output of a notebook's cell, which is updated in place."""
 
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -16,12 +15,6 @@ _MOST_ROWS = 8  # with an evaluation, and as many without
 _MOST_COLUMNS = 24
 _LEADING = ("reward", "eval_reward", "loss", "eval_loss")
 _CELL = 'style="text-align: right; white-space: nowrap; padding: 2px 10px"'
-
-
-def is_in_a_notebook() -> bool:
-    """Tell whether this is a Jupyter kernel. IPython in a terminal has none."""
-    ipython = sys.modules.get("IPython")
-    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
 @dataclass(eq=False)

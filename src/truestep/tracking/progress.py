@@ -11,8 +11,8 @@ from typing import Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from transformers import logging as transformers_logging
 
-from truestep.tracking.console import console
-from truestep.tracking.notebook import Board, is_in_a_notebook
+from truestep.tracking.console import console, is_in_a_notebook
+from truestep.tracking.notebook import Board
 from truestep.tracking.results import named_apart
 
 log = logging.getLogger(__name__)
