@@ -224,10 +224,11 @@ def test_a_very_long_text_file_is_cut_at_paragraphs_and_loses_no_word(monkeypatc
         ("r.jsonl.gz", gzip.compress(lines(ROWS).encode(), mtime=0)[:-9], "unfinished gzip"),
         ("r.xls", b"\xd0\xcf\x11\xe0....", "Save it as .xlsx"),
         ("r.parquet", "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
+        ("r.csv", "\n<!DOCTYPE html>\n<html>q,a</html>", "is a web page"),
         ("r.csv", bytes(64), "is not text"),
         ("r.dat", "words", "no known kind"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_file_is_refused_with_its_cause(name, content, message):
     with pytest.raises(InputError, match=message):

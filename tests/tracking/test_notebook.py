@@ -107,6 +107,13 @@ def test_training_has_one_output_that_follows_the_steps_and_holds_the_logged_fig
     for name in ("loss", "eval_loss", "eval_rewards/margins", MARKUP):
         shown = {int(row["step"]): row[name] for row in Table(training).rows if row[name]}
         assert shown == {row["step"]: f"{row[name]:.4g}" for row in history if name in row}
+    assert list(Table(training).rows[0])[:5] == [
+        "step",
+        "loss",
+        "eval_loss",
+        "rewards/accuracies",
+        "eval_rewards/accuracies",
+    ]
     assert "step 4  loss" not in printed(ran.train, "stdout")
     assert "step 4  loss" in (ran.folder / "out/train.log").read_text()
     Path("cell.html").write_text(training)

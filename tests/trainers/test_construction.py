@@ -46,6 +46,7 @@ def test_a_model_that_is_missing_or_of_the_wrong_kind_is_named():
     for model, message in [
         ("./nowhere", "model: there is no folder nowhere"),
         ("not a hub name", "model 'not a hub name' cannot be read, as a folder or from the Hugging Face Hub"),
+        ("emtpy", "from the Hugging Face Hub. Did you mean 'empty'"),
         ("empty", "the folder empty has no config.json"),
         ("t5", "is a t5, not a causal language model"),
         (tiny_model().model, "is a LlamaModel, not a causal language model"),

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrained
 from transformers.utils import has_file
 
 from truestep.data.examples import Example
-from truestep.errors import InputError, explaining, one_line
+from truestep.errors import InputError, explaining, one_line, suggestion
 from truestep.models import classes, classifiers, kinds
 from truestep.models.deferred import deferring, is_deferred, read_in
 from truestep.models.fitting import check_fits
@@ -241,7 +241,9 @@ class ModelSource:
         elif folder.is_dir() and not (folder / "config.json").exists():
             raise InputError(f"{self._argument}: {kinds.no_model_at(folder)}")
         else:
-            with self._explaining_failure("cannot be read, as a folder or from the Hugging Face Hub"):
+            nearby = suggestion(self.name, map(str, folder.parent.glob("*/"))) if not folder.is_dir() else ""
+            failure = "cannot be read, as a folder or from the Hugging Face Hub"
+            with self._explaining_failure(f"{failure}.{nearby} The Hub's answer" if nearby else failure):
                 config = AutoConfig.from_pretrained(self.name, **self._hub_options)
         is_language_model = not config.is_encoder_decoder and (
             classes.is_causal(config) or classes.is_for_images(config)

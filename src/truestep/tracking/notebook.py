@@ -13,7 +13,8 @@ from truestep.tracking.console import printable
 _SECONDS_BETWEEN_UPDATES = 0.5
 _MOST_ROWS = 8  # with an evaluation, and as many without
 _MOST_COLUMNS = 24
-_LEADING = ("reward", "eval_reward", "loss", "eval_loss")
+_MAIN = ("reward", "loss", "accuracy", "rewards/accuracies", "rewards/margins")
+_LEADING = [prefix + name for name in _MAIN for prefix in ("", "eval_")]
 _CELL = 'style="text-align: right; white-space: nowrap; padding: 2px 10px"'
 
 

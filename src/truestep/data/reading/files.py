@@ -63,6 +63,8 @@ class DataFile:
         if head.startswith(_TAR_MARKS, _PLACE_OF_TAR_MARK):
             raise InputError(f"{self.path} is a tar archive. Unpack it first.")
         named = self._named_kind
+        if named not in ("text", "lines") and head.lstrip().lower().startswith(b"<!doctype html"):
+            raise InputError(f"{self.path} is a web page, not the data. Download the raw file that the page shows.")
         if head.startswith(ZIP_MARKS) or named == "workbook":
             return "workbook"
         if head.startswith(b"PAR1\x15") or named == "parquet":
