@@ -25,7 +25,7 @@ from support.runs import PLAIN, ForwardWatcher, GradientWatcher, StopAt, first_s
 from support.saving import qwen3_5
 from support.text import token_rows
 from truestep import InputError
-from truestep.engine.footprint import _saved_storages
+from truestep.engine.footprint import saved_storages
 from truestep.models.modes import checkpointing_activations
 from truestep.models.precision import Precision
 from truestep.scoring import probe as probing
@@ -289,7 +289,7 @@ def test_a_wide_tree_keeps_no_more_than_the_plan_for_memory_counts(family, way, 
     scorer = probe(tiny_model(family, **heads), CPU, "tree")
 
     def kept(sequences):
-        with on_the_tree(scorer), _saved_storages(scorer.model) as sizes:
+        with on_the_tree(scorer), saved_storages(scorer.model) as sizes:
             nodes = len(states_of(scorer, sequences))
         return sum(sizes.values()) / nodes
 
