@@ -53,7 +53,9 @@ def _lines(plan: "Plan") -> Iterator[str]:
     yield row("Steps", f"{plan.steps:,}", f"of {plan.step_size:,} examples{spread}")
     yield row("Tokens", f"{plan.tokens:,}", "" if plan.tokens_are == "exact" else plan.tokens_are)
     yield row("  after sharing", f"{plan.tokens_after_sharing:,}", f"{plan.tokens_after_sharing / plan.tokens:.0%}")
-    yield row("  in the largest micro-batch", f"{plan.largest_micro_batch:,}", "with checkpointing" * plan.checkpointing)
+    yield row(
+        "  in the largest micro-batch", f"{plan.largest_micro_batch:,}", "with checkpointing" * plan.checkpointing
+    )
     verdict = "fits" if plan.fits else "does not fit"
     yield row(
         f"Peak memory{each}", _size(plan.peak_bytes), f"{verdict}: {plan.device} has {_size(plan.usable_bytes)} to use"
