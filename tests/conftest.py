@@ -2,6 +2,7 @@ import gc
 import inspect
 import logging
 import os
+import re
 import signal
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")  # so that no test reaches out by accident
@@ -16,6 +17,8 @@ from hypothesis import settings
 from support.hub import serving
 from support.models import tiny_model
 from support.text import tokenizer
+from truestep.scoring import kernel_check
+from truestep.scoring.compiling import Kernel
 from truestep.tracking.console import show_messages
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -51,6 +54,17 @@ def said(caplog):
     logger.addHandler(caplog.handler)
     yield lambda: "\n".join(record.getMessage() for record in caplog.records if record.name.startswith("truestep"))
     logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture
+def nothing_falls_back(said, caplog, monkeypatch):
+    """Fails the test if a GPU's kernel gives way to a slower one."""
+    monkeypatch.setattr(Kernel, "has_failed", False)
+    monkeypatch.setattr(kernel_check, "_verdicts", {})
+    yield
+    messages = [record.getMessage() for record in caplog.get_records("call")]
+    assert [it for it in messages if re.search("fails its check|uncompiled|without fused layers", it)] == []
+    assert all(kernel_check._verdicts.values())
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,7 @@ class Trial:
 
 def first_trial(library, shape):
     """Rows of one length need no padding and one plan, which is where cuDNN is at its best."""
-    if library == "plain" and shape.trains:  # the plain loop has only SFT and DPO
+    if library == "plain" and not shape.suits_the_plain_loop:
         return None
     return Trial(library, shape.peers_micro_batch, cudnn=len(set(shape.prompt)) == 1)
 
@@ -49,7 +49,7 @@ def _remedies(failed, found, shape):
     if is_out_of_memory(found):
         yield replace(failed, micro_batch=failed.micro_batch // 2)
         yield replace(failed, checkpointing=True)
-    elif not shape.trains:
+    elif shape.suits_the_plain_loop:
         yield replace(failed, library="plain")
 
 

@@ -28,10 +28,15 @@ class Shape:
     longest: int = MAX_LENGTH
     trains: str | None = None
     """The method, if it is neither SFT nor DPO."""
+    has_lora: bool = False
 
     @property
     def method(self):
         return self.trains or ("DPO" if len(self.answers) == 2 else "SFT")
+
+    @property
+    def suits_the_plain_loop(self):
+        return not (self.trains or self.has_lora)
 
     @property
     def examples_a_row(self):
@@ -77,7 +82,9 @@ _GROUPS = replace(
     _QUESTIONS, trains="GRPO", step_size=16, peers_micro_batch=4, answers=((COMPLETION_TOKENS,) * 8,) * GROUP_SIZE
 )
 SHAPES |= {
+    "small-steps": replace(SHAPES["long-sft"], step_size=8, peers_micro_batch=8),  # the default batch size
     "grpo": _GROUPS,
+    "lora-sft": replace(SHAPES["long-sft"], has_lora=True),
     "reward": replace(SHAPES["short-pairs"], trains="Reward"),
     "kto": replace(SHAPES["short-pairs"], trains="KTO", step_size=64),
     "distillation": replace(SHAPES["short-sft"], trains="Distillation"),

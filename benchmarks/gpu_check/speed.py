@@ -96,13 +96,15 @@ class Profiler(TrainerCallback):
 def time_truestep(report, model, shape, device):
     """With its defaults, and one more step for the profile."""
     steps = steps_of(shape, _STEPS + 1)
-    if not shape.trains:
+    if shape.suits_the_plain_loop:
         report(**_work_of(model, steps, shape))
     trainer_class, rows = getattr(truestep, f"{shape.method}Trainer"), [it.as_text() for step in steps for it in step]
     args = getattr(truestep, f"{shape.method}Config")("run", **_settings(model, shape, shape.step_size, device))
     clock, profiler = Clock(report, steps, device), Profiler(device)
     with _timing_the_reference(clock, device), _timing_the_sampler(report, "truestep", shape, device) as rewards:
-        trainer_class(model, args=args, train_dataset=rows, callbacks=[clock, profiler], **rewards).train()
+        trainer_class(
+            model, args=args, train_dataset=rows, callbacks=[clock, profiler], **rewards, **_adapter(shape)
+        ).train()
     if shape.method in _WITH_A_REFERENCE and not clock.reference_seconds:
         raise RuntimeError("The reference was not scored where it is timed, so the speed may leave it out.")
     report(profile=profiler.findings())
@@ -129,6 +131,7 @@ def _train_with_trl(report, model, steps, shape, device, trial, rewards):
     settings |= {"pad_to_multiple_of": 128 if trial.cudnn else None}  # on an H100, TRL would pad even without cuDNN
     settings |= {"padding_free": True} if trial.padding_free else {}
     rows, more = [row for step in steps for row in step], {"callbacks": [Clock(report, steps, device)], **rewards}
+    more |= _adapter(shape)
     if shape.method in _WITH_A_REFERENCE:  # left to itself, TRL would hold it in fp32 and cast it for each micro-batch
         more["ref_model"] = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
     if shape.method == "Distillation":
@@ -151,6 +154,14 @@ def _settings(model, shape, micro_batch, device):
     settings |= sampling_settings(shape.answers[0][0]) if shape.method == "GRPO" else {"max_length": None}
     settings |= {"learning_rate": LEARNING_RATE[shape.method], "lr_scheduler_type": "constant"}
     return settings | ({"teacher_model_name_or_path": teacher_of(model)} if shape.method == "Distillation" else {})
+
+
+def _adapter(shape):
+    if not shape.has_lora:
+        return {}
+    import peft
+
+    return {"peft_config": peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")}
 
 
 @contextmanager

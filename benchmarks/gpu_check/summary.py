@@ -5,10 +5,11 @@ from collections import Counter
 from functools import partial
 from statistics import geometric_mean, median
 
-from workloads import FURTHER_METHODS, HEADLINE
+from workloads import HEADLINE
 
 from gpu_check.jobs import OUT_OF_TIME
 from gpu_check.search import is_out_of_memory
+from gpu_check.shapes import SHAPES
 from losses import LOSS_TOLERANCE, loss_gap
 
 FP32_TOLERANCE = 1e-4  # as in `trainer.verify`
@@ -123,7 +124,8 @@ def _faults(results, figures):
             is_excused = label != "truestep" and (is_out_of_memory(found) or OUT_OF_TIME in found.get("error", ""))
             if "error" in found and not is_excused:
                 yield f"{name}, {label}: {found['error']}"
-        if name in figures and "ratio" not in figures[name] and (name not in FURTHER_METHODS or len(runs) > 1):
+        has_a_peer = len(runs) > 1 or SHAPES[name].suits_the_plain_loop
+        if name in figures and "ratio" not in figures[name] and has_a_peer:
             yield f"{name}: no run of the peer has ended"
         elif (gap := figures.get(name, {}).get("loss_gap", 0)) > LOSS_TOLERANCE["bf16"]:
             yield f"{name}: the losses differ from the peer's by {gap:.1e}"

@@ -1,48 +1,69 @@
 """What only a GPU can show."""
 
 import importlib.util
-import re
 import warnings
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from support.cuda import assert_as_close_as_bf16_is, needs_cuda
 from support.models import tiny_model
 from support.oracle import gap, loss_and_gradient
 from support.runs import first_step, trainer
 from support.text import rows_of_a_wide_tree, token_rows
 from truestep.scoring import kernel_check
-from truestep.scoring.compiling import Kernel
+from truestep.scoring.products import add_product, product
 
-pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
-
-
-@pytest.fixture(autouse=True)
-def _nothing_falls_back(said, caplog, monkeypatch):
-    monkeypatch.setattr(Kernel, "has_failed", False)
-    monkeypatch.setattr(kernel_check, "_verdicts", {})
-    yield
-    messages = [record.getMessage() for record in caplog.get_records("call")]
-    assert [it for it in messages if re.search("fails its check|uncompiled|without fused layers", it)] == []
-    assert all(kernel_check._verdicts.values())
-
-
-def assert_as_close_as_bf16_is(objective, rows, model):
-    """To the plain computation's gradient in fp32, beside that of the plain computation under autocast."""
-    found = first_step(objective, rows, model, use_cpu=False, bf16=True)[1]
-    model.config._attn_implementation = "eager"  # SDPA would leave out a soft cap
-    reference = model if objective == "dpo" else None
-    expected = loss_and_gradient(model, rows, reference)[1]
-    with torch.autocast("cpu", torch.bfloat16):
-        rounded = loss_and_gradient(model, rows, reference)[1]
-    assert gap(found, expected) < 2 * gap(rounded, expected)
+pytestmark = [pytest.mark.cuda, needs_cuda, pytest.mark.usefixtures("nothing_falls_back")]
 
 
 @pytest.mark.parametrize(("family", "objective"), [("llama", "sft"), ("llama", "dpo"), ("mistral", "sft")])
 def test_bf16_runs_on_varlen_attn(family, objective, said):
     assert_as_close_as_bf16_is(objective, token_rows(objective, 6), tiny_model(family, head_dim=16))
     assert "tree. Attention: varlen_attn." in said()
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen3", "gpt2", "gemma2", "granite", "cohere", "phi", "gpt_oss", "mixtral", "llama4_text"]
+)
+def test_other_families_keep_the_tree_in_bf16(family, said):
+    model = tiny_model(family) if family == "gpt2" else tiny_model(family, head_dim=16)
+    assert_as_close_as_bf16_is("sft", token_rows("sft", 6), model)
+    assert "Layout of the model: tree" in said()
+
+
+@pytest.mark.parametrize("family", ["bloom", "falcon", "mamba"])
+def test_families_without_a_tree_run_in_bf16(family):
+    assert_as_close_as_bf16_is("sft", token_rows("sft", 6), tiny_model(family))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"gradient_checkpointing": True},
+        {"layout": "packed"},
+        {"layout": "padded"},
+        {"max_tokens_per_micro_batch": 1},
+        {"fp16": True, "bf16": False},
+        {"dataloader_num_workers": 2},
+        {"torch_empty_cache_steps": 1},
+    ],
+    ids=lambda it: next(iter(it)),
+)
+def test_a_setting_leaves_the_gradient_as_it_is(options):
+    assert_as_close_as_bf16_is("dpo", token_rows("dpo", 6), tiny_model(head_dim=16), **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_weights_gradient_is_never_rounded_to_half_precision(dtype):
+    left, right = torch.randn(2, 300, 64, generator=torch.Generator().manual_seed(0)).to("cuda", dtype)
+    expected = left.T.double() @ right.double()
+    total = torch.ones(80, 64, device="cuda")
+    add_product(total[8:72], left.T, right)
+    assert gap(product(left.T, right, torch.float32), expected) < 1e-6
+    assert gap(total[8:72], expected + 1) < 1e-6
+    assert total[:8].eq(1).all()
 
 
 def test_an_adapter_runs_on_fused_layers():

@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from support import distilling, kto, policy, rewards
+from support.cuda import needs_cuda
 from support.models import tiny_model
 from support.oracle import gap
 from support.runs import GradientWatcher, first_step
 from support.text import token_rows
 from truestep.rollout.sampler import PolicySampler
 
-pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
+pytestmark = [pytest.mark.cuda, needs_cuda]
 
 
 def of_kto(**options):
