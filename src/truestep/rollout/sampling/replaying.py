@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -60,7 +61,7 @@ class Replayer:
         self._pool = self._pool or torch.cuda.MemPool()
         self._graphs.append(graph := torch.cuda.CUDAGraph())
         with torch.cuda.stream(_stream_to_capture(given.device)):
-            graph.capture_begin(self._pool.id, capture_error_mode="thread_local")  # NCCL has a thread that polls
+            graph.capture_begin(cast(Any, self._pool.id), capture_error_mode="thread_local")  # NCCL's thread polls
             try:
                 with _refusing_to_wait():
                     return given, function(given)
