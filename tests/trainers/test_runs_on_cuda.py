@@ -1,6 +1,7 @@
 """Whole runs on a GPU: any kind of model, saving, resuming, and really running out of memory."""
 
 import copy
+import io
 import json
 import random
 from pathlib import Path
@@ -17,7 +18,7 @@ from support.cuda import IN_BF16, assert_as_close_as_bf16_is, needs_cuda
 from support.models import tiny_model
 from support.oracle import flat_gradient, flat_weights, gap, sft_loss
 from support.runs import PLAIN, GradientWatcher, first_step, history, trainer
-from support.text import rows, token_rows, tokenizer
+from support.text import rows, token_rows, tokenizer, user
 from truestep.cli.main import main
 
 pytestmark = [pytest.mark.cuda, needs_cuda]
@@ -195,3 +196,18 @@ def test_the_command_line_goes_from_sft_through_dpo_to_grpo(flags, base, said):
         given = ["--model", model, "--data", "data.jsonl", "--output_dir", method, "--max_steps", "2"]
         assert main([method, *given, *own, *more[method]]) == 0
     assert said().count("trained weights on cuda:0: fp32, bf16 autocast") == 3
+
+
+def test_eval_and_chat_give_what_the_plain_model_does(base, capsys, monkeypatch):
+    data = token_rows("sft", 6)
+    Path("data.jsonl").write_text("\n".join(map(json.dumps, data)))
+    plain = AutoModelForCausalLM.from_pretrained(base)
+    assert main(["eval", "--model", base, "--data", "data.jsonl", "--json"]) == 0
+    found = [json.loads(line)["loss"] for line in capsys.readouterr().out.splitlines()]
+    assert found == pytest.approx([sft_loss(plain, [row]).item() for row in data], rel=2e-2)
+
+    monkeypatch.setattr("sys.stdin", io.StringIO("the red\n"))
+    assert main(["chat", "--model", base, "--temperature", "0", "--max_new_tokens", "1"]) == 0
+    prompt = tokenizer().apply_chat_template([user("the red")], add_generation_prompt=True, return_tensors="pt")
+    likeliest = plain(**prompt).logits[0, -1].argmax()
+    assert capsys.readouterr().out.strip() == tokenizer().decode(likeliest).strip()
