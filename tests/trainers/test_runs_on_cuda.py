@@ -20,6 +20,7 @@ from support.oracle import flat_gradient, flat_weights, gap, sft_loss
 from support.runs import PLAIN, GradientWatcher, first_step, history, trainer
 from support.text import rows, token_rows, tokenizer, user
 from truestep.cli.main import main
+from truestep.tracking.console import printable
 
 pytestmark = [pytest.mark.cuda, needs_cuda]
 
@@ -210,4 +211,4 @@ def test_eval_and_chat_give_what_the_plain_model_does(base, capsys, monkeypatch)
     assert main(["chat", "--model", base, "--temperature", "0", "--max_new_tokens", "1"]) == 0
     prompt = tokenizer().apply_chat_template([user("the red")], add_generation_prompt=True, return_tensors="pt")
     likeliest = plain(**prompt).logits[0, -1].argmax()
-    assert capsys.readouterr().out.strip() == tokenizer().decode(likeliest).strip()
+    assert capsys.readouterr().out.strip() == printable(tokenizer().decode(likeliest)).strip()
