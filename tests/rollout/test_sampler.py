@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from support.counting import Operations, peak_bytes
+from support.counting import peak_bytes
 from support.models import tiny_model
 from support.sampling import CPU, STOPS, assert_scored_as_by_the_plain_model, batch, ids_of, sampled, settings
 from truestep.data.examples import Example, TokenSequence
@@ -25,7 +25,6 @@ from truestep.rollout import sampler as sampler_module
 from truestep.rollout.sampler import PolicySampler
 from truestep.rollout.sampling import drafts, draws, shared_keys, ways
 from truestep.rollout.sampling.decoding import on_shared_keys
-from truestep.rollout.sampling.replaying import Replayer
 from truestep.rollout.sampling.rules import Rules
 from truestep.rollout.sampling.waves import share_of
 from truestep.scoring import products
@@ -171,9 +170,6 @@ def test_a_gpus_buckets_and_late_checks_change_no_completion(family, monkeypatch
     assert {20, 16} < {rows for _, rows in shapes[1:]} <= {20, 16, 8, 4, 2, 1}
 
 
-META = torch.device("meta")
-
-
 class Launches(TorchDispatchMode):
     """Records each operation with all that a CUDA graph would fix: shapes, strides and plain arguments."""
 
@@ -189,16 +185,6 @@ class Launches(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-def scorer_on_meta(family, monkeypatch):
-    model = tiny_model(family, num_hidden_layers=1)
-    head, fused = VocabularyHead(model.lm_head, LogitTransform(), 400), find_fused_layers(model)
-    model.to(META, torch.bfloat16)
-    # The meta device has no autocast, which the rotary layer asks for. Nor has it values: reading one would raise.
-    model.model.rotary_emb.forward = lambda states, position_ids: states.new_empty(2, *position_ids.shape, 8).unbind()
-    monkeypatch.setattr(Precision, "autocast", lambda _: contextlib.nullcontext())
-    return Scorer(model, head, Planner("tree"), Precision(META), fused)
-
-
 @pytest.mark.parametrize(
     ("family", "options"),
     [
@@ -207,7 +193,13 @@ def scorer_on_meta(family, monkeypatch):
     ],
 )
 def test_on_a_gpu_each_token_takes_the_same_operations_and_none_waits(family, options, monkeypatch):
-    scorer, (prompts, _) = scorer_on_meta(family, monkeypatch), batch(4)
+    meta, (prompts, _) = torch.device("meta"), batch(4)
+    model = tiny_model(family, num_hidden_layers=1)
+    head, fused = VocabularyHead(model.lm_head, LogitTransform(), 400), find_fused_layers(model)
+    model.to(meta, torch.bfloat16)
+    # The meta device has no autocast, which the rotary layer asks for. Nor has it values: reading one would raise.
+    model.model.rotary_emb.forward = lambda states, position_ids: states.new_empty(2, *position_ids.shape, 8).unbind()
+    monkeypatch.setattr(Precision, "autocast", lambda _: contextlib.nullcontext())
     checks, launches = [], Launches()
 
     class Scripted(drafts.Drafts):
@@ -221,43 +213,15 @@ def test_on_a_gpu_each_token_takes_the_same_operations_and_none_waits(family, op
             return tokens
 
     rules = Rules(max_new_tokens=99, eos_token_id=[1], **options)
-    written = Scripted(rules, prompts, np.arange(16), META)
+    written = Scripted(rules, prompts, np.arange(16), meta)
     with torch.no_grad(), launches:
-        on_shared_keys(scorer, written)
+        on_shared_keys(Scorer(model, head, Planner("tree"), Precision(meta), fused), written)
     assert checks == [8, 16]
     for steady in (launches.by_token[2:8], launches.by_token[9:16]):
         assert all(it == steady[0] for it in steady)
         tensors = [it for launch in steady[0] for it in launch if type(it) is tuple]
         assert all(is_on_device or not shape for shape, _, is_on_device in tensors)  # nothing is copied to it
     assert launches.by_token[2] != launches.by_token[9]
-
-
-def test_a_graph_is_forgotten_whenever_a_pass_would_read_other_tensors(monkeypatch):
-    """A replay reads where its capture did. Here the batch shrinks after token 8, and the keys move after token 64."""
-    scorer, (prompts, _), graphs = scorer_on_meta("mistral", monkeypatch), batch(4), []
-
-    class Scripted(drafts.Drafts):
-        def unfinished(self):
-            return np.arange(16) < (7 if self.count < 72 else 0)
-
-    class Recording(Replayer):
-        def forget(self):
-            graphs.append([])
-
-        def __call__(self, function, given):
-            with Operations() as operations:
-                result = function(given)
-            read, made = set(), {given.untyped_storage()}
-            for it in operations.seen:
-                read |= {tensor.untyped_storage() for tensor in it.inputs if tensor.is_meta} - made
-                made |= {tensor.untyped_storage() for tensor in it.outputs} - read
-            graphs[-1].append(read)
-            return result
-
-    with torch.no_grad():
-        on_shared_keys(scorer, Scripted(Rules(max_new_tokens=99), prompts, np.arange(16), META), Recording())
-    assert [len(it) for it in graphs if it] == [7, 57, 7]
-    assert all(it == passes[1] for passes in graphs for it in passes[1:])
 
 
 def test_waves_bound_the_memory_and_change_no_completion(monkeypatch):

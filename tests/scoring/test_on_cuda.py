@@ -13,7 +13,6 @@ from support.oracle import gap, loss_and_gradient
 from support.runs import first_step, trainer
 from support.text import rows_of_a_wide_tree, token_rows
 from truestep.scoring import kernel_check
-from truestep.scoring.products import add_product, product
 
 pytestmark = [pytest.mark.cuda, needs_cuda, pytest.mark.usefixtures("nothing_falls_back")]
 
@@ -53,17 +52,6 @@ def test_families_without_a_tree_run_in_bf16(family):
 )
 def test_a_setting_leaves_the_gradient_as_it_is(options):
     assert_as_close_as_bf16_is("dpo", token_rows("dpo", 6), tiny_model(head_dim=16), **options)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_a_weights_gradient_is_never_rounded_to_half_precision(dtype):
-    left, right = torch.randn(2, 300, 64, generator=torch.Generator().manual_seed(0)).to("cuda", dtype)
-    expected = left.T.double() @ right.double()
-    total = torch.ones(80, 64, device="cuda")
-    add_product(total[8:72], left.T, right)
-    assert gap(product(left.T, right, torch.float32), expected) < 1e-6
-    assert gap(total[8:72], expected + 1) < 1e-6
-    assert total[:8].eq(1).all()
 
 
 def test_an_adapter_runs_on_fused_layers():

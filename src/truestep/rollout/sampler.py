@@ -19,21 +19,11 @@ from truestep.models.casts import keeping_casts
 from truestep.models.out_of_memory import unless_out_of_memory
 from truestep.parallel.placing import between_steps, bytes_to_cast, bytes_to_hold, held_whole
 from truestep.rollout.records import Completion
-from truestep.rollout.sampling.decoding import on_shared_keys
 from truestep.rollout.sampling.drafts import Drafts
 from truestep.rollout.sampling.draws import seeds_of
-from truestep.rollout.sampling.replaying import Replayer
 from truestep.rollout.sampling.rules import Rules, rules_for
 from truestep.rollout.sampling.waves import Prompts, Waves, share_of
-from truestep.rollout.sampling.ways import (
-    RUN,
-    Verdict,
-    Way,
-    obstacle_to_replays,
-    probe_replays,
-    probe_sampling,
-    ready_to_sample,
-)
+from truestep.rollout.sampling.ways import RUN, Verdict, Way, probe_sampling, ready_to_sample
 from truestep.scoring.scorer import Scorer
 from truestep.scoring.watchers import Watchers
 
@@ -55,7 +45,6 @@ class PolicySampler:
         """What the probe found, for `run.json`."""
         self._processes = processes
         self._probed: tuple[Scorer, str, Verdict] | None = None
-        self._replayer: Replayer | None = None
         self._most_rows: int | None = None
         """In a wave, once memory has run out."""
         self._said: set[str] = set()
@@ -110,7 +99,6 @@ class PolicySampler:
             verdicts = self._processes.gather("the way of sampling", probe_sampling(scorer, layout))
             way, failures, _ = verdict = max(verdicts, key=lambda it: len(it.failures))
             known = self._probed = scorer, layout, verdict
-            self._replayer = None
             self.findings = {"way": way, "not_taken": failures}
             reason = f", as {list(failures.values())[-1]}" if failures else ""
             self._say(
@@ -127,8 +115,7 @@ class PolicySampler:
         def run(way: Way, wave: list[int]) -> list[Completion]:
             drafts = Drafts(waves.rules, [waves.prompts[it] for it in wave], seeds[wave], scorer.precision.device)
             with watchers.checked():
-                is_replayed = way == "shared keys" and drafts.device.type == "cuda"
-                (self._with_cuda_graphs if is_replayed else RUN[way])(scorer, drafts)
+                RUN[way](scorer, drafts)
             return drafts.completions()
 
         while left := [it for it in rows if it not in done]:
@@ -145,16 +132,6 @@ class PolicySampler:
                     break
                 done.update(zip(wave, completions, strict=True))
         return done
-
-    def _with_cuda_graphs(self, scorer: Scorer, drafts: Drafts) -> None:
-        """Sample on shared keys, with graphs where they suit the model. They change no result, so no rank need know."""
-        if obstacle := obstacle_to_replays(scorer):
-            replayer = Replayer(obstacle)
-        else:
-            replayer = self._replayer = self._replayer or probe_replays(scorer)
-        on_shared_keys(scorer, drafts, replayer)
-        if replayer.failure:
-            self._say(f"Sampling runs without CUDA graphs, which is slower: {replayer.failure:.200}.")
 
     def _smaller(self, waves: Waves, failed: list[int]) -> Waves:
         if len(failed) == 1:

@@ -42,6 +42,6 @@ def own_gradient(weight: Tensor) -> Tensor:
 
 def add_product_to_gradient(weight: Tensor, left: Tensor, right: Tensor) -> None:
     if weight.grad is None and weight.is_contiguous():
-        weight.grad = product(left, right, weight.dtype)
+        weight.grad = product(left, right).to(weight.dtype)
     else:
         add_product(own_gradient(weight), left, right)

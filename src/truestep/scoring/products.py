@@ -51,34 +51,19 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return functional.linear(rows, weight, bias)
 
 
-def product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return `left @ right` in `dtype`, where the result has a weight's size."""
-    if _widens(left, dtype):
-        return torch.mm(left, right, out_dtype=dtype)
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """Return `left @ right`, where the result has a weight's size."""
     if _suits_onednn(left, len(left) * right.shape[1]):
-        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "").to(dtype)
-    return (left @ right).to(dtype)
+        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    return left @ right
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Add `left @ right` to `total`, which under autocast has more digits than the product."""
     if total.dtype == left.dtype and not _suits_onednn(left, total.numel()):
         total.addmm_(left, right)
-    elif _widens(left, total.dtype):
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
-        total += product(left, right, left.dtype)
-
-
-def _widens(operand: Tensor, dtype: torch.dtype) -> bool:
-    """Tell whether a product in half precision can give its sums in fp32, which spares a pass over the result."""
-    is_wider = operand.element_size() == 2 and dtype == torch.float32
-    return is_wider and operand.is_cuda and _is_from_ampere_on(operand.device)
-
-
-@cache
-def _is_from_ampere_on(device: torch.device) -> bool:
-    return not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+        total += product(left, right)
 
 
 def _suits_swapping(weight: Tensor) -> bool:

@@ -1,6 +1,5 @@
 """The fast way to sample: one pass over the tree of the prompts, and then one a token over their shared keys."""
 
-from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,6 @@ from torch import Tensor, nn
 
 from truestep.models.devices import sent_to
 from truestep.rollout.sampling.drafts import Drafts
-from truestep.rollout.sampling.replaying import Replayer
 from truestep.rollout.sampling.shared_keys import Prefill, SharedKeys
 from truestep.scoring.attention import attending_over_trees
 from truestep.scoring.fusing import using_fused_layers
@@ -19,18 +17,10 @@ from truestep.scoring.scorer import Scorer
 from truestep.scoring.tree import build_tree
 
 
-def on_shared_keys(scorer: Scorer, drafts: Drafts, replayer: Replayer | None = None) -> None:
-    """Write the drafts to their ends. With a `replayer`, the passes after the first are CUDA graphs."""
+def on_shared_keys(scorer: Scorer, drafts: Drafts) -> None:
     device, starts = drafts.device, np.array([len(it) for it in drafts.prompts])
     last_positions = sent_to(device, starts + drafts.lengths - 1)
-
-    def next_logits(tokens: Tensor) -> Tensor:
-        # Until it leaves, a finished row is still run. It must not go past the model's table of positions.
-        positions = torch.minimum(keys.begin_pass(drafts.count, drafts.place), last_positions)
-        return _logits(scorer, tokens, positions, keys)
-
-    replayer = replayer or Replayer("none was asked for")
-    with attending_over_trees(scorer.model), using_fused_layers(scorer.fused), decoding(), closing(replayer):
+    with attending_over_trees(scorer.model), using_fused_layers(scorer.fused), decoding():
         prefill, tokens = _read_prompts(scorer, drafts)
         keys = SharedKeys(prefill, starts, int(drafts.lengths.max()) - 1, device)
         while True:
@@ -40,10 +30,9 @@ def on_shared_keys(scorer: Scorer, drafts: Drafts, replayer: Replayer | None = N
                 if (order := keys.shrink(is_unfinished)) is not None:
                     drafts.keep(keys.rows)
                     tokens, last_positions = tokens[order], last_positions[order]
-                    replayer.forget()
-            if keys.make_room(drafts.count):
-                replayer.forget()
-            tokens = drafts.extend(replayer(next_logits, tokens))
+            # Until it leaves, a finished row is still run. It must not go past the model's table of positions.
+            positions = torch.minimum(keys.begin_pass(drafts.count, drafts.place), last_positions)
+            tokens = drafts.extend(_logits(scorer, tokens, positions, keys))
 
 
 def _read_prompts(scorer: Scorer, drafts: Drafts) -> tuple[Prefill, Tensor]:

@@ -136,18 +136,13 @@ class SharedKeys:
         self._seat(is_unfinished[self.rows])
         return sent_to(self._device, order[:count])
 
-    def make_room(self, count: int) -> bool:
-        """See that each row can hold `count` tokens of its own. Tells whether the keys had to move for that."""
-        if count <= self._room:
-            return False
-        added = min(max(self._room, _LEAST_ROOM), self._most - self._room + -self._most % _ALIGNMENT)
-        for number, held in enumerate(self._own):
-            self._own[number] = functional.pad(held, (0, 0, 0, added))
-        self._room += added
-        return True
-
     def begin_pass(self, count: int, place: Tensor) -> Tensor:
         """Prepare for each row's token number `count`, from 1, which is also `place`. Returns the tokens' positions."""
+        if count > self._room:
+            added = min(max(self._room, _LEAST_ROOM), self._most - self._room + -self._most % _ALIGNMENT)
+            for number, held in enumerate(self._own):
+                self._own[number] = functional.pad(held, (0, 0, 0, added))
+            self._room += added
         self._seen = self._room if is_a_gpu(self._device) else count
         self._slot, self._layer, self._masks = place - 1, 0, dict[int | None, Tensor]()
         self._positions = self._starts + self._slot

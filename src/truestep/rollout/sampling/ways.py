@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -24,12 +23,10 @@ from truestep.models.modes import (
 )
 from truestep.models.out_of_memory import is_out_of_memory
 from truestep.models.precision import Precision, is_coarse, split_tolerance
-from truestep.parallel.placing import needs_all_ranks
 from truestep.randomness import isolated
 from truestep.rollout.sampling.decoding import on_shared_keys
 from truestep.rollout.sampling.drafts import Drafts
 from truestep.rollout.sampling.fallback import by_generate, plain_logits, without_a_cache
-from truestep.rollout.sampling.replaying import Replayer
 from truestep.rollout.sampling.rules import Rules
 from truestep.scoring import limits
 from truestep.scoring.as_if_trained import AsIfTrained
@@ -39,9 +36,8 @@ from truestep.scoring.scorer import Scorer
 from truestep.scoring.trial import gap_between, reason_of
 
 Way = Literal["shared keys", "generate", "generate without padding", "no cache"]
-Run = Callable[[Scorer, Drafts], None]
 
-RUN: dict[Way, Run] = {
+RUN: dict[Way, Callable[[Scorer, Drafts], None]] = {
     "shared keys": on_shared_keys,
     "generate": by_generate,
     "generate without padding": by_generate,
@@ -100,22 +96,6 @@ def probe_sampling(scorer: Scorer, requested: str) -> Verdict:
     return Verdict("no cache", failures, in_training_mode)
 
 
-def obstacle_to_replays(scorer: Scorer) -> str | None:
-    """Say what a CUDA graph would leave out. It holds only kernels, so it calls not even a hook that only watches."""
-    if scorer.effects and (scorer.effects.alterations.hooks or scorer.effects.alterations.has_unknown_layers):
-        return "the model has hooks or layers of yours"
-    return "the model is sharded" if needs_all_ranks(scorer.model) else None
-
-
-def probe_replays(scorer: Scorer) -> Replayer:
-    """Sample a few tokens on shared keys with and without CUDA graphs, which must come to the same."""
-    replayer, prompts = Replayer(), _prompts(scorer)
-    runs = partial(on_shared_keys, replayer=replayer), on_shared_keys
-    if (gap := gap_between(*(_Trial(scorer, run, prompts).logits for run in runs))) > 1e-5:
-        replayer.failure = f"its logits would be off by {gap:.1e}"
-    return replayer
-
-
 def _known_failure(scorer: Scorer, way: Way, requested: str) -> str | None:
     planner, effects = scorer.planner, scorer.effects
     if effects and effects.by_row:  # a short trial could miss the place at which it acts
@@ -141,13 +121,13 @@ def _failure(scorer: Scorer, way: Way) -> str | None:
     is_as_served = way == "generate without padding" and not scorer.runs_users_code
     try:
         with plain:
-            trial = _Trial(exact, RUN[way], prompts)
+            trial = _Trial(exact, way, prompts)
             gap = gap_between(trial.logits, trial.expected(exact))
             is_close = gap <= max(split_tolerance(scorer.model), 1e-2 * is_as_served) or trial.may_round_by(gap, exact)
         if is_close:
             if not scorer.precision.autocast_dtype:
                 return None
-            trial = _Trial(scorer, RUN[way], prompts)
+            trial = _Trial(scorer, way, prompts)
             with attending_by(scorer.model, lambda _: "eager"):
                 expected, rounded = trial.expected(exact), trial.expected(scorer)
             # Some models round more than others, and the way answers only for what it adds to that.
@@ -179,14 +159,14 @@ def _prompts(scorer: Scorer) -> list[NDArray[np.int32]]:
 class _Trial(Drafts):
     """Samples in one way, and keeps the logits. It goes on where those are NaN: that is for real samples to report."""
 
-    def __init__(self, scorer: Scorer, run: Run, prompts: list[NDArray[np.int32]]) -> None:
+    def __init__(self, scorer: Scorer, way: Way, prompts: list[NDArray[np.int32]]) -> None:
         # The last tokens of a vocabulary are often special, such as an image's.
         rules = Rules(
             max_new_tokens=_NEW_TOKENS, suppress_tokens=range((size := scorer.head.vocabulary_size) // 2, size)
         )
         super().__init__(rules, prompts, np.arange(len(prompts)), scorer.precision.device)
         self._seen: list[Tensor] = []
-        run(scorer, self)
+        RUN[way](scorer, self)
         self.logits = _centred(torch.stack(self._seen, dim=1).flatten(0, 1))
 
     def extend(self, logits: Tensor) -> Tensor:
