@@ -10,7 +10,7 @@ from truestep.config.values import setting
 
 @dataclass
 class Export(Prompted):
-    to: Literal["ollama"] = setting("", "The server to write the model for. Required.")
+    to: Literal["ollama"] = setting("", "The server to write the model for. Required.")  # type: ignore[arg-type]
     output_dir: str = setting("", "Folder for the model and its Modelfile. Required.")
     overwrite_output_dir: bool = setting(False, "Allow replacing an earlier export in `output_dir`.")
 
