@@ -9,7 +9,6 @@ import sys
 import time
 from pathlib import Path
 
-import datasets
 import pytest
 import torch
 import transformers
@@ -272,6 +271,8 @@ def test_only_a_folder_is_said_to_lack_its_run(model_folder, monkeypatch, capsys
 
 @slow
 def test_a_stream_is_said_to_be_judged_by_its_first_rows(model_folder, capsys):
+    import datasets  # late, as `make gpu-check` reads this file where it is missing
+
     data = datasets.Dataset.from_list([{"messages": [system("Be brief."), user("why"), assistant("no")]}] * 8)
     SFTTrainer(model_folder, SFTConfig("run", max_steps=1), train_dataset=data.to_iterable_dataset()).train()
     found = open_trained("run", "auto", False)
