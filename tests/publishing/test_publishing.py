@@ -1,5 +1,7 @@
 import json
 import re
+import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -174,6 +176,19 @@ def test_only_the_model_is_uploaded_and_only_when_asked(hub):
     assert (hub.repositories[0]["visibility"], hub.branches) == ("private", ["try"])
     assert hub.tokens == {"Bearer hf_mine_1"}
     assert not any(b"hf_mine_1" in path.read_bytes() for path in Path("out").rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize("refuses", [None, "/commit/"], ids=["uploaded", "refused"])
+def test_an_upload_has_tidied_up_and_spoken_by_the_time_its_future_is_done(hub, said, monkeypatch, refuses):
+    def on_a_slow_disk(path, remove=shutil.rmtree, **options):
+        time.sleep(0.2 if "upload" in Path(path).name else 0)
+        remove(path, **options)
+
+    monkeypatch.setattr(shutil, "rmtree", on_a_slow_disk)
+    hub.refuses = refuses
+    error = trainer("sft", DATA).push_to_hub(blocking=False).exception()
+    assert [path.name for path in Path("out").iterdir() if path.is_dir()] == []
+    assert isinstance(error, TruestepError) == ("could not be uploaded" in said()) == bool(refuses)
 
 
 @pytest.mark.parametrize(

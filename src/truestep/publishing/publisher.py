@@ -195,11 +195,10 @@ class Publisher:
         """Upload a saved model, and give rank 0 the commit or a future of it. `where` is passed to `Repository`."""
         if not self.processes.is_main:
             return None
-        job = self._start(args, self._open(args, **where), saved, message)
+        job = self._start(args, self._open(args, **where), saved, message, is_awaited=blocking)
         if blocking:
             self.finish()
             return job.result()
-        job.add_done_callback(_warn_of_failure)
         return job
 
     def upload_checkpoint(self, args: RunArguments, saved: Saved, step: int) -> None:
@@ -210,7 +209,6 @@ class Publisher:
         message = f"Training in progress, step {step}"
         try:
             job = self._start(args, self._repository, saved, message, *also_to.get(args.hub_strategy, []))
-            job.add_done_callback(_warn_of_failure)
             self._dispensable = None if args.hub_always_push or args.hub_strategy == "all_checkpoints" else job
         except TruestepError as error:
             log.warning(str(error))
@@ -219,7 +217,7 @@ class Publisher:
         """Wait for all uploads."""
         if self._repository:
             with self.processes.busy():
-                self._worker.submit(lambda: None).result()  # whose turn comes after every upload's callbacks
+                self._worker.submit(lambda: None).result()  # whose turn comes after every upload
 
     def _open(self, args: RunArguments, **where: Any) -> Repository:
         with self.processes.busy():
@@ -227,18 +225,32 @@ class Publisher:
         self.repository_name = self._repository.name
         return self._repository
 
-    def _start(self, args: RunArguments, to: Repository, saved: Saved, message: str, *also: str) -> Future[CommitInfo]:
-        """Queue an upload to the top of the repository, and to its folders in `also`."""
+    def _start(
+        self, args: RunArguments, to: Repository, saved: Saved, message: str, *also: str, is_awaited: bool = False
+    ) -> Future[CommitInfo]:
+        """Queue an upload to the top of the repository, and to its folders in `also`.
+
+        A failure is logged, unless the upload `is_awaited` by a caller who raises it.
+        """
         written = args._folder / CARD
         is_users = written.exists() and (self.is_card_overridden or (is_users_own(written) and is_model_card(written)))
         card = written.read_bytes() if is_users else self.card_text(self._details).encode()
         if self._dispensable:
             self._dispensable.cancel()
-        job = self._worker.submit(to.commit, saved, links := link_files(saved), card, message, ["", *also])
-        job.add_done_callback(lambda _: shutil.rmtree(links, ignore_errors=True))
+        links = link_files(saved)
+        remove_links = partial(shutil.rmtree, links, ignore_errors=True)
+
+        # A future wakes its waiters before it runs its callbacks, so the upload does its own tidying and warning.
+        def upload() -> CommitInfo:
+            try:
+                return to.commit(saved, links, card, message, ["", *also])
+            except TruestepError as error:
+                if not is_awaited:
+                    log.warning(str(error))
+                raise
+            finally:
+                remove_links()
+
+        job = self._worker.submit(upload)
+        job.add_done_callback(lambda it: remove_links() if it.cancelled() else None)
         return job
-
-
-def _warn_of_failure(job: Future[CommitInfo]) -> None:
-    if not job.cancelled() and (error := job.exception()):
-        log.warning(str(error))
