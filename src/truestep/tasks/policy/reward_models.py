@@ -77,7 +77,8 @@ class RewardModel:
     def set_up(self, place: Callable[[nn.Module], None]) -> None:
         source, args, precision = self._source, self._context.trainer.args, self._context.precision
         rounds = precision.autocast_dtype == torch.bfloat16 and source.may_be_rounded
-        self.model = model = source.load_deferred() if rounds or args._is_sharded else source.load()
+        with self._context.display.tidy():
+            self.model = model = source.load_deferred() if rounds or args._is_sharded else source.load()
         if virtual_tokens(model):
             raise InputError(
                 f"reward model {self.name!r} has an adapter that adds virtual tokens, which cannot be run."
