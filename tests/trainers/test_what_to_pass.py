@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 
 import truestep
 from support.images import picture, seeing
@@ -90,6 +90,42 @@ def test_what_is_no_causal_language_model_is_named_with_what_to_pass(role, make,
 def test_a_classifier_whose_embeddings_can_be_the_head_is_taken_with_a_warning(said):
     ROLES["sft"](saved(classifier(tie_word_embeddings=True)))
     assert "is a LlamaForSequenceClassification. It is loaded as a language model" in said()
+
+
+@pytest.mark.parametrize("role", ["sft", "ref_model", "teacher"])
+def test_weights_that_a_models_files_lack_are_named_once(role, said):
+    ROLES[role](saved(tiny_model().model)).train()
+    assert said().count("'given' has no lm_head.weight in its files") == 1
+
+
+def test_a_backbone_whose_embeddings_are_the_head_lacks_nothing(said):
+    ROLES["sft"](saved(tiny_model(tie_word_embeddings=True).model)).train()
+    assert "in its files" not in said()
+
+
+def test_a_weight_that_a_stored_adapter_brings_is_not_missed_in_its_base(said):
+    base = hf.AutoModelForCausalLM.from_pretrained(saved(tiny_model().model))
+    get_peft_model(base, LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])).save_pretrained("adapter")
+    ROLES["sft"]("adapter").train()
+    assert "in its files" not in said()
+
+
+@pytest.mark.parametrize("lacking", ["lm_head.weight", "model.layers.0.mlp.up_proj.weight"])
+def test_a_weight_that_was_drawn_once_and_saved_with_the_adapter_is_not_missed_again(lacking, said):
+    weights = (base := tiny_model()).state_dict()
+    base.save_pretrained("given", state_dict={name: it for name, it in weights.items() if name != lacking})
+    run = built("SFT", rows("text", 2), "given", peft_config=LoraConfig(target_modules=["q_proj"]))
+    run.train()
+    run.save_model("adapter")
+    assert torch.equal(*(it.model.get_base_model().get_parameter(lacking) for it in (run, ROLES["sft"]("adapter"))))
+    assert said().count("in its files") == 1
+
+
+def test_loading_a_reward_model_draws_no_bar_into_a_log(capfd):
+    name = saved(classifier())
+    capfd.readouterr()
+    grpo(tiny_model(), name).train()
+    assert "Loading weights" not in capfd.readouterr().err
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrained
 from transformers.utils import has_file
 
 from truestep.data.examples import Example
-from truestep.errors import InputError, explaining, one_line, suggestion
+from truestep.errors import InputError, explaining, first_few, one_line, suggestion
 from truestep.models import classes, classifiers, kinds
 from truestep.models.deferred import deferring, is_deferred, read_in
 from truestep.models.fitting import check_fits
@@ -52,7 +52,7 @@ class ModelSource:
         self._options = {"trust_remote_code": trust_remote_code, **cleaned_options(options or {})}
         self._hub_options = {name: self._options[name] for name in HUB_OPTIONS if name in self._options}
         self._file_options = {name: it for name, it in self._hub_options.items() if name != "trust_remote_code"}
-        self._least_vocabulary, self._has_said_why = 0, False
+        self._least_vocabulary, self._has_said_why, self._has_named_missing = 0, False, False
         self._is_for_merging, self.as_classifier, self._may_get_a_head = is_for_merging, as_classifier, may_get_a_head
         self._weak_object: weakref.ref[PreTrainedModel] | None = None
         self.adapter: StoredAdapter | None = None
@@ -205,10 +205,17 @@ class ModelSource:
             return adapter.onto(base, is_trainable=not self._is_for_merging)
 
     def _read(self, loader: Any, name: str, options: dict[str, Any]) -> PreTrainedModel:
+        to_come = self.adapter.shapes if self.adapter else ()
         if self._is_a_classifier:
-            to_come = self.adapter.shapes if self.adapter else ()
             return classifiers.from_pretrained(loader, name, options, to_come, may_get_a_head=self._may_get_a_head)
-        return loader.from_pretrained(name, **options)
+        model, found = loader.from_pretrained(name, **options | {"output_loading_info": True})
+        if (drawn := sorted(set(found["missing_keys"]).difference(to_come))) and not self._has_named_missing:
+            self._has_named_missing = True
+            log.warning(
+                f"{self._argument} {name!r} has no {first_few(drawn, ', ')} in its files, so such weights are "
+                f"untrained. If that is not meant, pass a folder that a whole {type(model).__name__} was saved to."
+            )
+        return model
 
     def _options_for_base(self, options: dict[str, Any] | None = None) -> dict[str, Any]:
         given = self._options if options is None else options
