@@ -31,10 +31,11 @@ test-slow: setup
 test-adapters: setup
 	$(BIN)/pytest --numprocesses 2 -m "" tests/saving
 
+# TRL is pinned, as tests override its private methods. The lowest transformers needs torchvision for Idefics3.
 test-lowest:
 	$(PYTHON) -m venv .venv-lowest
 	.venv-lowest/bin/pip install $$(.ci/lowest-versions | grep -E '^(torch|transformers)=') 'huggingface_hub==1.33.*' \
-		--editable '.[dev]'
+		$$(grep '^trl==' constraints.txt) torchvision --editable '.[dev]'
 	.venv-lowest/bin/pytest --numprocesses 2 --dist worksteal
 
 test-installs: setup
