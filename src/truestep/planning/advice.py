@@ -129,7 +129,7 @@ def _halves(tokens: int) -> list[int]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Each trainer would describe the data again."""
+    """Drop the messages of every library, since they would be about runs that the user has not asked for."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
